@@ -1,0 +1,51 @@
+"""The errors and the warning that gptmap raises."""
+
+from __future__ import annotations
+
+import warnings
+from contextlib import contextmanager
+from typing import Iterator, Sequence
+
+
+def printable(text: str) -> str:
+    """Escape control characters: messages quote names from files, which must not drive the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+class GptmapError(Exception):
+    """Bad input, or a conversion that could not be completed."""
+
+    def __str__(self) -> str:
+        return printable(str(self.args[0])) if self.args else ""
+
+
+class MismatchError(GptmapError):
+    """The tensors are not the expected ones. The attributes list them all, even where the message folds them."""
+
+    def __init__(
+        self, message: str, missing: Sequence[str] = (), unknown: Sequence[str] = (), malformed: Sequence[str] = ()
+    ) -> None:
+        super().__init__(message)
+        self.missing, self.unknown, self.malformed = tuple(missing), tuple(unknown), tuple(malformed)
+
+
+class MissingKeysError(MismatchError, KeyError):
+    """A mismatch in which at least one expected tensor is absent."""
+
+
+class GptmapWarning(UserWarning):
+    """The conversion goes ahead, but dropped, assumed or changed something."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(printable(message), GptmapWarning, stacklevel=2)
+
+
+@contextmanager
+def os_errors() -> Iterator[None]:
+    """Report what the operating system refuses (a full disk, a permission) as a GptmapError."""
+    try:
+        yield
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        raise GptmapError(f"{where}{error.strerror or error}.") from error

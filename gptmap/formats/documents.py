@@ -1,0 +1,31 @@
+"""Configs, indexes and other small documents."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from gptmap import limits
+from gptmap.errors import GptmapError
+from gptmap.formats.diagnosis import check_not_placeholder
+
+
+def read_document(path: Path, limit: int = limits.HEADER_BYTES) -> bytes:
+    limits.enforce(f"The size of {path} in bytes", path.stat().st_size, limit)
+    check_not_placeholder(path)
+    return path.read_bytes()
+
+
+def read_json(path: Path, limit: int = limits.HEADER_BYTES) -> dict[str, Any]:
+    try:
+        document = json.loads(read_document(path, limit))
+    except (ValueError, RecursionError) as error:
+        raise GptmapError(f"{path} is not valid JSON, or is truncated: {error}.") from error
+    if not isinstance(document, dict):
+        raise GptmapError(f"{path} must hold a JSON object.")
+    return document
+
+
+def json_bytes(document: object) -> bytes:
+    return (json.dumps(document, indent=2, sort_keys=True, default=str) + "\n").encode()

@@ -1,0 +1,1 @@
+"""PopXL's side: checkpoints and sessions as sources and destinations."""

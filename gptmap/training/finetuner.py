@@ -1,0 +1,132 @@
+"""The fine-tuning loop."""
+
+from __future__ import annotations
+
+import math
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Callable, Iterator, Mapping, Sequence
+
+import torch
+
+from gptmap.errors import GptmapError, os_errors
+from gptmap.models.table import Task
+from gptmap.training import data, starting
+from gptmap.training.data import Example
+from gptmap.training.epochs import save_epoch_checkpoint
+from gptmap.training.parts import initialize_optimizer, initialize_scheduler, shifted_cross_entropy
+from gptmap.training.recipes import Recipe
+
+Logger = Callable[[Mapping[str, float]], None]
+TASKS = {"language_modeling": Task.GENERATION, "classification": Task.CLASSIFICATION}
+
+
+@dataclass
+class Finetuner:
+    recipe: Recipe
+    model: Any
+    tokenizer: Any
+    train_examples: Sequence[Example]
+    validation_examples: Sequence[Example]
+    logger: Logger | None = None
+
+    def __post_init__(self) -> None:
+        recipe, schedule = self.recipe, self.recipe.lr_scheduler
+        steps = recipe.trainer.epochs * math.ceil(len(self.train_examples) / recipe.dataloader.batch_size)
+        self.optimizer = initialize_optimizer(self.model, **vars(recipe.optimizer))
+        self.scheduler = initialize_scheduler(self.optimizer, schedule.total_steps or steps, schedule.warmup_steps)
+        self._classifies = TASKS[recipe.trainer.name] is Task.CLASSIFICATION
+
+    def train(self) -> list[Path]:
+        """Run every epoch, and return their folders."""
+        trainer, folders, step = self.recipe.trainer, [], 0
+        torch.manual_seed(trainer.seed)
+        if trainer.initial_eval:
+            self._log({"epoch": 0, "step": 0, **self.evaluate()})
+        for epoch in range(1, trainer.epochs + 1):
+            examples = list(self.train_examples)
+            if self.recipe.dataloader.shuffle:
+                random.Random(trainer.seed + epoch).shuffle(examples)
+            self.model.train()
+            for batch in self._batches(examples):
+                step += 1
+                self._log({"epoch": epoch, "step": step, "train_loss": self._step(batch)})
+            self._log({"epoch": epoch, "step": step, **self.evaluate()})
+            parts = self.model, self.optimizer, self.scheduler
+            folders.append(save_epoch_checkpoint(*parts, self.recipe.run_folder, epoch, self.tokenizer))
+        return folders
+
+    def evaluate(self) -> dict[str, float]:
+        self.model.eval()
+        total, right, count = 0.0, 0, 0
+        with torch.no_grad():
+            for batch in self._batches(self.validation_examples):
+                loss, logits = self._forward(batch)
+                weight = len(logits) if self._classifies else int(batch["attention_mask"][:, 1:].sum())
+                total, count = total + float(loss) * weight, count + weight
+                right += int((logits.argmax(-1) == batch["labels"]).sum()) if self._classifies else 0
+        return {"validation_loss": total / count, **({"accuracy": right / count} if self._classifies else {})}
+
+    def _step(self, batch: Mapping[str, torch.Tensor]) -> float:
+        loss: Any = self._forward(batch)[0]
+        if not loss.isfinite():
+            raise GptmapError("The training loss is not finite. Lower optimizer.lr.")
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        self.scheduler.step()
+        return float(loss.detach())
+
+    def _forward(self, batch: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+        ids, mask = batch["input_ids"], batch["attention_mask"]
+        logits = self.model(input_ids=ids, attention_mask=mask, use_cache=False).logits
+        if self._classifies:
+            return torch.nn.functional.cross_entropy(logits, batch["labels"]), logits
+        return shifted_cross_entropy(logits, ids, mask), logits
+
+    def _batches(self, examples: Sequence[Example]) -> Iterator[dict[str, torch.Tensor]]:
+        size, pad_id = self.recipe.dataloader.batch_size, self.tokenizer.pad_token_id if self._classifies else 0
+        for start in range(0, len(examples), size):
+            batch = data.collate(examples[start : start + size], pad_id)
+            yield {name: tensor.to(self.model.device) for name, tensor in batch.items()}
+
+    def _log(self, metrics: Mapping[str, float]) -> None:
+        if self.logger:
+            self.logger(metrics)
+
+
+@os_errors()
+def get_finetuner(recipe: Recipe, logger: Logger | None = None) -> Finetuner:
+    """`logger` gets a dict of figures after each step and each evaluation; `wandb.log` fits."""
+    trainer, dataset = recipe.trainer, recipe.dataset
+    if trainer.name not in TASKS:
+        raise GptmapError(f"trainer.name is {trainer.name!r}; it must be {' or '.join(TASKS)}.")
+    if any(recipe.run_folder.glob("epoch_*")):
+        raise GptmapError(f"{recipe.run_folder} holds an earlier run. Set another trainer.run_name.")
+    task, device = TASKS[trainer.name], _device(trainer.device)
+    labelled = task is Task.CLASSIFICATION
+    records = [data.read_records(file, dataset, labelled) for file in (dataset.train, dataset.validation) if file]
+    start = starting.read_start(recipe, task)
+    tokenizer = starting.load_tokenizer(recipe, start, task)
+    length, classes = min(dataset.max_length, start.config.sizes.positions), {}
+    if labelled:
+        classes = starting.class_numbers([record.label for part in records for record in part], start.config)
+        splits = [data.labelled_sequences(part, tokenizer, length, classes) for part in records]
+    else:
+        splits = [data.token_blocks(part, tokenizer, length) for part in records]
+    if len(splits) == 1:
+        splits = list(data.hold_out(splits[0], dataset.validation_fraction, trainer.seed))
+    if not splits or not all(splits):
+        raise GptmapError("There is too little data: training and validation need at least one example each.")
+    model = starting.torch_model(start, task, classes, trainer.seed).to(device)
+    if trainer.gradient_checkpointing:
+        model.gradient_checkpointing_enable()
+    return Finetuner(recipe, model, tokenizer, splits[0], splits[1], logger)
+
+
+def _device(name: str | None) -> torch.device:
+    try:
+        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
+        raise GptmapError(f"trainer.device is {name}, which torch cannot use: {error}") from error

@@ -1,0 +1,140 @@
+"""Fine-tuning recipes. The classes are the schema; OmegaConf evaluates their annotations on Python 3.8 too."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import List, Optional, Sequence, Union, cast
+
+import yaml
+from omegaconf import MISSING, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from gptmap.errors import GptmapError, os_errors
+from gptmap.formats.documents import read_document
+
+NAME_IN_CHECKPOINT = re.compile(r"-f=([^/]+?)(?:-\w+=|/|$)")
+SUFFIXES = (".yaml", ".yml")
+
+
+@dataclass
+class Dataset:
+    train: str = MISSING
+    validation: Optional[str] = None
+    validation_fraction: float = 0.1  # of `train`, held out if there is no validation file
+    max_length: int = 128
+    text_field: str = "text"
+    pair_field: str = "text_pair"
+    label_field: str = "label"
+    tokenizer: Optional[str] = None
+    cache_dir: Optional[str] = None
+
+
+@dataclass
+class Dataloader:
+    batch_size: int = 4
+    shuffle: bool = True
+
+
+@dataclass
+class Optimizer:
+    lr: float = 5e-5
+    weight_decay: float = 0.01
+    betas: List[float] = field(default_factory=lambda: [0.9, 0.999])
+    eps: float = 1e-6
+
+
+@dataclass
+class Scheduler:
+    warmup_steps: int = 0
+    total_steps: Optional[int] = None
+
+
+@dataclass
+class Trainer:
+    name: str = "language_modeling"
+    epochs: int = 1
+    output_dir: str = "runs"
+    run_name: Optional[str] = None
+    device: Optional[str] = None
+    seed: int = 42
+    gradient_checkpointing: bool = False
+    initial_eval: bool = False
+
+
+@dataclass
+class Model:
+    source: str = MISSING
+    config: Optional[str] = None
+    cache_dir: Optional[str] = None
+
+
+@dataclass
+class Recipe:
+    model: Model = field(default_factory=Model)
+    dataset: Dataset = field(default_factory=Dataset)
+    dataloader: Dataloader = field(default_factory=Dataloader)
+    optimizer: Optimizer = field(default_factory=Optimizer)
+    lr_scheduler: Scheduler = field(default_factory=Scheduler)
+    trainer: Trainer = field(default_factory=Trainer)
+
+    @property
+    def run_folder(self) -> Path:
+        return Path(os.path.expanduser(self.trainer.output_dir), str(self.trainer.run_name))
+
+
+@os_errors()
+def prepare_finetune_configs(
+    recipe: Union[str, "os.PathLike[str]"], overrides: Sequence[str] = (), folder: Union[str, "os.PathLike[str]"] = "."
+) -> Recipe:
+    """Read a recipe: a file, a name in `folder`, or a checkpoint's name with a `-f=NAME` part."""
+    path = _find(os.fspath(recipe), Path(os.path.expanduser(folder)))
+    for override in overrides:
+        if "=" not in override:
+            raise GptmapError(f"The override {override!r} is not of the form key=value.")
+    try:
+        written = OmegaConf.create(read_document(path).decode("utf-8-sig"))
+        merged = OmegaConf.merge(OmegaConf.structured(Recipe), written, OmegaConf.from_dotlist(list(overrides)))
+        result = cast(Recipe, OmegaConf.to_object(merged))
+    except (OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError, TypeError, AssertionError) as error:
+        key = f" at {error.full_key}" if isinstance(error, OmegaConfBaseException) and error.full_key else ""
+        raise GptmapError(f"The recipe {path} is wrong{key}: {str(error).partition(chr(10))[0]}") from error
+    _check_ranges(result)
+    model, dataset, trainer = result.model, result.dataset, result.trainer
+    dataset.tokenizer = dataset.tokenizer or model.source
+    dataset.cache_dir = dataset.cache_dir or model.cache_dir
+    name = trainer.run_name or f"{Path(model.source).name}-f={path.stem}"
+    trainer.run_name = name if name.endswith("_ft") else f"{name}_ft"
+    return result
+
+
+def _find(recipe: str, folder: Path) -> Path:
+    path = Path(os.path.expanduser(recipe))
+    if path.suffix in SUFFIXES and path.is_file():
+        return path
+    # A run of a run names two recipes; the last is its own.
+    name = [recipe, *NAME_IN_CHECKPOINT.findall(recipe)][-1]
+    for stem in (name, re.sub(r"(_ft)?(\.pt)?$", "", name)):
+        for suffix in ("", *SUFFIXES):
+            candidate = folder / f"{stem}{suffix}"
+            if candidate.suffix in SUFFIXES and candidate.is_file():
+                return candidate
+    known = ", ".join(sorted(file.stem for suffix in SUFFIXES for file in folder.glob(f"*{suffix}"))) or "none"
+    raise GptmapError(f"There is no recipe {name}.\nThe recipes in {folder.absolute()}: {known}.")
+
+
+def _check_ranges(recipe: Recipe) -> None:
+    optimizer, scheduler = recipe.optimizer, recipe.lr_scheduler
+    rules = {
+        "trainer.epochs must be at least 1": recipe.trainer.epochs >= 1,
+        "trainer.seed must be from 0 to 2**32 - 1": 0 <= recipe.trainer.seed < 2**32,
+        "dataloader.batch_size must be at least 1": recipe.dataloader.batch_size >= 1,
+        "dataset.max_length must be at least 2": recipe.dataset.max_length >= 2,
+        "dataset.validation_fraction must lie between 0 and 1": 0 < recipe.dataset.validation_fraction < 1,
+        "optimizer.betas must be two numbers below 1": [0 <= beta < 1 for beta in optimizer.betas] == [True, True],
+        "lr, eps and weight_decay cannot be negative": min(optimizer.lr, optimizer.eps, optimizer.weight_decay) >= 0,
+        "lr_scheduler's steps cannot be negative": min(scheduler.warmup_steps, scheduler.total_steps or 0) >= 0,
+    }
+    broken = [rule for rule, holds in rules.items() if not holds]
+    if broken:
+        raise GptmapError(f"In the recipe, {'; '.join(broken)}.")

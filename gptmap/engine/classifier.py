@@ -65,7 +65,9 @@ def fold_score_bias(model: Model, dtype: str) -> Model:
     error = np.abs((folded.read(dtype)[0] - norm_bias) @ score - bias).max()
     if error > ROUNDED_TOLERANCE * unit:
         way_out = "\nUse --dtype float32." if dtype == "float16" else ""
-        raise GptmapError(f"Folding the score bias into ln_f.bias in {dtype} would move logits by {error:.2g}.{way_out}")
+        raise GptmapError(
+            f"Folding the score bias into ln_f.bias in {dtype} would move logits by {error:.2g}.{way_out}"
+        )
     warn(
         "Hugging Face's classifier has no score bias, so it was folded into ln_f.bias. "
         f"Rounding to {dtype} moves the logits by at most {error:.1g}."

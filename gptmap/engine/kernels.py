@@ -65,7 +65,7 @@ def cast_into(source: np.ndarray, out: np.ndarray) -> None:
 if sys.version_info >= (3, 9):
 
     def _cast_half(source: np.ndarray, out: np.ndarray) -> None:
-        numkong.astype(source, out.dtype.name, out=out)
+        numkong.astype(source, "float16" if out.dtype == np.float16 else "float32", out=out)
 
     def prepare_casts(total_bytes: int) -> None:
         """numkong is always ready."""

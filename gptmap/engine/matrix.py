@@ -15,8 +15,8 @@ from typing import Callable, Iterator, Sequence
 
 import numpy as np
 
-from gptmap.errors import GptmapError
 from gptmap.engine.kernels import TRANSPOSE_TILE, copy_checked
+from gptmap.errors import GptmapError
 from gptmap.formats.stored import MemoryArray, Stored
 
 READ_ELEMENTS = 2**20

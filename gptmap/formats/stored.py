@@ -71,7 +71,7 @@ class FileArray(Stored):
         with open(self.path, "rb") as file:
             values = map_rows(file, self.offset, self, rows)[:, columns]
         if self.dtype == "bfloat16":
-            return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+            values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
         return values
 
 

@@ -6,7 +6,7 @@ import os
 import re
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Iterator, Sequence
+from typing import Iterator
 
 import numpy as np
 
@@ -32,8 +32,8 @@ def local_path(source: str | os.PathLike[str]) -> Path | None:
 class Repository:
     """A model on the Hub, held at one commit."""
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name, self.revision = name, revision
+    def __init__(self, name: str, revision: str | None = None, cache_dir: str | None = None) -> None:
+        self.name, self.revision, self._cache_dir = name, revision, cache_dir
         self.folder = self._fetch(["config.json", *TOKENIZER_FILES])
         self.revision = self.folder.name
 
@@ -61,11 +61,14 @@ class Repository:
         tensors = {name: tensor for file in files for name, tensor in file.tensors.items()}
         return {name: NotFetched(spec_of(name, tensor.shape, tensor.dtype)) for name, tensor in tensors.items()}
 
-    def _fetch(self, names: Sequence[str]) -> Path:
+    def _fetch(self, names: list[str]) -> Path:
         from huggingface_hub import snapshot_download
 
         with self._explained():
-            return Path(snapshot_download(self.name, revision=self.revision, allow_patterns=list(names)))
+            folder = snapshot_download(
+                self.name, revision=self.revision, cache_dir=self._cache_dir, allow_patterns=names
+            )
+        return Path(folder)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

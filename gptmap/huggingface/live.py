@@ -31,8 +31,7 @@ def layout_of(live: Source) -> Layout:
     """The layout that has the live model's heads."""
     has_head = HEAD in live.tensors or HEAD_BIAS in live.tensors
     task = Task.CLASSIFICATION if SCORE in live.tensors else Task.GENERATION if has_head else Task.BARE
-    layouts = live.config.architecture.layouts
-    return next((layout for layout in layouts if layout.task is task), layouts[0])
+    return live.config.architecture.layout_for(task)
 
 
 def fill(live_model: Any, model: Model) -> None:
@@ -56,7 +55,8 @@ def fill(live_model: Any, model: Model) -> None:
     _check_values(model, dtypes, executor)
 
     def write(step: Step) -> None:
-        rows = torch.atleast_2d(parameters[step.targets[0].name])
+        parameter = parameters[step.targets[0].name]
+        rows = parameter if parameter.ndim == 2 else parameter[None]
         for (band,) in executor.bands(step):
             rows[: len(band)].copy_(torch.from_numpy(band))
             rows = rows[len(band) :]

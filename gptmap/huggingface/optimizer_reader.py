@@ -83,7 +83,7 @@ def _check_variant(groups: Sequence[Mapping[str, Any]]) -> None:
 def _parameter_shapes(source: Source) -> dict[str, tuple[int, ...]]:
     """The source's own parameters, in order and as they are stored."""
     config = source.config
-    body = next(layout for layout in config.architecture.layouts if layout.task is Task.BARE)
+    body = config.architecture.layout_for(Task.BARE)
     is_tied = config.fields.get("tie_word_embeddings", config.architecture.tied_head) or HEAD in source.implied
     if is_tied and HEAD in source.tensors and not config.architecture.tied_head:
         raise GptmapError("The model ties its head and the IPU does not, so one Adam state cannot serve both.")

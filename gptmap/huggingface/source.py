@@ -32,7 +32,13 @@ class Source:
     implied: frozenset[str] = frozenset()  # no parameters of their own: absent biases, a tied head
 
 
-def open_source(source: Any, config: Any = None, revision: str | None = None, headers_only: bool = False) -> Source:
+def open_source(
+    source: Any,
+    config: Any = None,
+    revision: str | None = None,
+    headers_only: bool = False,
+    cache_dir: str | None = None,
+) -> Source:
     """From a path, a Hub id, a live model or a state dict."""
     is_named = isinstance(source, (str, os.PathLike))
     path = local_path(source) if is_named else None
@@ -42,7 +48,7 @@ def open_source(source: Any, config: Any = None, revision: str | None = None, he
     if path:
         return _open_files(path, given)
     if is_named:
-        return _open_repository(Repository(source, revision), given, headers_only)
+        return _open_repository(Repository(source, revision, cache_dir), given, headers_only)
     if hasattr(source, "state_dict"):
         given, source = given or FoundConfig(config_of(source)), source.state_dict()
     return _regular(unwrap(source, "The source"), given, Origin(in_memory=True), None, "The state dict")

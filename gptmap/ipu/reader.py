@@ -49,8 +49,18 @@ class State:
         return config, sharding
 
 
+def check_uncorrected_bias(state: State, sharding: Sharding) -> None:
+    for weight in filter(sharding.is_uncorrected, sharding.table):
+        if state.variables[weight.variable].read().any():
+            raise GptmapError(
+                f"{weight.variable} has the shape of Graphcore's uncorrected 2D graph and is not zero.\n"
+                "That graph adds other heads' biases to partial sums, and no standard GPT-2 computes the same."
+            )
+
+
 def read_model(state: State, config: ModelConfig, sharding: Sharding) -> Model:
     reader, table = _Reader(state.variables, config, sharding), sharding.table
+    check_uncorrected_bias(state, sharding)
     for weight in table:
         reader.check_offsets(weight)
     adam = None
@@ -80,11 +90,6 @@ class _Reader:
         parts = [self.variables[spec.name] for spec in self.sharding.weight_specs(weight)]
         if self.sharding.quantization and weight.param.is_linear:
             return self._joined(Decoded(*parts), weight, self.sharding.quantization.groups_inputs(weight))
-        if self.sharding.is_uncorrected(weight) and parts[0].read().any():
-            raise GptmapError(
-                f"{parts[0].name} has the shape of Graphcore's uncorrected 2D graph and is not zero.\n"
-                "That graph adds other heads' biases to partial sums, and no standard GPT-2 computes the same."
-            )
         return self._joined(parts[0], weight)
 
     def moment(self, weight: Weight, order: int) -> Matrix:

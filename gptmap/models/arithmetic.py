@@ -18,9 +18,13 @@ STOCK_GRAPH: dict[str, Any] = {
 EXACT_GELU = ("gelu", "gelu_python")
 
 
+def differences(config: ModelConfig) -> dict[str, Any]:
+    """The graph's value of each field in which the config differs."""
+    return {name: stock for name, stock in STOCK_GRAPH.items() if config.fields.get(name, stock) != stock}
+
+
 def check_arithmetic(config: ModelConfig, allow_mismatch: bool) -> None:
-    fields, sizes = config.fields, config.sizes
-    differing = {name: stock for name, stock in STOCK_GRAPH.items() if fields.get(name, stock) != stock}
+    fields, sizes, differing = config.fields, config.sizes, differences(config)
     if fields["activation_function"] in EXACT_GELU:
         del differing["activation_function"]
         warn(

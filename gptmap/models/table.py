@@ -102,6 +102,10 @@ class Architecture:
     quantizable: bool = False
     optimizer_in_state: bool = False  # the stock training script lists its optimizer variables in session.state
 
+    def layout_for(self, task: Task) -> Layout:
+        """The default layout, if none has the task."""
+        return next((layout for layout in self.layouts if layout.task is task), self.layouts[0])
+
     def weights(self, layout: Layout, layers: int) -> list[Weight]:
         def bind(param: Param, prefix: str, scope: str = "", hf_scope: str = "") -> Weight:
             hf_names = (param.hf,) if isinstance(param.hf, str) else param.hf

@@ -1,0 +1,3 @@
+from gptmap.cli import main
+
+main()

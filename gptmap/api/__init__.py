@@ -1,0 +1,1 @@
+"""The functions behind the commands. Each opens a source, plans for a destination, and runs the plan."""

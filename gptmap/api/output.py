@@ -1,0 +1,112 @@
+"""Where a result may go, and running a plan to there."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Callable, NamedTuple
+
+from gptmap.api.results import Conversion, PlanRow
+from gptmap.engine.executor import Executor
+from gptmap.engine.job import FolderJob, Progress
+from gptmap.engine.model import Model, Origin
+from gptmap.engine.plan import FolderPlan
+from gptmap.engine.team import MpiTeam, Team
+from gptmap.errors import GptmapError, os_errors
+from gptmap.huggingface.tokenizer import TOKENIZER_FILES
+from gptmap.ipu.checkpoint import DATALOADER, MODEL, SESSION_INFO
+from gptmap.ipu.manifest import MANIFEST
+
+WEIGHTS_FILE = re.compile(
+    r"(model|pytorch_model)(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)"
+    r"|(model/)?[^/]*\b(decoder|embeddings|head|lm_head|ln_f)\.[^/]*\.np[yz]"
+)
+OTHER_FILES = {
+    *(MANIFEST, SESSION_INFO, DATALOADER, *TOKENIZER_FILES, "config.json", "generation_config.json", "optimizer.pt"),
+    *("model.safetensors.index.json", "pytorch_model.bin.index.json", ".DS_Store"),
+}
+
+
+class Planned(NamedTuple):
+    model: Model
+    plan: FolderPlan
+    description: str
+
+
+@dataclass(frozen=True)
+class Output:
+    path: str | os.PathLike[str]
+    overwrite: bool
+    dry_run: bool
+    resume: bool
+    jobs: int | None
+    mpi: bool
+    progress: Progress | None
+
+    def write(self, make_plan: Callable[[], Planned]) -> Conversion:
+        team = MpiTeam() if self.mpi else Team()
+        with os_errors():
+            job, planned = team.together(lambda: self._prepare(make_plan, team))
+            if self.dry_run:
+                team.together(job.check_space)
+            else:
+                team.leader_does(planned.model.run_checks)
+            shares = () if self.dry_run else tuple(job.run())
+        steps = planned.plan.steps
+        rows = tuple(PlanRow(s.source, t.name, t.shape, t.dtype, s.split) for s in steps for t in s.targets)
+        total = sum(step.nbytes for step in steps)
+        return Conversion(job.destination, planned.description, rows, total, shares, self.dry_run)
+
+    def _prepare(self, make_plan: Callable[[], Planned], team: Team) -> tuple[FolderJob, Planned]:
+        if not os.fspath(self.path):
+            raise GptmapError("The output path is empty.")
+        destination, executor = Path(os.path.realpath(os.path.expanduser(self.path))), Executor(self.jobs)
+        planned = make_plan()
+        origin = planned.model.origin
+
+        def check() -> None:
+            _check_apart(destination, origin)
+            _check_replaceable(destination, self.overwrite)
+
+        check()
+        return FolderJob(planned.plan, origin, destination, check, team, executor, self.resume, self.progress), planned
+
+
+def _check_apart(destination: Path, origin: Origin) -> None:
+    folder = origin.folder.resolve() if origin.folder else None
+    if folder and (destination == folder or folder in destination.parents):
+        relation = "is" if destination == folder else "lies inside"
+        raise GptmapError(f"The output {destination} {relation} the input. Choose another path.")
+    for file in origin.files:
+        # A symbolic link and its target both count: the Hub's cache is made of them.
+        for place in (file.resolve(), file.parent.resolve() / file.name):
+            if destination == place or destination in place.parents:
+                raise GptmapError(f"The output {destination} holds the input {file.name}. Choose another path.")
+
+
+def _check_replaceable(destination: Path, overwrite: bool) -> None:
+    if not os.path.lexists(destination):
+        return
+    if not destination.is_dir():
+        raise GptmapError(f"The output {destination} exists and is a file. Choose another path.")
+    obstacle = _why_no_checkpoint(destination)
+    if obstacle:
+        raise GptmapError(
+            f"The output {destination} exists and {obstacle}.\n"
+            "Choose another path: --overwrite replaces only a checkpoint or an empty folder."
+        )
+    if not overwrite:
+        raise GptmapError(f"The output {destination} exists. Pass --overwrite to replace it.")
+
+
+def _why_no_checkpoint(folder: Path) -> str:
+    entries = list(folder.iterdir())
+    if (folder / MODEL).is_dir():
+        entries = [entry for entry in entries if entry.name != MODEL] + list((folder / MODEL).iterdir())
+    names = {entry.relative_to(folder).as_posix(): entry for entry in sorted(entries)}
+    for name, entry in names.items():
+        if entry.is_dir() or not (name in OTHER_FILES or WEIGHTS_FILE.fullmatch(name)):
+            return f"holds {name}, which is no part of a checkpoint"
+    return "holds no weights" if names and not any(map(WEIGHTS_FILE.fullmatch, names)) else ""

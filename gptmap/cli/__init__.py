@@ -1,0 +1,45 @@
+"""The command line: it parses, calls the API and prints."""
+
+import os
+import sys
+from typing import Optional
+
+import typer
+from typing_extensions import Annotated
+
+from gptmap.cli import converting, examining, finetuning
+from gptmap.version import __version__
+
+# Plain help, since Rich's takes twice as long to appear.
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+app.command("to-ipu")(converting.to_ipu)
+app.command("to-hf")(converting.to_hf)
+app.command()(converting.reshard)
+app.command()(examining.verify)
+app.command()(examining.inspect)
+app.command()(converting.init)
+app.command()(finetuning.finetune)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"gptmap {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        Optional[bool], typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = None,
+) -> None:
+    """Move GPT-2 and GPT-J weights between Hugging Face and tensor-parallel PopXL sessions.
+
+    Exit status: 0 done, 1 verify failed, 2 bad input.
+    """
+
+
+def main() -> None:
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    app(prog_name="gptmap")

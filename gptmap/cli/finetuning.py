@@ -1,0 +1,30 @@
+"""The command that trains."""
+
+from typing import List, Mapping, Optional
+
+import typer
+from typing_extensions import Annotated
+
+from gptmap.cli import options as o
+from gptmap.cli.running import messages
+
+
+def finetune(
+    recipe: Annotated[str, o.argument("RECIPE", "A YAML file, its name in --recipes, or a name with -f=NAME.")],
+    overrides: Annotated[Optional[List[str]], o.argument("[KEY=VALUE]...", "Such as optimizer.lr=1e-4.")] = None,
+    recipes: Annotated[str, o.option("FOLDER", "Where recipes are found by name. Default: here.")] = ".",
+) -> None:
+    """Fine-tune with PyTorch, and write epoch folders.
+
+    Needs the extra `train`.
+    """
+    with messages():
+        from gptmap.training import get_finetuner, prepare_finetune_configs
+
+        folders = get_finetuner(prepare_finetune_configs(recipe, overrides or (), recipes), _print_epochs).train()
+    typer.echo(f"Wrote {folders[-1]}")
+
+
+def _print_epochs(metrics: Mapping[str, float]) -> None:
+    if "validation_loss" in metrics:
+        typer.echo("  ".join(f"{name.replace('_', ' ')} {value:.5g}" for name, value in metrics.items()))

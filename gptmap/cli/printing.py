@@ -1,0 +1,111 @@
+"""Results as plain text. Names come from files, so nothing here goes through markup."""
+
+from __future__ import annotations
+
+import json
+import math
+import shutil
+import sys
+import textwrap
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, Sequence
+
+from gptmap.errors import printable
+from gptmap.report import fold_layers
+
+if TYPE_CHECKING:
+    from gptmap import Conversion, Inspection, Verification
+
+KINDS = {"popxl": "PopXL checkpoint", "huggingface": "Hugging Face model"}
+
+
+def labelled(label: str, message: str) -> str:
+    """Wrapped on a terminal only, so that logs keep a message's lines whole."""
+    lines, indent = message.splitlines(), " " * (len(label) + 2)
+    if sys.stderr.isatty() and sys.stdout.isatty():
+        width = max(40, shutil.get_terminal_size().columns - len(indent))
+        wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+        lines = [part for line in lines for part in wrapper.wrap(line)]
+    return f"{label}: " + f"\n{indent}".join(lines)
+
+
+def as_json(result: Any) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+    return json.dumps(json.loads(json.dumps(asdict(result)), parse_constant=lambda _: None), indent=2)
+
+
+def size(count: int) -> str:
+    power = min(4, int(math.log10(max(count, 1))) // 3)
+    return f"{count / 1000**power:.1f} {'kMGT'[power - 1]}B" if power else f"{count} B"
+
+
+def _columns(rows: Sequence[Sequence[object]]) -> list[str]:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows)]
+    return ["  ".join(str(cell).ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
+
+
+def conversion(result: Conversion) -> str:
+    summary = f"{result.path}\n  {result.description}: {len(result.plan)} tensors, {size(result.bytes)}"
+    if result.dry_run:
+        rows = (f"{row.source}\n  -> {row.target}\n     {row.dtype} {row.shape}, {row.split}" for row in result.plan)
+        return printable("\n".join([*fold_layers(rows), "", f"Would write {summary}"]))
+    lines, written = [f"Wrote {summary}"], sum(share.variables for share in result.shares)
+    if written < len(result.plan):
+        lines.append(f"  resumed: {len(result.plan) - written} tensors were finished already")
+    if len(result.shares) > 1:
+        lines += [f"  rank {n}: {s.variables} tensors, {size(s.bytes)}" for n, s in enumerate(result.shares)]
+    return printable("\n".join(lines))
+
+
+def inspection(result: Inspection) -> str:
+    is_popxl = result.kind == "popxl"
+    rows = {
+        "kind": KINDS[result.kind],
+        "architecture": result.architecture,
+        "layout" if is_popxl else "default layout": result.layout,
+        "degree": f"{result.tp} x {result.tp2}" if result.tp2 else result.tp,
+        "dtype": result.dtype,
+        "4-bit groups": result.quantize_group and f"{result.quantize_group} along dim {result.quantize_dim}",
+        "layers": result.layers,
+        "hidden size": result.hidden_size,
+        "heads": result.heads or "not recorded",
+        "vocabulary": result.vocab_size or "not recorded",
+        "parameters": result.parameters and f"{result.parameters:,}",
+        "size": size(result.bytes),
+        "steps": result.steps,
+        "optimizer state": "yes" if result.has_optimizer else "no",
+    }
+    lines = _columns([row for row in rows.items() if row[1] is not None])
+    if result.bytes_per_ipu:
+        degrees = [(degree, size(count)) for degree, count in result.bytes_per_ipu.items()]
+        lines += ["", *_columns([("degree", "float16 weights per IPU"), *degrees])]
+    return printable("\n".join(lines))
+
+
+def verification(result: Verification) -> str:
+    layers = [
+        (n, f"{error:.1e}", "" if error <= result.tolerance else "diverges")
+        for n, error in enumerate(result.layer_errors)
+    ]
+    figures = {
+        "logit error": (result.logit_error, ".2g"),
+        "top-1 agreement": (result.top1_agreement, ".1%"),
+        "loss, source": (result.source_loss, ".4f"),
+        "loss, checkpoint": (result.checkpoint_loss, ".4f"),
+        "loss, with padding": (result.padded_loss, ".4f"),
+        "rounding's logit error": (result.rounding_logit_error, ".2g"),
+        "rounding's cost in loss": (result.rounding_loss, "+.4f"),
+    }
+    rows = [(name, format(value, spec)) for name, (value, spec) in figures.items() if value is not None]
+    lines = [
+        result.description,
+        f"{result.tokens} tokens: {result.token_source}",
+        "",
+        *_columns([("layer", "error", f"(limit {result.tolerance:.0e})"), *layers]),
+        "",
+        *([*_columns(rows), ""] if rows else []),
+        *(labelled("note", note) for note in result.notes),
+        *(labelled("fault", failure) for failure in result.failures),
+        "PASS" if result.passed else "FAIL",
+    ]
+    return printable("\n".join(lines))

@@ -1,0 +1,31 @@
+"""Giving a model the heads of another layout."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gptmap import limits
+from gptmap.engine.classifier import as_classifier
+from gptmap.engine.model import Model
+from gptmap.engine.sampling import DEFAULT_SEED, check_seed
+from gptmap.errors import GptmapError, warn
+from gptmap.models.config import check_size
+from gptmap.models.table import Layout, Task
+from gptmap.report import Report
+
+
+def retarget(model: Model, layout: Layout, classes: int | None = None, seed: int = DEFAULT_SEED) -> Model:
+    check_seed(seed)
+    if classes is not None:
+        check_size("--classes", classes, limits.CLASSES)
+    if layout.task is Task.CLASSIFICATION:
+        model = as_classifier(model, classes, seed)
+    elif classes is not None:
+        raise GptmapError(f"--classes sizes a classifier's head, and {layout.name} has none.")
+    elif model.config.classes:
+        warn(f"{layout.name} has no score head, so the classifier's is dropped.")
+        model = replace(model, config=replace(model.config, classes=0))
+    table = replace(model, layout=layout).table
+    absent = [name for weight in table if weight.key not in model.weights for name in weight.hf]
+    Report(missing=absent).raise_any(f"{model.layout.name} lacks the head that {layout.name} needs.")
+    return replace(model, layout=layout, weights={weight.key: model.weights[weight.key] for weight in table})

@@ -24,7 +24,7 @@ class Executor:
         if jobs is not None:
             check_size("--jobs", jobs, limits.JOBS)
         self.jobs = jobs or min(_cores(), MOST_DEFAULT_JOBS)
-        self._stopping = threading.Event()
+        self._stopping, self._thread = threading.Event(), threading.local()
 
     def run(self, steps: Sequence[Step], work: Callable[[Step], None]) -> None:
         """Do the work for each step, the largest first. The first failure stops the rest."""
@@ -44,7 +44,9 @@ class Executor:
 
     def bands(self, step: Step) -> Iterator[Sequence[np.ndarray]]:
         """The next rows of each of the step's targets."""
-        for band in step.matrix.bands(step.dtype, min(BAND_BYTES, ALL_BANDS_BYTES // self.jobs)):
+        if not hasattr(self._thread, "memory"):  # kept from step to step, since fresh pages must be zeroed
+            self._thread.memory = np.empty(min(BAND_BYTES, ALL_BANDS_BYTES // self.jobs), np.uint8)
+        for band in step.matrix.bands(step.dtype, self._thread.memory):
             if self._stopping.is_set():
                 raise CancelledError
             yield step.encode(band) if step.encode else [band]

@@ -121,7 +121,7 @@ class FolderJob:
                     self.progress(done, total)
 
         try:
-            self.executor.run(steps, work)
+            self.executor.run(self._parts.interleaved(steps), work)
         except Exception as error:
             if self.team.size > 1:
                 self._stop_sign.touch()  # spares the other ranks the rest of their shares

@@ -19,7 +19,8 @@ from gptmap.engine.kernels import TRANSPOSE_TILE, copy_checked
 from gptmap.errors import GptmapError
 from gptmap.formats.stored import MemoryArray, Stored
 
-READ_ELEMENTS = 2**20
+READ_ELEMENTS = 2**22
+SMALL_BAND_BYTES = 2**22
 
 
 class Matrix(ABC):
@@ -42,11 +43,14 @@ class Matrix(ABC):
         self.copy_to(out, 0, 0)
         return out
 
-    def bands(self, dtype: str, band_bytes: int = 2**22) -> Iterator[np.ndarray]:
-        """Whole rows, top to bottom. Each band is overwritten by the next."""
+    def bands(self, dtype: str, memory: np.ndarray | None = None) -> Iterator[np.ndarray]:
+        """Whole rows, top to bottom, as many at a time as fit the memory. Each band is overwritten by the next."""
         height, width = self.shape
-        step = min(height, max(1, band_bytes // (width * np.dtype(dtype).itemsize)))
-        buffer = np.empty((step, width), dtype)
+        row_bytes = width * np.dtype(dtype).itemsize
+        if memory is None or memory.nbytes < row_bytes:
+            memory = np.empty(max(row_bytes, SMALL_BAND_BYTES), np.uint8)
+        step = memory.nbytes // row_bytes
+        buffer = np.ndarray((step, width), dtype, memory.data)
         for top in range(0, height, step):
             band = buffer[: height - top]
             self.copy_to(band, top, 0)

@@ -37,6 +37,10 @@ class Parts:
         taken = sum(path.stat().st_blocks * 512 for path in self._paths if path.exists())
         return total + FILE_OVERHEAD_BYTES * (len(containers) + len(documents)) - taken
 
+    def interleaved(self, steps: Sequence[Step]) -> list[Step]:
+        """An order in which threads mostly write to different files: the kernel lets one at a time into each."""
+        return sorted(steps, key=lambda step: self._places[step.targets[0].name][1])
+
     def write(self, step: Step, bands: Iterable[Sequence[np.ndarray]]) -> dict[str, int]:
         """Put the step's arrays in their places, and return their checksums."""
         checksums = [0] * len(step.targets)

@@ -22,7 +22,7 @@ from gptmap.models.table import Task
 
 FORMATS = {"safetensors": "model", "bin": "pytorch_model"}
 # A torch shard is mapped whole while it is saved, so it must fit the memory goal.
-SHARD_BYTES = {"safetensors": 2 * 10**9, "bin": 5 * 10**8}
+SHARD_BYTES = {"safetensors": 10**9, "bin": 5 * 10**8}
 
 
 def without_score_bias(model: Model, dtype: str) -> Model:

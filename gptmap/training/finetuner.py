@@ -121,7 +121,7 @@ def get_finetuner(recipe: Recipe, logger: Logger | None = None) -> Finetuner:
         raise GptmapError("There is too little data: training and validation need at least one example each.")
     model = starting.torch_model(start, task, classes, trainer.seed).to(device)
     if trainer.gradient_checkpointing:
-        model.gradient_checkpointing_enable()
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()  # renamed in 5
     return Finetuner(recipe, model, tokenizer, splits[0], splits[1], logger)
 
 

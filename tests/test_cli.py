@@ -1,0 +1,100 @@
+"""inspect, --dry-run, and the command as a process."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gptmap
+
+from support import GPT2, GPTMAP, assert_refused, succeeds, weights, write_model
+
+
+def test_inspect_a_hugging_face_model(gpt2):
+    found = json.loads(succeeds("inspect", gpt2, "--json").out)
+    count = sum(array.size for array in weights(GPT2).values())
+    assert (found["kind"], found["dtype"], found["parameters"], found["bytes"]) == (
+        "huggingface",
+        "float32",
+        count,
+        4 * count,
+    )
+    block, embeddings = (12 * 64 * 64 + 7 * 64) // 4 + 6 * 64, (48 + 16) * 64
+    assert list(found["bytes_per_ipu"]) == ["1", "2", "4"]
+    assert found["bytes_per_ipu"]["4"] == 2 * (2 * block + embeddings + 2 * 64)
+
+
+def test_inspect_a_checkpoint_that_an_ipu_saved():
+    session = gptmap.HostSession("gptj_micro", tp=2, optimizer=True)
+    session.add_session_state_info({"steps": 7})
+    session.save_checkpoint("saved")
+    found = gptmap.inspect("saved")
+    assert (found.layout, found.tp, found.steps, found.has_optimizer, found.heads) == ("gptj-lm", 2, 7, True, None)
+    assert "not recorded" in succeeds("inspect", "saved").out
+
+
+def test_dry_run_checks_and_prints_but_reads_no_weight():
+    source = write_model(Path("nan"), GPT2, {name: x * np.nan for name, x in weights(GPT2).items()})
+    plan = succeeds("to-ipu", source, "out", "--tp", 4, "--dry-run").out
+    assert "transformer.h.{0-1}.attn.c_attn.weight\n  -> transformer.decoder.{0-1}.attention.heads.qkv.weight" in plan
+    assert "float16 (4, 64, 48), Q, K, V each / 4" in plan
+    assert os.listdir() == ["nan"]
+    assert_refused("to-ipu", source, "--tp", 3, "--dry-run", saying="Degrees")
+
+
+@pytest.mark.parametrize("command", [["to-hf"], ["reshard", "--tp", 1]])
+def test_dry_run_of_a_checkpoint(gptj, convert, command):
+    assert "fwd.transformer.decoder.{0-1}.ln_1.bias" in succeeds(*command, convert(gptj, tp=2), "out", "--dry-run").out
+    assert os.listdir() == ["gptj"]
+
+
+def test_version():
+    assert succeeds("--version").out == f"gptmap {gptmap.__version__}\n"
+
+
+def imports_of(*arguments):
+    run = subprocess.run([sys.executable, "-X", "importtime", *GPTMAP[1:], *arguments], capture_output=True, text=True)
+    assert run.returncode == 0
+    return {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
+
+
+def test_commands_import_only_what_they_need(gpt2):
+    heavy = {"torch", "transformers", "scipy", "huggingface_hub", "popxl", "mpi4py"}
+    assert not imports_of("--help") & {*heavy, "numpy"}
+    assert imports_of("to-ipu", "gpt2", "ipu", "--tp", "2") & {*heavy, "numpy"} == {"numpy"}
+    assert not (imports_of("to-hf", "ipu", "hf") | imports_of("inspect", "ipu")) & heavy
+
+
+@pytest.mark.parametrize(
+    ("module", "command", "extra"),
+    [("torch", "verify a b", "torch"), ("omegaconf", "finetune r", "train"), ("mpi4py", "to-hf a b --mpi", "mpi")],
+)
+def test_a_missing_extra_is_named(module, command, extra):
+    script = f"import sys; sys.modules[{module!r}] = None; from gptmap.cli import main; main()"
+    run = subprocess.run([sys.executable, "-c", script, *command.split()], capture_output=True, text=True)
+    assert run.returncode == 2
+    assert f"gptmap[{extra}]" in run.stderr
+
+
+def test_a_progress_bar_only_on_a_terminal(gpt2):
+    controller, terminal = pty.openpty()
+    command, shown = [*GPTMAP, "to-ipu", "gpt2", "out", "--tp", "2", "--overwrite"], b""
+    with subprocess.Popen(command, stdout=terminal, stderr=terminal, env={**os.environ, "TERM": "xterm"}):
+        os.close(terminal)
+        with suppress(OSError):  # how Linux ends a terminal's output
+            while chunk := os.read(controller, 4096):
+                shown += chunk
+    assert b"0:00:00" in shown
+    assert subprocess.run(command, capture_output=True, check=True).stderr == b""
+
+
+def test_shell_completion():
+    words = {"_GPTMAP_COMPLETE": "complete_bash", "COMP_WORDS": "gptmap to-ipu a b --layout gptj", "COMP_CWORD": "5"}
+    run = subprocess.run(GPTMAP, env={**os.environ, **words}, capture_output=True, text=True)
+    assert run.stdout.split() == ["gptj-lm", "gptj-model"]

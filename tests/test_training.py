@@ -1,0 +1,122 @@
+"""Recipes, epoch folders and fine-tuning."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import gptmap
+from gptmap import GptmapError, training
+
+from support import GPT2, GPTJ, assert_same, cli, parameters, succeeds, write_model, write_tokenizer
+
+RECIPE = """
+model: {source: base}
+dataset: {train: text.txt, max_length: 16}
+dataloader: {batch_size: 8}
+optimizer: {lr: 3e-3}
+lr_scheduler: {warmup_steps: 2}
+trainer: {epochs: 2, initial_eval: true}
+"""
+BYTES = {"vocab_size": 257, "n_layer": 1}
+
+
+@pytest.fixture(autouse=True)
+def _recipe(_in_own_folder):
+    Path("quick.yaml").write_text(RECIPE)
+    Path("text.txt").write_text("the cat sat on the mat. " * 40)
+
+
+def finetuned(*overrides):
+    log = []
+    folders = training.get_finetuner(training.prepare_finetune_configs("quick", overrides), log.append).train()
+    return folders, [entry for entry in log if "validation_loss" in entry]
+
+
+def test_optimizer_groups_and_schedule():
+    model, optimizer, scheduler = training.initialize_model_and_optimizers(
+        "gptj_micro", lr=1, total_steps=6, warmup_steps=2
+    )
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    undecayed = {names[p] for group in optimizer.param_groups if not group["weight_decay"] for p in group["params"]}
+    assert undecayed == {name for name in names.values() if name.endswith("bias") or ".ln_" in name}
+    rates = []
+    for _ in range(8):
+        rates += scheduler.get_last_lr()[:1]
+        optimizer.step()
+        scheduler.step()
+    assert rates == pytest.approx([0, 0.5, 1, 0.853553, 0.5, 0.146447, 0, 0], abs=1e-6)
+
+
+def test_the_loss_is_transformers_own():
+    model, batch = training.initialize_model("gpt2_micro", seed=0), training.get_preset("gpt2_micro").make_batch()
+    batch["attention_mask"][0, 10:] = 0
+    output = model(**batch, labels=batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100))
+    assert torch.allclose(training.shifted_cross_entropy(output.logits, **batch), output.loss)
+
+
+def test_an_epoch_folder_restores_a_run():
+    model, optimizer, scheduler = run = training.initialize_model_and_optimizers("gpt2_micro", seed=0)
+    model(torch.arange(5)[None]).logits.sum().backward()
+    optimizer.step()
+    scheduler.step()
+    folder = training.save_epoch_checkpoint(*run, "run", 3)
+    expected = {"latest_student.pt", "pytorch_model.bin", "latest_optimizer.pt", "latest_scheduler.pt", "config.json"}
+    assert (folder.name, {file.name for file in folder.iterdir()}) == ("epoch_3", expected)
+    other = training.initialize_model_and_optimizers("gpt2_micro", seed=1)
+    training.load_epoch_checkpoint(folder, *other)
+    assert_same(parameters(other[0]), parameters(model))
+    assert torch.equal(other[1].state_dict()["state"][2]["exp_avg"], optimizer.state_dict()["state"][2]["exp_avg"])
+    assert other[2].last_epoch == 1
+    with pytest.raises(GptmapError, match="exists"):
+        training.save_epoch_checkpoint(*run, "run", 3)
+
+
+@pytest.mark.parametrize("name", ["quick.yaml", "quick", "runs/gpt2-d=text-f=quick-s=0/epoch_2", "gpt2-f=quick_ft"])
+def test_finding_a_recipe(name):
+    recipe = training.prepare_finetune_configs(name, ["optimizer.lr=1e-4", "model.cache_dir=cache"])
+    assert (recipe.optimizer.lr, recipe.dataset.tokenizer, recipe.dataset.cache_dir) == (1e-4, "base", "cache")
+    assert recipe.run_folder == Path("runs/base-f=quick_ft")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["slow"], "quick"),
+        (["quick", "optimizer.momentum=1"], "optimizer.momentum"),
+        (["quick", "trainer.epochs=many"], "trainer.epochs"),
+        (["quick", "trainer.epochs=0"], "at least 1"),
+        (["quick", "trainer.name=rl"], "language_modeling or classification"),
+        (["quick", "trainer.name=classification"], "JSON Lines"),
+        (["quick", "dataset.train=absent.txt"], "absent.txt"),
+        (["quick", "epochs"], "key=value"),
+    ],
+)
+def test_bad_recipes(arguments, words):
+    result = cli("finetune", *arguments)
+    assert result.status == 2
+    assert words in result.err
+
+
+@pytest.mark.parametrize("config", [GPT2, GPTJ], ids=["gpt2", "gptj"])
+def test_a_language_model_learns_from_a_popxl_checkpoint(config):
+    gptmap.to_ipu(write_tokenizer(write_model(Path("source"), {**config, **BYTES})), "base", tp=2)
+    folders, log = finetuned("trainer.gradient_checkpointing=true")
+    assert [entry["epoch"] for entry in log] == [0, 1, 2]
+    assert log[-1]["validation_loss"] < log[0]["validation_loss"] - 1
+    succeeds("to-ipu", folders[-1], "back", "--tp", 4, "--optimizer", folders[-1] / "latest_optimizer.pt")
+    assert gptmap.inspect("back").steps == log[-1]["step"]
+    assert "earlier run" in cli("finetune", "quick").err
+
+
+def test_a_classifier_learns_and_goes_to_the_ipu():
+    write_tokenizer(write_model(Path("base"), {**GPT2, **BYTES}))
+    rows = [{"text": letter * n, "text_pair": letter, "label": letter} for n in range(1, 30) for letter in "xy"]
+    Path("rows.jsonl").write_text("\r\n".join(map(json.dumps, rows)), encoding="utf-8-sig")
+    folders, log = finetuned("trainer.name=classification", "dataset.train=rows.jsonl", "dataset.validation=rows.jsonl")
+    assert log[-1]["accuracy"] == 1
+    checkpoint = gptmap.to_ipu(folders[-1], "ipu", tp=2).path
+    config = json.loads((checkpoint / "gptmap.json").read_text())["config"]
+    assert (config["vocab_size"], config["pad_token_id"], config["id2label"]) == (260, 257, {"0": "x", "1": "y"})
+    assert gptmap.verify(checkpoint, folders[-1]).passed

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 import warnings
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Iterator, Sequence
 
 
@@ -38,7 +41,12 @@ class GptmapWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(printable(message), GptmapWarning, stacklevel=2)
+    """Attributed to the first caller outside gptmap."""
+    packages = (
+        frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    depth = sum(1 for _ in takewhile(lambda package: package in ("gptmap", "contextlib"), packages))
+    warnings.warn(printable(message), GptmapWarning, stacklevel=depth + 1)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from gptmap.huggingface.source import open_source
 from gptmap.huggingface.table import hf_shapes
 from gptmap.ipu.checkpoint import SESSION_INFO, optimizer_step
 from gptmap.ipu.fitting import compare, describe
+from gptmap.ipu.reader import State
 from gptmap.ipu.sharding import Sharding, fitting_degrees
 from gptmap.models.config import ModelConfig
 from gptmap.models.geometry import Mesh
@@ -91,11 +92,7 @@ def _inspect_popxl(source: PopxlSource) -> Inspection:
         sharding, report = replace(state.found, moments=None), Report()
         compare(sharding, state.variables, report)
         report.raise_any(f"{state.where} is not a whole {describe(sharding)}.")
-    info = read_json(state.training_files[SESSION_INFO]) if SESSION_INFO in state.training_files else {}
-    steps, quantization = (
-        info.get("steps") or optimizer_step(state.variables) or info.get("steps"),
-        sharding.quantization,
-    )
+    quantization = sharding.quantization
     return Inspection(
         kind="popxl",
         architecture=sharding.architecture.model_type,
@@ -110,10 +107,16 @@ def _inspect_popxl(source: PopxlSource) -> Inspection:
         has_optimizer=bool(state.found.moments),
         tp=sharding.mesh.tp,
         tp2=sharding.mesh.tp2 if sharding.layout.two_dimensional else None,
-        steps=int(steps) if isinstance(steps, (int, float)) and math.isfinite(steps) else None,
+        steps=_steps(state),
         quantize_group=quantization.group if quantization else None,
         quantize_dim=quantization.dim if quantization else None,
     )
+
+
+def _steps(state: State) -> int | None:
+    info = read_json(state.training_files[SESSION_INFO]) if SESSION_INFO in state.training_files else {}
+    counts = (info.get("steps"), optimizer_step(state.variables))
+    return max((int(n) for n in counts if isinstance(n, (int, float)) and math.isfinite(n)), default=None)
 
 
 def _parameters(config: ModelConfig, layout: Layout) -> int:

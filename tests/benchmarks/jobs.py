@@ -1,0 +1,131 @@
+"""What run.py starts as processes: the conventional ways of doing gptmap's work, and the set-up."""
+
+import os
+import shutil
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+
+DEGREE, GROUP = 4, 64
+ROW_SHARDED = ("wte", "wpe", "c_proj", "out_proj", "fc_out")
+
+
+def load(folder):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder)
+
+
+def is_transposed(model, name):
+    return model.config.model_type == "gptj" and "wte" not in name
+
+
+def axis_of(name):
+    return 0 if any(word in name for word in ROW_SHARDED) else 1
+
+
+def whole_tensor_mapping(model):
+    """The work of Graphcore's mapping, less the small tensors and the fusing of Q, K and V."""
+    shards = {}
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 2:
+            values = parameter.detach().numpy()
+            values = np.ascontiguousarray(values.T if is_transposed(model, name) else values, np.float16)
+            if "wte" in name or "wpe" in name:
+                values = np.pad(values, [(0, -len(values) % (16 * DEGREE)), (0, 0)])
+            shards[name] = np.stack(np.split(values, DEGREE, axis_of(name)))
+    return shards
+
+
+def whole_tensor_export(shards, model):
+    for name, parameter in model.named_parameters():
+        if name in shards:
+            values = np.concatenate(shards[name], axis_of(name))
+            values = values.T if is_transposed(model, name) else values[: len(parameter)]
+            parameter.detach().numpy()[...] = np.ascontiguousarray(values)
+
+
+def save(arrays, out):
+    os.mkdir(out)
+    for name, array in arrays.items():
+        np.savez(f"{out}/{name}.npz", array)
+
+
+def conventional(folder, out):
+    save(whole_tensor_mapping(load(folder)), out)
+
+
+def quantize(folder, out):
+    arrays = whole_tensor_mapping(load(folder))
+    for name in [name for name in arrays if "wte" not in name]:
+        shards = arrays[name].swapaxes(1, 2) if "lm_head" in name else arrays[name]
+        groups = shards.reshape(DEGREE, shards.shape[1], -1, GROUP)
+        low = groups.min(-1, keepdims=True)
+        scale = (groups.max(-1, keepdims=True) - low) / np.float16(15)
+        codes = np.round((groups - low) / scale).astype(np.uint16)
+        arrays[name] = codes[..., ::4] << 12 | codes[..., 1::4] << 8 | codes[..., 2::4] << 4 | codes[..., 3::4]
+        arrays.update({f"{name}_scale": scale, f"{name}_bias": low})
+    save(arrays, out)
+
+
+def resident():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def report(title, work):
+    """The time of one call in this process, and how far resident memory rose during it."""
+    done, samples = threading.Event(), [resident()]
+
+    def sample():
+        while not done.wait(0.01):
+            samples.append(resident())
+
+    threading.Thread(target=sample).start()
+    start = time.perf_counter()
+    result = work()
+    done.set()
+    print(f"  {title:28}{time.perf_counter() - start:7.2f} s {(max(samples) - samples[0]) / 1e6:+7.0f} MB", flush=True)
+    return result
+
+
+def live(folder):
+    import gptmap
+
+    model, session = load(folder), gptmap.HostSession(folder, tp=DEGREE)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()  # from_pretrained may only have mapped it
+    gptmap.load_into(session, model)
+    config = {"execution": {"tensor_parallel": DEGREE}}
+    print(f"A live model: the result is {gptmap.inspect(session).bytes / 1e6:.0f} MB")
+    for _ in range(3):
+        report("hf_mapping_lm_tp", lambda: gptmap.gptj.hf_mapping_lm_tp(config, session, model))
+        report("load_lm_to_hf", lambda: gptmap.gptj.load_lm_to_hf(session, model))
+        report("load_into from files", lambda: gptmap.load_into(session, folder))
+    shards = report("numpy mapping", lambda: whole_tensor_mapping(model))
+    report("numpy export", lambda: whole_tensor_export(shards, model))
+
+
+def download(name, out):
+    from huggingface_hub import hf_hub_download
+
+    os.mkdir(out)
+    for file in ("config.json", "model.safetensors"):
+        shutil.copy(hf_hub_download(name, file), out)
+
+
+def save_as_bin(folder, out):
+    import torch
+
+    from gptmap.formats.safetensors import read_safetensors
+
+    os.mkdir(out)
+    shutil.copy(f"{folder}/config.json", out)
+    arrays = {name: x for file in Path(folder).glob("*.safetensors") for name, x in read_safetensors(file).items()}
+    torch.save({name: torch.from_numpy(array.read()) for name, array in arrays.items()}, f"{out}/pytorch_model.bin")
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -52,6 +52,11 @@ def test_tokens_are_added_to_a_classifier_that_pads_with_another_token(convert):
     assert np.array_equal(embedding[:134], weights(config)[WTE])
 
 
+def test_a_classifier_that_lost_its_head_is_not_silently_given_one(convert):
+    with pytest.warns(GptmapWarning, match="untrained"):
+        convert({name: x for name, x in weights(CLASSIFIER).items() if name != "score.weight"}, config=CLASSIFIER, tp=2)
+
+
 def test_classes(gpt2, convert):
     assert variables(convert(gpt2, tp=2, layout="gpt2-classification", classes=5))["head.head.score.bias"].shape == (5,)
     trained = write_model(Path("trained"), CLASSIFIER)

@@ -165,6 +165,13 @@ def test_another_architecture(model_type):
     refuses([model_type, "GPT-2", "GPT-J"], config={**GPT2, "model_type": model_type}, base=GPT2)
 
 
+@pytest.mark.parametrize(
+    ("field", "value"), [("n_layer", "2"), ("n_head", 2.5), ("vocab_size", np.nan), ("attn_pdrop", "n/a")]
+)
+def test_a_config_value_of_the_wrong_kind(field, value):
+    refuses(f"{field} in model/config.json is {value!r}", config={**GPT2, field: value}, base=GPT2)
+
+
 def test_ambiguous_sources():
     refuses("are both wte.weight", add={"wte.weight": weights(GPT2)[WTE]})
     folder = write_config(Path("two"), GPT2)

@@ -145,7 +145,17 @@ def test_nanogpt(convert, bias):
     state = {f"_orig_mod.{name}": x for name, x in state.items() if bias or not name.endswith("bias")}
     state["_orig_mod.lm_head.weight"] = state[f"_orig_mod.{WTE}"]
     arguments = {"n_layer": 2, "n_head": 4, "n_embd": 64, "block_size": 40, "vocab_size": 131, "bias": bias}
-    torch.save({"model": state, "model_args": arguments, "iter_num": 9, "best_val_loss": torch.tensor(2.0)}, "ckpt.pt")
+    own = {
+        name: state[f"_orig_mod.{name}"]
+        for name, _ in live_model(GPT2).named_parameters()
+        if bias or not name.endswith("bias")
+    }
+    adam = torch.optim.AdamW([{"params": [x for x in own.values() if x.ndim == rank]} for rank in (2, 1)])
+    adam.state.update({x: {"step": torch.tensor(9.0), "exp_avg": x, "exp_avg_sq": x} for x in own.values()})
+    torch.save({"model": state, "model_args": arguments, "optimizer": adam.state_dict(), "iter_num": 9}, "ckpt.pt")
+    succeeds("to-ipu", "ckpt.pt", "run", "--tp", 2, "--dtype", "float32", "--optimizer", "ckpt.pt")
+    run = variables(Path("run"))
+    assert all(np.array_equal(x, run[f"fwd.{name[6:-12]}"]) for name, x in run.items() if name.endswith("first_order"))
     assert "geluerf" in succeeds("to-ipu", "ckpt.pt", "out", "--tp", 2).err
     assert_same(variables(Path("out")), variables(convert(tensors, config=GPT2, tp=2)))
 
@@ -160,6 +170,7 @@ TANH_SPELLINGS = ("gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_ac
         {"model_type": "gpt2", **ALIASED, "bos_token_id": 0, "eos_token_id": 0, "torch_dtype": "float32"},
         {**GPT2, "dtype": "float32", "n_inner": None, "pruned_heads": {}, "_name_or_path": "somewhere"},
         {name: value for name, value in GPT2.items() if name != "model_type"},
+        {name: value if name == "model_type" else float(value) for name, value in GPT2.items()},
         *({**GPT2, "activation_function": name} for name in TANH_SPELLINGS),
     ],
 )

@@ -81,6 +81,7 @@ def test_new_tokens_follow_the_seed_and_not_the_degree(gpt2, convert):
         (GPTJ, "GPTJModel", "gptj-model"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The config is a classifier")
 def test_default_layout_follows_the_config(convert, config, architecture, layout):
     checkpoint = convert(weights(config), config={**config, "architectures": [architecture]}, tp=2)
     manifest = json.loads((checkpoint / "gptmap.json").read_text())

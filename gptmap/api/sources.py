@@ -98,6 +98,5 @@ class PopxlSource:
             return None
         if self.from_tp is None or self.from_tp2 is None:
             raise GptmapError("Pass both --from-tp and --from-tp2: headerless files show neither.")
-        check_size("--from-tp", self.from_tp, limits.HEADS)
-        check_size("--from-tp2", self.from_tp2, limits.HEADS)
-        return Mesh(self.from_tp, self.from_tp2)
+        tp = check_size("--from-tp", self.from_tp, limits.HEADS)
+        return Mesh(tp, check_size("--from-tp2", self.from_tp2, limits.HEADS))

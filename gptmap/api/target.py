@@ -73,9 +73,8 @@ class Target:
     def sharding(self, config: ModelConfig, layout: Layout, moments: tuple[str, str] | None) -> Sharding:
         if self.tp is None:
             raise GptmapError("Give the tensor-parallel degree with --tp, or a preset with --app-config and --preset.")
-        mesh = Mesh(self.tp, 1 if self.tp2 is None else self.tp2)
-        check_size("--tp", mesh.tp, limits.DIMENSION)
-        check_size("--tp2", mesh.tp2, limits.HEADS)
+        tp2 = 1 if self.tp2 is None else check_size("--tp2", self.tp2, limits.HEADS)
+        mesh = Mesh(check_size("--tp", self.tp, limits.DIMENSION), tp2)
         sizes = config.sizes
         sizes = sizes._replace(
             vocab=max(sizes.vocab, self.vocab or 0), positions=max(sizes.positions, self.positions or 0)
@@ -100,8 +99,8 @@ class Target:
             if self.quantize_group is None and self.quantize_dim is not None:
                 raise GptmapError("--quantize-dim needs --quantize-group.")
             return None
-        check_size("--quantize-group", self.quantize_group, limits.DIMENSION)
-        return Quantization(self.quantize_group, 0 if self.quantize_dim == 0 else -1)
+        group = check_size("--quantize-group", self.quantize_group, limits.DIMENSION)
+        return Quantization(group, 0 if self.quantize_dim == 0 else -1)
 
 
 def summary(sharding: Sharding) -> str:

@@ -22,7 +22,7 @@ MOST_DEFAULT_JOBS = 16  # each maps up to 32 MB of GPT-J's source, and more than
 class Executor:
     def __init__(self, jobs: int | None = None) -> None:
         if jobs is not None:
-            check_size("--jobs", jobs, limits.JOBS)
+            jobs = check_size("--jobs", jobs, limits.JOBS)
         self.jobs = jobs or min(_cores(), MOST_DEFAULT_JOBS)
         self._stopping, self._thread = threading.Event(), threading.local()
 

@@ -17,7 +17,7 @@ from gptmap.report import Report
 def retarget(model: Model, layout: Layout, classes: int | None = None, seed: int = DEFAULT_SEED) -> Model:
     check_seed(seed)
     if classes is not None:
-        check_size("--classes", classes, limits.CLASSES)
+        classes = check_size("--classes", classes, limits.CLASSES)
     if layout.task is Task.CLASSIFICATION:
         model = as_classifier(model, classes, seed)
     elif classes is not None:

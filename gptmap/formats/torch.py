@@ -53,6 +53,11 @@ def _check_archive(path: Path) -> None:
 
 
 def _explain(path: Path, error: Exception) -> GptmapError:
+    if isinstance(error, MemoryError) or "allocate memory" in str(error):
+        return GptmapError(
+            f"torch cannot load or map {path} in this host's memory.\n"
+            "Convert it on a larger host, or from safetensors, which needs little."
+        )
     if not isinstance(error, pickle.UnpicklingError):
         return damaged(path, error)
     refused = REFUSED_GLOBAL.search(str(error))

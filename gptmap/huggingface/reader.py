@@ -7,12 +7,12 @@ from typing import Mapping
 
 from gptmap.engine.matrix import Leaf, same_values
 from gptmap.engine.model import Model
-from gptmap.errors import GptmapError
+from gptmap.errors import GptmapError, warn
 from gptmap.formats.stored import FLOATS, Stored
 from gptmap.huggingface.names import EMBEDDING, HEAD, HEAD_BIAS, SCORE, saved_name
 from gptmap.huggingface.source import Source
 from gptmap.huggingface.table import assemble, hf_shapes
-from gptmap.models.table import Layout
+from gptmap.models.table import Layout, Task
 from gptmap.report import Report, count_layers
 
 
@@ -20,6 +20,8 @@ def read_model(source: Source, layout: Layout) -> Model:
     """The weights that the layout needs, but for a score head that is still to be made."""
     check_keys(source, layout)
     config, tensors = source.config, source.tensors
+    if layout.task is config.default_layout.task is Task.CLASSIFICATION and SCORE not in tensors:
+        warn(f"The config is a classifier's, but the weights have no {SCORE}. The score head is untrained.")
     table = config.architecture.weights(layout, config.sizes.layers)
     present = [weight for weight in table if weight.hf and weight.hf[0] in tensors]
     must_be_tied = config.architecture.tied_head and layout.predicts_tokens and HEAD in tensors

@@ -86,7 +86,7 @@ def read_application(config: Any, where: str = "The application's config") -> Ap
     if not fields:
         raise GptmapError(f"{where} has none of an application's fields, such as {PATHS['layers']}.")
     for name in set(SIZES) & set(fields):
-        check_size(f"{PATHS[name]} in {where}", fields[name], limits.DIMENSION)
+        fields[name] = check_size(f"{PATHS[name]} in {where}", fields[name], limits.DIMENSION)
     dtype = fields.get("dtype", fields.get("precision"))
     if dtype is not None:
         dtype = dtype.as_numpy() if hasattr(dtype, "as_numpy") else dtype

@@ -80,13 +80,11 @@ def read_manifest(path: Path) -> Manifest:
     version = raw.get("format_version")
     if version != FORMAT_VERSION:
         way_out = "Upgrade gptmap." if isinstance(version, int) else "Remove it and pass --config."
-        raise GptmapError(f"{path} has format version {version}, and this gptmap reads {FORMAT_VERSION}. {way_out}")
+        raise GptmapError(f"{path} has format version {version!r}, and this gptmap reads {FORMAT_VERSION}. {way_out}")
     try:
         options, optimizer = raw["options"], raw["optimizer"] or {"step": 0, "groups": []}
         numbers = {"tp": raw["tp"], "tp2": raw["tp2"], **{name: options[name] for name in ("vocab_size", "positions")}}
-        for name, number in numbers.items():
-            check_size(f"{name} in {path}", number, limits.DIMENSION)
-        tp, tp2, vocab, positions = numbers.values()
+        tp, tp2, vocab, positions = (check_size(f"{k} in {path}", v, limits.DIMENSION) for k, v in numbers.items())
         groups = [{key: np.asarray(group[key], float).tolist() for key in group} for group in optimizer["groups"]]
         if len(groups) not in (0, 2):
             raise ValueError("optimizer.groups must hold two groups or none")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, Mapping
 
 from gptmap import limits
@@ -95,6 +96,7 @@ def parse_config(raw: Mapping[str, Any], where: str) -> ModelConfig:
         given.setdefault("n_positions", given["n_ctx"])
     kept = {key: value for key, value in given.items() if key not in INCIDENTAL and not key.startswith("_")}
     fields = {**COMMON_DEFAULTS, **architecture.defaults, **kept, "model_type": architecture.model_type}
+    fields.update({key: whole(fields[key]) for key in fields if key in SIZE_LIMITS or key.endswith("_token_id")})
     _check_values(fields, where)
 
     if fields["activation_function"] in TANH_GELU:
@@ -131,6 +133,9 @@ def _check_values(fields: Mapping[str, Any], where: str) -> None:
     for name, limit in SIZE_LIMITS.items():
         if fields.get(name) is not None:
             check_size(f"{name} in {where}", fields[name], limit)
+    for name in (name for name in fields if name.endswith("_pdrop")):
+        if not isinstance(fields[name], (int, float)) or not 0 <= fields[name] <= 1:
+            raise GptmapError(f"{name} in {where} is {fields[name]!r}; it must be a number from 0 to 1.")
     if fields["n_embd"] % fields["n_head"]:
         raise GptmapError(f"In {where}, n_head = {fields['n_head']} does not divide n_embd = {fields['n_embd']}.")
     if not isinstance(fields.get("architectures", []), (list, tuple)):
@@ -142,7 +147,15 @@ def _check_values(fields: Mapping[str, Any], where: str) -> None:
         raise GptmapError(f"id2label in {where} must map class numbers to labels.")
 
 
-def check_size(what: str, value: object, limit: int) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+def whole(value: Any) -> Any:
+    """numpy's integers, and the 2.0 that some JSON writers make of 2, as int. Anything else stays as it is."""
+    is_whole = isinstance(value, Real) and not isinstance(value, bool) and value % 1 == 0
+    return int(value) if is_whole else value
+
+
+def check_size(what: str, value: object, limit: int) -> int:
+    number = whole(value)
+    if type(number) is not int or number < 1:
         raise GptmapError(f"{what} is {value!r}; it must be a positive whole number.")
-    limits.enforce(what, value, limit)
+    limits.enforce(what, number, limit)
+    return number

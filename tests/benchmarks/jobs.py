@@ -1,5 +1,6 @@
 """What run.py starts as processes: the conventional ways of doing gptmap's work, and the set-up."""
 
+import itertools
 import os
 import shutil
 import sys
@@ -106,6 +107,27 @@ def live(folder):
         report("load_into from files", lambda: gptmap.load_into(session, folder))
     shards = report("numpy mapping", lambda: whole_tensor_mapping(model))
     report("numpy export", lambda: whole_tensor_export(shards, model))
+
+
+def accuracy(name):
+    import gptmap
+
+    def loaded(tp, dtype="float16", pad_rows=None):
+        session = gptmap.HostSession(name, layout="gpt2-pretraining", tp=tp, dtype=dtype)
+        gptmap.load_into(session, name, pad_rows=pad_rows)
+        return session
+
+    for dtype, tp in itertools.product(("float32", "float16"), (1, 2, 3, 4, 6, 12)):
+        r = gptmap.verify(loaded(tp, dtype), name)
+        print(f"{dtype} {tp:2} passed {r.passed} layer {max(r.layer_errors):.1e} logits {r.logit_error:.2g}", end=" ")
+        print(f"top-1 {r.top1_agreement:.1%} loss {r.source_loss:.4f} {r.checkpoint_loss:.4f} {r.padded_loss:.4f}")
+    r = gptmap.verify(loaded(4, pad_rows="zero"), name)
+    print(f"zero rows: passed {r.passed} loss {r.padded_loss:.2f}")
+    for tp, bias in itertools.product((4, 12), ("qkv.bias", "intermediate.bias")):
+        arrays = loaded(tp).get_named_tensors_data().to_dict()
+        swapped = {key: x[[1, 0, *range(2, tp)]] if key.endswith(bias) else x for key, x in arrays.items()}
+        r = gptmap.verify(gptmap.HostSession.from_arrays(swapped), name)
+        print(f"two of {tp} shards of {bias} swapped in each layer: least error {min(r.layer_errors):.1e}")
 
 
 def download(name, out):

@@ -1,8 +1,8 @@
-"""The figures of docs/performance.md. Contenders are whole processes that take turns.
+"""The figures of docs/performance.md and docs/verification.md. Contenders are whole processes that take turns.
 
-python tests/benchmarks/run.py SCRATCH_FOLDER [speed] [live] [depth] [full]
+python tests/benchmarks/run.py SCRATCH_FOLDER [speed] [live] [depth] [wide] [full] [accuracy]
 
-`full` needs 65 GB of disk; the others need 15 GB, and 12 GB of memory for the conventional scripts.
+`full` needs 65 GB of disk; the others need 25 GB, and 12 GB of memory for the conventional scripts.
 """
 
 import argparse
@@ -57,14 +57,19 @@ def to_ipu(folder, *options, out=OUT):
     return [*GPTMAP, "to-ipu", folder, out, "--tp", 4, *options]
 
 
+def make_model(name, preset, **changes):
+    """A float32 Hugging Face folder."""
+    Path("config.json").write_text(json.dumps({**get_preset(preset).config, **changes}))
+    measure([*GPTMAP, "init", "./config.json", OUT, "--tp", 1, "--dtype", "float32"])
+    measure([*GPTMAP, "to-hf", OUT, name])
+    shutil.rmtree(OUT)
+    return name
+
+
 def make_gptj(name, **changes):
-    """A float32 Hugging Face folder, and its float16 checkpoint at degree 4."""
+    """The model, and its float16 checkpoint at degree 4."""
     if not Path(name).exists():
-        Path("config.json").write_text(json.dumps({**get_preset("gptj_6b").config, **changes}))
-        measure([*GPTMAP, "init", "./config.json", OUT, "--tp", 1, "--dtype", "float32"])
-        measure([*GPTMAP, "to-hf", OUT, name])
-        shutil.rmtree(OUT)
-        measure(to_ipu(name, out=f"{name}-ipu"))
+        measure(to_ipu(make_model(name, "gptj_6b", **changes), out=f"{name}-ipu"))
     return name, f"{name}-ipu"
 
 
@@ -88,6 +93,10 @@ def live():
     subprocess.run([*JOB, "live", make_gptj("gptj4", n_layer=4)[0]], check=True)
 
 
+def accuracy():
+    subprocess.run([*JOB, "accuracy", "openai-community/gpt2"], check=True)
+
+
 def depth():
     """A small vocabulary, so that the layers are all of the work."""
     for layers in (4, 40):
@@ -95,6 +104,18 @@ def depth():
         compare(f"{layers} layers of width 2048", {"to-ipu": to_ipu(model), **from_checkpoint(checkpoint)})
         shutil.rmtree(model)
         shutil.rmtree(checkpoint)
+
+
+def wide():
+    """One of GPT-3 175B's 96 layers, and its embeddings."""
+    shape = {"n_layer": 1, "n_embd": 12288, "n_head": 96, "n_positions": 2048}
+    model = make_model("gpt3-layer", "gpt2_small", **shape)
+    mesh = ["--tp", 8, "--tp2", 8, "--memmap"]
+    measure([*GPTMAP, "to-ipu", model, "mapped", *mesh])
+    commands = {"to-ipu --memmap": [*GPTMAP, "to-ipu", model, OUT, *mesh], **from_checkpoint("mapped")}
+    compare("One layer of GPT-3 175B", commands, runs=3)
+    shutil.rmtree(model)
+    shutil.rmtree("mapped")
 
 
 def full():
@@ -108,7 +129,7 @@ def full():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, live, depth, full)}
+    parts = {part.__name__: part for part in (speed, live, depth, wide, full, accuracy)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("scratch")
     parser.add_argument("parts", nargs="*", default=list(parts))

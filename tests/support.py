@@ -190,3 +190,13 @@ def assert_refused(command, source, *options, saying):
     for words in [saying] if isinstance(saying, str) else saying:
         assert words in result.err
     assert sorted(Path().iterdir()) == before
+
+
+def flags():
+    """Each command's arguments and flags."""
+    import typer.main
+
+    from gptmap.cli import app
+
+    commands = typer.main.get_command(app).commands
+    return {name: [parameter.opts[0] for parameter in command.params] for name, command in commands.items()}

@@ -15,7 +15,7 @@ from support import GPT2, GPTJ, ROOT, flags, succeeds, write_model, write_tokeni
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-RUNNABLE = [page for page in PAGES if re.search(r"^(```python|gptmap )", page.read_text(), re.MULTILINE)]
+RUNNABLE = [page for page in PAGES if re.search(r"^```(python|sh\ngptmap )", page.read_text(), re.MULTILINE)]
 
 
 @pytest.fixture

@@ -47,6 +47,7 @@ def _file(_in_own_folder):
         ("gpt2", "single", {}, {"tp": 1, "dtype": "float32"}),
         ("gpt2", "single", {"tp": 2, "dtype": "float16"}, {"tp": 2, "dtype": "float16"}),
         ("gpt2", "mesh", {}, {"tp": 2, "tp2": 4, "layout": "gpt2-pretraining-2d"}),
+        ("gpt2", "mesh", {"layout": "gpt2-generation"}, {"tp": 2, "tp2": None}),
         ("gptj", "quantised", {}, {"tp": 2, "quantize_group": 16, "quantize_dim": 0}),
         ("gptj", "quantised", {"quantize_group": 0}, {"quantize_group": None}),
     ],

@@ -154,6 +154,7 @@ def test_nanogpt(convert, bias):
     adam.state.update({x: {"step": torch.tensor(9.0), "exp_avg": x, "exp_avg_sq": x} for x in own.values()})
     torch.save({"model": state, "model_args": arguments, "optimizer": adam.state_dict(), "iter_num": 9}, "ckpt.pt")
     succeeds("to-ipu", "ckpt.pt", "run", "--tp", 2, "--dtype", "float32", "--optimizer", "ckpt.pt")
+    assert "optimizer state  yes" in succeeds("inspect", "ckpt.pt").out
     run = variables(Path("run"))
     assert all(np.array_equal(x, run[f"fwd.{name[6:-12]}"]) for name, x in run.items() if name.endswith("first_order"))
     assert "geluerf" in succeeds("to-ipu", "ckpt.pt", "out", "--tp", 2).err

@@ -20,7 +20,7 @@ from support import GPT2, GPTMAP, WTE, assert_refused, cli, files, succeeds, wei
 
 # The command, paused once half of its bytes are written.
 PAUSED_HALFWAY = """
-import contextlib, sys, time
+import contextlib, signal, sys
 from gptmap.cli import main, running
 
 def pause(done, total):
@@ -28,6 +28,7 @@ def pause(done, total):
         print("paused", flush=True)
         sys.stdin.readline()
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit it ignored
 running._progress_bar = lambda wanted: contextlib.nullcontext(pause)
 main()
 """

@@ -82,3 +82,6 @@ def test_rows_beyond_a_given_config_are_dropped_aloud(convert):
     gptmap.load_into(session, weights(GPTJ), config=GPTJ)
     with pytest.warns(GptmapWarning, match="leaving 132 tokens"):
         assert gptmap.to_state_dict(session, config=GPTJ)["lm_head.bias"].shape == (132,)
+    with pytest.warns(GptmapWarning, match="leaving 132 tokens"):
+        moved = convert(session, gptmap.reshard, tp=4, config=GPTJ)
+    assert files(moved) == files(convert(weights(GPTJ), config=GPTJ, tp=4))

@@ -14,6 +14,7 @@ from support import (
     GPT2,
     GPTJ,
     WTE,
+    application,
     cli,
     live_model,
     put_variable,
@@ -143,6 +144,23 @@ def test_zero_padding_fails_pretraining_where_logits_are_low(convert):
     result = gptmap.verify(convert(tensors, pad_rows="zero", **options), tensors, config=GPT2)
     assert result.padded_loss > result.checkpoint_loss + 20
     assert "--pad-rows mean" in result.failures[0]
+
+
+@pytest.mark.filterwarnings("ignore:The session has more embedding rows")
+def test_a_larger_generation_session_needs_mean_rows_only_where_it_can_choose():
+    model, session = live_model(GPT2), HostSession(GPT2, tp=4, vocab_size=200)
+    model.transformer.wte.weight.data[:, 0], model.transformer.ln_f.bias.data[0] = 1, -30
+    for pad_rows in (None, "zero"):
+        mapping = gptmap.gpt2.hf_mapping_lm_tp(application(GPT2, vocab=200), session, model, pad_rows=pad_rows)
+        session.write_variables_data(mapping)
+        assert ["choose padding" in fault for fault in gptmap.verify(session, model).failures] == [True] * bool(
+            pad_rows
+        )
+
+
+def test_float32_that_has_been_float16_is_named(gpt2, convert):
+    widened = convert(convert(gpt2, tp=2), gptmap.reshard, tp=2, dtype="float32")
+    assert "through float16" in gptmap.verify(widened, gpt2).failures[0]
 
 
 def test_figures_are_those_of_transformers(convert):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,8 +20,6 @@ from gptmap.models.config import ModelConfig
 from gptmap.models.geometry import Mesh
 from gptmap.models.table import Layout, Task
 from gptmap.report import Report
-
-OPTIMIZER_FILES = ("optimizer.pt", "latest_optimizer.pt")
 
 
 @dataclass(frozen=True)
@@ -76,7 +73,7 @@ def inspect(
         vocab_size=model.sizes.vocab,
         parameters=_parameters(model, layout),
         bytes=sum(tensor.nbytes for tensor in tensors),
-        has_optimizer=any(os.path.exists(f.parent / name) for f in source.origin.files[:1] for name in OPTIMIZER_FILES),
+        has_optimizer=source.has_optimizer,
         bytes_per_ipu={
             tp: Sharding(model.architecture, layout, Mesh(tp), "float16", sizes).bytes_per_ipu()
             for tp in fitting_degrees(model.heads, sizes)

@@ -91,6 +91,8 @@ def _check_replaceable(destination: Path, overwrite: bool) -> None:
         return
     if not destination.is_dir():
         raise GptmapError(f"The output {destination} exists and is a file. Choose another path.")
+    if os.path.ismount(destination):
+        raise GptmapError(f"The output {destination} is a mount point, which cannot be replaced. Name a folder in it.")
     obstacle = _why_no_checkpoint(destination)
     if obstacle:
         raise GptmapError(

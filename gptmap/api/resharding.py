@@ -60,10 +60,12 @@ def reshard(
             tp, tp2, layout, dtype, pad_rows, seed, classes, quantize_group, quantize_dim, memmap, application
         )
         source = PopxlSource(checkpoint, config, from_tp, from_tp2, allow_config_mismatch)
-        model, old, _ = source.read(with_optimizer=not drop_optimizer)
+        model, old, state = source.read(with_optimizer=not drop_optimizer)
         check_requantize(old, requantize)
         chosen = target.choose_layout(model.config, old.layout)
         target = _inherit(target.with_preset(model.config, chosen), old, chosen)
+        if state.manifest:  # only it knows a larger session's exact sizes
+            target = target.or_else(vocab=old.sizes.vocab, positions=old.sizes.positions)
         return target.plan(carry_training(model, chosen, bool(target.quantize_group)), chosen)
 
     return Output(out, overwrite, dry_run, resume, jobs, mpi, progress).write(plan)
@@ -78,7 +80,7 @@ def check_requantize(old: Sharding, requantize: bool) -> None:
 
 
 def _inherit(target: Target, old: Sharding, layout: Layout) -> Target:
-    target = target.or_else(dtype=old.dtype, vocab=old.sizes.vocab, positions=old.sizes.positions)
+    target = target.or_else(dtype=old.dtype)
     if layout.two_dimensional:
         target = target.or_else(tp2=old.mesh.tp2)
     if old.quantization:

@@ -17,7 +17,7 @@ from gptmap.huggingface.reader import check_keys
 from gptmap.huggingface.source import open_source
 from gptmap.ipu.reader import check_uncorrected_bias
 from gptmap.models.arithmetic import check_arithmetic, differences
-from gptmap.models.table import Task
+from gptmap.models.table import TOKENS, Task
 
 
 @os_errors()
@@ -58,4 +58,7 @@ def verify(
     if sharding.layout.two_dimensional:
         notes.append("The 2D graph is modelled with its QKV bias corrected.")
     tokens = choose_tokens(opened.tokenizer or state.tokenizer, text, model.sizes.vocab, model.sizes.positions)
-    return prove(state.variables, opened.tensors, held.fields, tokens, sharding.sizes.vocab, summary(sharding), notes)
+    # Shapes show a session's vocabulary only to within its padding, so take the least that has them.
+    session_vocab = sharding.sizes.vocab - (0 if state.manifest else TOKENS.align * sharding.mesh.tp - 1)
+    session_vocab = max(session_vocab, held.sizes.vocab)
+    return prove(state.variables, opened.tensors, held.fields, tokens, session_vocab, summary(sharding), notes)

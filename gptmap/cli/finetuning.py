@@ -11,7 +11,7 @@ from gptmap.cli.running import messages
 
 def finetune(
     recipe: Annotated[str, o.argument("RECIPE", "A YAML file, its name in --recipes, or a name with -f=NAME.")],
-    overrides: Annotated[Optional[List[str]], o.argument("[KEY=VALUE]...", "Such as optimizer.lr=1e-4.")] = None,
+    overrides: Annotated[Optional[List[str]], o.argument("KEY=VALUE", "Such as optimizer.lr=1e-4.")] = None,
     recipes: Annotated[str, o.option("FOLDER", "Where recipes are found by name. Default: here.")] = ".",
 ) -> None:
     """Fine-tune with PyTorch, and write epoch folders.

@@ -48,7 +48,9 @@ def check_rows(
             return
         if not group and not np.array_equal(rows, expected):
             row = first + int((rows != expected).any(axis=1).argmax())
-            findings.failures.append(f"{name} differs from {source}, first in row {row}.")
+            was_half = np.array_equal(rows, expected.astype(np.float16))
+            cause = " It has been through float16: verify it in that dtype." * was_half
+            findings.failures.append(f"{name} differs from {source}, first in row {row}.{cause}")
             return
 
 

@@ -20,6 +20,8 @@ TRAINING_FILES = ("latest_student.pt", "ckpt.pt")
 SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl")
 NOT_WEIGHTS = ("optimizer", "scheduler", "training_args", "rng_state", "scaler", "dataloader")
 WRAPPERS = ("model", "state_dict", "model_state_dict", "module")
+OPTIMIZER_KEYS = ("optimizer", "optimizer_state_dict", "optimizer_state")
+OPTIMIZER_FILES = ("optimizer.pt", "latest_optimizer.pt")
 MERGE_FIRST = "Merge it into its base model first, with PEFT's merge_and_unload()."
 
 
@@ -31,6 +33,7 @@ class Tensors:
     files: tuple[Path, ...] = ()
     model_args: Mapping[str, Any] = field(default_factory=dict)  # nanoGPT's config
     strays: tuple[str, ...] = ()  # entries among them that are no tensors
+    has_optimizer: bool = False
 
 
 def find_weights(path: Path) -> Path:
@@ -95,7 +98,7 @@ def unwrap(saved: object, where: str, files: tuple[Path, ...] = ()) -> Tensors:
     """The state dict in what a training script saved."""
     if not isinstance(saved, Mapping):
         raise GptmapError(f"{where} holds a {type(saved).__name__}, not a state dict.")
-    model_args = saved.get("model_args")
+    model_args, has_optimizer = saved.get("model_args"), any(saved.get(key) is not None for key in OPTIMIZER_KEYS)
     for _ in WRAPPERS:
         inside = [key for key in WRAPPERS if isinstance(saved.get(key), Mapping)]
         if len(inside) > 1:
@@ -105,4 +108,4 @@ def unwrap(saved: object, where: str, files: tuple[Path, ...] = ()) -> Tensors:
     entries = {str(name): as_stored(str(name), value) for name, value in saved.items()}
     tensors = {name: tensor for name, tensor in entries.items() if tensor is not None}
     strays = tuple(name for name in entries if name not in tensors)
-    return Tensors(tensors, files, model_args if isinstance(model_args, Mapping) else {}, strays)
+    return Tensors(tensors, files, model_args if isinstance(model_args, Mapping) else {}, strays, has_optimizer)

@@ -78,7 +78,7 @@ class Repository:
             raise
         except Exception as error:  # the client's errors have no common base, and change with its HTTP library
             at = f" at revision {self.revision}" if self.revision else ""
-            reason = str(error).strip().partition("\n")[0]
+            reason = str(error).strip().partition("\n")[0].replace("Got: ", "")
             raise GptmapError(
                 f"{self.name} is no local path, and could not be fetched from the Hub{at}.\n{reason}"
             ) from error

@@ -13,13 +13,13 @@ from gptmap.engine.model import Adam, Model
 from gptmap.errors import GptmapError, warn
 from gptmap.formats.stored import FLOATS, MemoryArray, Stored
 from gptmap.formats.torch import as_stored, load_torch
+from gptmap.huggingface.files import OPTIMIZER_KEYS
 from gptmap.huggingface.names import HEAD, HEAD_BIAS, SCORE, Flipped, bare
 from gptmap.huggingface.source import Source
 from gptmap.huggingface.table import assemble, hf_shapes
 from gptmap.models.table import Task
 from gptmap.report import Report
 
-WRAPPERS = ("optimizer", "optimizer_state_dict", "optimizer_state")
 HYPERPARAMETERS = ("lr", "initial_lr", "betas", "eps", "weight_decay")
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -40,7 +40,7 @@ def with_optimizer(model: Model, source: Source, optimizer: Any) -> Model:
 
 def _unwrap(saved: Any) -> Mapping[str, Any]:
     if isinstance(saved, Mapping):
-        for candidate in (saved, *(saved.get(key) for key in WRAPPERS)):
+        for candidate in (saved, *(saved.get(key) for key in OPTIMIZER_KEYS)):
             if isinstance(candidate, Mapping) and {"state", "param_groups"} <= set(candidate):
                 return candidate
     raise GptmapError("The optimizer state has no `state` and `param_groups`. Save optimizer.state_dict().")

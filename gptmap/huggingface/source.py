@@ -13,7 +13,7 @@ from gptmap.engine.model import Origin
 from gptmap.errors import GptmapError, warn
 from gptmap.formats.stored import ArraySpec, MemoryArray, Stored
 from gptmap.huggingface.configs import FoundConfig, config_of, nanogpt_config, read_config
-from gptmap.huggingface.files import STANDARD_FILES, Tensors, find_weights, read_weights, unwrap
+from gptmap.huggingface.files import OPTIMIZER_FILES, STANDARD_FILES, Tensors, find_weights, read_weights, unwrap
 from gptmap.huggingface.hub import NotFetched, Repository, local_path
 from gptmap.huggingface.names import EMBEDDING, HEAD, HEAD_BIAS, SCORE, Flipped, by_bare_name, stored_out_in
 from gptmap.huggingface.table import hf_shapes
@@ -30,6 +30,7 @@ class Source:
     strays: tuple[str, ...] = ()
     flipped: frozenset[str] = frozenset()  # stored (out, in) against transformers' custom
     implied: frozenset[str] = frozenset()  # no parameters of their own: absent biases, a tied head
+    has_optimizer: bool = False  # in its file or beside it
 
 
 def open_source(
@@ -93,7 +94,9 @@ def _regular(found: Tensors, given: FoundConfig | None, origin: Origin, folder: 
     tensors.update(implied)
     config = _sized_by_tensors(config, tensors)
     tokenizer = tokenizer_files(folder) or tokenizer_files(config_folder)
-    return Source(config, tensors, origin, tokenizer, found.strays, flipped, frozenset(implied) - {EMBEDDING})
+    has_optimizer = found.has_optimizer or any(folder and (folder / name).exists() for name in OPTIMIZER_FILES)
+    no_parameters = frozenset(implied) - {EMBEDDING}
+    return Source(config, tensors, origin, tokenizer, found.strays, flipped, no_parameters, has_optimizer)
 
 
 def _tie(tensors: Mapping[str, Stored], config: ModelConfig) -> dict[str, Stored]:

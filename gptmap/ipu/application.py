@@ -55,8 +55,9 @@ class Application:
         return "tp1" in self.fields or "tp2" in self.fields
 
     def with_defaults(self, model_type: str, layout: Layout) -> Application:
-        defaults = TWO_DIMENSIONAL if layout.two_dimensional else DEFAULTS.get(model_type, {})
-        return Application({"dtype": "float16", "tp": 1, **defaults, **self.fields}, self.where)
+        is_2d = layout.two_dimensional or self.is_two_dimensional
+        defaults = TWO_DIMENSIONAL if is_2d else DEFAULTS.get(model_type, {})
+        return Application({"dtype": "float16", "tp": self.fields.get("tp1", 1), **defaults, **self.fields}, self.where)
 
     def degree(self, layout: Layout) -> int | None:
         return self.fields.get("tp1", self.fields.get("tp")) if layout.two_dimensional else self.fields.get("tp")

@@ -47,22 +47,22 @@ class Session(Protocol):
 
 
 def read_session(session: Session) -> State:
-    _check_is_session(session)
+    _check_has(session, "get_named_tensors_data")
     arrays = session.get_named_tensors_data().to_dict()
     variables = without_fwd({name: MemoryArray(name, np.asarray(array)) for name, array in arrays.items()})
     return State(WHERE, variables, recognise(variables, WHERE), Origin(in_memory=True))
 
 
-def _check_is_session(session: Session) -> None:
-    if not hasattr(session, "state") or not hasattr(session, "get_named_tensors_data"):
-        raise GptmapError(f"Expected a PopXL session with a `state`, not {type(session).__name__}.")
+def _check_has(session: Session, member: str) -> None:
+    if not hasattr(session, member):
+        raise GptmapError(f"Expected a PopXL session, but this {type(session).__name__} has no `{member}`.")
 
 
 class SessionTarget:
     """A session as a destination. Nothing is read from the device to plan for it."""
 
     def __init__(self, session: Session) -> None:
-        _check_is_session(session)
+        _check_has(session, "state")
         state: Mapping[str, Variable] = session.state.to_dict()
         self._session, self._variables = session, without_fwd(state)
         self.specs = without_fwd(

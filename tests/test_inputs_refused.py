@@ -143,6 +143,14 @@ def test_adapters_and_quantised_weights(name, words):
     refuses([name, words], add={name: np.ones(4, np.float32)})
 
 
+@pytest.mark.parametrize("damage", [lambda whole: whole[:-500], lambda whole: whole[:-26] + b"\2" + whole[-25:]])
+def test_a_damaged_torch_archive_is_called_that(damage):
+    path = write_config(Path("model"), GPT2) / "pytorch_model.bin"
+    torch.save(torch_weights(GPT2), path)
+    path.write_bytes(damage(path.read_bytes()))
+    assert_refused("to-ipu", "model", "--tp", 2, saying="pytorch_model.bin is truncated or corrupt")
+
+
 def test_an_adapter_alone(gpt2):
     (gpt2 / "model.safetensors").rename(gpt2 / "adapter_model.safetensors")
     assert_refused("to-ipu", gpt2, "--tp", 2, saying=["PEFT", "Merge"])
@@ -229,6 +237,7 @@ def test_offsets_that_disagree_with_the_shapes(checkpoint):
         ({"format_version": 2}, "Upgrade"),
         ({"tp": 2}, "degree 4"),
         ({"options": 3}, "damaged"),
+        ({"optimizer": {"step": 0, "groups": [{"betas": 3}, {}]}}, "damaged"),
         ({"tp": "4"}, "whole number"),
     ],
 )

@@ -6,7 +6,6 @@ import inspect
 import pickle
 import re
 import warnings
-import zipfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
 
@@ -29,7 +28,8 @@ REFUSED_GLOBAL = re.compile(r"(?:Unsupported global: GLOBAL|Unsupported class|un
 def load_torch(path: Path) -> Any:
     check_not_placeholder(path)
     require(f"Reading {path.name}", "torch")
-    is_zip = zipfile.is_zipfile(path)
+    with open(path, "rb") as file:
+        is_zip = file.read(4) == b"PK\3\4"  # as torch decides; it holds for a truncated archive too
     if is_zip:
         _check_archive(path)
     import torch

@@ -75,6 +75,10 @@ def manifest_bytes(model: Model, sharding: Sharding, options: Mapping[str, Any])
     )
 
 
+def _hyperparameters(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: np.asarray(x, float).reshape((2,) if key == "betas" else ()).tolist() for key, x in group.items()}
+
+
 def read_manifest(path: Path) -> Manifest:
     raw = read_json(path)
     version = raw.get("format_version")
@@ -85,7 +89,7 @@ def read_manifest(path: Path) -> Manifest:
         options, optimizer = raw["options"], raw["optimizer"] or {"step": 0, "groups": []}
         numbers = {"tp": raw["tp"], "tp2": raw["tp2"], **{name: options[name] for name in ("vocab_size", "positions")}}
         tp, tp2, vocab, positions = (check_size(f"{k} in {path}", v, limits.DIMENSION) for k, v in numbers.items())
-        groups = [{key: np.asarray(group[key], float).tolist() for key in group} for group in optimizer["groups"]]
+        groups = [_hyperparameters(group) for group in optimizer["groups"]]
         if len(groups) not in (0, 2):
             raise ValueError("optimizer.groups must hold two groups or none")
         config, step = parse_config(raw["config"], str(path)), int(optimizer["step"])

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import gptmap
-from gptmap import GptmapError, HostSession
+from gptmap import GptmapError, HostSession, limits
 
 from support import (
     GPT2,
@@ -299,3 +299,16 @@ def test_limits_are_enforced_in_little_memory(gpt2, checkpoint):
 def test_the_limit_on_tensors(convert):
     with pytest.raises(GptmapError, match="limit of 65,536"):
         convert(dict.fromkeys(map(str, range(70_000)), np.ones(1)), config=GPT2, tp=2)
+
+
+def test_too_many_tensors_are_refused_before_the_header_is_parsed(gpt2):
+    entry = {"dtype": "F16", "shape": [0], "data_offsets": [0, 0]}
+    header = json.dumps(dict.fromkeys(map(str, range(70_000)), entry)).encode()
+    (gpt2 / "model.safetensors").write_bytes(struct.pack("<Q", len(header)) + header)
+    assert peak_of_refusal(gpt2) < 3 * len(header)
+
+
+def test_the_limit_on_variable_files(checkpoint, monkeypatch):
+    count = len(list((checkpoint / "model").iterdir()))
+    monkeypatch.setattr(limits, "VARIABLES", count - 1)
+    assert_refused("to-hf", checkpoint, saying=f"is {count}, beyond")

@@ -27,13 +27,15 @@ def read_safetensors(path: Path) -> dict[str, Stored]:
             raise damaged(path, "it does not start with a safetensors header")
         length = int.from_bytes(start[:-1], "little")
         limits.enforce(f"The header size of {path} in bytes", length, limits.HEADER_BYTES)
-        try:
-            with safe_open(path, framework="numpy"):
-                header = json.loads(b"{" + file.read(length - 1))
-        except SafetensorError as error:
-            raise damaged(path, error) from error
+        text = b"{" + file.read(length - 1)
+    # Counted in the text, since parsing a header of that many takes seconds.
+    limits.enforce(f"The number of tensors in {path}", text.count(b'"data_offsets"'), limits.VARIABLES)
+    try:
+        with safe_open(path, framework="numpy"):
+            header = json.loads(text)
+    except SafetensorError as error:
+        raise damaged(path, error) from error
     header.pop("__metadata__", None)
-    limits.enforce(f"The number of tensors in {path}", len(header), limits.VARIABLES)
     data = HEADER_LENGTH.size + length
     return {
         name: FileArray(spec_of(name, entry["shape"], entry["dtype"]), path, data + entry["data_offsets"][0])

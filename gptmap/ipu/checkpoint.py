@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Iterator, Mapping
 
 from gptmap import limits
 from gptmap.engine.model import Model, Origin
@@ -27,17 +28,19 @@ from gptmap.models.table import Task
 MODEL, SESSION_INFO, DATALOADER = "model", "session_info.json", "dataloader.bin"
 
 
-def variable_files(folder: Path) -> list[Path]:
+def _variable_file_names(folder: Path) -> Iterator[str]:
     """Hidden files are an editor's or macOS's (`._name`), never variables."""
-    files = folder.iterdir() if folder.is_dir() else ()
-    return [file for file in files if file.name.endswith((".npz", ".npy")) and not file.name.startswith(".")]
+    if folder.is_dir():
+        with os.scandir(folder) as entries:
+            names = (entry.name for entry in entries)
+            yield from (name for name in names if name.endswith((".npz", ".npy")) and not name.startswith("."))
 
 
 def find_checkpoint(path: Path) -> tuple[Path, Path] | None:
     """The checkpoint's folder and the one that holds its variables, if the path is either."""
-    if variable_files(path / MODEL):
+    if any(_variable_file_names(path / MODEL)):
         return path, path / MODEL
-    if any("decoder." in file.name or "embeddings." in file.name for file in variable_files(path)):
+    if any("decoder." in name or "embeddings." in name for name in _variable_file_names(path)):
         is_inner = path.resolve().name == MODEL and not (path / MANIFEST).exists()
         return (path.resolve().parent if is_inner else path), path
     if (path / MANIFEST).is_file():
@@ -47,11 +50,12 @@ def find_checkpoint(path: Path) -> tuple[Path, Path] | None:
 
 def read_checkpoint(root: Path, folder: Path, config: ModelConfig | None, mesh: Mesh | None) -> State:
     """`config` and `mesh` serve headerless files that come without gptmap.json."""
-    files = variable_files(folder)
-    limits.enforce(f"The number of variables in {root}", len(files), limits.VARIABLES)
+    names = list(_variable_file_names(folder))
+    limits.enforce(f"The number of variables in {root}", len(names), limits.VARIABLES)
+    files = [folder / name for name in sorted(names)]
     manifest = read_manifest(root / MANIFEST) if (root / MANIFEST).exists() else None
-    variables = without_fwd({file.stem: read_npz(file) for file in sorted(files) if file.suffix == ".npz"})
-    headerless = {memmap.variable_name(file.name): file for file in sorted(files) if file.suffix == ".npy"}
+    variables = without_fwd({file.stem: read_npz(file) for file in files if file.suffix == ".npz"})
+    headerless = {memmap.variable_name(file.name): file for file in files if file.suffix == ".npy"}
     headerless = {name: file for name, file in headerless.items() if name not in variables}  # a save is newer
     if headerless:
         if manifest:
@@ -67,7 +71,7 @@ def read_checkpoint(root: Path, folder: Path, config: ModelConfig | None, mesh: 
     found = recognise(variables, str(root))
     if mesh and mesh != found.mesh:
         raise GptmapError(f"{root} has tp {found.mesh.tp} and tp2 {found.mesh.tp2}, not {mesh.tp} and {mesh.tp2}.")
-    origin = Origin(tuple(sorted(files)), root, reading=repr(mesh))
+    origin = Origin(tuple(files), root, reading=repr(mesh))
     extras = {name: root / name for name in (SESSION_INFO, DATALOADER) if (root / name).is_file()}
     return State(str(root), variables, found, origin, manifest, training_files=extras)
 

@@ -105,7 +105,7 @@ def test_a_stock_session_loads_the_checkpoint_and_its_own_save_exports(convert, 
 @pytest.mark.parametrize("is_sharded", [False, True])
 def test_from_pretrained_loads_the_export(convert, monkeypatch, config, file_format, is_sharded):
     if is_sharded:
-        monkeypatch.setitem(writer.SHARD_BYTES, file_format, 100_000)
+        monkeypatch.setattr(writer, "SHARD_BYTES", 100_000)
     checkpoint = convert(weights(config), config=config, tp=4, dtype="float32")
     folder = convert(checkpoint, gptmap.to_hf, format=file_format)
     assert any(folder.glob("*.index.json")) == is_sharded

@@ -21,8 +21,8 @@ from gptmap.huggingface.tokenizer import with_new_tokens
 from gptmap.models.table import Task
 
 FORMATS = {"safetensors": "model", "bin": "pytorch_model"}
-# A torch shard is mapped whole while it is saved, so it must fit the memory goal.
-SHARD_BYTES = {"safetensors": 10**9, "bin": 5 * 10**8}
+# Small, since a torch shard is mapped whole while it is saved, and the kernel lets one thread at a time into a file.
+SHARD_BYTES = 5 * 10**8
 
 
 def without_score_bias(model: Model, dtype: str) -> Model:
@@ -41,7 +41,7 @@ def tensor_steps(model: Model, matrices: Mapping[str, Matrix], dtype: str, suffi
 
 def plan_folder(model: Model, dtype: str, file_format: str) -> FolderPlan:
     steps = tensor_steps(model, model.weights, dtype)
-    shards, stem = _shards([step.targets[0] for step in steps], SHARD_BYTES[file_format]), FORMATS[file_format]
+    shards, stem = _shards([step.targets[0] for step in steps]), FORMATS[file_format]
     numbers = [f"-{n + 1:05}-of-{len(shards):05}" for n in range(len(shards))] if len(shards) > 1 else [""]
     containers = [_container(f"{stem}{number}.{file_format}", shard) for number, shard in zip(numbers, shards)]
 
@@ -61,11 +61,11 @@ def _container(name: str, arrays: Sequence[ArraySpec]) -> Container:
     return TorchContainer(name, arrays, dict) if name.endswith(".bin") else SafetensorsContainer(name, arrays)
 
 
-def _shards(arrays: Sequence[ArraySpec], limit: int) -> list[list[ArraySpec]]:
+def _shards(arrays: Sequence[ArraySpec]) -> list[list[ArraySpec]]:
     shards: list[list[ArraySpec]] = [[]]
     size = 0
     for spec in arrays:
-        if size and size + spec.nbytes > limit:
+        if size and size + spec.nbytes > SHARD_BYTES:
             shards.append([])
             size = 0
         shards[-1].append(spec)

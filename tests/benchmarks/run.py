@@ -8,6 +8,7 @@ python tests/benchmarks/run.py SCRATCH_FOLDER [speed] [live] [depth] [wide] [ful
 import argparse
 import json
 import os
+import random
 import shutil
 import statistics
 import subprocess
@@ -35,12 +36,13 @@ def measure(command):
     return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6
 
 
-def compare(title, commands, runs=5):
-    samples = {name: [] for name in commands}
+def compare(title, commands, runs=15):
+    samples, shuffler = {name: [] for name in commands}, random.Random(0)
     os.sync()
     for _ in range(runs):
-        for name, command in commands.items():
-            samples[name].append(measure(command))
+        # In a virtual machine, the cost of fresh memory depends on what ran just before.
+        for name in shuffler.sample(list(commands), len(commands)):
+            samples[name].append(measure(commands[name]))
             shutil.rmtree(OUT, ignore_errors=True)
     print(f"{title}: median (range) of {runs}, and peak memory")
     for name, rows in samples.items():
@@ -101,7 +103,7 @@ def depth():
     """A small vocabulary, so that the layers are all of the work."""
     for layers in (4, 40):
         model, checkpoint = make_gptj(f"narrow{layers}", n_layer=layers, n_embd=2048, vocab_size=1024)
-        compare(f"{layers} layers of width 2048", {"to-ipu": to_ipu(model), **from_checkpoint(checkpoint)})
+        compare(f"{layers} layers of width 2048", {"to-ipu": to_ipu(model), **from_checkpoint(checkpoint)}, 5)
         shutil.rmtree(model)
         shutil.rmtree(checkpoint)
 

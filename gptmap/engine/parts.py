@@ -17,6 +17,7 @@ from gptmap.formats.checksum import file_crc32
 from gptmap.formats.stored import ArraySpec
 
 FILE_OVERHEAD_BYTES = 4096
+WRITE_BYTES = 2**18  # still in the cache after its checksum; whole bands take the kernel twice as long
 
 
 class Parts:
@@ -48,8 +49,11 @@ class Parts:
             files = [stack.enter_context(self._open(target)) for target in step.targets]
             for arrays in bands:
                 for index, (file, array) in enumerate(zip(files, arrays)):
-                    checksums[index] = crc32(array.data, checksums[index])
-                    file.write(array.data)
+                    data = array.data.cast("B")
+                    for start in range(0, len(data), WRITE_BYTES):
+                        piece = data[start : start + WRITE_BYTES]
+                        checksums[index] = crc32(piece, checksums[index])
+                        file.write(piece)
         return {target.name: checksum for target, checksum in zip(step.targets, checksums)}
 
     def _open(self, target: ArraySpec) -> BinaryIO:

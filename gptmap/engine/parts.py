@@ -49,11 +49,7 @@ class Parts:
             files = [stack.enter_context(self._open(target)) for target in step.targets]
             for arrays in bands:
                 for index, (file, array) in enumerate(zip(files, arrays)):
-                    data = array.data.cast("B")
-                    for start in range(0, len(data), WRITE_BYTES):
-                        piece = data[start : start + WRITE_BYTES]
-                        checksums[index] = crc32(piece, checksums[index])
-                        file.write(piece)
+                    checksums[index] = _write_checksummed(file, array, checksums[index])
         return {target.name: checksum for target, checksum in zip(step.targets, checksums)}
 
     def _open(self, target: ArraySpec) -> BinaryIO:
@@ -89,3 +85,13 @@ class Parts:
             else:
                 shutil.copyfile(content, files[name])
         return files
+
+
+def _write_checksummed(file: BinaryIO, array: np.ndarray, checksum: int) -> int:
+    """Write the array, and return the checksum continued over its bytes."""
+    data = array.data.cast("B")
+    for start in range(0, len(data), WRITE_BYTES):
+        piece = data[start : start + WRITE_BYTES]
+        checksum = crc32(piece, checksum)
+        file.write(piece)
+    return checksum

@@ -103,7 +103,7 @@ def depth():
     """A small vocabulary, so that the layers are all of the work."""
     for layers in (4, 40):
         model, checkpoint = make_gptj(f"narrow{layers}", n_layer=layers, n_embd=2048, vocab_size=1024)
-        compare(f"{layers} layers of width 2048", {"to-ipu": to_ipu(model), **from_checkpoint(checkpoint)}, 5)
+        compare(f"{layers} layers of width 2048", {"to-ipu": to_ipu(model), **from_checkpoint(checkpoint)}, runs=5)
         shutil.rmtree(model)
         shutil.rmtree(checkpoint)
 

@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from gptmap.api.inspecting import Inspection, inspect
     from gptmap.api.loading import load_into
     from gptmap.api.resharding import reshard
-    from gptmap.api.results import Conversion
     from gptmap.api.verifying import verify
-    from gptmap.forward.result import Verification
     from gptmap.ipu.session import Session
+    from gptmap.running.results import Conversion
+    from gptmap.verification.result import Verification
 
 __all__ = [
     "Conversion",
@@ -47,9 +47,9 @@ _HOMES = {
     "api.inspecting": ("Inspection", "inspect"),
     "api.loading": ("load_into",),
     "api.resharding": ("reshard",),
-    "api.results": ("Conversion",),
+    "running.results": ("Conversion",),
     "api.verifying": ("verify",),
-    "forward.result": ("Verification",),
+    "verification.result": ("Verification",),
     "ipu.session": ("Session",),
 }
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Mapping
 
 from gptmap.errors import GptmapError
 from gptmap.extras import require
-from gptmap.models.config import parse_config
+from gptmap.model.config import parse_config
 
 if TYPE_CHECKING:
     import torch

@@ -1,7 +1,7 @@
 """The variable tables of docs/layouts.md. Run this file to rewrite them."""
 
-from gptmap.models import ARCHITECTURES
-from gptmap.models.table import TP
+from gptmap.model import ARCHITECTURES
+from gptmap.model.table import TP
 
 from support import ROOT
 

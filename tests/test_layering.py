@@ -7,11 +7,15 @@ import pytest
 from support import ROOT
 
 RANKS = [
-    {"errors", "version"},
+    {"errors", "spelling", "version"},
     {"extras", "limits", "report"},
-    {"formats", "models"},
-    {"engine", "presets"},
-    {"huggingface", "ipu", "forward"},
+    {"formats"},
+    {"tensors"},
+    {"graphs"},
+    {"model"},
+    {"architectures"},
+    {"engine", "running", "presets"},
+    {"huggingface", "ipu", "verification"},
     {"api"},
     {"gpt2", "gptj", "training", "__init__"},
     {"cli"},
@@ -36,8 +40,8 @@ def test_a_room_imports_only_from_those_below(room):
 
 
 def test_the_forward_pass_knows_no_table_and_no_geometry():
-    used = {".".join(name.split(".")[1:3]) for name in imports("forward") if name.startswith("gptmap.")}
-    assert {name for name in used if not name.startswith(("forward.", "errors."))} == {
-        "engine.kernels",
+    used = {".".join(name.split(".")[1:3]) for name in imports("verification") if name.startswith("gptmap.")}
+    assert {name for name in used if not name.startswith(("verification.", "errors."))} == {
+        "tensors.kernels",
         "formats.stored",
     }

@@ -5,11 +5,8 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any, Sequence, TypeVar
 
-from gptmap.api.output import Output, Planned
-from gptmap.api.results import Conversion
+from gptmap.api.replaceable import why_no_checkpoint
 from gptmap.api.sources import PopxlSource
-from gptmap.engine.job import Progress
-from gptmap.engine.plan import FolderPlan
 from gptmap.engine.retarget import retarget
 from gptmap.errors import GptmapError, os_errors
 from gptmap.extras import require
@@ -22,9 +19,13 @@ from gptmap.huggingface.writer import FORMATS, plan_folder, without_score_bias
 from gptmap.ipu.reader import read_model
 from gptmap.ipu.session import Session, read_session
 from gptmap.ipu.sharding import DTYPES
-from gptmap.models.arithmetic import check_arithmetic
-from gptmap.models.table import Task
+from gptmap.model.arithmetic import check_arithmetic
+from gptmap.model.table import Task
 from gptmap.report import Report
+from gptmap.running.job import Progress
+from gptmap.running.output import Output, Planned
+from gptmap.running.results import Conversion
+from gptmap.running.steps import FolderPlan
 
 if TYPE_CHECKING:
     import torch
@@ -78,7 +79,7 @@ def to_hf(
             )
         return Planned(model, folder, f"{model.layout.hf_class}, {chosen}" + ", with optimizer.pt" * optimizer)
 
-    return Output(out, overwrite, dry_run, resume, jobs, mpi, progress).write(plan)
+    return Output(out, why_no_checkpoint, overwrite, dry_run, resume, jobs=jobs, mpi=mpi, progress=progress).write(plan)
 
 
 @os_errors()

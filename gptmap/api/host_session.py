@@ -14,11 +14,11 @@ import numpy as np
 from gptmap.api.importing import preset_config
 from gptmap.api.target import Target
 from gptmap.engine.classifier import DEFAULT_CLASSES, SCORE_WEIGHT
-from gptmap.engine.sampling import DEFAULT_SEED, draw_truncated_normal
 from gptmap.errors import GptmapError
 from gptmap.ipu.checkpoint import MODEL, SESSION_INFO
 from gptmap.ipu.trees import HostDtype, HostTree, HostVariable
-from gptmap.models.table import Task
+from gptmap.model.table import Task
+from gptmap.tensors.sampling import DEFAULT_SEED, draw_truncated_normal
 
 REPORTS = ("warn", "error", "none")
 

@@ -6,20 +6,21 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from gptmap.api.output import Output, Planned
-from gptmap.api.results import Conversion
+from gptmap.api.replaceable import why_no_checkpoint
 from gptmap.api.sources import FRESH, hf_model, is_popxl, with_fresh_optimizer
 from gptmap.api.target import Target, warn_of_hidden_optimizer
 from gptmap.engine.initializer import initial_model
-from gptmap.engine.job import Progress
-from gptmap.engine.sampling import DEFAULT_SEED, check_seed
 from gptmap.errors import GptmapError
 from gptmap.huggingface.configs import FoundConfig, read_config
 from gptmap.huggingface.source import open_source
 from gptmap.huggingface.tokenizer import tokenizer_files
 from gptmap.ipu.application import read_preset
-from gptmap.models.arithmetic import check_arithmetic
+from gptmap.model.arithmetic import check_arithmetic
 from gptmap.presets import PRESETS, get_preset
+from gptmap.running.job import Progress
+from gptmap.running.output import Output, Planned
+from gptmap.running.results import Conversion
+from gptmap.tensors.sampling import DEFAULT_SEED, check_seed
 
 
 def to_ipu(
@@ -67,7 +68,7 @@ def to_ipu(
         warn_of_hidden_optimizer(model)
         return target.with_preset(model.config, chosen).plan(model, chosen)
 
-    return Output(out, overwrite, dry_run, resume, jobs, mpi, progress).write(plan)
+    return Output(out, why_no_checkpoint, overwrite, dry_run, resume, jobs=jobs, mpi=mpi, progress=progress).write(plan)
 
 
 def init(
@@ -106,7 +107,7 @@ def init(
         warn_of_hidden_optimizer(model)
         return target.plan(model, chosen)
 
-    return Output(out, overwrite, dry_run, resume, jobs, mpi, progress).write(plan)
+    return Output(out, why_no_checkpoint, overwrite, dry_run, resume, jobs=jobs, mpi=mpi, progress=progress).write(plan)
 
 
 def preset_config(preset_or_config: Any) -> FoundConfig:

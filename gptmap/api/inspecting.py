@@ -16,9 +16,9 @@ from gptmap.ipu.checkpoint import SESSION_INFO, optimizer_step
 from gptmap.ipu.fitting import compare, describe
 from gptmap.ipu.reader import State
 from gptmap.ipu.sharding import Sharding, fitting_degrees
-from gptmap.models.config import ModelConfig
-from gptmap.models.geometry import Mesh
-from gptmap.models.table import Layout, Task
+from gptmap.model.config import ModelConfig
+from gptmap.model.geometry import Mesh
+from gptmap.model.table import Layout, Task
 from gptmap.report import Report
 
 

@@ -10,11 +10,7 @@ import numpy as np
 from gptmap.api.resharding import carry_training, check_requantize
 from gptmap.api.sources import FRESH, PopxlSource, hf_model, is_popxl, with_fresh_optimizer
 from gptmap.engine.classifier import SCORE_BIAS, SCORE_WEIGHT
-from gptmap.engine.matrix import Leaf
-from gptmap.engine.model import Model
-from gptmap.engine.plan import Step
 from gptmap.engine.retarget import retarget
-from gptmap.engine.sampling import DEFAULT_SEED
 from gptmap.errors import GptmapError, os_errors, warn
 from gptmap.huggingface.source import open_source
 from gptmap.ipu.application import Application, read_application
@@ -23,8 +19,12 @@ from gptmap.ipu.reader import State
 from gptmap.ipu.session import WHERE, Session, SessionTarget
 from gptmap.ipu.sharding import Sharding
 from gptmap.ipu.writer import check_qkv_bias, variable_steps
-from gptmap.models.config import ModelConfig
-from gptmap.models.table import Task
+from gptmap.model.config import ModelConfig
+from gptmap.model.logical import Model
+from gptmap.model.table import Task
+from gptmap.running.steps import Step
+from gptmap.tensors.matrix import Leaf
+from gptmap.tensors.sampling import DEFAULT_SEED
 
 
 @os_errors()

@@ -6,18 +6,19 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from gptmap.api.output import Output, Planned
-from gptmap.api.results import Conversion
+from gptmap.api.replaceable import why_no_checkpoint
 from gptmap.api.sources import PopxlSource
 from gptmap.api.target import Target
-from gptmap.engine.job import Progress
-from gptmap.engine.model import Model
 from gptmap.errors import GptmapError, warn
 from gptmap.formats.documents import read_json
 from gptmap.ipu.application import read_preset
 from gptmap.ipu.checkpoint import SESSION_INFO
 from gptmap.ipu.sharding import Sharding
-from gptmap.models.table import Layout
+from gptmap.model.logical import Model
+from gptmap.model.table import Layout
+from gptmap.running.job import Progress
+from gptmap.running.output import Output, Planned
+from gptmap.running.results import Conversion
 
 
 def reshard(
@@ -68,7 +69,7 @@ def reshard(
             target = target.or_else(vocab=old.sizes.vocab, positions=old.sizes.positions)
         return target.plan(carry_training(model, chosen, bool(target.quantize_group)), chosen)
 
-    return Output(out, overwrite, dry_run, resume, jobs, mpi, progress).write(plan)
+    return Output(out, why_no_checkpoint, overwrite, dry_run, resume, jobs=jobs, mpi=mpi, progress=progress).write(plan)
 
 
 def check_requantize(old: Sharding, requantize: bool) -> None:

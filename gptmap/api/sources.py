@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from gptmap import limits
-from gptmap.engine.model import Adam, Model
 from gptmap.errors import GptmapError
 from gptmap.huggingface.configs import FoundConfig, read_config
 from gptmap.huggingface.hub import local_path
@@ -21,10 +20,11 @@ from gptmap.ipu.manifest import MANIFEST
 from gptmap.ipu.reader import State, read_model
 from gptmap.ipu.session import read_session
 from gptmap.ipu.sharding import Sharding
-from gptmap.models.arithmetic import check_arithmetic
-from gptmap.models.config import ModelConfig, check_size
-from gptmap.models.geometry import Mesh
-from gptmap.models.table import Layout
+from gptmap.model.arithmetic import check_arithmetic
+from gptmap.model.config import ModelConfig, check_size
+from gptmap.model.geometry import Mesh
+from gptmap.model.logical import Adam, Model
+from gptmap.model.table import Layout
 
 FRESH = "fresh"
 

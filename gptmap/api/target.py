@@ -7,10 +7,7 @@ from functools import partial
 from typing import Any
 
 from gptmap import limits
-from gptmap.api.output import Planned
-from gptmap.engine.model import Model
 from gptmap.engine.retarget import retarget
-from gptmap.engine.sampling import DEFAULT_SEED
 from gptmap.errors import GptmapError, warn
 from gptmap.ipu.application import Application
 from gptmap.ipu.checkpoint import plan_checkpoint
@@ -18,10 +15,13 @@ from gptmap.ipu.fitting import describe
 from gptmap.ipu.quantization import Quantization
 from gptmap.ipu.sharding import Sharding
 from gptmap.ipu.writer import check_qkv_bias
-from gptmap.models import find_layout
-from gptmap.models.config import ModelConfig, check_size
-from gptmap.models.geometry import Mesh
-from gptmap.models.table import Layout, Task
+from gptmap.model import find_layout
+from gptmap.model.config import ModelConfig, check_size
+from gptmap.model.geometry import Mesh
+from gptmap.model.logical import Model
+from gptmap.model.table import Layout, Task
+from gptmap.running.output import Planned
+from gptmap.tensors.sampling import DEFAULT_SEED
 
 
 @dataclass(frozen=True)

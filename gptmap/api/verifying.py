@@ -9,15 +9,15 @@ from gptmap.api.sources import PopxlSource, is_popxl
 from gptmap.api.target import summary
 from gptmap.errors import GptmapError, os_errors
 from gptmap.extras import require
-from gptmap.forward.proof import prove
-from gptmap.forward.result import Verification
-from gptmap.forward.tokens import choose_tokens
 from gptmap.huggingface.configs import FoundConfig
 from gptmap.huggingface.reader import check_keys
 from gptmap.huggingface.source import open_source
 from gptmap.ipu.reader import check_uncorrected_bias
-from gptmap.models.arithmetic import check_arithmetic, differences
-from gptmap.models.table import TOKENS, Task
+from gptmap.model.arithmetic import check_arithmetic, differences
+from gptmap.model.table import TOKENS, Task
+from gptmap.verification.proof import prove
+from gptmap.verification.result import Verification
+from gptmap.verification.tokens import choose_tokens
 
 
 @os_errors()

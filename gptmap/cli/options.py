@@ -5,7 +5,7 @@ from typing import Any, Iterable, Optional
 import typer
 from typing_extensions import Annotated
 
-from gptmap.models import ARCHITECTURES
+from gptmap.model import ARCHITECTURES
 
 LAYOUTS = list(dict.fromkeys(layout.name for entry in ARCHITECTURES.values() for layout in entry.layouts))
 

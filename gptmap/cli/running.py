@@ -11,7 +11,9 @@ import typer
 
 import gptmap
 from gptmap.cli import printing
+from gptmap.cli.flags import FlagSpeller
 from gptmap.errors import GptmapError, GptmapWarning, os_errors
+from gptmap.spelling import spelled_by
 
 BAD_INPUT, INTERRUPTED = 2, 130
 
@@ -27,7 +29,7 @@ def convert(function: str, options: Mapping[str, Any]) -> None:
 
 
 def _leads() -> bool:
-    from gptmap.engine.team import MpiTeam
+    from gptmap.running.team import MpiTeam
 
     return MpiTeam().leads
 
@@ -38,7 +40,7 @@ def messages(speaks: bool = True, interrupted: str = "interrupted.") -> Iterator
         if speaks:
             print(printing.labelled(label, str(message)), file=sys.stderr)
 
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), spelled_by(FlagSpeller()):
         warnings.simplefilter("default", GptmapWarning)
         warnings.showwarning = lambda message, *_, **__: say("warning", message)
         try:

@@ -7,12 +7,12 @@ from typing import Mapping
 
 import numpy as np
 
-from gptmap.engine.matrix import Full, Matrix, concat, from_array
-from gptmap.engine.model import Adam, Model
-from gptmap.engine.sampling import draw_truncated_normal
 from gptmap.errors import GptmapError, warn
-from gptmap.models.config import NEW_TOKENS
-from gptmap.models.table import WORD_EMBEDDING
+from gptmap.model.config import NEW_TOKENS
+from gptmap.model.logical import Adam, Model
+from gptmap.model.table import WORD_EMBEDDING
+from gptmap.tensors.matrix import Full, Matrix, concat, from_array
+from gptmap.tensors.sampling import draw_truncated_normal
 
 SCORE_WEIGHT, SCORE_BIAS, NORM_BIAS = "score.weight", "score.bias", "ln_f.bias"
 DEFAULT_CLASSES = 3

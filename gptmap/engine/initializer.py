@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from gptmap.engine.matrix import Full, Leaf, Matrix
-from gptmap.engine.model import Model, Origin
-from gptmap.engine.sampling import RandomArray
-from gptmap.models.config import ModelConfig
-from gptmap.models.table import CLASSES, Layout
+from gptmap.model.config import ModelConfig
+from gptmap.model.logical import Model, Origin
+from gptmap.model.table import CLASSES, Layout
+from gptmap.tensors.matrix import Full, Leaf, Matrix
+from gptmap.tensors.sampling import RandomArray
 
 
 def initial_model(config: ModelConfig, layout: Layout, seed: int) -> Model:

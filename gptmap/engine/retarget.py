@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from gptmap import limits
 from gptmap.engine.classifier import as_classifier
-from gptmap.engine.model import Model
-from gptmap.engine.sampling import DEFAULT_SEED, check_seed
 from gptmap.errors import GptmapError, warn
-from gptmap.models.config import check_size
-from gptmap.models.table import Layout, Task
+from gptmap.model.config import check_size
+from gptmap.model.logical import Model
+from gptmap.model.table import Layout, Task
 from gptmap.report import Report
+from gptmap.tensors.sampling import DEFAULT_SEED, check_seed
 
 
 def retarget(model: Model, layout: Layout, classes: int | None = None, seed: int = DEFAULT_SEED) -> Model:

@@ -18,6 +18,7 @@ from gptmap.errors import GptmapError
 from gptmap.formats.archive import open_archive
 from gptmap.formats.checksum import file_crc32
 from gptmap.formats.diagnosis import check_not_placeholder, damaged
+from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import ArraySpec, FileArray, Stored, map_rows
 
 HEADER_READERS = {(1, 0): np.lib.format.read_array_header_1_0, (2, 0): np.lib.format.read_array_header_2_0}
@@ -25,8 +26,9 @@ NPY_HEADER_BYTES = 4096
 LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and of the extra field
 
 
-def read_npz(path: Path) -> Stored:
+def read_npz(source: SourceFile) -> Stored:
     """The array, which must be the only one and be named as the file is."""
+    path = source.path
     check_not_placeholder(path)
     with open_archive(path) as archive:
         if archive.namelist() != [f"{path.stem}.npy"]:
@@ -45,23 +47,27 @@ def read_npz(path: Path) -> Stored:
         return _Unpacked(spec, path, _rewrite_in_c_order)
     if member.compress_type != zipfile.ZIP_STORED:
         return _Unpacked(spec, path, _decompress)
-    return _InPlace(spec, path, member)
+    return _InPlace(spec, source, member)
 
 
 class _InPlace(FileArray):
-    def __init__(self, spec: ArraySpec, path: Path, member: zipfile.ZipInfo) -> None:
+    def __init__(self, spec: ArraySpec, source: SourceFile, member: zipfile.ZipInfo) -> None:
+        path = source.path
         with open(path, "rb") as file:
             file.seek(member.header_offset)
             self._start = file.tell() + LOCAL_HEADER.size + sum(LOCAL_HEADER.unpack(file.read(LOCAL_HEADER.size)))
         if self._start + member.file_size > path.stat().st_size:
             raise damaged(path, "it ends within its array")
-        super().__init__(spec, path, self._start + member.file_size - spec.nbytes)
+        super().__init__(spec, source, self._start + member.file_size - spec.nbytes)
         self._member, self._checked, self._lock = member, False, threading.Lock()
 
     def block(self, rows: slice, columns: slice) -> np.ndarray:
         with self._lock:
-            if not self._checked and file_crc32(self.path, self._start, self._member.file_size) != self._member.CRC:
-                raise damaged(self.path, "bad CRC-32")
+            if (
+                not self._checked
+                and file_crc32(self.file.path, self._start, self._member.file_size) != self._member.CRC
+            ):
+                raise damaged(self.file.path, "bad CRC-32")
             self._checked = True
         return super().block(rows, columns)
 

@@ -10,6 +10,7 @@ from typing import Mapping, Sequence
 from gptmap import limits
 from gptmap.formats.container import Container
 from gptmap.formats.diagnosis import check_not_placeholder, damaged
+from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import ArraySpec, FileArray, Stored
 
 DTYPE_NAMES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
@@ -17,9 +18,10 @@ DTYPE_CODES = {name: code for code, name in DTYPE_NAMES.items()}
 HEADER_LENGTH = struct.Struct("<Q")
 
 
-def read_safetensors(path: Path) -> dict[str, Stored]:
+def read_safetensors(source: SourceFile) -> dict[str, Stored]:
     from safetensors import SafetensorError, safe_open
 
+    path = source.path
     check_not_placeholder(path)
     with open(path, "rb") as file:
         start = file.read(HEADER_LENGTH.size + 1)
@@ -38,7 +40,7 @@ def read_safetensors(path: Path) -> dict[str, Stored]:
     header.pop("__metadata__", None)
     data = HEADER_LENGTH.size + length
     return {
-        name: FileArray(spec_of(name, entry["shape"], entry["dtype"]), path, data + entry["data_offsets"][0])
+        name: FileArray(spec_of(name, entry["shape"], entry["dtype"]), source, data + entry["data_offsets"][0])
         for name, entry in header.items()
     }
 

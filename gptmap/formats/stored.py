@@ -6,12 +6,12 @@ import math
 import mmap
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from gptmap.errors import GptmapError
+from gptmap.formats.source_file import SourceFile
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 ALL = slice(None)
@@ -63,12 +63,12 @@ class MemoryArray(Stored):
 class FileArray(Stored):
     """C-order bytes at an offset in a file."""
 
-    def __init__(self, spec: ArraySpec, path: Path, offset: int = 0) -> None:
+    def __init__(self, spec: ArraySpec, file: SourceFile, offset: int = 0) -> None:
         super().__init__(spec.name, spec.shape, spec.dtype)
-        self.path, self.offset = path, offset
+        self.file, self.offset = file, offset
 
     def block(self, rows: slice, columns: slice) -> np.ndarray:
-        with open(self.path, "rb") as file:
+        with self.file.open() as file:
             values = map_rows(file, self.offset, self, rows)[:, columns]
         if self.dtype == "bfloat16":
             values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)

@@ -17,6 +17,7 @@ from gptmap.extras import require
 from gptmap.formats.archive import open_archive
 from gptmap.formats.container import Container
 from gptmap.formats.diagnosis import check_not_placeholder, damaged
+from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import ArraySpec, MemoryArray, Stored
 
 if TYPE_CHECKING:
@@ -25,7 +26,8 @@ if TYPE_CHECKING:
 REFUSED_GLOBAL = re.compile(r"(?:Unsupported global: GLOBAL|Unsupported class|unsupported GLOBAL) ([\w.]+)")
 
 
-def load_torch(path: Path) -> Any:
+def load_torch(source: SourceFile) -> Any:
+    path = source.path
     check_not_placeholder(path)
     require(f"Reading {path.name}", "torch")
     with open(path, "rb") as file:

@@ -9,7 +9,7 @@ from typing import Any, Mapping, NamedTuple
 from gptmap.errors import GptmapError
 from gptmap.formats.documents import read_json
 from gptmap.huggingface.hub import Repository, local_path
-from gptmap.models.config import ModelConfig, parse_config
+from gptmap.model.config import ModelConfig, parse_config
 
 NANOGPT_NAMES = {"block_size": "n_positions", **{name: name for name in ("n_layer", "n_head", "n_embd", "vocab_size")}}
 

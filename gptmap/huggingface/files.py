@@ -10,6 +10,7 @@ from gptmap import limits
 from gptmap.errors import GptmapError
 from gptmap.formats.documents import read_json
 from gptmap.formats.safetensors import read_safetensors
+from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import Stored
 from gptmap.formats.torch import as_stored, load_torch
 from gptmap.report import Report
@@ -30,7 +31,7 @@ class Tensors:
     """Tensors under the names that their source gives them."""
 
     by_name: Mapping[str, Stored]
-    files: tuple[Path, ...] = ()
+    files: tuple[SourceFile, ...] = ()
     model_args: Mapping[str, Any] = field(default_factory=dict)  # nanoGPT's config
     strays: tuple[str, ...] = ()  # entries among them that are no tensors
     has_optimizer: bool = False
@@ -58,6 +59,7 @@ def find_weights(path: Path) -> Path:
 def read_weights(path: Path) -> Tensors:
     if not path.name.endswith(INDEX):
         return _read_file(path)
+    files = [SourceFile(path)]
     index, report = read_index(path), Report()
     shards = {name: path.parent / name for name in sorted(set(index.values()))}
     absent = [name for name, shard in shards.items() if not shard.is_file()]
@@ -65,14 +67,16 @@ def read_weights(path: Path) -> Tensors:
         raise GptmapError(f"{path} names shards that are absent: {', '.join(absent)}.\nDownload or copy them.")
     tensors: dict[str, Stored] = {}
     for shard_name, shard in shards.items():
-        for name, tensor in _read_file(shard).by_name.items():
+        found = _read_file(shard)
+        files += found.files
+        for name, tensor in found.by_name.items():
             if index.get(name) == shard_name:
                 tensors[name] = tensor
             else:
                 report.unknown.append(f"{name} in {shard_name}")
     report.missing += [f"{name} in {shard_name}" for name, shard_name in index.items() if name not in tensors]
     report.raise_any(f"The shards are not the ones that {path} lists.")
-    return Tensors(tensors, (path, *shards.values()))
+    return Tensors(tensors, tuple(files))
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -87,14 +91,15 @@ def read_index(path: Path) -> dict[str, str]:
 
 
 def _read_file(path: Path) -> Tensors:
+    file = SourceFile(path)
     if path.suffix == ".safetensors":
-        return Tensors(read_safetensors(path), (path,))
+        return Tensors(read_safetensors(file), (file,))
     if path.suffix in (".json", ".h5", ".msgpack", ".onnx", ".gguf", ".npz"):
         raise GptmapError(f"{path} is no safetensors or torch file. Name one of those, or the model's folder.")
-    return unwrap(load_torch(path), str(path), (path,))
+    return unwrap(load_torch(file), str(path), (file,))
 
 
-def unwrap(saved: object, where: str, files: tuple[Path, ...] = ()) -> Tensors:
+def unwrap(saved: object, where: str, files: tuple[SourceFile, ...] = ()) -> Tensors:
     """The state dict in what a training script saved."""
     if not isinstance(saved, Mapping):
         raise GptmapError(f"{where} holds a {type(saved).__name__}, not a state dict.")

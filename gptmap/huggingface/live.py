@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Any, Mapping
 
-from gptmap.engine.executor import Executor
-from gptmap.engine.matrix import same_values
-from gptmap.engine.model import Model
-from gptmap.engine.plan import Step
 from gptmap.errors import GptmapError
 from gptmap.formats.stored import ArraySpec
 from gptmap.huggingface.names import EMBEDDING, HEAD, HEAD_BIAS, SCORE, bare, saved_name
 from gptmap.huggingface.source import Source
 from gptmap.huggingface.writer import tensor_steps, without_score_bias
-from gptmap.models.table import Layout, Task
+from gptmap.model.logical import Model
+from gptmap.model.table import Layout, Task
+from gptmap.running.executor import Executor
+from gptmap.running.steps import Step
+from gptmap.tensors.matrix import same_values
 
 
 def state_dict(model: Model, dtype: str) -> dict[str, Any]:

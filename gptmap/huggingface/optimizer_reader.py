@@ -9,15 +9,16 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 
-from gptmap.engine.model import Adam, Model
 from gptmap.errors import GptmapError, warn
+from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import FLOATS, MemoryArray, Stored
 from gptmap.formats.torch import as_stored, load_torch
 from gptmap.huggingface.files import OPTIMIZER_KEYS
 from gptmap.huggingface.names import HEAD, HEAD_BIAS, SCORE, Flipped, bare
 from gptmap.huggingface.source import Source
 from gptmap.huggingface.table import assemble, hf_shapes
-from gptmap.models.table import Task
+from gptmap.model.logical import Adam, Model
+from gptmap.model.table import Task
 from gptmap.report import Report
 
 HYPERPARAMETERS = ("lr", "initial_lr", "betas", "eps", "weight_decay")
@@ -27,8 +28,8 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 def with_optimizer(model: Model, source: Source, optimizer: Any) -> Model:
     """`optimizer` is a path, a state dict or a live optimizer."""
     if isinstance(optimizer, (str, os.PathLike)):
-        path = Path(os.path.expanduser(optimizer))
-        optimizer, origin = load_torch(path), replace(model.origin, files=(*model.origin.files, path))
+        file = SourceFile(Path(os.path.expanduser(optimizer)))
+        optimizer, origin = load_torch(file), replace(model.origin, files=(*model.origin.files, file))
     else:
         origin = replace(model.origin, in_memory=True)
     saved = _unwrap(optimizer.state_dict() if hasattr(optimizer, "state_dict") else optimizer)

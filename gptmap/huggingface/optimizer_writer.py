@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Mapping, Sequence
 
-from gptmap.engine.model import Adam, Model
-from gptmap.engine.plan import FolderPlan
 from gptmap.errors import GptmapError, warn
 from gptmap.formats.torch import TorchContainer
 from gptmap.huggingface.table import hf_shapes
 from gptmap.huggingface.writer import tensor_steps
+from gptmap.model.logical import Adam, Model
+from gptmap.running.steps import FolderPlan
 
 ASSUMED = {"lr": 1e-5, "betas": (0.9, 0.999), "eps": 1e-6, "weight_decay": 0.01}
 SWITCHES = {"amsgrad": False, "maximize": False, "foreach": None, "capturable": False, "differentiable": False}

@@ -5,15 +5,15 @@ from __future__ import annotations
 from functools import partial
 from typing import Mapping
 
-from gptmap.engine.matrix import Leaf, same_values
-from gptmap.engine.model import Model
 from gptmap.errors import GptmapError, warn
 from gptmap.formats.stored import FLOATS, Stored
 from gptmap.huggingface.names import EMBEDDING, HEAD, HEAD_BIAS, SCORE, saved_name
 from gptmap.huggingface.source import Source
 from gptmap.huggingface.table import assemble, hf_shapes
-from gptmap.models.table import Layout, Task
+from gptmap.model.logical import Model
+from gptmap.model.table import Layout, Task
 from gptmap.report import Report, count_layers
+from gptmap.tensors.matrix import Leaf, same_values
 
 
 def read_model(source: Source, layout: Layout) -> Model:

@@ -9,7 +9,6 @@ from typing import Any, Mapping
 
 import numpy as np
 
-from gptmap.engine.model import Origin
 from gptmap.errors import GptmapError, warn
 from gptmap.formats.stored import ArraySpec, MemoryArray, Stored
 from gptmap.huggingface.configs import FoundConfig, config_of, nanogpt_config, read_config
@@ -18,7 +17,8 @@ from gptmap.huggingface.hub import NotFetched, Repository, local_path
 from gptmap.huggingface.names import EMBEDDING, HEAD, HEAD_BIAS, SCORE, Flipped, by_bare_name, stored_out_in
 from gptmap.huggingface.table import hf_shapes
 from gptmap.huggingface.tokenizer import tokenizer_files
-from gptmap.models.config import NEW_TOKENS, ModelConfig
+from gptmap.model.config import NEW_TOKENS, ModelConfig
+from gptmap.model.logical import Origin
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Mapping
 
-from gptmap.engine.matrix import Leaf, Matrix, concat
 from gptmap.formats.stored import Stored
-from gptmap.models.config import ModelConfig
-from gptmap.models.table import Layout, Weight
+from gptmap.model.config import ModelConfig
+from gptmap.model.table import Layout, Weight
+from gptmap.tensors.matrix import Leaf, Matrix, concat
 
 
 def hf_shapes(config: ModelConfig, layout: Layout) -> dict[str, tuple[int, ...]]:

@@ -8,7 +8,7 @@ from typing import Any, Mapping
 
 from gptmap.errors import GptmapError, warn
 from gptmap.formats.documents import read_json
-from gptmap.models.config import NEW_TOKENS
+from gptmap.model.config import NEW_TOKENS
 
 FAST, VOCAB, MERGES = "tokenizer.json", "vocab.json", "merges.txt"
 SETTINGS, SPECIAL, ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"

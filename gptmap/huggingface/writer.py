@@ -6,9 +6,6 @@ from pathlib import Path
 from typing import Mapping, Sequence
 
 from gptmap.engine.classifier import fold_score_bias
-from gptmap.engine.matrix import Matrix
-from gptmap.engine.model import Model
-from gptmap.engine.plan import FolderPlan, Step
 from gptmap.formats.container import Container
 from gptmap.formats.documents import json_bytes
 from gptmap.formats.safetensors import SafetensorsContainer
@@ -18,7 +15,10 @@ from gptmap.huggingface.files import INDEX
 from gptmap.huggingface.names import saved_name
 from gptmap.huggingface.table import disassemble, hf_shapes
 from gptmap.huggingface.tokenizer import with_new_tokens
-from gptmap.models.table import Task
+from gptmap.model.logical import Model
+from gptmap.model.table import Task
+from gptmap.running.steps import FolderPlan, Step
+from gptmap.tensors.matrix import Matrix
 
 FORMATS = {"safetensors": "model", "bin": "pytorch_model"}
 # Small, since a torch shard is mapped whole while it is saved, and the kernel lets one thread at a time into a file.

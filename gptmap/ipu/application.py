@@ -12,8 +12,8 @@ import numpy as np
 from gptmap import limits
 from gptmap.errors import GptmapError
 from gptmap.formats.documents import read_document
-from gptmap.models.config import ModelConfig, check_size
-from gptmap.models.table import Layout
+from gptmap.model.config import ModelConfig, check_size
+from gptmap.model.table import Layout
 
 PATHS = {
     "layers": "model.layers",

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any, Iterator, Mapping
 
 from gptmap import limits
-from gptmap.engine.model import Model, Origin
-from gptmap.engine.plan import FolderPlan
 from gptmap.errors import GptmapError, warn
 from gptmap.formats.container import Container
 from gptmap.formats.documents import json_bytes
 from gptmap.formats.npz_reader import read_npz
 from gptmap.formats.npz_writer import NpzContainer
+from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import Stored
 from gptmap.ipu import memmap
 from gptmap.ipu.manifest import MANIFEST, Manifest, manifest_bytes, read_manifest
@@ -21,9 +20,11 @@ from gptmap.ipu.reader import State
 from gptmap.ipu.recognition import recognise, without_fwd
 from gptmap.ipu.sharding import Sharding
 from gptmap.ipu.writer import under_state_names, variable_steps
-from gptmap.models.config import ModelConfig
-from gptmap.models.geometry import Mesh
-from gptmap.models.table import Task
+from gptmap.model.config import ModelConfig
+from gptmap.model.geometry import Mesh
+from gptmap.model.logical import Model, Origin
+from gptmap.model.table import Task
+from gptmap.running.steps import FolderPlan
 
 MODEL, SESSION_INFO, DATALOADER = "model", "session_info.json", "dataloader.bin"
 
@@ -52,10 +53,10 @@ def read_checkpoint(root: Path, folder: Path, config: ModelConfig | None, mesh: 
     """`config` and `mesh` serve headerless files that come without gptmap.json."""
     names = list(_variable_file_names(folder))
     limits.enforce(f"The number of variables in {root}", len(names), limits.VARIABLES)
-    files = [folder / name for name in sorted(names)]
+    files = [SourceFile(folder / name) for name in sorted(names)]
     manifest = read_manifest(root / MANIFEST) if (root / MANIFEST).exists() else None
-    variables = without_fwd({file.stem: read_npz(file) for file in files if file.suffix == ".npz"})
-    headerless = {memmap.variable_name(file.name): file for file in files if file.suffix == ".npy"}
+    variables = without_fwd({file.path.stem: read_npz(file) for file in files if file.path.suffix == ".npz"})
+    headerless = {memmap.variable_name(file.path.name): file for file in files if file.path.suffix == ".npy"}
     headerless = {name: file for name, file in headerless.items() if name not in variables}  # a save is newer
     if headerless:
         if manifest:

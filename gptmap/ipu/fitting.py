@@ -8,8 +8,8 @@ from typing import Mapping
 from gptmap.errors import GptmapError
 from gptmap.formats.stored import ArraySpec
 from gptmap.ipu.sharding import OPTIM, Sharding
-from gptmap.models.config import ModelConfig
-from gptmap.models.geometry import Geometry
+from gptmap.model.config import ModelConfig
+from gptmap.model.geometry import Geometry
 from gptmap.report import Report
 
 

@@ -9,13 +9,13 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 
 from gptmap import limits
-from gptmap.engine.model import Model
 from gptmap.errors import GptmapError
 from gptmap.formats.documents import json_bytes, read_json
 from gptmap.ipu.fitting import describe
 from gptmap.ipu.sharding import Sharding
-from gptmap.models.config import ModelConfig, check_size, parse_config
-from gptmap.models.geometry import Mesh
+from gptmap.model.config import ModelConfig, check_size, parse_config
+from gptmap.model.geometry import Mesh
+from gptmap.model.logical import Model
 
 MANIFEST = "gptmap.json"
 FORMAT_VERSION = 1

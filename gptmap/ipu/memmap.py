@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Mapping
 
 from gptmap.errors import GptmapError
+from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import ArraySpec, FileArray, Stored
 from gptmap.ipu.fitting import describe
 from gptmap.ipu.recognition import recognise_layout
 from gptmap.ipu.sharding import FWD, OPTIM, Sharding
-from gptmap.models.config import ModelConfig
-from gptmap.models.geometry import Mesh
-from gptmap.models.table import QKV, WORD_EMBEDDING
+from gptmap.model.config import ModelConfig
+from gptmap.model.geometry import Mesh
+from gptmap.model.table import QKV, WORD_EMBEDDING
 from gptmap.report import Report
 
 SCOPE = r"(embeddings\.|decoder\.[0-9]+\.|head\.)"
@@ -34,19 +34,19 @@ def variable_name(file: str) -> str:
 
 
 def read_headerless(
-    files: Mapping[str, Path], others: Mapping[str, Stored], config: ModelConfig, mesh: Mesh, where: str
+    files: Mapping[str, SourceFile], others: Mapping[str, Stored], config: ModelConfig, mesh: Mesh, where: str
 ) -> dict[str, Stored]:
     """Give each file its shape and dtype, and check its size. `others` are the variables that have headers."""
     lengths = {name: spec.nbytes for name, spec in others.items()}
-    lengths.update({name: path.stat().st_size for name, path in files.items()})
+    lengths.update({name: file.size for name, file in files.items()})
     sharding, report = _sharding(lengths, config, mesh, where), Report()
     expected = sharding.variables()
-    for name, path in files.items():
+    for name, file in files.items():
         if name in expected:
-            report.compare(path.name, f"{lengths[name]} bytes", f"{expected[name].nbytes} bytes")
+            report.compare(file.path.name, f"{lengths[name]} bytes", f"{expected[name].nbytes} bytes")
     report.raise_any(f"The files in {where} are truncated, or are not this model as {describe(sharding)}.")
     specs = {name: expected.get(name, ArraySpec(name, (lengths[name],), "uint8")) for name in files}
-    return {name: FileArray(replace(spec, name=files[name].name), files[name]) for name, spec in specs.items()}
+    return {name: FileArray(replace(spec, name=files[name].path.name), files[name]) for name, spec in specs.items()}
 
 
 def _sharding(lengths: Mapping[str, int], config: ModelConfig, mesh: Mesh, where: str) -> Sharding:

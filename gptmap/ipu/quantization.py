@@ -1,20 +1,13 @@
-"""4-bit group quantisation. Every step is rounded to float16, as the reference does."""
+"""The three variables that stand for a 4-bit weight."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Sequence
 
-import numpy as np
-
-from gptmap.engine.kernels import all_finite, cast, cast_into
-from gptmap.errors import GptmapError
-from gptmap.formats.stored import ALL, ArraySpec, Stored
-from gptmap.models.table import LOGITS, Weight
+from gptmap.formats.stored import ArraySpec
+from gptmap.model.table import LOGITS, Weight
 
 SUFFIXES = ("_compressed", "_decompression_scale", "_decompression_bias")
-TILE_ELEMENTS = 2**17
-LARGEST_CODE = 15
 
 
 @dataclass(frozen=True)
@@ -38,60 +31,3 @@ class Quantization:
             ArraySpec(scale, (*groups, 1), "float16"),
             ArraySpec(bias, (*groups, 1), "float16"),
         )
-
-    def encode(self, name: str, band: np.ndarray) -> Sequence[np.ndarray]:
-        """Rows of float16 to rows of codes, of scales and of biases."""
-        groups = band.reshape(-1, self.group)
-        codes = np.empty((len(groups), self.group // 4), np.uint16)
-        scale, bias = np.empty((2, len(groups), 1), np.float16)
-        step = max(1, TILE_ELEMENTS // self.group)
-        for top in range(0, len(groups), step):
-            tile = slice(top, top + step)
-            codes[tile], scale[tile], bias[tile] = _encode_groups(name, groups[tile])
-        return [array.reshape(len(band), -1) for array in (codes, scale, bias)]
-
-
-def _round_to_half(values: np.ndarray) -> np.ndarray:
-    """In place. Rounding float32's result gives what float16 arithmetic would, many times faster than numpy's."""
-    cast_into(cast(values, "float16"), values)
-    return values
-
-
-def _encode_groups(name: str, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    values = cast(groups, "float32")
-    across = np.ascontiguousarray(values.T)  # numpy reduces slowly along a short last axis
-    low, high = across.min(axis=0)[:, None], across.max(axis=0)[:, None]
-    scale = _round_to_half(_round_to_half(high - low) / np.float32(LARGEST_CODE))
-    if not all_finite(_round_to_half(_round_to_half(scale * LARGEST_CODE) + low)):
-        raise GptmapError(
-            f"A group of {name} spans {(high - low).max():g}, beyond the range of float16.\nIt cannot be quantised."
-        )
-    _round_to_half(np.subtract(values, low, out=values))
-    _round_to_half(np.divide(values, np.where(scale > 0, scale, np.float32(np.inf)), out=values))
-    np.minimum(np.rint(values, out=values), LARGEST_CODE, out=values)  # a subnormal scale may be rounded far down
-    pairs = values.astype(np.uint8).view("<u2")
-    packed = ((pairs << 4) | (pairs >> 8)).astype(np.uint8).view(">u2")
-    return packed, cast(scale, "float16"), cast(low, "float16")
-
-
-class Decoded(Stored):
-    """The float16 weight that three quantised variables stand for, with the grouped axis last."""
-
-    def __init__(self, codes: Stored, scale: Stored, bias: Stored) -> None:
-        *leading, self._groups, words = codes.shape
-        super().__init__(codes.name, (*leading, self._groups * words * 4), "float16")
-        self._parts, self._group = (codes, scale, bias), words * 4
-
-    def block(self, rows: slice, columns: slice) -> np.ndarray:
-        (top, bottom, _), (left, right, _) = rows.indices(self.flat_shape[0]), columns.indices(self.shape[-1])
-        groups = slice(left // self._group, -(-right // self._group))
-        flat_rows = slice(top * self._groups, bottom * self._groups)
-        words, scale, bias = (
-            part.block(flat_rows, ALL).reshape(bottom - top, self._groups, -1)[:, groups].copy() for part in self._parts
-        )
-        pairs = words.astype(">u2").view(np.uint8).astype("<u2")
-        values = ((pairs >> 4) | ((pairs & 0xF) << 8)).view(np.uint8).astype(np.float32)
-        with np.errstate(invalid="ignore"):  # the caller finds and reports what is not finite
-            _round_to_half(np.multiply(values, cast(scale, "float32"), out=values))
-            values += cast(bias, "float32")
-        return cast(values, "float16").reshape(bottom - top, -1)[:, left % self._group :][:, : right - left]

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Mapping
 
-from gptmap.engine.matrix import Full, Leaf, Matrix
-from gptmap.engine.model import Adam, Model, Origin
 from gptmap.errors import GptmapError, warn
 from gptmap.formats.stored import Stored
 from gptmap.ipu.fitting import fit
 from gptmap.ipu.manifest import Manifest
-from gptmap.ipu.quantization import Decoded
 from gptmap.ipu.sharding import Sharding
 from gptmap.ipu.shards import join
-from gptmap.models.config import ModelConfig
-from gptmap.models.table import Task, Weight
+from gptmap.model.config import ModelConfig
+from gptmap.model.logical import Adam, Model, Origin
+from gptmap.model.table import Task, Weight
+from gptmap.tensors.four_bit import Decoded
+from gptmap.tensors.matrix import Full, Leaf, Matrix
 
 
 @dataclass(frozen=True)

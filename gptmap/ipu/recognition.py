@@ -15,9 +15,9 @@ from gptmap.errors import GptmapError
 from gptmap.formats.stored import FLOATS, ArraySpec
 from gptmap.ipu.quantization import SUFFIXES, Quantization
 from gptmap.ipu.sharding import FWD, OPTIM, Sharding
-from gptmap.models import ARCHITECTURES
-from gptmap.models.geometry import Mesh, Sizes
-from gptmap.models.table import LOGITS, QKV, TP, TP2, Architecture, Layout, Weight
+from gptmap.model import ARCHITECTURES
+from gptmap.model.geometry import Mesh, Sizes
+from gptmap.model.table import LOGITS, QKV, TP, TP2, Architecture, Layout, Weight
 from gptmap.report import LAYER_NUMBER, count_layers
 
 T = TypeVar("T")

@@ -6,13 +6,13 @@ from typing import Any, Callable, Iterator, Mapping, Protocol, Sequence
 
 import numpy as np
 
-from gptmap.engine.executor import Executor
-from gptmap.engine.model import Origin
-from gptmap.engine.plan import Step
 from gptmap.errors import GptmapError, os_errors
 from gptmap.formats.stored import ArraySpec, MemoryArray
 from gptmap.ipu.reader import State
 from gptmap.ipu.recognition import recognise, without_fwd
+from gptmap.model.logical import Origin
+from gptmap.running.executor import Executor
+from gptmap.running.steps import Step
 
 WHERE = "The session"
 

@@ -9,8 +9,8 @@ from functools import cached_property
 from gptmap.errors import GptmapError
 from gptmap.formats.stored import ArraySpec
 from gptmap.ipu.quantization import Quantization
-from gptmap.models.geometry import Geometry, Mesh, Sizes, divisors
-from gptmap.models.table import QKV, Architecture, Layout, Weight
+from gptmap.model.geometry import Geometry, Mesh, Sizes, divisors
+from gptmap.model.table import QKV, Architecture, Layout, Weight
 
 DTYPES = ("float16", "float32")
 FWD, OPTIM = "fwd.", "optim."

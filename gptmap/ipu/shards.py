@@ -6,9 +6,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from gptmap.engine.kernels import cast
-from gptmap.engine.matrix import Deferred, Full, Matrix, concat, from_array
-from gptmap.models.geometry import Geometry
+from gptmap.model.geometry import Geometry
+from gptmap.tensors.kernels import cast
+from gptmap.tensors.matrix import Deferred, Full, Matrix, concat, from_array
 
 
 def pad(matrix: Matrix, geometry: Geometry, fill: float) -> Matrix:

@@ -8,14 +8,15 @@ from typing import Iterator
 
 import numpy as np
 
-from gptmap.engine.matrix import Full, Matrix, from_array
-from gptmap.engine.model import Adam, Model
-from gptmap.engine.plan import Step
 from gptmap.errors import GptmapError, warn
 from gptmap.formats.stored import ArraySpec
 from gptmap.ipu.sharding import Sharding
 from gptmap.ipu.shards import pad, split, with_mean_rows
-from gptmap.models.table import QKV, WORD_EMBEDDING, Task, Weight
+from gptmap.model.logical import Adam, Model
+from gptmap.model.table import QKV, WORD_EMBEDDING, Task, Weight
+from gptmap.running.steps import Step
+from gptmap.tensors import four_bit
+from gptmap.tensors.matrix import Full, Matrix, from_array
 
 PAD_ROWS = ("mean", "zero")
 
@@ -45,7 +46,9 @@ def _weight_step(model: Model, weight: Weight, sharding: Sharding, pad_rows: str
     if quantization and weight.param.is_linear:
         shards = split(matrix, geometry, quantization.groups_inputs(weight))
         description = f"{geometry.describe()}, 4-bit"
-        return Step(source, shards, sharding.dtype, targets, description, partial(quantization.encode, source))
+        return Step(
+            source, shards, sharding.dtype, targets, description, partial(four_bit.encode, source, quantization.group)
+        )
     return Step.plain(source, _shards(matrix, weight, sharding, targets[0]), targets[0], geometry.describe())
 
 

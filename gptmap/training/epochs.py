@@ -11,8 +11,9 @@ import torch
 
 from gptmap.errors import GptmapError, os_errors
 from gptmap.formats.documents import json_bytes
-from gptmap.formats.staging import Staging
+from gptmap.formats.source_file import SourceFile
 from gptmap.formats.torch import load_torch
+from gptmap.running.staging import Staging
 
 STUDENT, WEIGHTS = "latest_student.pt", "pytorch_model.bin"
 OPTIMIZER, SCHEDULER = "latest_optimizer.pt", "latest_scheduler.pt"
@@ -53,6 +54,6 @@ def load_epoch_checkpoint(
         if part is not None:
             try:
                 # Copied, since an optimizer would go on using the tensors that are mapped from the file.
-                part.load_state_dict(copy.deepcopy(load_torch(path / name)))
+                part.load_state_dict(copy.deepcopy(load_torch(SourceFile(path / name))))
             except (RuntimeError, ValueError, KeyError) as error:
                 raise GptmapError(f"{path / name} does not fit this {type(part).__name__}: {error}") from error

@@ -11,7 +11,7 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 import torch
 
 from gptmap.errors import GptmapError, os_errors
-from gptmap.models.table import Task
+from gptmap.model.table import Task
 from gptmap.training import data, starting
 from gptmap.training.data import Example
 from gptmap.training.epochs import save_epoch_checkpoint

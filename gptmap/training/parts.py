@@ -10,8 +10,8 @@ import transformers
 from torch.optim.lr_scheduler import LambdaLR
 
 from gptmap.api.importing import preset_config
-from gptmap.models.config import ModelConfig
-from gptmap.models.table import Layout
+from gptmap.model.config import ModelConfig
+from gptmap.model.table import Layout
 
 IGNORED_LABEL = -100
 

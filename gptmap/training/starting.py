@@ -9,7 +9,6 @@ from typing import Any, Mapping, Sequence
 from transformers import GPT2TokenizerFast
 
 from gptmap.api.sources import PopxlSource, is_popxl
-from gptmap.engine.model import Model
 from gptmap.engine.retarget import retarget
 from gptmap.errors import GptmapError
 from gptmap.huggingface import live
@@ -17,8 +16,9 @@ from gptmap.huggingface.hub import Repository, local_path
 from gptmap.huggingface.reader import read_model
 from gptmap.huggingface.source import open_source
 from gptmap.huggingface.tokenizer import tokenizer_files
-from gptmap.models.config import NEW_TOKENS, ModelConfig
-from gptmap.models.table import Task
+from gptmap.model.config import NEW_TOKENS, ModelConfig
+from gptmap.model.logical import Model
+from gptmap.model.table import Task
 from gptmap.training.parts import build_model
 from gptmap.training.recipes import Recipe
 

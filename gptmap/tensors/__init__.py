@@ -1,0 +1,1 @@
+"""Lazy matrices, and the kernels that move their values."""

@@ -8,7 +8,7 @@ from support import ROOT
 
 RANKS = [
     {"errors", "spelling", "version"},
-    {"extras", "limits", "report"},
+    {"compiled", "extras", "limits", "report"},
     {"formats"},
     {"tensors"},
     {"graphs"},

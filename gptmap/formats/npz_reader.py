@@ -3,103 +3,124 @@
 from __future__ import annotations
 
 import io
-import shutil
 import struct
-import tempfile
-import threading
 import zipfile
-from functools import lru_cache
 from pathlib import Path
-from typing import IO, Callable
 
 import numpy as np
 
+from gptmap import limits
 from gptmap.errors import GptmapError
 from gptmap.formats.archive import open_archive
-from gptmap.formats.checksum import file_crc32
+from gptmap.formats.checksum import CheckedRange
 from gptmap.formats.diagnosis import check_not_placeholder, damaged
+from gptmap.formats.inflated import InflatedFile
 from gptmap.formats.source_file import SourceFile
-from gptmap.formats.stored import ArraySpec, FileArray, Stored, map_rows
+from gptmap.formats.stored import ArraySpec, FileArray, Stored, Visit
 
 HEADER_READERS = {(1, 0): np.lib.format.read_array_header_1_0, (2, 0): np.lib.format.read_array_header_2_0}
 NPY_HEADER_BYTES = 4096
 LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and of the extra field
+# Rows that are dropped as padding must still be inflated, for the CRC. Vocabularies have a quarter of this.
+LONGEST_COMPRESSED_AXIS = 2**20
+FORTRAN_BLOCK_ELEMENTS = 2**22
 
 
 def read_npz(source: SourceFile) -> Stored:
     """The array, which must be the only one and be named as the file is."""
     path = source.path
-    check_not_placeholder(path)
-    with open_archive(path) as archive:
-        if archive.namelist() != [f"{path.stem}.npy"]:
-            found = ", ".join(archive.namelist()[:5]) or "nothing"
-            raise GptmapError(f"{path} must hold one array, {path.stem}.npy, but holds {found}.")
-        member = archive.infolist()[0]
-        with archive.open(member) as stream:
-            start = io.BytesIO(stream.read(NPY_HEADER_BYTES))
-        shape, fortran_order, dtype = HEADER_READERS[np.lib.format.read_magic(start)](start)
-        if dtype.hasobject:
-            raise GptmapError(f"{path} holds Python objects. gptmap never runs a checkpoint's code; save plain arrays.")
-        spec = ArraySpec(path.stem, shape, dtype.name)
-        if start.tell() + spec.nbytes != member.file_size:
-            raise damaged(path, f"its size does not fit {spec}")
-    if fortran_order or not dtype.isnative:
-        return _Unpacked(spec, path, _rewrite_in_c_order)
-    if member.compress_type != zipfile.ZIP_STORED:
-        return _Unpacked(spec, path, _decompress)
-    return _InPlace(spec, source, member)
+    try:
+        check_not_placeholder(path)
+        with open_archive(path) as archive:
+            member = _only_member(archive, path)
+            spec, is_fortran, is_native = _read_header(archive, member, path)
+    finally:  # those opened the file by its name
+        source.check_unchanged()
+    start = _start_of(member, source)
+    if member.compress_type == zipfile.ZIP_DEFLATED:
+        longest = max(spec.shape, default=0)
+        limits.enforce(f"The longest axis of the compressed array in {path}", longest, LONGEST_COMPRESSED_AXIS)
+        source, start = InflatedFile(source, range(start, start + member.compress_size), member.file_size), 0
+    checked = CheckedRange(source, start, member.file_size, member.CRC)
+    as_stored = ArraySpec(spec.name, spec.flat_shape[::-1], spec.dtype) if is_fortran else spec
+    array: Stored = FileArray(as_stored, source, start + member.file_size - spec.nbytes, checked)
+    if not is_native:
+        array = _Swapped(array)
+    return _FortranOrder(spec, array) if is_fortran else array
 
 
-class _InPlace(FileArray):
-    def __init__(self, spec: ArraySpec, source: SourceFile, member: zipfile.ZipInfo) -> None:
-        path = source.path
-        with open(path, "rb") as file:
-            file.seek(member.header_offset)
-            self._start = file.tell() + LOCAL_HEADER.size + sum(LOCAL_HEADER.unpack(file.read(LOCAL_HEADER.size)))
-        if self._start + member.file_size > path.stat().st_size:
-            raise damaged(path, "it ends within its array")
-        super().__init__(spec, source, self._start + member.file_size - spec.nbytes)
-        self._member, self._checked, self._lock = member, False, threading.Lock()
+def _only_member(archive: zipfile.ZipFile, path: Path) -> zipfile.ZipInfo:
+    if archive.namelist() != [f"{path.stem}.npy"]:
+        found = ", ".join(archive.namelist()[:5]) or "nothing"
+        raise GptmapError(f"{path} must hold one array, {path.stem}.npy, but holds {found}.")
+    member = archive.infolist()[0]
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # zipfile unpacks others without bound
+        raise GptmapError(
+            f"{path} is compressed by a method that numpy never uses (number {member.compress_type}).\n"
+            "Save it with numpy.savez or numpy.savez_compressed."
+        )
+    return member
+
+
+def _read_header(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> tuple[ArraySpec, bool, bool]:
+    """The array, whether it is in Fortran order, and whether it has this machine's byte order."""
+    with archive.open(member) as stream:
+        header = io.BytesIO(stream.read(NPY_HEADER_BYTES))
+    shape, is_fortran, dtype = HEADER_READERS[np.lib.format.read_magic(header)](header)
+    if dtype.hasobject:
+        raise GptmapError(f"{path} holds Python objects. gptmap never runs a checkpoint's code; save plain arrays.")
+    spec = ArraySpec(path.stem, shape, dtype.name)
+    if min(shape, default=0) < 0 or header.tell() + spec.nbytes != member.file_size:
+        raise damaged(path, f"its size does not fit {spec}")
+    return spec, is_fortran and len(shape) > 1, dtype.isnative
+
+
+def _start_of(member: zipfile.ZipInfo, source: SourceFile) -> int:
+    with source.open() as file:
+        file.seek(member.header_offset)
+        name_and_extra: int = sum(LOCAL_HEADER.unpack(file.read(LOCAL_HEADER.size)))
+    start = member.header_offset + LOCAL_HEADER.size + name_and_extra
+    size = member.file_size if member.compress_type == zipfile.ZIP_STORED else member.compress_size
+    if start + size > source.size:
+        raise damaged(source.path, "it ends within its array")
+    return start
+
+
+class _Swapped(Stored):
+    """An array in the other byte order."""
+
+    def __init__(self, inner: Stored) -> None:
+        super().__init__(inner.name, inner.shape, inner.dtype)
+        self._inner = inner
 
     def block(self, rows: slice, columns: slice) -> np.ndarray:
-        with self._lock:
-            if (
-                not self._checked
-                and file_crc32(self.file.path, self._start, self._member.file_size) != self._member.CRC
-            ):
-                raise damaged(self.file.path, "bad CRC-32")
-            self._checked = True
-        return super().block(rows, columns)
+        return self._inner.block(rows, columns).byteswap()
 
 
-class _Unpacked(Stored):
-    """An array that cannot be mapped where it lies, and is first unpacked into a temporary file."""
+class _FortranOrder(Stored):
+    """Each row of `inner` is one of this array's columns, in which the first of the other axes runs fastest."""
 
-    _thread = threading.local()
+    is_column_major = True
 
-    def __init__(self, spec: ArraySpec, path: Path, unpack: Callable[[IO[bytes], IO[bytes]], None]) -> None:
+    def __init__(self, spec: ArraySpec, inner: Stored) -> None:
         super().__init__(spec.name, spec.shape, spec.dtype)
-        self._path, self._unpack = path, unpack
+        self._inner = inner
 
     def block(self, rows: slice, columns: slice) -> np.ndarray:
-        if not hasattr(self._thread, "recent"):
-            # A thread works on one weight at a time, and a quantised weight is three arrays.
-            self._thread.recent = lru_cache(maxsize=3)(lambda unpack: unpack())
-        scratch = self._thread.recent(self._to_scratch)
-        return map_rows(scratch, scratch.tell() - self.nbytes, self, rows)[:, columns]
+        row_range, column_range = range(self.flat_shape[0])[rows], range(self.flat_shape[1])[columns]
+        out = np.empty((len(column_range), len(row_range)), self.dtype)
+        if out.size:
+            leading = self.shape[:-1]
+            indices = np.unravel_index(np.arange(row_range.start, row_range.stop), leading)
+            places = np.ravel_multi_index(indices, leading, order="F")
+            span = range(places.min(), places.max() + 1)
 
-    def _to_scratch(self) -> IO[bytes]:
-        scratch = tempfile.TemporaryFile()  # noqa: SIM115 (closed when the cache lets go of it)
-        with open_archive(self._path) as archive, archive.open(archive.infolist()[0]) as stream:
-            self._unpack(stream, scratch)
-        scratch.flush()
-        return scratch
+            def keep(done: int, tile: np.ndarray) -> None:
+                out[done : done + len(tile)] = tile.take(places - span.start, axis=1)
 
+            self._inner.scan(column_range, span, keep)
+        return out.T
 
-def _decompress(stream: IO[bytes], scratch: IO[bytes]) -> None:
-    shutil.copyfileobj(stream, scratch, 2**20)
-
-
-def _rewrite_in_c_order(stream: IO[bytes], scratch: IO[bytes]) -> None:
-    array = np.lib.format.read_array(stream, allow_pickle=False)
-    scratch.write(array.astype(array.dtype.name, order="C").data)
+    def scan(self, rows: range, columns: range, visit: Visit, least_rows: int = 1) -> None:
+        """In tall blocks, since each takes a pass over its columns."""
+        super().scan(rows, columns, visit, FORTRAN_BLOCK_ELEMENTS // max(1, len(columns)))

@@ -1,48 +1,88 @@
-"""safetensors files. The library validates them; data moves in bands, which it cannot do."""
+"""safetensors files. The library cannot move data in bands, and it maps a file, which a truncation makes fatal."""
 
 from __future__ import annotations
 
+import io
 import json
+import math
+import re
 import struct
 from pathlib import Path
-from typing import Mapping, Sequence
+from typing import TYPE_CHECKING, Mapping, Sequence
 
 from gptmap import limits
 from gptmap.formats.container import Container
 from gptmap.formats.diagnosis import check_not_placeholder, damaged
-from gptmap.formats.source_file import SourceFile
+from gptmap.formats.source_file import SourceFile, read_at
 from gptmap.formats.stored import ArraySpec, FileArray, Stored
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeGuard
 
 DTYPE_NAMES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
 DTYPE_CODES = {name: code for code, name in DTYPE_NAMES.items()}
+DTYPE_CODE = re.compile(r"BOOL|(?:BF|[CFIU])(?P<bits>4|6|8|16|32|64)(?:_E[A-Z0-9]+)?")
 HEADER_LENGTH = struct.Struct("<Q")
+MOST_AXES = 32
 
 
 def read_safetensors(source: SourceFile) -> dict[str, Stored]:
-    from safetensors import SafetensorError, safe_open
-
-    path = source.path
-    check_not_placeholder(path)
-    with open(path, "rb") as file:
-        start = file.read(HEADER_LENGTH.size + 1)
-        if not start.endswith(b"{"):
-            raise damaged(path, "it does not start with a safetensors header")
-        length = int.from_bytes(start[:-1], "little")
-        limits.enforce(f"The header size of {path} in bytes", length, limits.HEADER_BYTES)
-        text = b"{" + file.read(length - 1)
-    # Counted in the text, since parsing a header of that many takes seconds.
-    limits.enforce(f"The number of tensors in {path}", text.count(b'"data_offsets"'), limits.VARIABLES)
+    with source.open() as file:
+        check_not_placeholder(source.path)
+        text = _header_text(file, source.path)
+    data = HEADER_LENGTH.size + len(text)
     try:
-        with safe_open(path, framework="numpy"):
-            header = json.loads(text)
-    except SafetensorError as error:
-        raise damaged(path, error) from error
-    header.pop("__metadata__", None)
-    data = HEADER_LENGTH.size + length
+        entries = json.loads(text.decode())
+        entries.pop("__metadata__", None)
+        _check_spans([_span(name, entry) for name, entry in entries.items()], source.size - data)
+    except (ValueError, RecursionError) as error:
+        raise damaged(source.path, error) from error
     return {
         name: FileArray(spec_of(name, entry["shape"], entry["dtype"]), source, data + entry["data_offsets"][0])
-        for name, entry in header.items()
+        for name, entry in entries.items()
     }
+
+
+def _header_text(file: io.RawIOBase, path: Path) -> bytes:
+    start = file.read(HEADER_LENGTH.size + 1)
+    length = int.from_bytes(start[: HEADER_LENGTH.size], "little")
+    if start[HEADER_LENGTH.size :] != b"{" or not length:
+        raise damaged(path, "it does not start with a safetensors header")
+    limits.enforce(f"The header size of {path} in bytes", length, limits.HEADER_BYTES)
+    text = bytearray(length)
+    if not read_at(file, HEADER_LENGTH.size, memoryview(text)):
+        raise damaged(path, "it ends within its header")
+    # Counted in the text, since parsing a header of that many takes seconds.
+    limits.enforce(f"The number of tensors in {path}", text.count(b'"data_offsets"'), limits.VARIABLES)
+    return bytes(text)
+
+
+def _span(name: str, entry: object) -> tuple[int, int]:
+    """Where a tensor starts and ends, if that agrees with its shape and dtype."""
+    fields = entry if isinstance(entry, dict) else {}
+    shape, span, code = fields.get("shape"), fields.get("data_offsets"), DTYPE_CODE.fullmatch(str(fields.get("dtype")))
+    if not (code and _are_sizes(shape) and _are_sizes(span) and len(span) == 2):
+        raise ValueError(f"the entry of {name} is malformed")
+    bits = int(code["bits"] or 8)
+    if math.prod(shape) * bits != (span[1] - span[0]) * 8:
+        raise ValueError(f"the size of {name} does not fit its shape and dtype")
+    return span[0], span[1]
+
+
+def _are_sizes(numbers: object) -> TypeGuard[list[int]]:
+    if not isinstance(numbers, list) or len(numbers) > MOST_AXES:
+        return False
+    return all(type(number) is int and 0 <= number < 2**63 for number in numbers)
+
+
+def _check_spans(spans: Sequence[tuple[int, int]], data_bytes: int) -> None:
+    covered = 0
+    for start, end in sorted(spans):
+        if start != covered:
+            raise ValueError("its tensors overlap or leave a gap")
+        covered = end
+    if covered != data_bytes:
+        raise ValueError(f"its header describes {covered:,} bytes of data, and it has {data_bytes:,}")
 
 
 def spec_of(name: str, shape: Sequence[int], dtype_code: str) -> ArraySpec:

@@ -1,13 +1,21 @@
-"""An input file, held to what it was when it was first seen."""
+"""An input file, held to what it was when it was first seen, and the ways of reading one."""
 
 from __future__ import annotations
 
+import io
 import os
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, Iterator
+from typing import Iterator
 
+import numpy as np
+
+from gptmap.compiled import library
 from gptmap.errors import GptmapError
+
+# The bytes that can be copied in the time of one more read, from C and from Python.
+COMPILED_READ_BYTES, PYTHON_READ_BYTES = 3 * 2**10, 2**15
+READ_AHEAD_BYTES = 2**17  # Linux may ignore the rest of a longer request
 
 
 class SourceFile:
@@ -18,9 +26,13 @@ class SourceFile:
         self.path, self.size, self.signature = path, status.st_size, _signature(status)
 
     @contextmanager
-    def open(self) -> Iterator[BinaryIO]:
+    def open(self) -> Iterator[io.RawIOBase]:
         """Unbuffered. What was read counts only if the block ends without an error."""
-        with open(self.path, "rb", buffering=0) as file:
+        try:
+            file = io.FileIO(self.path)
+        except FileNotFoundError as error:
+            raise self._changed() from error
+        with file:
             self._check(os.fstat(file.fileno()))
             try:
                 yield file
@@ -28,12 +40,46 @@ class SourceFile:
                 self._check(os.fstat(file.fileno()))
 
     def check_unchanged(self) -> None:
-        self._check(self.path.stat())
+        with self.open():  # NFS answers a mere stat from its cache
+            pass
+
+    def is_worth_skipping(self, size: int) -> bool:
+        """Whether two reads are cheaper than one that also takes these bytes between them."""
+        return size > (COMPILED_READ_BYTES if library.kernel else PYTHON_READ_BYTES)
 
     def _check(self, status: os.stat_result) -> None:
         if _signature(status) != self.signature:
-            raise GptmapError(f"The source changed while it was read: {self.path}.\nTry again once it is complete.")
+            raise self._changed()
+
+    def _changed(self) -> GptmapError:
+        return GptmapError(f"The source changed while it was read: {self.path}.\nTry again once it is complete.")
 
 
 def _signature(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    changed = 0 if os.name == "nt" else status.st_ctime_ns  # on Windows, stat and fstat mean different times by it
+    return status.st_ino, status.st_size, status.st_mtime_ns, changed
+
+
+def read_at(file: io.RawIOBase, offset: int, out: memoryview) -> bool:
+    """Fill `out`. False if the file ends too soon."""
+    file.seek(offset)
+    while out:
+        count = file.readinto(out)
+        if not count:
+            return False
+        out = out[count:]
+    return True
+
+
+def read_runs(file: io.RawIOBase, offset: int, stride: int, out: np.ndarray) -> bool:
+    """Fill the rows of a contiguous matrix of bytes from places `stride` apart. False if the file ends too soon."""
+    count, length = out.shape
+    done = library.kernel.gather(file.fileno(), offset, stride, out.ctypes.data, length, count) if library.kernel else 0
+    return all(read_at(file, offset + row * stride, out[row].data) for row in range(done, count))
+
+
+def read_ahead(file: io.RawIOBase, offset: int, size: int) -> None:
+    """Ask the system to fetch these bytes from the disk."""
+    if hasattr(os, "posix_fadvise"):
+        for start in range(offset, offset + size, READ_AHEAD_BYTES):
+            os.posix_fadvise(file.fileno(), start, READ_AHEAD_BYTES, os.POSIX_FADV_WILLNEED)

@@ -10,13 +10,15 @@ from typing import Callable, Iterator, Sequence
 import numpy as np
 
 from gptmap import limits
+from gptmap.formats.checksum import PostponedChecks, postponed_checks
+from gptmap.formats.stored import storage_dtype
 from gptmap.running.steps import Step
 from gptmap.spelling import option
-from gptmap.tensors.kernels import prepare_casts
+from gptmap.tensors.banding import band_rows
 
 BAND_BYTES = 2**25
 ALL_BANDS_BYTES = 2**28
-MOST_DEFAULT_JOBS = 16  # each maps up to 32 MB of GPT-J's source, and more than these wait for the disk
+MOST_DEFAULT_JOBS = 16  # more than these wait for the disk
 
 
 class Executor:
@@ -28,7 +30,6 @@ class Executor:
 
     def run(self, steps: Sequence[Step], work: Callable[[Step], None]) -> None:
         """Do the work for each step, the largest first. The first failure stops the rest."""
-        prepare_casts(sum(step.nbytes for step in steps))
         self._stopping.clear()
         with ThreadPoolExecutor(self.jobs) as pool:
             futures = []
@@ -43,21 +44,42 @@ class Executor:
                 raise
 
     def bands(self, step: Step) -> Iterator[Sequence[np.ndarray]]:
-        """The next rows of each of the step's targets."""
-        if not hasattr(self._thread, "memory"):  # kept from step to step, since fresh pages must be zeroed
-            self._thread.memory = np.empty(min(BAND_BYTES, ALL_BANDS_BYTES // self.jobs), np.uint8)
-        for band in step.matrix.bands(step.dtype, self._thread.memory):
+        """The next rows of each of the step's targets. The source's checksums hold once the last band has come."""
+        height, width = step.matrix.shape
+        row_bytes = width * np.dtype(step.band_dtype).itemsize
+        memory, checks = self._memory(row_bytes), PostponedChecks()
+        with checks.collecting():
+            matrix = step.matrix.built()
+            cuts = band_rows(matrix, row_bytes, memory.nbytes)
+        for rows in cuts:
             if self._stopping.is_set():
                 raise CancelledError
-            yield step.encode(band) if step.encode else [band]
+            band = np.ndarray((len(rows), width), step.band_dtype, memory.data)
+            with checks.collecting():
+                matrix.copy_to(band, rows.start, 0)
+                arrays = step.finish(band)
+            if rows.stop == height:
+                checks.finish()
+            yield arrays
+
+    def _memory(self, least_bytes: int) -> np.ndarray:
+        """Kept from step to step, since fresh pages must be zeroed."""
+        size = max(least_bytes, min(BAND_BYTES, ALL_BANDS_BYTES // self.jobs))
+        if len(getattr(self._thread, "memory", ())) < size:
+            self._thread.memory = np.empty(size, np.uint8)
+        memory: np.ndarray = self._thread.memory
+        return memory
 
     def to_arrays(self, steps: Sequence[Step]) -> dict[str, np.ndarray]:
-        arrays = {target.name: np.empty(target.shape, target.dtype) for step in steps for target in step.targets}
+        """Every target by its name. bfloat16 comes as its bits, in uint16."""
+        targets = (target for step in steps for target in step.targets)
+        arrays = {target.name: np.empty(target.shape, storage_dtype(target.dtype)) for target in targets}
 
         def fill(step: Step) -> None:
             outputs = [arrays[target.name].reshape(step.matrix.shape[0], -1) for target in step.targets]
-            if not step.encode:
-                step.matrix.copy_to(outputs[0].reshape(step.matrix.shape), 0, 0)
+            if step.is_direct:
+                with postponed_checks():
+                    step.matrix.copy_to(outputs[0], 0, 0)
                 return
             top = 0
             for bands in self.bands(step):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import errno
+import ctypes
 import os
 import shutil
 from contextlib import ExitStack
@@ -18,6 +18,7 @@ from gptmap.running.steps import FolderPlan, Step
 
 FILE_OVERHEAD_BYTES = 4096
 WRITE_BYTES = 2**18  # still in the cache after its checksum; whole bands take the kernel twice as long
+FALLOCATE = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 
 
 class Parts:
@@ -35,7 +36,7 @@ class Parts:
         containers, documents = self._plan.containers, self._plan.documents.values()
         total = sum(container.end + container.scratch_bytes for container in containers)
         total += sum(len(content) if isinstance(content, bytes) else content.stat().st_size for content in documents)
-        taken = sum(path.stat().st_blocks * 512 for path in self._paths if path.exists())
+        taken = sum(_bytes_taken(path.stat()) for path in self._paths if path.exists())
         return total + FILE_OVERHEAD_BYTES * (len(containers) + len(documents)) - taken
 
     def interleaved(self, steps: Sequence[Step]) -> list[Step]:
@@ -55,13 +56,7 @@ class Parts:
     def _open(self, target: ArraySpec) -> BinaryIO:
         path, offset = self._places[target.name]
         file = open(path, "wb", opener=lambda name, flags: os.open(name, flags & ~os.O_TRUNC, 0o666))  # noqa: SIM115
-        try:
-            if hasattr(os, "posix_fallocate"):  # halves the cost of writing on ext4
-                os.posix_fallocate(file.fileno(), offset, target.nbytes)
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-                file.close()
-                raise
+        _reserve(file, offset, target.nbytes)
         file.seek(offset)
         return file
 
@@ -87,11 +82,25 @@ class Parts:
         return files
 
 
+def _bytes_taken(status: os.stat_result) -> int:
+    return status.st_blocks * 512 if hasattr(status, "st_blocks") else status.st_size  # Windows leaves no holes
+
+
+def _reserve(file: BinaryIO, offset: int, size: int) -> None:
+    """Make writing cheaper on Linux. A failure does not matter, since the writes report a full disk.
+
+    Not os.posix_fallocate: where the call is missing, as on older NFS, glibc reads and writes every block instead.
+    """
+    if hasattr(ctypes.pythonapi, "fallocate64"):
+        FALLOCATE(("fallocate64", ctypes.pythonapi))(file.fileno(), 0, offset, size)
+
+
 def _write_checksummed(file: BinaryIO, array: np.ndarray, checksum: int) -> int:
     """Write the array, and return the checksum continued over its bytes."""
     data = array.data.cast("B")
-    for start in range(0, len(data), WRITE_BYTES):
-        piece = data[start : start + WRITE_BYTES]
+    room = WRITE_BYTES - file.tell() % WRITE_BYTES  # aligned pieces get large pages of the file cache
+    while data:
+        piece, data, room = data[:room], data[room:], WRITE_BYTES
         checksum = crc32(piece, checksum)
         file.write(piece)
     return checksum

@@ -9,7 +9,8 @@ from typing import Callable, Mapping, Sequence
 import numpy as np
 
 from gptmap.formats.container import Container
-from gptmap.formats.stored import ArraySpec
+from gptmap.formats.stored import ArraySpec, array_dtype, storage_dtype
+from gptmap.tensors.kernels import copy_or_refuse
 from gptmap.tensors.matrix import Matrix
 
 
@@ -31,6 +32,28 @@ class Step:
     @property
     def nbytes(self) -> int:
         return sum(target.nbytes for target in self.targets)
+
+    @property
+    def band_dtype(self) -> str:
+        """What the matrix is read as. bfloat16, which numpy lacks, is rounded from float32."""
+        return "float32" if self.dtype == "bfloat16" else self.dtype
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the matrix can be read straight into its target."""
+        return not self.encode and self.band_dtype == self.targets[0].dtype
+
+    def finish(self, band: np.ndarray) -> list[np.ndarray]:
+        """A band of the matrix as a band of each target, in that target's dtype."""
+        arrays = self.encode(band) if self.encode else [band]
+        return [self._as_target(array, target.dtype) for array, target in zip(arrays, self.targets)]
+
+    def _as_target(self, array: np.ndarray, dtype: str) -> np.ndarray:
+        if array.dtype == array_dtype(dtype):
+            return array
+        out = np.empty(array.shape, array_dtype(dtype))
+        copy_or_refuse(self.source, array, out)
+        return out.view(storage_dtype(dtype))
 
 
 @dataclass(frozen=True)

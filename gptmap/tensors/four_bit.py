@@ -6,6 +6,7 @@ from typing import Sequence
 
 import numpy as np
 
+from gptmap.compiled import library
 from gptmap.errors import GptmapError
 from gptmap.formats.stored import ALL, Stored
 from gptmap.tensors.kernels import all_finite, cast, cast_into
@@ -15,15 +16,22 @@ LARGEST_CODE = 15
 
 
 def encode(name: str, group: int, band: np.ndarray) -> Sequence[np.ndarray]:
-    """Rows of float16 to rows of codes, of scales and of biases."""
+    """Rows of finite float16 to rows of codes, of scales and of biases."""
     groups = band.reshape(-1, group)
     codes = np.empty((len(groups), group // 4), np.uint16)
     scale, bias = np.empty((2, len(groups), 1), np.float16)
-    step = max(1, TILE_ELEMENTS // group)
-    for top in range(0, len(groups), step):
-        tile = slice(top, top + step)
-        codes[tile], scale[tile], bias[tile] = _encode_groups(name, groups[tile])
+    if not _encode_compiled(groups, codes, scale, bias):
+        step = max(1, TILE_ELEMENTS // group)
+        for top in range(0, len(groups), step):
+            tile = slice(top, top + step)
+            codes[tile], scale[tile], bias[tile] = _encode_groups(name, groups[tile])
     return [array.reshape(len(band), -1) for array in (codes, scale, bias)]
+
+
+def _encode_compiled(groups: np.ndarray, *results: np.ndarray) -> bool:
+    if not library.kernel or groups.dtype != np.float16 or not groups.flags.carray:
+        return False
+    return bool(library.kernel.encode(groups.ctypes.data, *groups.shape, *(array.ctypes.data for array in results)))
 
 
 def _round_to_half(values: np.ndarray) -> np.ndarray:
@@ -36,7 +44,8 @@ def _encode_groups(name: str, groups: np.ndarray) -> tuple[np.ndarray, np.ndarra
     values = cast(groups, "float32")
     across = np.ascontiguousarray(values.T)  # numpy reduces slowly along a short last axis
     low, high = across.min(axis=0)[:, None], across.max(axis=0)[:, None]
-    scale = _round_to_half(_round_to_half(high - low) / np.float32(LARGEST_CODE))
+    _settle_zeros(values, low)
+    scale = np.abs(_round_to_half(_round_to_half(high - low) / np.float32(LARGEST_CODE)))
     if not all_finite(_round_to_half(_round_to_half(scale * LARGEST_CODE) + low)):
         raise GptmapError(
             f"A group of {name} spans {(high - low).max():g}, beyond the range of float16.\nIt cannot be quantised."
@@ -49,12 +58,21 @@ def _encode_groups(name: str, groups: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return packed, cast(scale, "float16"), cast(low, "float16")
 
 
+def _settle_zeros(values: np.ndarray, low: np.ndarray) -> None:
+    """Of zeros of both signs, the last is the minimum. Left to numpy, that would depend on the processor."""
+    groups = np.flatnonzero(low == 0)
+    backwards = values[groups, ::-1]
+    low[groups] = np.take_along_axis(backwards, (backwards == 0).argmax(axis=1)[:, None], axis=1)
+
+
 class Decoded(Stored):
-    """The float16 weight that three quantised variables stand for, with the grouped axis last."""
+    """The weight that three quantised variables stand for, with the grouped axis last, in the dtype of its scales."""
 
     def __init__(self, codes: Stored, scale: Stored, bias: Stored) -> None:
         *leading, self._groups, words = codes.shape
-        super().__init__(codes.name, (*leading, self._groups * words * 4), "float16")
+        super().__init__(
+            codes.name, (*leading, self._groups * words * 4), "float32" if scale.dtype == "float32" else "float16"
+        )
         self._parts, self._group = (codes, scale, bias), words * 4
 
     def block(self, rows: slice, columns: slice) -> np.ndarray:
@@ -66,7 +84,9 @@ class Decoded(Stored):
         )
         pairs = words.astype(">u2").view(np.uint8).astype("<u2")
         values = ((pairs >> 4) | ((pairs & 0xF) << 8)).view(np.uint8).astype(np.float32)
-        with np.errstate(invalid="ignore"):  # the caller finds and reports what is not finite
-            _round_to_half(np.multiply(values, cast(scale, "float32"), out=values))
+        with np.errstate(invalid="ignore", over="ignore"):  # the caller finds and reports what is not finite
+            values *= cast(scale, "float32")
+            if self.dtype == "float16":
+                _round_to_half(values)
             values += cast(bias, "float32")
-        return cast(values, "float16").reshape(bottom - top, -1)[:, left % self._group :][:, : right - left]
+        return cast(values, self.dtype).reshape(bottom - top, -1)[:, left % self._group :][:, : right - left]

@@ -1,24 +1,61 @@
-"""The inner loop: cast, check and transpose, a cache-sized tile at a time."""
+"""The inner loop: cast, check and transpose. The compiled kernel does it if it can, and numpy otherwise.
+
+The kernel gives up at a value that is not finite, so the bits of a NaN are always numpy's.
+"""
 
 from __future__ import annotations
 
-import sys
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Iterator
 
 import numpy as np
 
-if sys.version_info >= (3, 9):
-    import numkong
+from gptmap.compiled import library
+from gptmap.errors import GptmapError
+from gptmap.formats.stored import BFLOAT16, array_dtype, widen_bfloat16
+from gptmap.spelling import option
 
 TILE_ELEMENTS = 2**18
 # A row length that is a power of two would put a whole column into one cache set.
 TRANSPOSE_TILE = (512, 480)
-HALF_AND_SINGLE = {np.dtype(np.float16), np.dtype(np.float32)}
+KINDS = {np.dtype(np.float16): 0, BFLOAT16: 1, np.dtype(np.float32): 2}  # as kernel.c numbers them
+
+_is_tolerant = ContextVar("tolerates values that are not finite", default=False)
+
+
+@contextmanager
+def tolerating_non_finite() -> Iterator[None]:
+    """In this block and thread, copies pass NaN and infinity on, for a reader that reports them itself."""
+    token = _is_tolerant.set(True)
+    try:
+        yield
+    finally:
+        _is_tolerant.reset(token)
+
+
+def copy_or_refuse(name: str, source: np.ndarray, out: np.ndarray) -> None:
+    if not copy_checked(source, out):
+        raise _bad_value(name, source, "bfloat16" if out.dtype == BFLOAT16 else out.dtype.name)
+
+
+def _bad_value(name: str, values: np.ndarray, dtype: str) -> GptmapError:
+    if values.dtype == BFLOAT16:
+        values = widen_bfloat16(values)
+    if not np.isfinite(values).all():
+        kind = "NaN" if np.isnan(values).any() else "infinity"
+        return GptmapError(f"{name} holds {kind}. The training run may have diverged: use an earlier checkpoint.")
+    largest = np.abs(values).max()
+    way_out = f"\nUse {option('dtype', 'float32')}." if largest <= np.finfo(np.float32).max else ""
+    return GptmapError(f"{name} holds a value of size {largest:g}, beyond the range of {dtype}.{way_out}")
 
 
 def copy_checked(source: np.ndarray, out: np.ndarray) -> bool:
     """Do `out[...] = source` for matrices. False if a value is not finite in `out`'s dtype."""
     if _is_column_major(source):
         source, out = source.T, out.T
+    if not source.size or _copy_compiled(source, out):
+        return True
     height, width = source.shape
     tile_height, tile_width = TRANSPOSE_TILE if _is_column_major(out) else (max(1, TILE_ELEMENTS // width), width)
     for top in range(0, height, tile_height):
@@ -27,7 +64,7 @@ def copy_checked(source: np.ndarray, out: np.ndarray) -> bool:
             target = out[tile]
             values = target if target.flags.c_contiguous else np.empty(target.shape, out.dtype)
             cast_into(source[tile], values)
-            if not all_finite(values):
+            if not (_is_tolerant.get() or all_finite(values)):
                 return False
             if values is not target:
                 target[...] = values
@@ -38,15 +75,33 @@ def _is_column_major(matrix: np.ndarray) -> bool:
     return min(matrix.shape) > 1 and abs(matrix.strides[0]) < abs(matrix.strides[1])
 
 
+def _copy_compiled(source: np.ndarray, out: np.ndarray) -> bool:
+    """False, with `out` unfinished, if the kernel cannot take these matrices or a result is not finite."""
+    source_kind, out_kind = KINDS.get(source.dtype), KINDS.get(out.dtype)
+    if not library.kernel or source_kind is None or out_kind is None:
+        return False
+    if source.shape != out.shape or not out.flags.writeable:
+        return False
+    transposes = out.strides[1] != out.itemsize
+    target = out.T if transposes else out
+    if source.strides[1] != source.itemsize or target.strides[1] != target.itemsize:
+        return False
+    source_rows = source.ctypes.data, source.strides[0], source_kind
+    target_rows = target.ctypes.data, target.strides[0], out_kind
+    return bool(library.kernel.convert(*source_rows, *target_rows, *source.shape, transposes))
+
+
 def all_finite(values: np.ndarray) -> bool:
-    if values.dtype == np.float16:
-        # Ten times as fast as isfinite: infinity and NaN are the largest bit patterns of each sign.
-        return bool(values.view(np.int16).max() < 0x7C00 and values.view(np.uint16).max() < 0xFC00)
-    return bool(np.isfinite(values).all())
+    if values.dtype not in (np.float16, BFLOAT16):
+        return bool(np.isfinite(values).all())
+    # Ten times as fast as isfinite: infinity and NaN are the largest bit patterns of each sign.
+    infinity = 0x7F80 if values.dtype == BFLOAT16 else 0x7C00
+    return bool(values.view(np.int16).max() < infinity and values.view(np.uint16).max() < (0x8000 | infinity))
 
 
 def cast(values: np.ndarray, dtype: str) -> np.ndarray:
-    out = np.empty(values.shape, dtype)
+    """A new array. bfloat16 comes as `BFLOAT16`."""
+    out = np.empty(values.shape, array_dtype(dtype))
     cast_into(values, out)
     return out
 
@@ -56,33 +111,20 @@ def cast_into(source: np.ndarray, out: np.ndarray) -> None:
     with np.errstate(over="ignore", invalid="ignore"):
         if source.dtype == np.float64:
             source = source.astype(np.float32)  # so that it converts as its float32 values do
-        if {source.dtype, out.dtype} != HALF_AND_SINGLE:
-            np.copyto(out, source, casting="same_kind")
+        if library.kernel and source.shape == out.shape and out.flags.c_contiguous:
+            shape = source.shape if source.ndim == 2 and not source.flags.c_contiguous else (1, source.size)
+            if _copy_compiled(source.reshape(shape), out.reshape(shape)):
+                return
+        if source.dtype == BFLOAT16:
+            source = widen_bfloat16(source)
+        if out.dtype == BFLOAT16:
+            out.view(np.uint16)[...] = _round_to_bfloat16(source.astype(np.float32, copy=False))
         else:
-            _cast_half(np.require(source, requirements="A"), out)
-
-
-if sys.version_info >= (3, 9):
-
-    def _cast_half(source: np.ndarray, out: np.ndarray) -> None:
-        numkong.astype(source, "float16" if out.dtype == np.float16 else "float32", out=out)
-
-    def prepare_casts(total_bytes: int) -> None:
-        """numkong is always ready."""
-
-else:
-    # numkong has no build for Python 3.8. torch casts as fast, but takes seconds to import.
-    WORTH_IMPORTING_TORCH_BYTES = 2**31
-
-    def _cast_half(source: np.ndarray, out: np.ndarray) -> None:
-        torch = sys.modules.get("torch")
-        if torch is None:
             np.copyto(out, source, casting="same_kind")
-        else:
-            torch.from_numpy(out).copy_(torch.from_numpy(np.require(source, requirements="CW")))
 
-    def prepare_casts(total_bytes: int) -> None:
-        from importlib import import_module, util
 
-        if total_bytes >= WORTH_IMPORTING_TORCH_BYTES and util.find_spec("torch"):
-            import_module("torch")
+def _round_to_bfloat16(values: np.ndarray) -> np.ndarray:
+    bits = values.view(np.uint32)
+    upper = bits >> 16
+    rounded = (bits + 0x7FFF + (upper & 1)) >> 16
+    return np.where(np.isnan(values), upper | 0x40, rounded)  # rounding could carry a NaN over into a number

@@ -15,11 +15,9 @@ from typing import Callable, Iterator, Sequence
 
 import numpy as np
 
-from gptmap.errors import GptmapError
 from gptmap.formats.stored import MemoryArray, Stored
-from gptmap.tensors.kernels import TRANSPOSE_TILE, copy_checked
+from gptmap.tensors.pieces import Piece, copy_pieces
 
-READ_ELEMENTS = 2**22
 SMALL_BAND_BYTES = 2**22
 
 
@@ -56,28 +54,44 @@ class Matrix(ABC):
             self.copy_to(band, top, 0)
             yield band
 
+    def built(self) -> Matrix:
+        """The same matrix, ready for many reads."""
+        return self
 
-class Leaf(Matrix):
+    def lies_along(self, axis: int) -> bool:
+        """Whether its rows (axis 0) or its columns (axis 1) are known to be rows of its source."""
+        return False
+
+    def seams(self, axis: int) -> Sequence[int]:
+        """The rows or columns, in order, at which one of its parts ends and the next begins."""
+        return ()
+
+    def _collect(self, pieces: list[Piece], out: np.ndarray, top: int, left: int) -> None:
+        """Fill `out` now, or add the pieces that will."""
+        self.copy_to(out, top, left)
+
+
+class _Arranged(Matrix):
+    """A matrix that computes nothing: it only says which stored values go where."""
+
+    def copy_to(self, out: np.ndarray, top: int, left: int) -> None:
+        pieces: list[Piece] = []
+        self._collect(pieces, out, top, left)
+        copy_pieces(pieces)
+
+    @abstractmethod
+    def _collect(self, pieces: list[Piece], out: np.ndarray, top: int, left: int) -> None: ...
+
+
+class Leaf(_Arranged):
     def __init__(self, stored: Stored) -> None:
         self.stored, self.shape = stored, stored.flat_shape
 
-    def copy_to(self, out: np.ndarray, top: int, left: int) -> None:
-        height, width = out.shape
-        step = max(TRANSPOSE_TILE[0], READ_ELEMENTS // self.shape[1])
-        for start in range(0, height, step):
-            stop = min(start + step, height)
-            values = self.stored.block(slice(top + start, top + stop), slice(left, left + width))
-            if not copy_checked(values, out[start:stop]):
-                raise _bad_value(self.stored.name, values, out.dtype.name)
+    def _collect(self, pieces: list[Piece], out: np.ndarray, top: int, left: int) -> None:
+        pieces.append(Piece(self.stored, top, left, out))
 
-
-def _bad_value(name: str, values: np.ndarray, dtype: str) -> GptmapError:
-    if not np.isfinite(values).all():
-        kind = "NaN" if np.isnan(values).any() else "infinity"
-        return GptmapError(f"{name} holds {kind}. The training run may have diverged: use an earlier checkpoint.")
-    largest = np.abs(values).max()
-    way_out = "\nUse --dtype float32." if largest <= np.finfo(np.float32).max else ""
-    return GptmapError(f"{name} holds a value of size {largest:g}, beyond the range of {dtype}.{way_out}")
+    def lies_along(self, axis: int) -> bool:
+        return axis == (1 if self.stored.is_column_major else 0)
 
 
 def from_array(name: str, array: np.ndarray) -> Matrix:
@@ -91,45 +105,77 @@ class Full(Matrix):
     def copy_to(self, out: np.ndarray, top: int, left: int) -> None:
         out[...] = self.value
 
+    def lies_along(self, axis: int) -> bool:
+        return True
 
-class Deferred(Matrix):
+
+class Deferred(_Arranged):
     """A matrix that is built at each read, so that a plan stays small and reads no weights."""
 
     def __init__(self, shape: tuple[int, int], build: Callable[[], Matrix]) -> None:
         self.shape, self.build = shape, build
 
-    def copy_to(self, out: np.ndarray, top: int, left: int) -> None:
-        self.build().copy_to(out, top, left)
+    def built(self) -> Matrix:
+        return self.build().built()
+
+    def _collect(self, pieces: list[Piece], out: np.ndarray, top: int, left: int) -> None:
+        self.build()._collect(pieces, out, top, left)
+
+    def lies_along(self, axis: int) -> bool:
+        return self.build().lies_along(axis)
+
+    def seams(self, axis: int) -> Sequence[int]:
+        return self.build().seams(axis)
 
 
-class _Transposed(Matrix):
+class _Transposed(_Arranged):
     def __init__(self, inner: Matrix) -> None:
         self.inner, self.shape = inner, (inner.shape[1], inner.shape[0])
 
-    def copy_to(self, out: np.ndarray, top: int, left: int) -> None:
-        self.inner.copy_to(out.T, left, top)
+    def _collect(self, pieces: list[Piece], out: np.ndarray, top: int, left: int) -> None:
+        self.inner._collect(pieces, out.T, left, top)
+
+    def lies_along(self, axis: int) -> bool:
+        return self.inner.lies_along(1 - axis)
+
+    def seams(self, axis: int) -> Sequence[int]:
+        return self.inner.seams(1 - axis)
 
 
-class _Window(Matrix):
+class _Window(_Arranged):
     def __init__(self, inner: Matrix, top: int, left: int, shape: tuple[int, int]) -> None:
         self.inner, self.top, self.left, self.shape = inner, top, left, shape
 
-    def copy_to(self, out: np.ndarray, top: int, left: int) -> None:
-        self.inner.copy_to(out, self.top + top, self.left + left)
+    def _collect(self, pieces: list[Piece], out: np.ndarray, top: int, left: int) -> None:
+        self.inner._collect(pieces, out, self.top + top, self.left + left)
+
+    def lies_along(self, axis: int) -> bool:
+        return self.inner.lies_along(axis)
+
+    def seams(self, axis: int) -> Sequence[int]:
+        start = self.left if axis else self.top
+        return [seam - start for seam in self.inner.seams(axis) if 0 < seam - start < self.shape[axis]]
 
 
-class _Stack(Matrix):
+class _Stack(_Arranged):
     def __init__(self, parts: Sequence[Matrix]) -> None:
         self.parts = parts
         self.starts = list(accumulate((part.shape[0] for part in parts), initial=0))
         self.shape = self.starts[-1], parts[0].shape[1]
 
-    def copy_to(self, out: np.ndarray, top: int, left: int) -> None:
+    def _collect(self, pieces: list[Piece], out: np.ndarray, top: int, left: int) -> None:
         while len(out):
             index = bisect_right(self.starts, top) - 1
             count = self.starts[index + 1] - top
-            self.parts[index].copy_to(out[:count], top - self.starts[index], left)
+            self.parts[index]._collect(pieces, out[:count], top - self.starts[index], left)
             out, top = out[count:], top + count
+
+    # These are hints, for which the first part stands for all: the others are its like, or padding.
+    def lies_along(self, axis: int) -> bool:
+        return self.parts[0].lies_along(axis)
+
+    def seams(self, axis: int) -> Sequence[int]:
+        return self.parts[0].seams(1) if axis else self.starts[1:-1]
 
 
 def concat(parts: Sequence[Matrix], axis: int = 0) -> Matrix:

@@ -1,0 +1,156 @@
+/* kernel.c's loops for x86 processors with AVX2 and F16C, eight values at a time. */
+
+static int has_vectors;
+
+__attribute__((constructor)) static void detect_vectors(void) {
+    unsigned eax, ebx, ecx, edx;
+    __builtin_cpu_init();
+    has_vectors = __builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+}
+
+/* ---- Casting ---- */
+
+VECTOR INLINE __m256 load8(const void *from, int kind) {
+    if (kind == SINGLE) return _mm256_loadu_ps(from);
+    __m128i narrow = _mm_loadu_si128(from);
+    if (kind == HALF) return _mm256_cvtph_ps(narrow);
+    return (__m256)_mm256_slli_epi32(_mm256_cvtepu16_epi32(narrow), 16);
+}
+
+VECTOR INLINE void store8(void *to, int kind, __m256 values) {
+    if (kind == SINGLE) {
+        _mm256_storeu_ps(to, values);
+    } else if (kind == HALF) {
+        _mm_storeu_si128(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+    } else {
+        __m256i is_odd = _mm256_srli_epi32((__m256i)values, 16) & _mm256_set1_epi32(1);
+        __m256i nudge = _mm256_add_epi32(is_odd, _mm256_set1_epi32(0x7FFF));
+        __m256i rounded = _mm256_srli_epi32(_mm256_add_epi32((__m256i)values, nudge), 16);
+        _mm_storeu_si128(to, _mm_packus_epi32(_mm256_castsi256_si128(rounded), _mm256_extracti128_si256(rounded, 1)));
+    }
+}
+
+VECTOR INLINE int cast8(Rows from, int from_kind, Rows to, int to_kind, int64_t height, int64_t width) {
+    __m256i largest = _mm256_setzero_si256();
+    for (int64_t row = 0; row < height; row++, from.start += from.stride, to.start += to.stride)
+        for (int64_t column = 0; column < width; column += 8) {
+            __m256 values = load8(from.start + column * SIZE[from_kind], from_kind);
+            largest = _mm256_max_epi32(largest, (__m256i)values & _mm256_set1_epi32(0x7FFFFFFF));
+            store8(to.start + column * SIZE[to_kind], to_kind, values);
+        }
+    return !_mm256_movemask_epi8(_mm256_cmpgt_epi32(largest, _mm256_set1_epi32(OVERFLOWS[to_kind] - 1)));
+}
+
+/* Halves that only move need no widening. */
+VECTOR INLINE int copy16(Rows from, Rows to, int64_t height, int64_t width) {
+    __m256i largest = _mm256_setzero_si256();
+    for (int64_t row = 0; row < height; row++, from.start += from.stride, to.start += to.stride)
+        for (int64_t column = 0; column < width; column += 16) {
+            __m256i halves = _mm256_loadu_si256((void *)(from.start + column * 2));
+            largest = _mm256_max_epi16(largest, halves & _mm256_set1_epi16(0x7FFF));
+            _mm256_storeu_si256((void *)(to.start + column * 2), halves);
+        }
+    return !_mm256_movemask_epi8(_mm256_cmpgt_epi16(largest, _mm256_set1_epi16(0x7BFF)));
+}
+
+VECTOR static int cast_vectors(Rows from, int from_kind, Rows to, int to_kind, int64_t height, int64_t width) {
+    if (from_kind == HALF && to_kind == HALF && width % 16 == 0) return copy16(from, to, height, width);
+    return WITH_KINDS(cast8, height, width);
+}
+
+/* ---- Transposing ---- */
+
+/* Each 128-bit lane holds a square of `side` rows. Interleaving them log2(side) times transposes it. */
+VECTOR INLINE void transpose_squares(const char *from, int64_t from_stride, char *to, int64_t to_stride, int side) {
+    __m256i rows[8], mixed[8];
+    for (int n = 0; n < side; n++) {
+        __m128i upper = _mm_loadu_si128((const void *)(from + n * from_stride));
+        __m128i lower = _mm_loadu_si128((const void *)(from + (n + side) * from_stride));
+        rows[n] = _mm256_inserti128_si256(_mm256_castsi128_si256(upper), lower, 1);
+    }
+    for (int round = 1; round < side; round *= 2) {
+        for (int n = 0; n < side / 2; n++) {
+            __m256i a = rows[n], b = rows[n + side / 2];
+            mixed[2 * n] = side == 8 ? _mm256_unpacklo_epi16(a, b) : _mm256_unpacklo_epi32(a, b);
+            mixed[2 * n + 1] = side == 8 ? _mm256_unpackhi_epi16(a, b) : _mm256_unpackhi_epi32(a, b);
+        }
+        for (int n = 0; n < side; n++) rows[n] = mixed[n];
+    }
+    for (int n = 0; n < side; n++) _mm256_storeu_si256((void *)(to + n * to_stride), rows[n]);
+}
+
+VECTOR INLINE void transpose_tile(Rows from, Rows to, int size, int height, int width) {
+    enum { AHEAD = 8 };
+    int side = 16 / size;
+    for (int column = 0; column < width; column += side) {
+        char *target = to.start + column * to.stride;
+        /* The processor cannot foresee such short runs. A prefetch beyond the array does no harm. */
+        for (int n = AHEAD; n < AHEAD + side; n++)
+            for (int byte = 0; byte < height * size + CACHE_LINE - 1; byte += CACHE_LINE)
+                __builtin_prefetch(target + n * to.stride + byte, 0, 2);
+        for (int row = 0; row < height; row += 2 * side) {
+            const char *source = from.start + row * from.stride + column * size;
+            transpose_squares(source, from.stride, target + row * size, to.stride, side);
+        }
+    }
+}
+
+VECTOR static void transpose_vectors(Rows from, Rows to, int size, int height, int width) {
+    if (size == 2) transpose_tile(from, to, 2, height, width);
+    else transpose_tile(from, to, 4, height, width);
+}
+
+/* ---- Quantising: four_bit.py's arithmetic, step for step ---- */
+
+VECTOR INLINE __m256 round8(__m256 values) {
+    return _mm256_cvtph_ps(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+VECTOR INLINE float round1(float value) { return _cvtsh_ss(_cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT)); }
+
+VECTOR INLINE int measure_group(const uint16_t *halves, int64_t group, uint16_t *scale, uint16_t *bias) {
+    __m256 lows = load8(halves, HALF), highs = lows;
+    for (int64_t n = 8; n < group; n += 8) {
+        lows = _mm256_min_ps(lows, load8(halves + n, HALF));
+        highs = _mm256_max_ps(highs, load8(halves + n, HALF));
+    }
+    /* Negated, the highs are reduced by the same minimum, in the upper lane. */
+    __m256 both = _mm256_min_ps(_mm256_permute2f128_ps(lows, -highs, 0x20), _mm256_permute2f128_ps(lows, -highs, 0x31));
+    both = _mm256_min_ps(both, _mm256_permute_ps(both, 0x4E));
+    both = _mm256_min_ps(both, _mm256_permute_ps(both, 0xB1));
+    float low = both[0], high = -both[4];
+    float step = round1(round1(high - low) / 15);
+    *scale = _cvtss_sh(step, _MM_FROUND_TO_NEAREST_INT) & 0x7FFF;
+    *bias = _cvtss_sh(low, _MM_FROUND_TO_NEAREST_INT);
+    if (!(*bias & 0x7FFF)) /* of zeros of both signs, the last counts */
+        for (int64_t n = 0; n < group; n++)
+            if (!(halves[n] & 0x7FFF)) *bias = halves[n];
+    return (as_bits(round1(step * 15) + low) & 0x7FFFFFFF) < OVERFLOWS[HALF];
+}
+
+VECTOR INLINE void code_group(const uint16_t *halves, int64_t group, char *codes, uint16_t scale, uint16_t bias) {
+    __m256 low = _mm256_set1_ps(_cvtsh_ss(bias)), step = _mm256_set1_ps(scale ? _cvtsh_ss(scale) : __builtin_inff());
+    for (int64_t n = 0; n < group; n += 8) {
+        __m256 steps = round8(round8(load8(halves + n, HALF) - low) / step);
+        __m256i code = _mm256_cvtps_epi32(_mm256_min_ps(steps, _mm256_set1_ps(15)));
+        /* The first of four codes has the highest bits of its word. */
+        code = _mm256_sllv_epi32(code, _mm256_setr_epi32(12, 8, 4, 0, 28, 24, 20, 16));
+        __m128i words = _mm256_castsi256_si128(code) | _mm256_extracti128_si256(code, 1);
+        uint64_t pair = _mm_cvtsi128_si64(words | _mm_unpackhi_epi64(words, words));
+        uint32_t packed = pair | pair >> 32;
+        memcpy(codes + n / 2, &packed, 4);
+    }
+}
+
+VECTOR static int encode_vectors(const uint16_t *halves, int64_t groups, int64_t group, char *codes,
+                                 uint16_t *scales, uint16_t *biases) {
+    enum { BATCH = 64 }; /* measured together, so that their chains of roundings overlap */
+    for (int64_t first = 0; first < groups; first += BATCH) {
+        int64_t end = MIN(first + BATCH, groups);
+        for (int64_t n = first; n < end; n++)
+            if (!measure_group(halves + n * group, group, scales + n, biases + n)) return 0;
+        for (int64_t n = first; n < end; n++)
+            code_group(halves + n * group, group, codes + n * group / 2, scales[n], biases[n]);
+    }
+    return 1;
+}

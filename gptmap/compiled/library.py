@@ -1,0 +1,26 @@
+"""Loading the kernel. `kernel` is None if it was not built, or if GPTMAP_NO_KERNEL is set and not empty."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from pathlib import Path
+
+from gptmap.compiled.build import FOLDER, library_name
+
+SWITCH = "GPTMAP_NO_KERNEL"
+
+
+def load(path: Path) -> ctypes.CDLL | None:
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError:  # not built, or built for another system
+        return None
+    pointer, size, small = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
+    library.convert.argtypes = [pointer, size, small, pointer, size, small, size, size, small]
+    library.encode.argtypes = [pointer, size, size, pointer, pointer, pointer]
+    library.gather.argtypes, library.gather.restype = [small, size, size, pointer, size, size], size
+    return library
+
+
+kernel = None if os.environ.get(SWITCH) else load(FOLDER / library_name())

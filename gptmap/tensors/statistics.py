@@ -1,0 +1,133 @@
+"""Streaming reductions: how far two matrices differ, and what kinds of value an array holds."""
+
+from __future__ import annotations
+
+import math
+from typing import Iterator, NamedTuple
+
+import numpy as np
+
+from gptmap.formats.checksum import postponed_checks
+from gptmap.formats.stored import ALL, BFLOAT16, Stored
+from gptmap.tensors.kernels import cast, tolerating_non_finite
+from gptmap.tensors.matrix import Matrix
+
+TILE_ELEMENTS = 2**16
+ALIGNED_BLOCK_BYTES = 2**22
+# Where one side is transposed, a block's height and its width are each the length of some reads.
+CROSSED_BLOCK_BYTES, CROSSED_BLOCK_WIDTH = 2**24, 2**12
+INFINITY_BITS = {np.dtype(np.float16): 0x7C00, BFLOAT16: 0x7F80, np.dtype(np.float32): 0x7F800000}
+
+
+class Comparison(NamedTuple):
+    squared_norm_of_first: float
+    squared_norm_of_difference: float
+    equal: bool
+
+
+class Summary(NamedTuple):
+    nans: int
+    infinities: int
+    largest_magnitude: float  # of the finite values, or 0
+    negatives: int  # below zero: not -0 or NaN
+    zeros: int
+
+
+def compare(first: Matrix, second: Matrix, dtype: str) -> Comparison:
+    """Compare two matrices of one shape, after casting both to float16, bfloat16 or float32.
+
+    They are equal if their bits are, but for the signs of zeros. What is not finite shows in the norms.
+
+    >>> from gptmap.tensors.matrix import Full
+    >>> compare(Full((2, 2), 3), Full((2, 2), 2), "float16")
+    Comparison(squared_norm_of_first=36.0, squared_norm_of_difference=4.0, equal=False)
+    """
+    if first.shape != second.shape:
+        raise ValueError(f"Cannot compare shapes {first.shape} and {second.shape}.")
+    norm, difference, equal = 0.0, 0.0, True
+    with postponed_checks(), tolerating_non_finite(), np.errstate(invalid="ignore"):
+        for tiles in _tile_pairs(first.built(), second.built(), "float32" if dtype == "bfloat16" else dtype):
+            part = _compare_tiles(*(cast(tile, dtype) if dtype == "bfloat16" else tile for tile in tiles))
+            norm += part.squared_norm_of_first
+            difference += part.squared_norm_of_difference
+            equal &= part.equal
+    return Comparison(norm, difference, equal)
+
+
+def _tile_pairs(first: Matrix, second: Matrix, dtype: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    if not first.lies_along(0) and not second.lies_along(0):
+        first, second = first.T, second.T
+    (height, width), itemsize = first.shape, np.dtype(dtype).itemsize
+    if first.lies_along(0) and second.lies_along(0):
+        block_width, block_bytes = max(1, width), ALIGNED_BLOCK_BYTES
+    else:
+        block_width, block_bytes = max(1, min(width, CROSSED_BLOCK_WIDTH)), CROSSED_BLOCK_BYTES
+    block_height = max(1, min(height, block_bytes // (block_width * itemsize)))
+    memory = np.empty((2, block_height * block_width), dtype)
+    for top in range(0, height, block_height):
+        for left in range(0, width, block_width):
+            shape = min(block_height, height - top), min(block_width, width - left)
+            ours, theirs = memory[:, : math.prod(shape)]
+            first.copy_to(ours.reshape(shape), top, left)
+            second.copy_to(theirs.reshape(shape), top, left)
+            for start in range(0, len(ours), TILE_ELEMENTS):
+                yield ours[start : start + TILE_ELEMENTS], theirs[start : start + TILE_ELEMENTS]
+
+
+def _compare_tiles(first: np.ndarray, second: np.ndarray) -> Comparison:
+    same_bits = _bits(first) == _bits(second)
+    values = cast(first, "float32").astype(np.float64)
+    norm = _squared_norm(values)
+    if math.isfinite(norm) and same_bits.all():
+        return Comparison(norm, 0.0, True)
+    values -= cast(second, "float32")
+    difference = _squared_norm(values)
+    equal = difference == 0 if math.isfinite(difference) else bool((same_bits | (values == 0)).all())
+    return Comparison(norm, difference, equal)
+
+
+def _squared_norm(values: np.ndarray) -> float:
+    return float(np.einsum("i,i", values, values))  # not dot, whose BLAS starts threads of its own
+
+
+def _bits(values: np.ndarray) -> np.ndarray:
+    return values.view(f"u{values.itemsize}")
+
+
+def summarise(stored: Stored, rows: slice = ALL) -> Summary:
+    """Count the kinds of value in these rows of the flattened array.
+
+    >>> from gptmap.formats.stored import MemoryArray
+    >>> summarise(MemoryArray("x", np.array([np.nan, -np.inf, -2, -0.0, 1], np.float16)))
+    Summary(nans=1, infinities=1, largest_magnitude=2.0, negatives=2, zeros=1)
+    """
+    height, width = stored.flat_shape
+    parts = [Summary(0, 0, 0.0, 0, 0)]
+    with postponed_checks():
+        stored.scan(range(height)[rows], range(width), lambda _, tile: parts.append(_summarise_tile(tile)))
+    nans, infinities, largest, negatives, zeros = zip(*parts)
+    return Summary(int(sum(nans)), int(sum(infinities)), max(largest), int(sum(negatives)), int(sum(zeros)))
+
+
+def _summarise_tile(tile: np.ndarray) -> Summary:
+    if tile.dtype not in INFINITY_BITS:
+        return _summarise_values(tile.astype(np.float64))
+    # Finite floats order as their bits do, and numpy is many times faster on integers than on halves.
+    bits, sign = _bits(tile), 1 << (8 * tile.itemsize - 1)
+    magnitudes = bits & (sign - 1)
+    largest = np.array([magnitudes.max(initial=0)], bits.dtype)
+    if largest[0] >= INFINITY_BITS[tile.dtype]:
+        return _summarise_values(cast(tile, "float32"))
+    magnitude = float(cast(largest.view(tile.dtype), "float32")[0])
+    return Summary(0, 0, magnitude, _count(bits > sign), _count(magnitudes == 0))
+
+
+def _summarise_values(values: np.ndarray) -> Summary:
+    with np.errstate(invalid="ignore"):
+        largest = float(np.abs(values[np.isfinite(values)]).max(initial=0))
+        nans, infinities = _count(np.isnan(values)), _count(np.isinf(values))
+        return Summary(nans, infinities, largest, _count(values < 0), _count(values == 0))
+
+
+def _count(flags: np.ndarray) -> int:
+    return int(np.count_nonzero(flags))

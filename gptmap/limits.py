@@ -12,6 +12,14 @@ CLASSES = 2**16
 JOBS = 1024
 DIMENSION = 2**24  # 50,257
 VARIABLES = 2**16  # 4,627 with optimizer state
+NESTING = 64  # 4; the depth of containers in a torch or YAML file
+PICKLE_STEPS = 2**21  # about 30 for each tensor
+PICKLE_VALUES = 2**20  # a shared value counts each time it occurs
+PICKLE_NAMES = 4096  # of classes and functions
+YAML_BYTES = 2**20  # 6 kB
+YAML_VALUES = 2**16  # with aliases and merges expanded
+YAML_CHARACTERS = 2**15  # of one value
+RECIPE_VALUES = 2**10  # a recipe has under 100
 
 
 def enforce(what: str, found: int, limit: int) -> None:

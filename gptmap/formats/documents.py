@@ -27,5 +27,16 @@ def read_json(path: Path, limit: int = limits.HEADER_BYTES) -> dict[str, Any]:
     return document
 
 
+def read_yaml(path: Path) -> object:
+    import yaml
+
+    from gptmap.formats.yaml_bounds import check_yaml, yaml_errors
+
+    content = read_document(path, limits.YAML_BYTES)
+    check_yaml(content, str(path))
+    with yaml_errors(str(path)):
+        return yaml.safe_load(content)
+
+
 def json_bytes(document: object) -> bytes:
     return (json.dumps(document, indent=2, sort_keys=True, default=str) + "\n").encode()

@@ -11,7 +11,7 @@ import numpy as np
 
 from gptmap import limits
 from gptmap.errors import GptmapError
-from gptmap.formats.documents import read_document
+from gptmap.formats.documents import read_yaml
 from gptmap.model.config import ModelConfig, check_size
 from gptmap.model.table import Layout
 
@@ -106,13 +106,8 @@ def read_preset(file: str | os.PathLike[str] | None, preset: str | None) -> Appl
         if preset is not None:
             raise GptmapError("--preset names an entry of the file that --app-config gives. Pass both.")
         return None
-    import yaml
-
     path = Path(os.path.expanduser(file))
-    try:
-        presets = _lookup(yaml.safe_load(read_document(path)), "release")
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise GptmapError(f"{path} is not valid YAML: {error}") from error
+    presets = _lookup(read_yaml(path), "release")
     if not isinstance(presets, Mapping):
         raise GptmapError(f"{path} has no presets under `release`.")
     by_name = {str(name): fields for name, fields in presets.items()}

@@ -1,17 +1,19 @@
 """Fine-tuning recipes. The classes are the schema; OmegaConf evaluates their annotations on Python 3.8 too."""
 
+import math
 import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import List, Optional, Sequence, Union, cast
 
-import yaml
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from gptmap import limits
 from gptmap.errors import GptmapError, os_errors
 from gptmap.formats.documents import read_document
+from gptmap.formats.yaml_bounds import check_yaml, yaml_errors
 
 NAME_IN_CHECKPOINT = re.compile(r"-f=([^/]+?)(?:-\w+=|/|$)")
 SUFFIXES = (".yaml", ".yml")
@@ -92,13 +94,11 @@ def prepare_finetune_configs(
     for override in overrides:
         if "=" not in override:
             raise GptmapError(f"The override {override!r} is not of the form key=value.")
-    try:
-        written = OmegaConf.create(read_document(path).decode("utf-8-sig"))
-        merged = OmegaConf.merge(OmegaConf.structured(Recipe), written, OmegaConf.from_dotlist(list(overrides)))
-        result = cast(Recipe, OmegaConf.to_object(merged))
-    except (OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError, TypeError, AssertionError) as error:
-        key = f" at {error.full_key}" if isinstance(error, OmegaConfBaseException) and error.full_key else ""
-        raise GptmapError(f"The recipe {path} is wrong{key}: {str(error).partition(chr(10))[0]}") from error
+        check_yaml(override.partition("=")[2], f"The override {override!r}", limits.RECIPE_VALUES)
+    content = read_document(path, limits.YAML_BYTES)
+    check_yaml(content, str(path), limits.RECIPE_VALUES)
+    with yaml_errors(f"The recipe {path}, or an override,"):
+        result = _fill_schema(path, content, overrides)
     _check_ranges(result)
     model, dataset, trainer = result.model, result.dataset, result.trainer
     dataset.tokenizer = dataset.tokenizer or model.source
@@ -106,6 +106,26 @@ def prepare_finetune_configs(
     name = trainer.run_name or f"{Path(model.source).name}-f={path.stem}"
     trainer.run_name = name if name.endswith("_ft") else f"{name}_ft"
     return result
+
+
+def _fill_schema(path: Path, content: bytes, overrides: Sequence[str]) -> Recipe:
+    try:
+        written = OmegaConf.create(content.decode("utf-8-sig"))
+        merged = OmegaConf.merge(OmegaConf.structured(Recipe), written, OmegaConf.from_dotlist(list(overrides)))
+        expansion = _expansion(OmegaConf.to_container(merged))
+        limits.enforce(f"The expansion of the interpolations in {path}", expansion, limits.RECIPE_VALUES)
+        return cast(Recipe, OmegaConf.to_object(merged))
+    except (OmegaConfBaseException, TypeError, AssertionError) as error:
+        key = f" at {error.full_key}" if isinstance(error, OmegaConfBaseException) and error.full_key else ""
+        first_line = str(error).partition("\n")[0]
+        raise GptmapError(f"The recipe {path} is wrong{key}: {first_line}") from error
+
+
+def _expansion(value: object) -> int:
+    """The most copies of one value that `${...}` can make: each text may repeat the one before it."""
+    if isinstance(value, (dict, list)):
+        return math.prod(map(_expansion, value.values() if isinstance(value, dict) else value))
+    return max(1, str(value).count("${"))
 
 
 def _find(recipe: str, folder: Path) -> Path:

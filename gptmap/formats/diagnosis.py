@@ -2,9 +2,99 @@
 
 from __future__ import annotations
 
+import pickle
+import re
+import shlex
+import struct
 from pathlib import Path
+from typing import Literal
 
 from gptmap.errors import GptmapError
+from gptmap.formats.source_file import SourceFile
+
+ZIP_START = b"PK\3\4"
+OLD_TORCH_STARTS = tuple(pickle.dumps(0x1950A86A20F9469CFC6C, protocol) for protocol in range(1, 6))
+SAFETENSORS_START = re.compile(rb'.{6}\0\0\{|.{8}\{"', re.DOTALL)  # a header's length, and its opening brace
+FIRST_MEMBER = struct.Struct("<26xH2x")  # a zip's first header, with the length of the name that follows it
+START_BYTES = 1024
+FOREIGN_STARTS = {
+    rb"GGUF": "a GGUF file, the format of ggml",
+    rb"lmgg|fmgg|tjgg|algg": "a ggml file",
+    re.escape(struct.pack("<i", 20240326)): "an llm.c checkpoint",
+    rb"\x89HDF\r\n": "an HDF5 file, as TensorFlow and Keras write",
+    rb".{4}TFL3": "a TensorFlow Lite model",
+    rb"\x93NUMPY": "a numpy .npy array",
+    rb"([\x81-\x8f]|\xde..)[\xa1-\xbf]\w": "a msgpack file, as Flax writes",
+    rb"\x08[\x01-\x1f][\x12\x3a]": "an ONNX model",
+}
+TENSORFLOW_FILES = ("*.ckpt*.index", "*.data-?????-of-?????", "saved_model.pb", "tf_model*.h5")
+USE_TRANSFORMERS = "Use the model's Hugging Face version, in safetensors or torch files."
+
+
+def weights_format(file: SourceFile) -> Literal["safetensors", "torch"]:
+    """Decided by the first bytes. Any other file is refused as what it is."""
+    path = file.path
+    check_not_placeholder(path)
+    with file.open() as stream:
+        start = stream.read(START_BYTES)
+    if start.startswith(ZIP_START) and _first_member(start).endswith(b".npy"):
+        raise GptmapError(f"{path} is a numpy .npz archive, not a torch or safetensors file.\n{USE_TRANSFORMERS}")
+    torch_starts = (ZIP_START, *OLD_TORCH_STARTS)
+    if start.startswith(torch_starts):
+        return "torch"
+    if SAFETENSORS_START.match(start):
+        return "safetensors"
+    kind = _foreign_kind(path, start)
+    if kind:
+        raise GptmapError(f"{path} is {kind}, not a torch or safetensors file.\n{USE_TRANSFORMERS}")
+    if len(start) <= 8 or any(known.startswith(start) for known in torch_starts):
+        raise damaged(path, "it is too short, and so neither a torch nor a safetensors file")
+    raise GptmapError(f"{path} is neither a torch nor a safetensors file.\nName one of those, or the model's folder.")
+
+
+def _first_member(start: bytes) -> bytes:
+    if len(start) < FIRST_MEMBER.size:
+        return b""
+    (length,) = FIRST_MEMBER.unpack_from(start)
+    return start[FIRST_MEMBER.size :][:length]
+
+
+def _foreign_kind(path: Path, start: bytes) -> str:
+    if any(path.match(pattern) for pattern in TENSORFLOW_FILES):  # these start with nothing in particular
+        return "part of a TensorFlow model"
+    return next((kind for pattern, kind in FOREIGN_STARTS.items() if re.match(pattern, start, re.DOTALL)), "")
+
+
+def foreign_folder(folder: Path) -> str:
+    """The refusal for a folder in another program's format; empty for any other."""
+
+    def holds(*patterns: str) -> bool:
+        return any(any(folder.glob(pattern)) for pattern in patterns)
+
+    if holds("*.distcp"):
+        return (
+            f"{folder} is a distributed checkpoint of torch (.distcp files).\n"
+            "Join it with torch 2.3 or later, and convert the result: "
+            f"python -m torch.distributed.checkpoint.format_utils dcp_to_torch {shlex.quote(str(folder))} model.pt"
+        )
+    if holds("global_step*/*_states.pt", "*zero_pp_rank_*_states.pt") or (holds("latest") and holds("global_step*")):
+        return (
+            f"{folder} is a DeepSpeed checkpoint.\n"
+            "Join its weights with the zero_to_fp32.py that DeepSpeed saved with it, and convert the result."
+        )
+    if holds("params.json") and holds("consolidated.*.pth"):
+        return f"{folder} is in Meta's own format (params.json and consolidated.*.pth).\n{USE_TRANSFORMERS}"
+    if holds("latest_checkpointed_iteration.txt", "mp_rank_*/*.pt", "iter_*/mp_rank_*", "release/mp_rank_*"):
+        return f"{folder} is a Megatron checkpoint.\n{USE_TRANSFORMERS}"
+    if holds(*TENSORFLOW_FILES):
+        return f"{folder} holds a TensorFlow checkpoint.\n{USE_TRANSFORMERS}"
+    if holds("flax_model*.msgpack"):
+        return f"{folder} holds a Flax model.\n{USE_TRANSFORMERS}"
+    if holds("*.gguf"):
+        return f"{folder} holds a GGUF model, the format of ggml.\n{USE_TRANSFORMERS}"
+    if holds("*.onnx"):
+        return f"{folder} holds an ONNX model.\n{USE_TRANSFORMERS}"
+    return ""
 
 
 def check_not_placeholder(path: Path) -> None:

@@ -7,12 +7,14 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Mapping
 
 from gptmap import limits
-from gptmap.errors import GptmapError
+from gptmap.errors import GptmapError, warn
+from gptmap.formats.diagnosis import foreign_folder, weights_format
 from gptmap.formats.documents import read_json
 from gptmap.formats.safetensors import read_safetensors
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import Stored
-from gptmap.formats.torch import as_stored, load_torch
+from gptmap.formats.torch_reader import Placeholder, read_torch
+from gptmap.formats.torch_tensors import as_stored
 from gptmap.report import Report
 
 INDEX = ".index.json"
@@ -43,6 +45,8 @@ def find_weights(path: Path) -> Path:
     for name in (*STANDARD_FILES, *TRAINING_FILES):
         if (path / name).exists() or (path / name).is_symlink():
             return path / name
+    if foreign_folder(path):
+        raise GptmapError(foreign_folder(path))
     if any(path.glob("adapter_*")):
         raise GptmapError(f"{path} holds a PEFT adapter alone. {MERGE_FIRST}")
     files = sorted(file.name for file in path.iterdir() if not file.name.startswith("."))
@@ -92,11 +96,18 @@ def read_index(path: Path) -> dict[str, str]:
 
 def _read_file(path: Path) -> Tensors:
     file = SourceFile(path)
-    if path.suffix == ".safetensors":
+    if weights_format(file) == "safetensors":
         return Tensors(read_safetensors(file), (file,))
-    if path.suffix in (".json", ".h5", ".msgpack", ".onnx", ".gguf", ".npz"):
-        raise GptmapError(f"{path} is no safetensors or torch file. Name one of those, or the model's folder.")
     return unwrap(load_torch(file), str(path), (file,))
+
+
+def load_torch(file: SourceFile) -> object:
+    saved = read_torch(file)
+    if isinstance(saved.content, Placeholder):
+        raise GptmapError(f"{file.path} holds a whole {saved.content.name}. Save its state_dict().")
+    if saved.placeholders:
+        warn(f"Ignored the objects in {file.path}: {', '.join(saved.placeholders)}.")
+    return saved.content
 
 
 def unwrap(saved: object, where: str, files: tuple[SourceFile, ...] = ()) -> Tensors:

@@ -12,8 +12,8 @@ import numpy as np
 from gptmap.errors import GptmapError, warn
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import FLOATS, MemoryArray, Stored
-from gptmap.formats.torch import as_stored, load_torch
-from gptmap.huggingface.files import OPTIMIZER_KEYS
+from gptmap.formats.torch_tensors import as_stored
+from gptmap.huggingface.files import OPTIMIZER_KEYS, load_torch
 from gptmap.huggingface.names import HEAD, HEAD_BIAS, SCORE, Flipped, bare
 from gptmap.huggingface.source import Source
 from gptmap.huggingface.table import assemble, hf_shapes
@@ -62,12 +62,18 @@ def _read_adam(saved: Mapping[str, Any], model: Model, source: Source) -> Adam:
 
     table, steps = [weight for weight in model.table if weight.key in model.weights], {}
     for weight in table:
-        counts = {float(states[name]["step"]) if name in states else 0.0 for name in weight.hf}
+        counts = {float(_value(states[name]["step"])) if name in states else 0.0 for name in weight.hf}
         if len(counts) > 1 or not 0 <= min(counts) <= 2**24:
             raise GptmapError(f"The step count of {', '.join(weight.hf)} is {sorted(counts)}: no float32 holds that.")
         steps[weight.key] = counts.pop()
     first, second = ({weight.key: assemble(weight, tensors) for weight in table} for tensors in moments)
     return Adam(first, second, steps, groups=settings)
+
+
+def _value(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_value, value))
+    return value.read() if isinstance(value, Stored) else value
 
 
 def _check_variant(groups: Sequence[Mapping[str, Any]]) -> None:
@@ -107,7 +113,7 @@ def _names(
     fitting = [order for order in ([list(shapes)], [decayed, rest], [rest, decayed]) if sizes == list(map(len, order))]
     if len(fitting) == 2 and state:  # both groups are of one size
         first = state.get(groups[0]["params"][0], {}).get("exp_avg")
-        del fitting[1 if getattr(first, "ndim", 2) == 2 else 0]
+        del fitting[1 if len(getattr(first, "shape", "io")) == 2 else 0]
     if len(fitting) != 1:
         raise GptmapError(
             f"The optimizer's groups hold {sizes} parameters, so their names are ambiguous.\n"
@@ -121,7 +127,9 @@ def _hyperparameters(
     groups: Sequence[Mapping[str, Any]], names: Sequence[Sequence[str]], shapes: Mapping[str, tuple[int, ...]]
 ) -> list[dict[str, Any]]:
     """Of the matrices, then of the rest. Empty if named groups divide the parameters some other way."""
-    settings = [{key: np.asarray(g[key], float).tolist() for key in HYPERPARAMETERS if key in g} for g in groups]
+    settings = [
+        {key: np.asarray(_value(g[key]), float).tolist() for key in HYPERPARAMETERS if key in g} for g in groups
+    ]
     result = []
     for rank in (2, 1):
         used = [entry for entry, own in zip(settings, names) if any(len(shapes[name]) == rank for name in own)]

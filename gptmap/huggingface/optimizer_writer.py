@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Mapping, Sequence
 
+import numpy as np
+
 from gptmap.errors import GptmapError, warn
-from gptmap.formats.torch import TorchContainer
+from gptmap.formats.torch_writer import TorchContainer
 from gptmap.huggingface.table import hf_shapes
 from gptmap.huggingface.writer import tensor_steps
 from gptmap.model.logical import Adam, Model
@@ -23,23 +25,17 @@ def plan_optimizer(model: Model, given: Mapping[str, Any]) -> FolderPlan:
     shapes, groups = hf_shapes(model.config, model.layout), _groups(adam, given)
     first = tensor_steps(model, adam.first, "float32", ".exp_avg")
     second = tensor_steps(model, adam.second, "float32", ".exp_avg_sq")
-    arrays = {name: (a.targets[0].name, b.targets[0].name) for name, a, b in zip(shapes, first, second)}
+    arrays = {name: (a.targets[0], b.targets[0]) for name, a, b in zip(shapes, first, second)}
     counts = {name: adam.steps[weight.key] for weight in model.table for name in weight.hf}
     members = [[name for name, shape in shapes.items() if len(shape) == rank] for rank in (2, 1)]
     numbers = {name: number for number, name in enumerate(members[0] + members[1])}
 
-    def arrange(tensors: dict[str, Any]) -> dict[str, Any]:
-        import torch
-
-        state = {}
-        for name, number in numbers.items():
-            exp_avg, exp_avg_sq = (tensors[array] for array in arrays[name])
-            state[number] = {"step": torch.tensor(counts[name]), "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
-        listed = [{**group, "params": [numbers[name] for name in names]} for group, names in zip(groups, members)]
-        return {"state": state, "param_groups": listed}
-
-    steps = first + second
-    return FolderPlan(steps, [TorchContainer("optimizer.pt", [step.targets[0] for step in steps], arrange)])
+    state = {}
+    for name, number in numbers.items():
+        exp_avg, exp_avg_sq = arrays[name]
+        state[number] = {"step": np.array(counts[name], np.float32), "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
+    listed = [{**group, "params": [numbers[name] for name in names]} for group, names in zip(groups, members)]
+    return FolderPlan(first + second, [TorchContainer("optimizer.pt", {"state": state, "param_groups": listed})])
 
 
 def _groups(adam: Adam, given: Mapping[str, Any]) -> Sequence[dict[str, Any]]:

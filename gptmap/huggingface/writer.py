@@ -10,7 +10,7 @@ from gptmap.formats.container import Container
 from gptmap.formats.documents import json_bytes
 from gptmap.formats.safetensors import SafetensorsContainer
 from gptmap.formats.stored import ArraySpec
-from gptmap.formats.torch import TorchContainer
+from gptmap.formats.torch_writer import TorchContainer
 from gptmap.huggingface.files import INDEX
 from gptmap.huggingface.names import saved_name
 from gptmap.huggingface.table import disassemble, hf_shapes
@@ -58,7 +58,8 @@ def plan_folder(model: Model, dtype: str, file_format: str) -> FolderPlan:
 
 
 def _container(name: str, arrays: Sequence[ArraySpec]) -> Container:
-    return TorchContainer(name, arrays, dict) if name.endswith(".bin") else SafetensorsContainer(name, arrays)
+    by_name = {spec.name: spec for spec in arrays}
+    return TorchContainer(name, by_name) if name.endswith(".bin") else SafetensorsContainer(name, arrays)
 
 
 def _shards(arrays: Sequence[ArraySpec]) -> list[list[ArraySpec]]:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from gptmap.errors import GptmapError, os_errors
 from gptmap.formats.documents import json_bytes
 from gptmap.formats.source_file import SourceFile
-from gptmap.formats.torch import load_torch
+from gptmap.formats.stored import Stored
+from gptmap.formats.torch_reader import read_torch
 from gptmap.running.staging import Staging
 
 STUDENT, WEIGHTS = "latest_student.pt", "pytorch_model.bin"
@@ -53,7 +54,27 @@ def load_epoch_checkpoint(
     for name, part in {STUDENT: model, OPTIMIZER: optimizer, SCHEDULER: scheduler}.items():
         if part is not None:
             try:
-                # Copied, since an optimizer would go on using the tensors that are mapped from the file.
-                part.load_state_dict(copy.deepcopy(load_torch(SourceFile(path / name))))
-            except (RuntimeError, ValueError, KeyError) as error:
+                part.load_state_dict(_read_state(path / name))
+            except (RuntimeError, ValueError, KeyError, TypeError, MemoryError) as error:
                 raise GptmapError(f"{path / name} does not fit this {type(part).__name__}: {error}") from error
+
+
+def _read_state(path: Path) -> object:
+    saved = read_torch(SourceFile(path))
+    if saved.placeholders:
+        raise GptmapError(
+            f"{path} needs code to load ({', '.join(saved.placeholders)}), and gptmap never runs a checkpoint's code.\n"
+            "If you trust the file, load it yourself with torch.load."
+        )
+    return _with_tensors(saved.content)
+
+
+def _with_tensors(value: object) -> object:
+    if isinstance(value, Stored):
+        owned = np.require(value.read(), requirements=["C", "W"])
+        return torch.from_numpy(owned).to(getattr(torch, value.dtype))
+    if isinstance(value, dict):
+        return type(value)({key: _with_tensors(item) for key, item in value.items()})
+    if isinstance(value, (list, tuple)):
+        return type(value)(map(_with_tensors, value))
+    return value

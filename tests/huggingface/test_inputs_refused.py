@@ -165,7 +165,9 @@ class MakesAFolder:
 def test_a_pickle_is_never_run(is_zip):
     path = write_config(Path("model"), GPT2) / "pytorch_model.bin"
     torch.save({"model": torch_weights(GPT2), "args": MakesAFolder()}, path, _use_new_zipfile_serialization=is_zip)
-    assert_refused("to-ipu", "model", "--tp", 2, saying="never runs")
+    with pytest.warns(gptmap.GptmapWarning, match="mkdir"):
+        gptmap.to_ipu("model", "ipu", tp=2)
+    assert not Path("ran").exists()
 
 
 @pytest.mark.parametrize("model_type", ["gpt_neo", "llama"])

@@ -1,0 +1,185 @@
+"""Unpickling that imports, calls and runs nothing, in bounded time and memory.
+
+It builds on the standard library's Python unpickler, whose instructions can be replaced one by one. The C one cannot
+be made safe: a few bytes make it allocate gigabytes for its memo, or overflow the stack while it hashes a key.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+from dataclasses import dataclass
+from typing import Callable, Sequence, cast
+
+from gptmap import limits
+
+LINE_BYTES = 1024  # of a name, or of a number in decimal, which takes quadratic time to parse
+KEY_CHARACTERS = 4096
+KEY_PARTS = 8
+PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+# These reach a registry of the whole process, buffers outside the file, or exist only in the text protocol.
+REFUSED = (pickle.EXT1, pickle.EXT2, pickle.EXT4, pickle.NEXT_BUFFER, pickle.READONLY_BUFFER, pickle.PUT, pickle.PERSID)
+
+
+@dataclass(frozen=True, eq=False)
+class Placeholder:
+    """Stands for a class, a function or an object, and keeps only its dotted name."""
+
+    name: str
+
+    def take_state(self, state: object) -> None:
+        """A pickle offers the object's attributes."""
+
+
+class PickleBytes(io.BytesIO):
+    """One or more pickles. Being in memory, they cannot make a read allocate more than their size."""
+
+    def readline(self, size: int | None = -1) -> bytes:
+        line = super().readline(LINE_BYTES)
+        if len(line) == LINE_BYTES:
+            raise pickle.UnpicklingError("its pickle has an overlong name or number")
+        return line
+
+
+class InertUnpickler(pickle._Unpickler):
+    """Yields plain values and placeholders. A subclass gives some names a meaning by overriding `call`."""
+
+    stack: list[object]
+    pop_mark: Callable[[], list[object]]
+
+    def __init__(self, pickles: PickleBytes, where: str) -> None:
+        super().__init__(pickles, encoding="utf-8", errors="replace")
+        self._where, self._steps = where, 0
+        self._names: dict[str, Placeholder] = {}
+        self.dispatch = _Instructions(self)  # type: ignore[misc, assignment]
+
+    def call(self, name: str, arguments: tuple[object, ...]) -> object:
+        """What stands for the result of calling or instantiating `name`."""
+        return Placeholder(name)
+
+    def spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > limits.PICKLE_STEPS:
+            limits.enforce(f"The number of pickle instructions in {self._where}", self._steps, limits.PICKLE_STEPS)
+
+    def find_class(self, module: str, name: str) -> Placeholder:
+        if len(module) + len(name) > LINE_BYTES:
+            raise pickle.UnpicklingError("its pickle has an overlong name")
+        dotted = f"{PYTHON_2_MODULES.get(module, module)}.{name}"
+        placeholder = self._names.setdefault(dotted, Placeholder(dotted))
+        limits.enforce(f"The number of classes that {self._where} names", len(self._names), limits.PICKLE_NAMES)
+        return placeholder
+
+    def set_items(self, target: object, keys_and_values: Sequence[object]) -> None:
+        if isinstance(target, Placeholder):
+            return
+        if not isinstance(target, dict) or len(keys_and_values) % 2:
+            raise pickle.UnpicklingError("its pickle has misplaced items")
+        for key, value in zip(keys_and_values[::2], keys_and_values[1::2]):
+            target[_harmless_key(key)] = value
+
+    def _instantiate(self, function: object, arguments: object) -> None:
+        if not isinstance(function, Placeholder) or not isinstance(arguments, (tuple, list)):
+            raise pickle.UnpicklingError("its pickle calls what is no function")
+        self.spend(len(arguments))
+        self.stack.append(self.call(function.name, tuple(arguments)))
+
+    def _pop(self, count: int) -> list[object]:
+        return [self.stack.pop() for _ in range(count)][::-1]
+
+    def _reduce(self) -> None:
+        self._instantiate(*self._pop(2))
+
+    def _reduce_with_keywords(self) -> None:
+        self.stack.pop()
+        self._reduce()
+
+    def _build(self) -> None:
+        state, target = self.stack.pop(), self.stack[-1]
+        if isinstance(target, Placeholder):
+            target.take_state(state)
+
+    def _set_item(self) -> None:
+        item = self._pop(2)
+        self.set_items(self.stack[-1], item)
+
+    def _set_marked_items(self) -> None:
+        items = self.pop_mark()
+        self.set_items(self.stack[-1], items)
+
+    def _dict(self) -> None:
+        items = self.pop_mark()
+        self.stack.append({})
+        self.set_items(self.stack[-1], items)
+
+    def _extend(self, values: list[object]) -> None:
+        target = self.stack[-1]
+        if isinstance(target, list):
+            target.extend(values)
+        elif not isinstance(target, Placeholder):
+            raise pickle.UnpicklingError("its pickle appends to what is no list")
+
+    def _append(self) -> None:
+        self._extend(self._pop(1))
+
+    def _append_marked(self) -> None:
+        self._extend(self.pop_mark())
+
+    def _set(self) -> None:
+        self.stack.append(self.find_class("builtins", "set"))
+
+    def _frozen_set(self) -> None:
+        self.pop_mark()
+        self.stack.append(self.find_class("builtins", "frozenset"))
+
+
+class _Instructions:
+    """The unpickler's table of instructions, which counts each use."""
+
+    def __init__(self, unpickler: InertUnpickler) -> None:
+        standard = cast("dict[int, Callable[[InertUnpickler], None]]", pickle._Unpickler.dispatch)
+        replaced: dict[bytes, Callable[[InertUnpickler], None]] = {
+            pickle.REDUCE: InertUnpickler._reduce,
+            pickle.NEWOBJ: InertUnpickler._reduce,
+            pickle.NEWOBJ_EX: InertUnpickler._reduce_with_keywords,
+            pickle.BUILD: InertUnpickler._build,
+            pickle.SETITEM: InertUnpickler._set_item,
+            pickle.SETITEMS: InertUnpickler._set_marked_items,
+            pickle.DICT: InertUnpickler._dict,
+            pickle.APPEND: InertUnpickler._append,
+            pickle.APPENDS: InertUnpickler._append_marked,
+            pickle.ADDITEMS: InertUnpickler._append_marked,
+            pickle.EMPTY_SET: InertUnpickler._set,
+            pickle.FROZENSET: InertUnpickler._frozen_set,
+            pickle.BYTEARRAY8: standard[pickle.BINBYTES8[0]],  # its own allocates whatever length is claimed
+        }
+        self._spend = unpickler.spend
+        self._actions = {
+            code: replaced.get(bytes([code]), action)
+            for code, action in standard.items()
+            if bytes([code]) not in REFUSED
+        }
+
+    def __getitem__(self, code: int) -> Callable[[InertUnpickler], None]:
+        if code not in self._actions:
+            raise pickle.UnpicklingError(f"its pickle has the unsupported instruction {code:#04x}")
+        self._spend(1)
+        return self._actions[code]
+
+
+def placeholder_for(value: object) -> Placeholder:
+    return value if isinstance(value, Placeholder) else Placeholder(f"builtins.{type(value).__name__}")
+
+
+def _harmless_key(key: object) -> object:
+    """The key, or a placeholder if hashing or comparing it could take any time or stack."""
+    parts = key if isinstance(key, tuple) and len(key) <= KEY_PARTS else (key,)
+    return key if all(map(_is_small, parts)) else placeholder_for(key)
+
+
+def _is_small(value: object) -> bool:
+    if isinstance(value, str):
+        return len(value) <= KEY_CHARACTERS
+    if isinstance(value, int):
+        return value.bit_length() <= 64  # among longer ones, any number can share a hash
+    return value is None or isinstance(value, float)

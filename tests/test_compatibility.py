@@ -48,7 +48,7 @@ def test_the_public_api_is_the_recorded_one():
 def test_functions_take_their_commands_options():
     for command, own in flags().items():
         if command != "finetune":
-            names = {flag.lstrip("-").replace("-", "_") for flag in own} - {"json"}
+            names = {flag.replace("--no-", "").lstrip("-").replace("-", "_") for flag in own} - {"json"}
             function = getattr(gptmap, command.replace("-", "_"))
             assert names == set(inspect.signature(function).parameters) - {"progress"}
 

@@ -53,6 +53,7 @@ def to_hf(
     resume: bool = False,
     jobs: int | None = None,
     mpi: bool = False,
+    sync: bool = True,
     progress: Progress | None = None,
 ) -> Conversion:
     """Write a folder for `from_pretrained` from a checkpoint or a live session.
@@ -79,7 +80,7 @@ def to_hf(
             )
         return Planned(model, folder, f"{model.layout.hf_class}, {chosen}" + ", with optimizer.pt" * optimizer)
 
-    return Output(out, why_no_checkpoint, overwrite, dry_run, resume, jobs=jobs, mpi=mpi, progress=progress).write(plan)
+    return Output(out, why_no_checkpoint, overwrite, dry_run, resume, sync, jobs, mpi, progress).write(plan)
 
 
 @os_errors()

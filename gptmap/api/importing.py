@@ -48,6 +48,7 @@ def to_ipu(
     resume: bool = False,
     jobs: int | None = None,
     mpi: bool = False,
+    sync: bool = True,
     progress: Progress | None = None,
 ) -> Conversion:
     """Write a PopXL checkpoint from a Hub id, a path, a transformers model, or a state dict with `config`.
@@ -68,7 +69,7 @@ def to_ipu(
         warn_of_hidden_optimizer(model)
         return target.with_preset(model.config, chosen).plan(model, chosen)
 
-    return Output(out, why_no_checkpoint, overwrite, dry_run, resume, jobs=jobs, mpi=mpi, progress=progress).write(plan)
+    return Output(out, why_no_checkpoint, overwrite, dry_run, resume, sync, jobs, mpi, progress).write(plan)
 
 
 def init(
@@ -90,6 +91,7 @@ def init(
     resume: bool = False,
     jobs: int | None = None,
     mpi: bool = False,
+    sync: bool = True,
     progress: Progress | None = None,
 ) -> Conversion:
     """Write a freshly initialised PopXL checkpoint. A seed gives the same model at every degree."""
@@ -107,7 +109,7 @@ def init(
         warn_of_hidden_optimizer(model)
         return target.plan(model, chosen)
 
-    return Output(out, why_no_checkpoint, overwrite, dry_run, resume, jobs=jobs, mpi=mpi, progress=progress).write(plan)
+    return Output(out, why_no_checkpoint, overwrite, dry_run, resume, sync, jobs, mpi, progress).write(plan)
 
 
 def preset_config(preset_or_config: Any) -> FoundConfig:

@@ -48,6 +48,7 @@ def reshard(
     resume: bool = False,
     jobs: int | None = None,
     mpi: bool = False,
+    sync: bool = True,
     progress: Progress | None = None,
 ) -> Conversion:
     """Give a checkpoint, or a live session's state, another degree, layout or dtype.
@@ -69,7 +70,7 @@ def reshard(
             target = target.or_else(vocab=old.sizes.vocab, positions=old.sizes.positions)
         return target.plan(carry_training(model, chosen, bool(target.quantize_group)), chosen)
 
-    return Output(out, why_no_checkpoint, overwrite, dry_run, resume, jobs=jobs, mpi=mpi, progress=progress).write(plan)
+    return Output(out, why_no_checkpoint, overwrite, dry_run, resume, sync, jobs, mpi, progress).write(plan)
 
 
 def check_requantize(old: Sharding, requantize: bool) -> None:

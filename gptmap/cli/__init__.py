@@ -1,13 +1,12 @@
 """The command line: it parses, calls the API and prints."""
 
-import os
-import sys
 from typing import Optional
 
 import typer
 from typing_extensions import Annotated
 
 from gptmap.cli import converting, examining, finetuning
+from gptmap.cli.running import prepare_process, show
 from gptmap.version import __version__
 
 # Plain help, since Rich's takes twice as long to appear.
@@ -23,7 +22,7 @@ app.command()(finetuning.finetune)
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        typer.echo(f"gptmap {__version__}")
+        show(f"gptmap {__version__}")
         raise typer.Exit
 
 
@@ -40,6 +39,5 @@ def _root(
 
 
 def main() -> None:
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    prepare_process()
     app(prog_name="gptmap")

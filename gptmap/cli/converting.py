@@ -1,11 +1,23 @@
 """The commands that write a folder. Each passes its options on under their own names."""
 
-from typing import Optional, Tuple
+from typing import Any, Dict, Optional, Tuple
 
 from typing_extensions import Annotated
 
+import gptmap
 from gptmap.cli import options as o
 from gptmap.cli.running import convert
+
+NoSync = Annotated[bool, o.flag("--no-sync", "Flush nothing: faster, but a power cut may damage the output.")]
+
+
+def _convert(function: str, flags: Dict[str, Any]) -> None:
+    options = {name: value for name, value in flags.items() if name != "no_sync"}
+    convert(
+        lambda progress: getattr(gptmap, function)(**options, sync=not flags["no_sync"], progress=progress),
+        mpi=flags["mpi"],
+        dry_run=flags["dry_run"],
+    )
 
 
 def to_ipu(
@@ -32,9 +44,10 @@ def to_ipu(
     resume: o.Resume = False,
     jobs: o.Jobs = None,
     mpi: o.Mpi = False,
+    no_sync: NoSync = False,
 ) -> None:
     """Convert a Hugging Face model to a PopXL checkpoint."""
-    convert("to_ipu", locals())
+    _convert("to_ipu", locals())
 
 
 def to_hf(
@@ -56,9 +69,10 @@ def to_hf(
     resume: o.Resume = False,
     jobs: o.Jobs = None,
     mpi: o.Mpi = False,
+    no_sync: NoSync = False,
 ) -> None:
     """Convert a PopXL checkpoint to a Hugging Face model."""
-    convert("to_hf", locals())
+    _convert("to_hf", locals())
 
 
 def reshard(
@@ -87,9 +101,10 @@ def reshard(
     resume: o.Resume = False,
     jobs: o.Jobs = None,
     mpi: o.Mpi = False,
+    no_sync: NoSync = False,
 ) -> None:
     """Give a checkpoint another degree, layout or dtype."""
-    convert("reshard", locals())
+    _convert("reshard", locals())
 
 
 def init(
@@ -110,6 +125,7 @@ def init(
     resume: o.Resume = False,
     jobs: o.Jobs = None,
     mpi: o.Mpi = False,
+    no_sync: NoSync = False,
 ) -> None:
     """Write a freshly initialised PopXL checkpoint."""
-    convert("init", locals())
+    _convert("init", locals())

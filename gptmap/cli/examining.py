@@ -8,7 +8,7 @@ from typing_extensions import Annotated
 import gptmap
 from gptmap.cli import options as o
 from gptmap.cli import printing
-from gptmap.cli.running import messages
+from gptmap.cli.running import messages, show
 
 
 def verify(
@@ -30,7 +30,7 @@ def verify(
     options = {name: value for name, value in locals().items() if name != "json"}
     with messages():
         result = gptmap.verify(**options)
-    typer.echo(printing.as_json(result) if json else printing.verification(result))
+    show(printing.as_json(result) if json else printing.verification(result))
     raise typer.Exit(0 if result.passed else 1)
 
 
@@ -45,4 +45,4 @@ def inspect(
     """Say what a model or checkpoint is, from its headers."""
     with messages():
         result = gptmap.inspect(path_or_id, config=config, revision=revision, from_tp=from_tp, from_tp2=from_tp2)
-    typer.echo(printing.as_json(result) if json else printing.inspection(result))
+    show(printing.as_json(result) if json else printing.inspection(result))

@@ -2,11 +2,10 @@
 
 from typing import List, Mapping, Optional
 
-import typer
 from typing_extensions import Annotated
 
 from gptmap.cli import options as o
-from gptmap.cli.running import messages
+from gptmap.cli.running import announce, messages
 
 
 def finetune(
@@ -22,9 +21,9 @@ def finetune(
         from gptmap.training import get_finetuner, prepare_finetune_configs
 
         folders = get_finetuner(prepare_finetune_configs(recipe, overrides or (), recipes), _print_epochs).train()
-    typer.echo(f"Wrote {folders[-1]}")
+    announce(f"Wrote {folders[-1]}")
 
 
 def _print_epochs(metrics: Mapping[str, float]) -> None:
     if "validation_loss" in metrics:
-        typer.echo("  ".join(f"{name.replace('_', ' ')} {value:.5g}" for name, value in metrics.items()))
+        announce("  ".join(f"{name.replace('_', ' ')} {value:.5g}" for name, value in metrics.items()))

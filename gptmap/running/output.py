@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Callable, NamedTuple
 
 from gptmap.errors import GptmapError, os_errors
+from gptmap.formats.source_file import SourceFile
 from gptmap.model.logical import Model, Origin
+from gptmap.running import signals
 from gptmap.running.executor import Executor
 from gptmap.running.job import FolderJob, Progress
 from gptmap.running.results import Conversion, PlanRow
+from gptmap.running.staging import Staging
 from gptmap.running.steps import FolderPlan
 from gptmap.running.team import MpiTeam, Team
+from gptmap.spelling import option
 
 
 class Planned(NamedTuple):
@@ -35,32 +39,71 @@ class Output:
     progress: Progress | None = None
 
     def write(self, make_plan: Callable[[], Planned]) -> Conversion:
-        team = MpiTeam() if self.mpi else Team()
-        with os_errors():
+        """Return with the new output in place, or raise with the old one."""
+        with signals.held(signals.CTRL_C if self.mpi else ()), os_errors():
+            team = MpiTeam() if self.mpi else Team()
             job, planned = team.together(lambda: self._prepare(make_plan, team))
+            conversion = self._conversion(job, planned)
             if self.dry_run:
                 team.together(job.check_space)
-            else:
-                team.leader_does(planned.model.run_checks)
-            shares = () if self.dry_run else tuple(job.run())
-        steps = planned.plan.steps
-        rows = tuple(PlanRow(s.source, t.name, t.shape, t.dtype, s.split) for s in steps for t in s.targets)
-        total = sum(step.nbytes for step in steps)
-        return Conversion(job.destination, planned.description, rows, total, shares, self.dry_run)
+                return conversion
+            team.leader_does(planned.model.run_checks)
+            return replace(conversion, shares=tuple(job.run()))
 
     def _prepare(self, make_plan: Callable[[], Planned], team: Team) -> tuple[FolderJob, Planned]:
         if not os.fspath(self.path):
             raise GptmapError("The output path is empty.")
         destination, executor = Path(os.path.realpath(os.path.expanduser(self.path))), Executor(self.jobs)
         planned = make_plan()
-        origin = planned.model.origin
+        origin = _with_copied_files(planned.model.origin, planned.plan)
 
         def check() -> None:
             _check_apart(destination, origin)
-            _check_replaceable(destination, self)
+            self._check_replaceable(destination)
 
         check()
-        return FolderJob(planned.plan, origin, destination, check, team, executor, self.resume, self.progress), planned
+        staging = Staging(destination, self.sync, is_output=lambda folder: not self.why_no_checkpoint(folder))
+        if held := _input_within(staging.folder, origin):
+            raise GptmapError(
+                f"The output is built in {staging.folder}, but that holds the input {held.name}.\n"
+                "Move it away, or choose another output path."
+            )
+        staging.check_folder()
+        return FolderJob(planned.plan, origin, staging, check, team, executor, self.resume, self.progress), planned
+
+    def _check_replaceable(self, destination: Path) -> None:
+        if not os.path.lexists(destination):
+            return
+        if not destination.is_dir():
+            raise GptmapError(f"The output {destination} exists and is a file. Choose another path.")
+        if os.path.ismount(destination):
+            raise GptmapError(
+                f"The output {destination} is a mount point, which cannot be replaced. Name a folder in it."
+            )
+        obstacle, overwrite = self.why_no_checkpoint(destination), option("overwrite", True)
+        if obstacle:
+            raise GptmapError(
+                f"The output {destination} exists and {obstacle}.\n"
+                f"Choose another path: {overwrite} replaces only a checkpoint or an empty folder."
+            )
+        if not self.overwrite:
+            raise GptmapError(f"The output {destination} exists. Pass {overwrite} to replace it.")
+
+    def _conversion(self, job: FolderJob, planned: Planned) -> Conversion:
+        steps = planned.plan.steps
+        rows = tuple(
+            PlanRow(step.source, target.name, target.shape, target.dtype, step.split)
+            for step in steps
+            for target in step.targets
+        )
+        total = sum(step.nbytes for step in steps)
+        return Conversion(job.destination, planned.description, rows, total, (), self.dry_run)
+
+
+def _with_copied_files(origin: Origin, plan: FolderPlan) -> Origin:
+    """A file that is only copied belongs to the source as much as its weights do."""
+    copied = [SourceFile(content) for content in plan.documents.values() if isinstance(content, Path)]
+    return replace(origin, files=(*origin.files, *copied))
 
 
 def _check_apart(destination: Path, origin: Origin) -> None:
@@ -68,25 +111,16 @@ def _check_apart(destination: Path, origin: Origin) -> None:
     if folder and (destination == folder or folder in destination.parents):
         relation = "is" if destination == folder else "lies inside"
         raise GptmapError(f"The output {destination} {relation} the input. Choose another path.")
+    if held := _input_within(destination, origin):
+        raise GptmapError(f"The output {destination} holds the input {held.name}. Choose another path.")
+
+
+def _input_within(folder: Path, origin: Origin) -> Path | None:
+    if not folder.exists():
+        return None
     for file in (source.path for source in origin.files):
         # A symbolic link and its target both count: the Hub's cache is made of them.
         for place in (file.resolve(), file.parent.resolve() / file.name):
-            if destination == place or destination in place.parents:
-                raise GptmapError(f"The output {destination} holds the input {file.name}. Choose another path.")
-
-
-def _check_replaceable(destination: Path, output: Output) -> None:
-    if not os.path.lexists(destination):
-        return
-    if not destination.is_dir():
-        raise GptmapError(f"The output {destination} exists and is a file. Choose another path.")
-    if os.path.ismount(destination):
-        raise GptmapError(f"The output {destination} is a mount point, which cannot be replaced. Name a folder in it.")
-    obstacle = output.why_no_checkpoint(destination)
-    if obstacle:
-        raise GptmapError(
-            f"The output {destination} exists and {obstacle}.\n"
-            "Choose another path: --overwrite replaces only a checkpoint or an empty folder."
-        )
-    if not output.overwrite:
-        raise GptmapError(f"The output {destination} exists. Pass --overwrite to replace it.")
+            if folder == place or folder in place.parents:
+                return file
+    return None

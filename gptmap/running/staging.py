@@ -3,100 +3,199 @@
 from __future__ import annotations
 
 import ctypes
-import errno
-import fcntl
 import hashlib
 import os
 import shutil
+import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import Mapping
+from typing import Callable, Iterable, Mapping
 
-from gptmap.errors import GptmapError
+from gptmap.errors import GptmapError, GptmapWarning, warn
+from gptmap.running.claim import Claim
+from gptmap.running.flushing import background_flushes, flush_folder
+from gptmap.running.leftovers import Leftovers, sort_leftovers
 
 AT_FDCWD, RENAME_EXCHANGE = -100, 2
 LONGEST_NAME = 200
 
 
 class Staging:
-    """The hidden folder in which one destination is built.
+    """The hidden folder in which one destination is built: `lock`, fill `folder`, `commit`, and `remove`.
 
     Files get their real names only at the commit, so that leftovers never look like a checkpoint.
+    `is_output` says whether a folder that an earlier run seems to have left holds only what such a run writes.
     """
 
-    def __init__(self, destination: Path) -> None:
+    def __init__(
+        self, destination: Path, sync: bool = True, is_output: Callable[[Path], bool] = lambda folder: True
+    ) -> None:
         name = os.fsencode(destination.name)
         stem = destination.name if len(name) <= LONGEST_NAME else hashlib.sha256(name).hexdigest()
-        self.destination = destination
+        self.destination, self.sync, self._is_output = destination, sync, is_output
         self.folder = destination.with_name(f".{stem}.gptmap-partial")
-        self._lock_path, self._new, self._old = (self.folder / part for part in ("lock", "new", "old"))
-        self._lock: int | None = None
+        self._claim = Claim(self.folder)
+        # Named after the run, so that what an earlier one could not delete is not in the way.
+        self._new, self._old = (self.folder / f"{age}.{self._claim.token}" for age in ("new", "old"))
+        self.is_locked = False
 
-    @property
-    def is_locked(self) -> bool:
-        return self._lock is not None
+    def check_folder(self) -> None:
+        """Refuse a partial folder that gptmap did not make."""
+        if self.folder.is_symlink():
+            obstacle = "is a symbolic link"
+        elif self.folder.is_file():
+            obstacle = "is a file"
+        elif foreign := self._leftovers().foreign:
+            obstacle = f"holds {foreign[0].name}, which is not gptmap's"
+        else:
+            return
+        raise GptmapError(
+            f"The output is built in {self.folder}, but that {obstacle}.\nMove it away, or choose another output path."
+        )
 
     def lock(self) -> None:
-        """Claim the destination. The kernel frees the lock of a killed process."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self._lock_path, os.O_RDWR | os.O_CREAT, 0o666)
-        # The second test catches a run that finished, and removed the file, between our open and our lock.
-        with suppress(BlockingIOError, FileNotFoundError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.path.samestat(os.fstat(descriptor), self._lock_path.stat()):
-                self._lock = descriptor
-        if self._lock is None:
-            os.close(descriptor)
-            raise GptmapError(f"Another gptmap run is writing {self.destination}. Wait for it, or choose another path.")
-        self._restore()
-        for leftover in (self._new, self._old):
-            shutil.rmtree(leftover, ignore_errors=True)
+        """Claim the destination."""
+        self.check_folder()
+        missing = [folder for folder in self.destination.parents if not folder.exists()]
+        self.destination.parent.mkdir(parents=True, exist_ok=True)
+        self._flush_folders(folder.parent for folder in missing)
+        try:
+            self.is_locked = True
+            rival = self._claim.stake()
+            if rival:
+                raise GptmapError(
+                    f"Another gptmap run is writing {self.destination}. Wait for it, or choose another path.\n"
+                    f"If you are sure that it has ended, delete {rival}."
+                )
+            self._restore()
+            self._delete_folders()
+        except BaseException:
+            self.unlock()
+            raise
+
+    def check_still_locked(self) -> None:
+        """Locks that hold on one host only, as some mounts have them, let another host take a run for dead."""
+        if self.is_locked and not self._claim.stands:
+            raise GptmapError(f"Another gptmap run has taken {self.folder} over, or it was deleted.")
 
     def unlock(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        if self.is_locked:
+            self.is_locked = False
+            with suppress(OSError):  # the folder may hold work to resume, or the next run may have moved in already
+                self._claim.withdraw()
+                self.folder.rmdir()
 
     def clear(self) -> None:
-        self._restore()
-        for entry in self.folder.iterdir():
-            if entry.is_dir():
-                shutil.rmtree(entry)
-            elif entry != self._lock_path:
-                entry.unlink()
+        """Delete the scratch files, of this run or an earlier one."""
+        for path in self._leftovers().files:
+            if path != self._claim.lock_path:
+                path.unlink(missing_ok=True)
 
     def remove(self) -> None:
-        self.clear()
-        self._lock_path.unlink()
-        self.unlock()  # NFS keeps an open file's entry
-        with suppress(OSError):  # the next run may have moved in already
-            self.folder.rmdir()
+        """Delete the partial folder, and the replaced output in it. The outcome is decided, so a failure only warns."""
+        try:
+            if self._claim.stands and not self._displaced_output():
+                failure = self._delete_folders()
+                self.clear()
+                if failure:
+                    raise failure
+        except OSError as error:
+            _warn_only(f"{error.filename or self.folder} could not be deleted: {error.strerror}. Delete {self.folder}.")
+        finally:
+            self.unlock()
 
     def commit(self, files: Mapping[str, Path]) -> None:
         """Move the staged files to these names in the destination, all at once."""
+        self.flush(files.values())
+        self.arrange(files)
+        self.swap()
+
+    def flush(self, files: Iterable[Path]) -> None:
+        if self.sync:
+            with background_flushes() as flush:
+                for file in files:
+                    flush(file)
+
+    def arrange(self, files: Mapping[str, Path]) -> None:
+        """Give the files their names, in a folder that is still hidden."""
+        self.check_still_locked()
+        self._new.mkdir()
         for name, staged in files.items():
             (self._new / name).parent.mkdir(parents=True, exist_ok=True)
             staged.rename(self._new / name)
+        self._flush_folders(Path(folder) for folder, _, _ in os.walk(self._new, topdown=False))
+
+    def swap(self) -> None:
+        """Put the arranged folder in the destination's place. If this raises, the old one is still there."""
+        try:
+            if not self.destination.exists():
+                self._new.rename(self.destination)
+            elif not _exchange(self._new, self.destination):
+                self.destination.rename(self._old)
+                self._new.rename(self.destination)
+        except BaseException:
+            has_moved = not self._new.exists() and self.destination.exists()  # NFS can rename, and report a failure
+            if not has_moved:
+                self._restore()
+                raise
+        try:
+            self._flush_folders([self.destination.parent])
+        except OSError as error:
+            _warn_only(f"{self.destination} is in place, but a power cut may undo that: {error.strerror}.")
+
+    def _flush_folders(self, folders: Iterable[Path]) -> None:
+        if self.sync:
+            for folder in folders:
+                flush_folder(folder)
+
+    def _leftovers(self) -> Leftovers:
+        return sort_leftovers(self.folder, self.destination, self._is_output)
+
+    def _delete_folders(self) -> OSError | None:
+        """Delete as much as can be, and return a failure if there is one."""
+        failure = None
+        for folder in self._leftovers().folders:
+            try:
+                shutil.rmtree(folder)
+            except OSError as error:
+                shutil.rmtree(folder, ignore_errors=True)
+                if folder.exists():
+                    failure = OSError(error.errno, error.strerror, str(folder))
+        return failure
+
+    def _displaced_output(self) -> Path | None:
+        """An output whose replacement stopped between the two renames. Later, it may be half deleted."""
         if not self.destination.exists():
-            self._new.rename(self.destination)
-        elif not _exchange(self._new, self.destination):
-            self.destination.rename(self._old)
-            self._new.rename(self.destination)
+            for folder in self._leftovers().folders:
+                age, _, token = folder.name.partition(".")
+                if age == "old" and (not token or folder.with_name(f"new.{token}").exists()):
+                    return folder
+        return None
 
     def _restore(self) -> None:
-        """Put back an output whose replacement stopped between the two renames."""
-        if self._old.exists() and not self.destination.exists():
-            self._old.rename(self.destination)
+        displaced = self._displaced_output()
+        if displaced:
+            try:
+                displaced.rename(self.destination)
+            except OSError as error:
+                raise GptmapError(
+                    f"The old output is in {displaced}, and cannot be moved back: {error.strerror}.\n"
+                    f"Rename it to {self.destination}."
+                ) from error
+
+
+def _warn_only(message: str) -> None:
+    """An exception would say that the old output is in place, so a filter may not make this warning one."""
+    try:
+        warn(message)
+    except GptmapWarning as warning:
+        warnings.showwarning(warning, GptmapWarning, __file__, 0)
 
 
 def _exchange(first: Path, second: Path) -> bool:
     """Swap two folders atomically; False where the system or the file system (NFS, for one) cannot."""
-    renameat2 = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
-    if renameat2 is None:
+    try:
+        renameat2 = ctypes.CDLL(None).renameat2
+    except (AttributeError, OSError, TypeError):  # only Linux has it, and Windows has no library without a name
         return False
-    if renameat2(AT_FDCWD, os.fsencode(first), AT_FDCWD, os.fsencode(second), RENAME_EXCHANGE) == 0:
-        return True
-    code = ctypes.get_errno()
-    if code in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
-        return False
-    raise OSError(code, os.strerror(code), str(second))
+    return bool(renameat2(AT_FDCWD, os.fsencode(first), AT_FDCWD, os.fsencode(second), RENAME_EXCHANGE) == 0)

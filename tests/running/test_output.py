@@ -1,12 +1,11 @@
 """A result is complete or absent. The faults are real: signals, and the kernel's limit on file size."""
 
+import errno
 import os
 import resource
 import shutil
 import signal
 import subprocess
-import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -14,41 +13,9 @@ import pytest
 
 import gptmap
 from gptmap import GptmapError
-from gptmap.running import staging
 
-from support import GPT2, GPTMAP, WTE, assert_refused, cli, files, succeeds, weights, write_model
-
-# The command, paused once half of its bytes are written.
-PAUSED_HALFWAY = """
-import contextlib, signal, sys
-from gptmap.cli import main, running
-
-def pause(done, total):
-    if done > total / 2:
-        print("paused", flush=True)
-        sys.stdin.readline()
-
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit it ignored
-running._progress_bar = lambda wanted: contextlib.nullcontext(pause)
-main()
-"""
-
-
-@contextmanager
-def paused_run(*arguments):
-    command = [sys.executable, "-c", PAUSED_HALFWAY, *map(str, arguments), "--jobs", "1"]
-    with subprocess.Popen(command, stdin=-1, stdout=-1, stderr=-1, text=True) as process:
-        assert process.stdout.readline() == "paused\n"
-        yield process
-
-
-def killed_run(*arguments):
-    with paused_run(*arguments) as process:
-        process.kill()
-
-
-def listing():
-    return sorted(path.name for path in Path().iterdir())
+from support import GPT2, GPTMAP, WTE, assert_refused, cli, files, succeeds, weights, write_model, write_tokenizer
+from troubled_runs import failing, killed_run, listing, paused_run, troubled_run
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
@@ -90,6 +57,18 @@ def test_free_space_is_checked_first():
     assert listing() == []
 
 
+@pytest.mark.parametrize(("blocks", "fits"), [(0, True), (1, False)])
+def test_a_mount_that_gives_only_zeros_is_not_a_full_one(gpt2, monkeypatch, blocks, fits):
+    monkeypatch.setattr(os, "statvfs", lambda path: os.statvfs_result((blocks, blocks, blocks, *[0] * 7)))
+    assert ("Not enough free space" not in cli("to-ipu", gpt2, "out", "--tp", 2).err) == fits
+    assert Path("out").exists() == fits
+
+
+def test_a_mount_that_cannot_tell_its_free_space(gpt2, convert):
+    assert troubled_run(failing("statfs", errno.ENOSYS), "to-ipu", gpt2, "out", "--tp", 2).returncode == 0
+    assert files(Path("out")) == files(convert(gpt2, tp=2))
+
+
 def test_a_bad_tensor_halfway_leaves_the_old_output_whole(gpt2):
     succeeds("to-ipu", gpt2, "out", "--tp", 2)
     old, tensors = files(Path("out")), weights(GPT2)
@@ -99,17 +78,17 @@ def test_a_bad_tensor_halfway_leaves_the_old_output_whole(gpt2):
     assert listing() == ["gpt2", "out"]
 
 
-def test_two_runs_do_not_mix(gpt2, convert):
-    with paused_run("to-ipu", gpt2, "out", "--tp", 4) as process:
-        assert "Another gptmap run" in cli("to-ipu", gpt2, "out", "--tp", 2, "--overwrite").err
-        process.communicate()
-    assert files(Path("out")) == files(convert(gpt2, tp=4))
-
-
 def test_a_source_that_changes_under_the_run_is_noticed(gpt2):
     with paused_run("to-ipu", gpt2, "out", "--tp", 4) as process:
         write_model(gpt2, GPT2, {name: -x for name, x in weights(GPT2).items()})
         assert "source changed" in process.communicate()[1]
+    assert listing() == ["gpt2"]
+
+
+def test_a_file_that_is_only_copied_must_not_change_either(gpt2):
+    merges = write_tokenizer(gpt2) / "merges.txt"
+    with pytest.raises(GptmapError, match=r"source changed.*merges\.txt"):
+        gptmap.to_ipu(gpt2, "out", tp=2, progress=lambda done, total: merges.write_text("#version: 0.2\na b\n"))
     assert listing() == ["gpt2"]
 
 
@@ -141,6 +120,30 @@ def test_resume_checks_options_and_source(gpt2):
     assert not Path("out").exists()
 
 
+def interrupt(done, total):
+    raise KeyboardInterrupt
+
+
+def test_resume_checks_the_files_that_are_only_copied(gpt2):
+    write_tokenizer(gpt2)
+    with pytest.raises(KeyboardInterrupt):
+        gptmap.to_ipu(gpt2, "out", tp=2, progress=interrupt)
+    (gpt2 / "merges.txt").write_text("#version: 0.2\na b\n")
+    with pytest.raises(GptmapError, match="leave out resume=True"):
+        gptmap.to_ipu(gpt2, "out", tp=2, resume=True)
+
+
+def test_resume_tells_apart_files_of_equal_size_and_times(gpt2, monkeypatch):
+    """Where times are kept in whole seconds, two saves can differ in nothing but the inode."""
+    monkeypatch.setattr("gptmap.formats.source_file._signature", lambda status: (status.st_ino, status.st_size))
+    other = write_model(Path("other"), GPT2, {**weights(GPT2), WTE: -weights(GPT2)[WTE]})
+    with pytest.raises(KeyboardInterrupt):
+        gptmap.to_ipu(gpt2, "out", tp=2, progress=interrupt)
+    (other / "model.safetensors").replace(gpt2 / "model.safetensors")
+    with pytest.raises(GptmapError, match="Cannot resume"):
+        gptmap.to_ipu(gpt2, "out", tp=2, resume=True)
+
+
 @pytest.mark.parametrize("out", ["gpt2", "gpt2/", "gpt2/inner", "link", "."])
 def test_the_input_is_never_the_output(gpt2, out):
     Path("link").symlink_to(gpt2)
@@ -159,17 +162,6 @@ def test_overwrite_replaces_only_a_checkpoint_or_an_empty_folder(gpt2):
     assert not Path("refused/model.safetensors").exists()
     Path("refused/model/thesis.tex").write_text("mine")
     assert_refused("to-ipu", gpt2, "--tp", 2, "--overwrite", saying="model/thesis.tex")
-
-
-def test_replacing_without_an_atomic_exchange(gpt2, convert, monkeypatch):
-    monkeypatch.setattr(staging, "_exchange", lambda first, second: False)
-    for tp in (2, 4):
-        gptmap.to_ipu(gpt2, "out", tp=tp, overwrite=True)
-    assert files(Path("out")) == files(convert(gpt2, tp=4))
-    Path(".out.gptmap-partial").mkdir()
-    Path("out").rename(".out.gptmap-partial/old")  # as if killed between the two renames
-    assert "Pass --overwrite" in cli("to-ipu", gpt2, "out", "--tp", 1).err
-    assert files(Path("out")) == files(convert(gpt2, tp=4))
 
 
 @pytest.mark.parametrize("umask", [0o027, 0o002])

@@ -14,7 +14,7 @@ from gptmap.formats.source_file import SourceFile
 
 ZIP_START = b"PK\3\4"
 OLD_TORCH_STARTS = tuple(pickle.dumps(0x1950A86A20F9469CFC6C, protocol) for protocol in range(1, 6))
-SAFETENSORS_START = re.compile(rb'.{6}\0\0\{|.{8}\{"', re.DOTALL)  # a header's length, and its opening brace
+SAFETENSORS_START = re.compile(rb'.{4}\0{4}\{|.{8}\{"', re.DOTALL)  # a header's length, and its opening brace
 FIRST_MEMBER = struct.Struct("<26xH2x")  # a zip's first header, with the length of the name that follows it
 START_BYTES = 1024
 FOREIGN_STARTS = {

@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
+import io
 import struct
 import warnings
 import zipfile
 from dataclasses import dataclass
-from typing import BinaryIO, Mapping
+from typing import Mapping
 
 from gptmap import limits
 from gptmap.errors import GptmapError
 from gptmap.formats.archive import open_archive
+from gptmap.formats.checksum import CheckedRange
 from gptmap.formats.diagnosis import ZIP_START, damaged, weights_format
 from gptmap.formats.inert_pickle import PickleBytes
-from gptmap.formats.source_file import SourceFile
+from gptmap.formats.inflated import InflatedFile
+from gptmap.formats.source_file import SourceFile, read_at
 from gptmap.formats.stored import storage_dtype
 from gptmap.formats.torch_pickle import Storage, TorchUnpickler
-from gptmap.formats.torch_storages import DeflatedBytes, PlainBytes, RecentScratch, StorageBytes
 
 LOCAL_HEADER = struct.Struct("<4s22xHH")  # its signature, and the lengths of the name and of the extra field
 ENCRYPTED, UTF8_NAME = 0x1, 0x800
 OLD_VERSION = 1001
 COUNT_BYTES = 8
+
+
+@dataclass(frozen=True)
+class StorageBytes:
+    file: SourceFile
+    start: int
+    size: int
+    checked: CheckedRange | None = None  # if the file records a CRC
 
 
 @dataclass(frozen=True)
@@ -59,7 +69,7 @@ def _byte_count(storage: Storage) -> int:
     return storage.count * storage_dtype(storage.dtype).itemsize
 
 
-def _read_old(file: SourceFile, stream: BinaryIO) -> Saved:
+def _read_old(file: SourceFile, stream: io.RawIOBase) -> Saved:
     """Before torch 1.6: five pickles, then each storage's count of elements and its little-endian data."""
     stream.seek(0)
     pickles = PickleBytes(stream.read(limits.HEADER_BYTES + 1))
@@ -81,13 +91,13 @@ def _read_old(file: SourceFile, stream: BinaryIO) -> Saved:
         stream.seek(position)
         if int.from_bytes(stream.read(COUNT_BYTES), "little") != storages[key].count:
             raise damaged(file.path, "a storage's size is not the one that its tensors expect")
-        places[key], position = PlainBytes(file, size, start), start + size
+        places[key], position = StorageBytes(file, start, size), start + size
     return Saved(content, places)
 
 
 class _Zip:
-    def __init__(self, file: SourceFile, stream: BinaryIO) -> None:
-        self._file, self._stream, self._recent = file, stream, RecentScratch()
+    def __init__(self, file: SourceFile, stream: io.RawIOBase) -> None:
+        self._file, self._stream = file, stream
         with open_archive(file.path) as archive:
             listed = archive.infolist()
         limits.enforce(f"The number of tensors in {file.path}", len(listed), limits.VARIABLES)
@@ -129,9 +139,13 @@ class _Zip:
     def _whole(self, name: str) -> bytes:
         member = self._members[name]
         limits.enforce(f"The header size of {self._file.path} in bytes", member.size, limits.HEADER_BYTES)
-        with member.open() as place:
-            place.stream.seek(place.start)
-            return place.stream.read(member.size)
+        if member.checked:
+            member.checked.check()
+        content = bytearray(member.size)
+        with member.file.open() as stream:
+            if not read_at(stream, member.start, memoryview(content)):
+                raise damaged(self._file.path, f"it ends within {name}")
+        return bytes(content)
 
     def _locate(self, member: zipfile.ZipInfo) -> StorageBytes:
         start, path = self._data_start(member), self._file.path
@@ -142,11 +156,12 @@ class _Zip:
             )
         if start + member.compress_size > self._file.size:
             raise damaged(path, f"it ends within {member.filename}")
+        file, size = self._file, member.file_size
         if member.compress_type == zipfile.ZIP_DEFLATED:
-            return DeflatedBytes(self._file, member, self._recent)
-        if member.file_size != member.compress_size:
+            file, start = InflatedFile(file, range(start, start + member.compress_size), size), 0
+        elif size != member.compress_size:
             raise damaged(path, f"{member.filename} has two sizes")
-        return PlainBytes(self._file, member.file_size, start, member.CRC if self._has_crcs else None)
+        return StorageBytes(file, start, size, CheckedRange(file, start, size, member.CRC) if self._has_crcs else None)
 
     def _data_start(self, member: zipfile.ZipInfo) -> int:
         """The directory does not tell: torch pads only the local header."""

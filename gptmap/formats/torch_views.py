@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import io
 import math
 from typing import Iterator, NamedTuple
 
 import numpy as np
 
 from gptmap.formats.diagnosis import damaged
-from gptmap.formats.stored import ArraySpec, FileArray, Stored, storage_dtype
-from gptmap.formats.torch_archive import Saved
+from gptmap.formats.source_file import read_at
+from gptmap.formats.stored import ArraySpec, FileArray, Stored, storage_dtype, widen_bfloat16
+from gptmap.formats.torch_archive import Saved, StorageBytes
 from gptmap.formats.torch_pickle import View
-from gptmap.formats.torch_storages import Place, PlainBytes, StorageBytes
 
 WINDOW_BYTES = 2**20  # the most that one read takes of a storage whose values must be picked out
 
@@ -31,13 +32,14 @@ def lazy_tensor(name: str, view: View, saved: Saved) -> Stored:
     if not is_empty and begin + _reach(axes) + item_bytes > end:
         raise damaged(storage.file.path, f"the tensor {name} leaves its storage")
 
-    is_as_stored = not (is_empty or saved.big_endian or view.negated or view.conjugated)
-    if is_as_stored and isinstance(storage, PlainBytes):
+    start = storage.start + begin
+    if not (is_empty or saved.big_endian or view.negated or view.conjugated):
         if _is_contiguous(axes, item_bytes):
-            return _Contiguous(spec, storage, begin)
+            return FileArray(spec, storage.file, start, storage.checked)
         if len(axes) == 2 and _is_contiguous(axes[::-1], item_bytes):
-            return _Transposed(spec, _Contiguous(ArraySpec(name, view.shape[::-1], view.dtype), storage, begin))
-    return _Strided(spec, view, storage, begin, axes, saved.big_endian)
+            as_stored = ArraySpec(name, view.shape[::-1], view.dtype)
+            return _Transposed(spec, FileArray(as_stored, storage.file, start, storage.checked))
+    return _Strided(spec, view, storage, start, axes, saved.big_endian)
 
 
 def _reach(axes: list[_Axis]) -> int:
@@ -54,17 +56,9 @@ def _is_contiguous(axes: list[_Axis], item_bytes: int) -> bool:
     return True
 
 
-class _Contiguous(FileArray):
-    def __init__(self, spec: ArraySpec, storage: PlainBytes, begin: int) -> None:
-        super().__init__(spec, storage.file, storage.start + begin)
-        self._storage = storage
-
-    def block(self, rows: slice, columns: slice) -> np.ndarray:
-        self._storage.check()
-        return super().block(rows, columns)
-
-
 class _Transposed(Stored):
+    is_column_major = True
+
     def __init__(self, spec: ArraySpec, stored: Stored) -> None:
         super().__init__(spec.name, spec.shape, spec.dtype)
         self._stored = stored
@@ -77,10 +71,10 @@ class _Strided(Stored):
     """Any view at all. It takes the memory of the block that is asked for, and of one window."""
 
     def __init__(
-        self, spec: ArraySpec, view: View, storage: StorageBytes, begin: int, axes: list[_Axis], big_endian: bool
+        self, spec: ArraySpec, view: View, storage: StorageBytes, start: int, axes: list[_Axis], big_endian: bool
     ) -> None:
         super().__init__(spec.name, spec.shape, spec.dtype)
-        self._view, self._storage, self._begin = view, storage, begin
+        self._view, self._storage, self._start = view, storage, start
         self._row_axes = [axis for axis in axes[:-1] if axis.size != 1] or [_Axis(1, 0)]
         self._column_stride = axes[-1].stride if axes else 0
         self._file_dtype = storage_dtype(spec.dtype).newbyteorder(">" if big_endian else "<")
@@ -91,27 +85,28 @@ class _Strided(Stored):
         if values.size:
             self._fill(values, wanted_rows.start, wanted_columns.start)
         if self.dtype == "bfloat16":
-            values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+            values = widen_bfloat16(values)
         if self._view.conjugated and values.dtype.kind == "c":
             values = values.conj()
         return -values if self._view.negated and self.dtype != "bool" else values
 
     def _fill(self, values: np.ndarray, top: int, left: int) -> None:
         height, width = values.shape
-        with self._storage.open() as place:
+        if self._storage.checked:
+            self._storage.checked.require()
+        with self._storage.file.open() as stream:
             for offset, row_axes in _boxes(self._row_axes, top, top + height):
                 count = math.prod(axis.size for axis in row_axes)
                 axes = [axis for axis in row_axes if axis.size != 1] + [_Axis(width, self._column_stride)]
                 box, values = values[:count].reshape([axis.size for axis in axes]), values[count:]
-                self._gather(place, box, self._begin + offset + left * self._column_stride, axes)
+                self._gather(stream, box, self._start + offset + left * self._column_stride, axes)
 
-    def _gather(self, place: Place, out: np.ndarray, begin: int, axes: list[_Axis]) -> None:
+    def _gather(self, stream: io.RawIOBase, out: np.ndarray, begin: int, axes: list[_Axis]) -> None:
         """Halve the box along the axis that reaches furthest, until a window holds it."""
         span = _reach(axes) + out.itemsize
         if span <= WINDOW_BYTES:
-            place.stream.seek(place.start + begin)
-            window = place.stream.read(span)
-            if len(window) < span:
+            window = np.empty(span, np.uint8).data
+            if not read_at(stream, begin, window):
                 raise damaged(self._storage.file.path, f"it ends within {self.name}")
             strides = [axis.stride if axis.size > 1 else 0 for axis in axes]
             out[...] = np.ndarray(out.shape, self._file_dtype, window, strides=strides)
@@ -120,7 +115,7 @@ class _Strided(Stored):
         size, stride = axes[index]
         for start, part in zip((0, size // 2), np.split(out, [size // 2], index)):
             part_axes = [_Axis(length, axis.stride) for length, axis in zip(part.shape, axes)]
-            self._gather(place, part, begin + start * stride, part_axes)
+            self._gather(stream, part, begin + start * stride, part_axes)
 
 
 def _boxes(axes: list[_Axis], start: int, stop: int) -> Iterator[tuple[int, list[_Axis]]]:

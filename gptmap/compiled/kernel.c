@@ -17,7 +17,7 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
 enum { HALF, BFLOAT, SINGLE };
-enum { TILE_ROWS = 128, TILE_COLUMNS = 64, CACHE_LINE = 64 };
+enum { TILE_ROWS = 64, TILE_COLUMNS = 128, CACHE_LINE = 64 };
 static const int SIZE[] = {2, 2, 4};
 /* The bits of the least float32 that rounds to infinity in each kind. Those of NaN are larger. */
 static const uint32_t OVERFLOWS[] = {0x477FF000, 0x7F7F8000, 0x7F800000};
@@ -121,15 +121,19 @@ int convert(char *from, int64_t from_stride, int from_kind, char *to, int64_t to
     _Alignas(CACHE_LINE) char memory[TILE_ROWS * TILE_COLUMNS * 4];
     int size = SIZE[to_kind];
     Rows tile = {memory, TILE_COLUMNS * size};
+    int is_finite = 1;
     for (int64_t top = 0; top < height; top += TILE_ROWS)
-        for (int64_t left = 0; left < width; left += TILE_COLUMNS) {
+        for (int64_t left = 0; is_finite && left < width; left += TILE_COLUMNS) {
             int rows = MIN(TILE_ROWS, height - top), columns = MIN(TILE_COLUMNS, width - left);
             Rows source = {from + top * from_stride + left * SIZE[from_kind], from_stride};
             Rows target = {to + left * to_stride + top * size, to_stride};
-            if (!cast(source, from_kind, tile, to_kind, rows, columns)) return 0;
+            is_finite = cast(source, from_kind, tile, to_kind, rows, columns);
             transpose(tile, target, size, rows, columns);
         }
-    return 1;
+#ifdef VECTOR
+    _mm_sfence(); /* streamed stores are not ordered by themselves */
+#endif
+    return is_finite;
 }
 
 /* Read `count` runs of a file, `stride` apart, one after another into `to`. Returns how many came whole. */

@@ -79,18 +79,31 @@ VECTOR INLINE void transpose_squares(const char *from, int64_t from_stride, char
     for (int n = 0; n < side; n++) _mm256_storeu_si256((void *)(to + n * to_stride), rows[n]);
 }
 
+/* Whole cache lines go straight to memory, which spares fetching their old contents. */
+VECTOR INLINE void stream(const char *from, char *to, int length) {
+    for (int byte = 0; byte < length; byte += 32)
+        _mm256_stream_si256((void *)(to + byte), _mm256_load_si256((const void *)(from + byte)));
+}
+
+/* The processor cannot foresee such short runs. A prefetch beyond the array does no harm. */
+INLINE void prefetch(const char *start, int length) {
+    for (int byte = 0; byte < length + CACHE_LINE - 1; byte += CACHE_LINE) __builtin_prefetch(start + byte);
+}
+
 VECTOR INLINE void transpose_tile(Rows from, Rows to, int size, int height, int width) {
-    enum { AHEAD = 8 };
-    int side = 16 / size;
-    for (int column = 0; column < width; column += side) {
-        char *target = to.start + column * to.stride;
-        /* The processor cannot foresee such short runs. A prefetch beyond the array does no harm. */
-        for (int n = AHEAD; n < AHEAD + side; n++)
-            for (int byte = 0; byte < height * size + CACHE_LINE - 1; byte += CACHE_LINE)
-                __builtin_prefetch(target + n * to.stride + byte, 0, 2);
+    enum { ROWS_AHEAD = 16 };
+    _Alignas(CACHE_LINE) char runs[8][TILE_ROWS * 4];
+    int side = 16 / size, length = height * size;
+    int streams = ((uintptr_t)to.start | to.stride | length) % CACHE_LINE == 0;
+    for (int column = 0; column < width; column += side, to.start += side * to.stride) {
+        Rows target = streams ? (Rows){runs[0], sizeof runs[0]} : to;
         for (int row = 0; row < height; row += 2 * side) {
             const char *source = from.start + row * from.stride + column * size;
-            transpose_squares(source, from.stride, target + row * size, to.stride, side);
+            transpose_squares(source, from.stride, target.start + row * size, target.stride, side);
+        }
+        for (int n = 0; n < side; n++) {
+            if (streams) stream(runs[n], to.start + n * to.stride, length);
+            else prefetch(to.start + (n + ROWS_AHEAD) * to.stride, length);
         }
     }
 }

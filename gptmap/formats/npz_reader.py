@@ -123,4 +123,4 @@ class _FortranOrder(Stored):
 
     def scan(self, rows: range, columns: range, visit: Visit, least_rows: int = 1) -> None:
         """In tall blocks, since each takes a pass over its columns."""
-        super().scan(rows, columns, visit, FORTRAN_BLOCK_ELEMENTS // max(1, len(columns)))
+        super().scan(rows, columns, visit, 1 + FORTRAN_BLOCK_ELEMENTS // max(1, len(columns)))

@@ -65,11 +65,11 @@ class Stored(ArraySpec, ABC):
         return self.block(ALL, ALL).reshape(self.shape)
 
     def scan(self, rows: range, columns: range, visit: Visit, least_rows: int = 1) -> None:
-        """Show a block to `visit`, some rows at a time: `least_rows` or more, if memory allows.
+        """Show a block to `visit`, some rows at a time: a multiple of `least_rows`, if memory allows.
 
         A tile is valid only during the call, and bfloat16 may come as `BFLOAT16`.
         """
-        step = max(least_rows, BLOCK_ELEMENTS // max(1, self.flat_shape[1]))
+        step = least_rows * max(1, BLOCK_ELEMENTS // (least_rows * max(1, self.flat_shape[1])))
         for done in range(0, len(rows), step):
             part = rows[done : done + step]
             visit(done, self.block(slice(part.start, part.stop), slice(columns.start, columns.stop)))
@@ -152,7 +152,7 @@ class FileArray(Stored):
 
 
 def _tile_height(row_bytes: int, least_rows: int) -> int:
-    wanted = max(least_rows, TILE_BYTES // row_bytes)
+    wanted = least_rows * max(1, TILE_BYTES // (least_rows * row_bytes))
     return max(1, min(wanted, LARGEST_TILE_BYTES // row_bytes))
 
 

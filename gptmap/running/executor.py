@@ -15,8 +15,9 @@ from gptmap.formats.stored import storage_dtype
 from gptmap.running.steps import Step
 from gptmap.spelling import option
 from gptmap.tensors.banding import band_rows
+from gptmap.tensors.kernels import aligned_empty
 
-BAND_BYTES = 2**25
+BAND_BYTES = 48 * 2**20
 ALL_BANDS_BYTES = 2**28
 MOST_DEFAULT_JOBS = 16  # more than these wait for the disk
 
@@ -66,14 +67,14 @@ class Executor:
         """Kept from step to step, since fresh pages must be zeroed."""
         size = max(least_bytes, min(BAND_BYTES, ALL_BANDS_BYTES // self.jobs))
         if len(getattr(self._thread, "memory", ())) < size:
-            self._thread.memory = np.empty(size, np.uint8)
+            self._thread.memory = aligned_empty((size,), np.dtype(np.uint8))
         memory: np.ndarray = self._thread.memory
         return memory
 
     def to_arrays(self, steps: Sequence[Step]) -> dict[str, np.ndarray]:
         """Every target by its name. bfloat16 comes as its bits, in uint16."""
         targets = (target for step in steps for target in step.targets)
-        arrays = {target.name: np.empty(target.shape, storage_dtype(target.dtype)) for target in targets}
+        arrays = {target.name: aligned_empty(target.shape, storage_dtype(target.dtype)) for target in targets}
 
         def fill(step: Step) -> None:
             outputs = [arrays[target.name].reshape(step.matrix.shape[0], -1) for target in step.targets]

@@ -6,7 +6,7 @@ from bisect import bisect_right
 
 from gptmap.tensors.matrix import Matrix
 
-CACHED_BAND_BYTES = 2**20
+CACHED_BAND_BYTES = 2**22
 LONG_ROW_BYTES = 2**12
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from gptmap.formats.stored import Stored
 from gptmap.tensors.kernels import copy_or_refuse
 
-TRANSPOSED_ROWS = 128  # a tile's height is the length of each run that it writes
-PIECE_ELEMENTS = 2**16  # in each tile, so that the work outweighs the call
+TRANSPOSED_ROWS = 64  # a tile's height is the length of each run that it writes
+NARROW_COLUMNS = 2**10  # narrower pieces get taller tiles, so that the work outweighs the call
 NEAR_COLUMNS = 2**10
 
 
@@ -52,7 +52,8 @@ def _copy_together(pieces: Sequence[Piece]) -> None:
     columns = range(left, max(piece.right for piece in pieces))
     least_rows = 1 if out.strides[1] == out.itemsize else TRANSPOSED_ROWS
     if len(pieces) > 1:
-        least_rows = max(least_rows, min(PIECE_ELEMENTS * len(pieces) // len(columns), 4 * TRANSPOSED_ROWS))
+        narrowness = NARROW_COLUMNS * len(pieces) // len(columns)
+        least_rows = TRANSPOSED_ROWS * min(max(1, narrowness), 8)
 
     def copy(done: int, tile: np.ndarray) -> None:
         for piece in pieces:

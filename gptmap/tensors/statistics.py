@@ -9,7 +9,7 @@ import numpy as np
 
 from gptmap.formats.checksum import postponed_checks
 from gptmap.formats.stored import ALL, BFLOAT16, Stored
-from gptmap.tensors.kernels import cast, tolerating_non_finite
+from gptmap.tensors.kernels import aligned_empty, cast, tolerating_non_finite
 from gptmap.tensors.matrix import Matrix
 
 TILE_ELEMENTS = 2**16
@@ -63,7 +63,7 @@ def _tile_pairs(first: Matrix, second: Matrix, dtype: str) -> Iterator[tuple[np.
     else:
         block_width, block_bytes = max(1, min(width, CROSSED_BLOCK_WIDTH)), CROSSED_BLOCK_BYTES
     block_height = max(1, min(height, block_bytes // (block_width * itemsize)))
-    memory = np.empty((2, block_height * block_width), dtype)
+    memory = aligned_empty((2, block_height * block_width), np.dtype(dtype))
     for top in range(0, height, block_height):
         for left in range(0, width, block_width):
             shape = min(block_height, height - top), min(block_width, width - left)

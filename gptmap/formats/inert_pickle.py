@@ -34,6 +34,8 @@ class Placeholder:
 class PickleBytes(io.BytesIO):
     """One or more pickles. Being in memory, they cannot make a read allocate more than their size."""
 
+    steps = 0  # that unpickling has taken so far, in all of them
+
     def readline(self, size: int | None = -1) -> bytes:
         line = super().readline(LINE_BYTES)
         if len(line) == LINE_BYTES:
@@ -49,7 +51,7 @@ class InertUnpickler(pickle._Unpickler):
 
     def __init__(self, pickles: PickleBytes, where: str) -> None:
         super().__init__(pickles, encoding="utf-8", errors="replace")
-        self._where, self._steps = where, 0
+        self._pickles, self._where = pickles, where
         self._names: dict[str, Placeholder] = {}
         self.dispatch = _Instructions(self)  # type: ignore[misc, assignment]
 
@@ -58,9 +60,9 @@ class InertUnpickler(pickle._Unpickler):
         return Placeholder(name)
 
     def spend(self, steps: int) -> None:
-        self._steps += steps
-        if self._steps > limits.PICKLE_STEPS:
-            limits.enforce(f"The number of pickle instructions in {self._where}", self._steps, limits.PICKLE_STEPS)
+        taken = self._pickles.steps = self._pickles.steps + steps
+        if taken > limits.PICKLE_STEPS:  # the message is too costly to build for each instruction
+            limits.enforce(f"The number of pickle instructions in {self._where}", taken, limits.PICKLE_STEPS)
 
     def find_class(self, module: str, name: str) -> Placeholder:
         if len(module) + len(name) > LINE_BYTES:

@@ -37,6 +37,7 @@ OPAQUE_DTYPES = {
 TENSOR_DTYPES = {f"torch.{name}": name for name in (*STORAGE_DTYPES.values(), "uint16", "uint32", "uint64")}
 NUMBER_CODE = re.compile(r"b1|[iu][1248]|f[248]")
 NUMBER_BYTES = 8
+STORAGE_KEY_CHARACTERS = 256  # torch's are numbers
 MAX_RANK = 64  # torch's own
 
 
@@ -86,10 +87,12 @@ class TorchUnpickler(InertUnpickler):
             return identity[1]
         _, kind, key, _device, count, *view = identity
         dtype = _dtype_of(kind.name)
-        if not isinstance(key, str) or not _is_count(count):
+        if not isinstance(key, str) or len(key) > STORAGE_KEY_CHARACTERS or not _is_count(count):
             raise UnpicklingError("its pickle describes a storage wrongly")
         storage = Storage(kind.name, key, dtype, count)
-        self.storages.setdefault(key, storage)
+        first = self.storages.setdefault(key, storage)
+        if first.count != count or (count and first.dtype != dtype):
+            raise UnpicklingError("its pickle describes one storage in two ways")
         if not view or view[0] is None:
             return storage
         _, start, length = view[0]

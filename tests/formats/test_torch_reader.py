@@ -39,6 +39,7 @@ from gptmap.formats.torch_reader import Placeholder
 from gptmap.formats.torch_tensors import as_stored
 
 DTYPES = "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool complex64 complex128".split()  # noqa: SIM905
+KINDS = ("FloatStorage", "IntStorage")
 
 
 class Tagged(torch.Tensor):
@@ -316,6 +317,9 @@ def test_a_tensor_must_stay_in_its_storage(fitting, leaving):
         (lambda: from_instructions(tensor_instructions(-1, (2,), (1,))), "no counts"),
         (lambda: from_instructions(tensor_instructions(0, (2, 2), (1,))), "do not match"),
         (lambda: from_instructions(tensor_instructions(0, (1,), (1,), kind="Odd")), "unknown type torch.Odd"),
+        (lambda: from_instructions(*(tensor_instructions(0, (), (), count=n) for n in (1, 2))), "in two ways"),
+        (lambda: from_instructions(*(tensor_instructions(0, (), (), kind=kind) for kind in KINDS)), "in two ways"),
+        (lambda: from_instructions(tensor_instructions(0, (), ()).replace(plain("0"), plain("0" * 257))), "wrongly"),
         (lambda: zipped({"data.pkl": members_of(save(noise(2)))["data.pkl"]}), "lacks the member data/0"),
         (lambda: zipped({**members_of(save(noise(2))), "byteorder": b"middle"}), "byte order"),
         (lambda: zipped(members_of(save(noise(2))), zipfile.ZIP_BZIP2), "another method"),

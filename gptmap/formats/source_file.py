@@ -6,12 +6,13 @@ import io
 import os
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Iterator
-
-import numpy as np
+from typing import TYPE_CHECKING, Iterator
 
 from gptmap.compiled import library
 from gptmap.errors import GptmapError
+
+if TYPE_CHECKING:
+    import numpy as np
 
 # The bytes that can be copied in the time of one more read, from C and from Python.
 COMPILED_READ_BYTES, PYTHON_READ_BYTES = 3 * 2**10, 2**15

@@ -79,14 +79,21 @@ class Decoded(Stored):
         (top, bottom, _), (left, right, _) = rows.indices(self.flat_shape[0]), columns.indices(self.shape[-1])
         groups = slice(left // self._group, -(-right // self._group))
         flat_rows = slice(top * self._groups, bottom * self._groups)
-        words, scale, bias = (
-            part.block(flat_rows, ALL).reshape(bottom - top, self._groups, -1)[:, groups].copy() for part in self._parts
-        )
-        pairs = words.astype(">u2").view(np.uint8).astype("<u2")
-        values = ((pairs >> 4) | ((pairs & 0xF) << 8)).view(np.uint8).astype(np.float32)
-        with np.errstate(invalid="ignore", over="ignore"):  # the caller finds and reports what is not finite
-            values *= cast(scale, "float32")
-            if self.dtype == "float16":
-                _round_to_half(values)
-            values += cast(bias, "float32")
-        return cast(values, self.dtype).reshape(bottom - top, -1)[:, left % self._group :][:, : right - left]
+        parts = [part.block(flat_rows, ALL).reshape(bottom - top, self._groups, -1)[:, groups] for part in self._parts]
+        values = np.empty((*parts[0].shape[:2], self._group), self.dtype)
+        step = max(1, TILE_ELEMENTS // max(1, values.shape[1] * self._group))
+        for start in range(0, len(values), step):
+            words, scale, bias = (part[start : start + step] for part in parts)
+            _decode_groups(words, scale, bias, values[start : start + step])
+        return values.reshape(bottom - top, -1)[:, left % self._group :][:, : right - left]
+
+
+def _decode_groups(words: np.ndarray, scale: np.ndarray, bias: np.ndarray, out: np.ndarray) -> None:
+    pairs = words.astype(">u2", order="C").view(np.uint8).astype("<u2")
+    values = ((pairs >> 4) | ((pairs & 0xF) << 8)).view(np.uint8).astype(np.float32)
+    with np.errstate(invalid="ignore", over="ignore"):  # the caller finds and reports what is not finite
+        values *= cast(scale, "float32")
+        if out.dtype == np.float16:
+            _round_to_half(values)
+        values += cast(bias, "float32")
+    cast_into(values, out)

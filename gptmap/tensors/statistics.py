@@ -9,10 +9,11 @@ import numpy as np
 
 from gptmap.formats.checksum import postponed_checks
 from gptmap.formats.stored import ALL, BFLOAT16, Stored
-from gptmap.tensors.kernels import aligned_empty, cast, tolerating_non_finite
+from gptmap.tensors.kernels import aligned_empty, cast, copy_checked, tolerating_non_finite
 from gptmap.tensors.matrix import Matrix
 
 TILE_ELEMENTS = 2**16
+DOT_ELEMENTS = 2**13  # for longer products, BLAS starts threads of its own
 ALIGNED_BLOCK_BYTES = 2**22
 # Where one side is transposed, a block's height and its width are each the length of some reads.
 CROSSED_BLOCK_BYTES, CROSSED_BLOCK_WIDTH = 2**24, 2**12
@@ -45,9 +46,10 @@ def compare(first: Matrix, second: Matrix, dtype: str) -> Comparison:
     if first.shape != second.shape:
         raise ValueError(f"Cannot compare shapes {first.shape} and {second.shape}.")
     norm, difference, equal = 0.0, 0.0, True
-    with postponed_checks(), tolerating_non_finite(), np.errstate(invalid="ignore"):
+    comparer = _TileComparer()
+    with postponed_checks(), tolerating_non_finite(), np.errstate(all="ignore"):
         for tiles in _tile_pairs(first.built(), second.built(), "float32" if dtype == "bfloat16" else dtype):
-            part = _compare_tiles(*(cast(tile, dtype) if dtype == "bfloat16" else tile for tile in tiles))
+            part = comparer.compare(*(cast(tile, dtype) if dtype == "bfloat16" else tile for tile in tiles))
             norm += part.squared_norm_of_first
             difference += part.squared_norm_of_difference
             equal &= part.equal
@@ -74,20 +76,37 @@ def _tile_pairs(first: Matrix, second: Matrix, dtype: str) -> Iterator[tuple[np.
                 yield ours[start : start + TILE_ELEMENTS], theirs[start : start + TILE_ELEMENTS]
 
 
-def _compare_tiles(first: np.ndarray, second: np.ndarray) -> Comparison:
-    same_bits = _bits(first) == _bits(second)
-    values = cast(first, "float32").astype(np.float64)
-    norm = _squared_norm(values)
-    if math.isfinite(norm) and same_bits.all():
-        return Comparison(norm, 0.0, True)
-    values -= cast(second, "float32")
-    difference = _squared_norm(values)
-    equal = difference == 0 if math.isfinite(difference) else bool((same_bits | (values == 0)).all())
-    return Comparison(norm, difference, equal)
+class _TileComparer:
+    """Keeps its memory from tile to tile, since fresh pages would cost more than the arithmetic."""
+
+    def __init__(self) -> None:
+        self._singles = np.empty(TILE_ELEMENTS, np.float32)
+        self._first, self._second = np.empty((2, TILE_ELEMENTS), np.float64)
+
+    def compare(self, first: np.ndarray, second: np.ndarray) -> Comparison:
+        same_bits = _bits(first) == _bits(second)
+        values = self._widen(first, self._first)
+        norm = _squared_norm(values)
+        if math.isfinite(norm) and same_bits.all():
+            return Comparison(norm, 0.0, True)
+        values -= self._widen(second, self._second)
+        difference = _squared_norm(values)
+        equal = difference == 0 if math.isfinite(difference) else bool((same_bits | (values == 0)).all())
+        return Comparison(norm, difference, equal)
+
+    def _widen(self, tile: np.ndarray, memory: np.ndarray) -> np.ndarray:
+        singles, doubles = tile, memory[: len(tile)]
+        if tile.dtype != np.float32:
+            singles = self._singles[: len(tile)]
+            copy_checked(tile[None], singles[None])
+        doubles[...] = singles
+        return doubles
 
 
 def _squared_norm(values: np.ndarray) -> float:
-    return float(np.einsum("i,i", values, values))  # not dot, whose BLAS starts threads of its own
+    whole = len(values) - len(values) % DOT_ELEMENTS
+    rows, rest = values[:whole].reshape(-1, 1, DOT_ELEMENTS), values[whole:]
+    return float((rows @ rows.swapaxes(1, 2)).sum() + rest @ rest)
 
 
 def _bits(values: np.ndarray) -> np.ndarray:

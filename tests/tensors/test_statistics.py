@@ -22,7 +22,7 @@ def row(*values):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_norms_in_every_orientation(monkeypatch, flips, dtype):
     sizes = {"TILE_ELEMENTS": 300, "ALIGNED_BLOCK_BYTES": 4000, "CROSSED_BLOCK_BYTES": 4000, "CROSSED_BLOCK_WIDTH": 40}
-    for name, size in sizes.items():
+    for name, size in {**sizes, "DOT_ELEMENTS": 64}.items():
         monkeypatch.setattr(statistics, name, size)
     arrays = np.random.RandomState(0).standard_normal((2, 70, 90)).astype(np.float32)
     arrays[1, 30:] = arrays[0, 30:]

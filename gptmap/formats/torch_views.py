@@ -10,11 +10,12 @@ import numpy as np
 
 from gptmap.formats.diagnosis import damaged
 from gptmap.formats.source_file import read_at
-from gptmap.formats.stored import ArraySpec, FileArray, Stored, storage_dtype, widen_bfloat16
+from gptmap.formats.stored import ArraySpec, FileArray, Stored, Visit, storage_dtype, widen_bfloat16
 from gptmap.formats.torch_archive import Saved, StorageBytes
 from gptmap.formats.torch_pickle import View
 
 WINDOW_BYTES = 2**20  # the most that one read takes of a storage whose values must be picked out
+TRANSPOSED_BLOCK_ELEMENTS = 2**22
 
 
 class _Axis(NamedTuple):
@@ -65,6 +66,11 @@ class _Transposed(Stored):
 
     def block(self, rows: slice, columns: slice) -> np.ndarray:
         return self._stored.block(columns, rows).T
+
+    def scan(self, rows: range, columns: range, visit: Visit, least_rows: int = 1) -> None:
+        """In tall blocks, since a block's height is the length of each read."""
+        times = max(1, TRANSPOSED_BLOCK_ELEMENTS // (least_rows * max(1, len(columns))))
+        super().scan(rows, columns, visit, least_rows * times)
 
 
 class _Strided(Stored):

@@ -37,6 +37,7 @@ from gptmap.formats import torch_views
 from gptmap.formats.stored import FileArray
 from gptmap.formats.torch_reader import Placeholder
 from gptmap.formats.torch_tensors import as_stored
+from gptmap.tensors.matrix import Leaf
 
 DTYPES = "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool complex64 complex128".split()  # noqa: SIM905
 KINDS = ("FloatStorage", "IntStorage")
@@ -187,6 +188,17 @@ def test_a_thin_view_of_a_large_storage_takes_little_memory(method):
     tracemalloc.stop()
     assert np.array_equal(values, storage[:, 4:6])
     assert peak < 2**23
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("view", [lambda x: x.T, lambda x: x[1::2, 3:]])
+def test_views_as_matrices_in_several_blocks(view, dtype, monkeypatch):
+    monkeypatch.setattr(torch_views, "TRANSPOSED_BLOCK_ELEMENTS", 100)
+    monkeypatch.setattr("gptmap.formats.stored.BLOCK_ELEMENTS", 100)
+    tensor = view(noise(60, 300).to(dtype))
+    matrix = Leaf(read(save(tensor)).content)
+    assert np.array_equal(matrix[2:, 1:9].read("float32"), values_of(tensor)[2:, 1:9])
+    assert np.array_equal(matrix.T.read("float32"), values_of(tensor).T)
 
 
 def test_tensors_are_named_by_their_paths():

@@ -19,6 +19,7 @@ from gptmap.tensors.kernels import aligned_empty
 
 BAND_BYTES = 48 * 2**20
 ALL_BANDS_BYTES = 2**28
+ENCODED_BYTES = 2**21
 MOST_DEFAULT_JOBS = 16  # more than these wait for the disk
 
 
@@ -58,10 +59,14 @@ class Executor:
             band = np.ndarray((len(rows), width), step.band_dtype, memory.data)
             with checks.collecting():
                 matrix.copy_to(band, rows.start, 0)
-                arrays = step.finish(band)
             if rows.stop == height:
                 checks.finish()
-            yield arrays
+            # What is encoded takes new memory, so that goes a few rows at a time.
+            count = len(band) if step.is_direct else max(1, ENCODED_BYTES // row_bytes)
+            for top in range(0, len(band), count):
+                with checks.collecting():
+                    arrays = step.finish(band[top : top + count])
+                yield arrays
 
     def _memory(self, least_bytes: int) -> np.ndarray:
         """Kept from step to step, since fresh pages must be zeroed."""

@@ -29,6 +29,7 @@ def to_bfloat16(values):
 
 def test_bfloat16_is_torchs_in_memory_and_on_disk(tmp_path, monkeypatch):
     monkeypatch.setattr("gptmap.running.executor.BAND_BYTES", 700)
+    monkeypatch.setattr("gptmap.running.executor.ENCODED_BYTES", 500)
     step, expected = to_bfloat16(VALUES), torch.from_numpy(VALUES).T.bfloat16().contiguous()
     array = Executor().to_arrays([step])["x"]
     assert array.dtype == np.uint16

@@ -16,6 +16,7 @@ from gptmap import limits
 LINE_BYTES = 1024  # of a name, or of a number in decimal, which takes quadratic time to parse
 KEY_CHARACTERS = 4096
 KEY_PARTS = 8
+COLLIDING_KEYS = 64  # tuples and NaNs can all share one hash, so only a dict's first entries keep them
 PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 # These reach a registry of the whole process, buffers outside the file, or exist only in the text protocol.
 REFUSED = (pickle.EXT1, pickle.EXT2, pickle.EXT4, pickle.NEXT_BUFFER, pickle.READONLY_BUFFER, pickle.PUT, pickle.PERSID)
@@ -78,7 +79,7 @@ class InertUnpickler(pickle._Unpickler):
         if not isinstance(target, dict) or len(keys_and_values) % 2:
             raise pickle.UnpicklingError("its pickle has misplaced items")
         for key, value in zip(keys_and_values[::2], keys_and_values[1::2]):
-            target[_harmless_key(key)] = value
+            target[_harmless_key(key, len(target))] = value
 
     def _instantiate(self, function: object, arguments: object) -> None:
         if not isinstance(function, Placeholder) or not isinstance(arguments, (tuple, list)):
@@ -173,8 +174,10 @@ def placeholder_for(value: object) -> Placeholder:
     return value if isinstance(value, Placeholder) else Placeholder(f"builtins.{type(value).__name__}")
 
 
-def _harmless_key(key: object) -> object:
+def _harmless_key(key: object, keys_before: int) -> object:
     """The key, or a placeholder if hashing or comparing it could take any time or stack."""
+    if isinstance(key, (tuple, float)) and keys_before >= COLLIDING_KEYS:
+        return placeholder_for(key)
     parts = key if isinstance(key, tuple) and len(key) <= KEY_PARTS else (key,)
     return key if all(map(_is_small, parts)) else placeholder_for(key)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from dataclasses import dataclass, field
@@ -38,6 +39,7 @@ TENSOR_DTYPES = {f"torch.{name}": name for name in (*STORAGE_DTYPES.values(), "u
 NUMBER_CODE = re.compile(r"b1|[iu][1248]|f[248]")
 NUMBER_BYTES = 8
 STORAGE_KEY_CHARACTERS = 256  # torch's are numbers
+MOST_ELEMENTS = 2**59  # numpy counts their bytes in 63 bits
 MAX_RANK = 64  # torch's own
 
 
@@ -141,6 +143,8 @@ def _view(storage: object, dtype: str | None, offset: object, shape: object, str
         raise UnpicklingError("a tensor's shape and strides do not match")
     if not all(map(_is_count, (offset, *shape, *strides))):
         raise UnpicklingError("a tensor's shape, strides or offset are no counts")
+    if math.prod(size or 1 for size in shape) >= MOST_ELEMENTS:
+        raise UnpicklingError("a tensor has more elements than any array can")
     negated, conjugated = (isinstance(flags, dict) and bool(flags.get(flag)) for flag in ("neg", "conj"))
     return View("torch.Tensor", storage, dtype or storage.dtype, offset, shape, strides, negated, conjugated)
 

@@ -155,6 +155,13 @@ def test_keys_that_are_costly_to_hash_become_placeholders(key):
     assert read(from_instructions(pickle.MARK, key, pickle.FROZENSET)).placeholders == ("builtins.frozenset",)
 
 
+@pytest.mark.parametrize("key", [lambda n: (n, n), lambda n: float("nan")])
+def test_few_keys_can_share_a_hash(key):
+    assert read(save({key(n): n for n in range(64)})).placeholders == ()
+    found = read(save({key(n): n for n in range(66)})).content
+    assert [type(key) is Placeholder for key in found] == [False] * 64 + [True] * 2
+
+
 def test_huge_integers_become_placeholders():
     assert read(save([2**256 - 1])).content == [2**256 - 1]
     assert read(save([2**256])).placeholders == ("builtins.int",)

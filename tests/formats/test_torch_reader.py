@@ -310,7 +310,7 @@ def test_torch_without_crcs():
         ((3, (), ()), (4, (), ())),
         ((0, (2, 2), (1, 2)), (1, (2, 2), (1, 2))),
         ((0, (2, 9), (3, 0)), (0, (2, 9), (4, 0))),
-        ((9, (0,), (1,)), (9, (1,), (1,))),
+        ((9, (0, 2**59 - 1), (1, 0)), (9, (1,), (1,))),
         ((0, (1, 2), (2**62, 2)), (0, (2, 2), (2**62, 2))),
     ],
 )
@@ -332,6 +332,7 @@ def test_a_tensor_must_stay_in_its_storage(fitting, leaving):
         (lambda: from_instructions(*(tensor_instructions(0, (), (), count=n) for n in (1, 2))), "in two ways"),
         (lambda: from_instructions(*(tensor_instructions(0, (), (), kind=kind) for kind in KINDS)), "in two ways"),
         (lambda: from_instructions(tensor_instructions(0, (), ()).replace(plain("0"), plain("0" * 257))), "wrongly"),
+        (lambda: from_instructions(tensor_instructions(0, (0, 2**30, 2**29), (0, 0, 0))), "more elements"),
         (lambda: zipped({"data.pkl": members_of(save(noise(2)))["data.pkl"]}), "lacks the member data/0"),
         (lambda: zipped({**members_of(save(noise(2))), "byteorder": b"middle"}), "byte order"),
         (lambda: zipped(members_of(save(noise(2))), zipfile.ZIP_BZIP2), "another method"),

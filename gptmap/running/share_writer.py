@@ -29,11 +29,9 @@ class ShareWriter:
         self._stop_sign = staging.folder / "stop"
         self._written: list[Step] = []
         self._done, self._total, self._lock = 0, sum(step.nbytes for step in steps), threading.Lock()
-        # Not the files that sealing copies into others: those need never reach the disk.
-        self._lasting_files = {
+        self._files = {
             array.name: staging.folder / f"{index}.part"
             for index, container in enumerate(plan.containers)
-            if not container.scratch_bytes
             for array in container.arrays
         }
 
@@ -73,8 +71,7 @@ class ShareWriter:
         self._stop_sign.unlink(missing_ok=True)
 
     def _files_of(self, steps: Sequence[Step]) -> set[Path]:
-        names = (target.name for step in steps for target in step.targets)
-        return {self._lasting_files[name] for name in names if name in self._lasting_files}
+        return {self._files[target.name] for step in steps for target in step.targets}
 
     def _count(self, step: Step, checksums: dict[str, int]) -> None:
         with self._lock:

@@ -1,66 +1,87 @@
-"""Move GPT-2 and GPT-J weights between Hugging Face and tensor-parallel PopXL sessions."""
+"""Move language-model weights between Hugging Face and tensor-parallel PopXL sessions, both ways."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, List
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, List
 
 from gptmap.errors import GptmapError, GptmapWarning, MismatchError, MissingKeysError
 from gptmap.version import __version__
 
 if TYPE_CHECKING:
-    from gptmap.api.exporting import to_hf, to_state_dict
+    from gptmap.api.diff import diff
     from gptmap.api.host_session import HostSession
-    from gptmap.api.importing import init, to_ipu
-    from gptmap.api.inspecting import Inspection, inspect
-    from gptmap.api.loading import load_into
-    from gptmap.api.resharding import reshard
+    from gptmap.api.init import init
+    from gptmap.api.inspect import inspect
+    from gptmap.api.load_into import load_into
+    from gptmap.api.plan import plan
+    from gptmap.api.reshard import reshard
+    from gptmap.api.to_hf import to_hf
+    from gptmap.api.to_ipu import to_ipu
+    from gptmap.api.to_state_dict import to_state_dict
     from gptmap.api.verifying import verify
+    from gptmap.api.widen import widen
     from gptmap.ipu.session import Session
     from gptmap.running.results import Conversion
     from gptmap.verification.result import Verification
+    from gptmap.workflows.comparing import Difference
+    from gptmap.workflows.degree_plans import Plan
+    from gptmap.workflows.describing import Inspection
 
 __all__ = [
     "Conversion",
+    "Difference",
     "GptmapError",
     "GptmapWarning",
     "HostSession",
     "Inspection",
     "MismatchError",
     "MissingKeysError",
+    "Plan",
     "Session",
     "Verification",
     "__version__",
+    "diff",
     "init",
     "inspect",
     "load_into",
+    "plan",
     "reshard",
     "to_hf",
     "to_ipu",
     "to_state_dict",
     "verify",
+    "widen",
 ]
 
-# Imported at first use, so that `gptmap --help` does not wait for numpy.
+# Imported at first use, so that the command line's help does not wait for numpy.
 _HOMES = {
-    "api.exporting": ("to_hf", "to_state_dict"),
-    "api.host_session": ("HostSession",),
-    "api.importing": ("init", "to_ipu"),
-    "api.inspecting": ("Inspection", "inspect"),
-    "api.loading": ("load_into",),
-    "api.resharding": ("reshard",),
-    "running.results": ("Conversion",),
-    "api.verifying": ("verify",),
-    "verification.result": ("Verification",),
-    "ipu.session": ("Session",),
+    "Conversion": "running.results",
+    "Difference": "workflows.comparing",
+    "HostSession": "api.host_session",
+    "Inspection": "workflows.describing",
+    "Plan": "workflows.degree_plans",
+    "Session": "ipu.session",
+    "Verification": "verification.result",
+    "diff": "api.diff",
+    "init": "api.init",
+    "inspect": "api.inspect",
+    "load_into": "api.load_into",
+    "plan": "api.plan",
+    "reshard": "api.reshard",
+    "to_hf": "api.to_hf",
+    "to_ipu": "api.to_ipu",
+    "to_state_dict": "api.to_state_dict",
+    "verify": "api.verifying",
+    "widen": "api.widen",
 }
 
 if not TYPE_CHECKING:
 
-    def __getattr__(name: str) -> Any:
-        if name in ("gpt2", "gptj", "presets", "training"):
+    def __getattr__(name: str) -> object:
+        if name in _HOMES:
+            return getattr(import_module(f"gptmap.{_HOMES[name]}"), name)
+        if name.isidentifier() and not name.startswith("_") and find_spec(f"gptmap.{name}"):  # such as a drop-in module
             return import_module(f"gptmap.{name}")
-        for module, names in _HOMES.items():
-            if name in names:
-                return getattr(import_module(f"gptmap.{module}"), name)
         raise AttributeError(f"module 'gptmap' has no attribute {name!r}")
 
 

@@ -1,7 +1,6 @@
 """Replaces hf_mapping.py in Graphcore's GPT-2 and GPT-3 applications. The layout comes from the session."""
 
-from gptmap.api.drop_in import map_hf_model, map_pretrained
-from gptmap.api.exporting import load_to_hf
+from gptmap.api.drop_in import load_to_hf, map_hf_model, map_pretrained
 
 __all__ = [
     "hf_mapping_lm_TP",

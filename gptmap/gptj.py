@@ -1,7 +1,6 @@
 """Replaces hf_mapping.py in Graphcore's GPT-J application. The layout comes from the session."""
 
-from gptmap.api.drop_in import map_pretrained
-from gptmap.api.exporting import load_to_hf
+from gptmap.api.drop_in import load_to_hf, map_pretrained
 
 __all__ = ["hf_mapping_TP", "hf_mapping_lm_tp", "load_lm_to_hf", "load_to_hf"]
 

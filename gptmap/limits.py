@@ -1,4 +1,4 @@
-"""Limits on input, checked before it is parsed or expanded. GPT-3 175B's needs are in the comments."""
+"""Limits on input, checked before it is parsed or expanded. The comments give what a model of 175B weights needs."""
 
 from numbers import Real
 from typing import Any
@@ -10,6 +10,7 @@ LAYERS = 1024  # 96
 HEADS = 4096  # 96
 CLASSES = 2**16
 JOBS = 1024
+REPLICAS = 4096
 DIMENSION = 2**24  # 50,257
 VARIABLES = 2**16  # 4,627 with optimizer state
 NESTING = 64  # 4; the depth of containers in a torch or YAML file

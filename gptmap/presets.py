@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Mapping
+from typing import TYPE_CHECKING, Mapping
 
+from gptmap.architectures import parse_config
 from gptmap.errors import GptmapError
 from gptmap.extras import require
-from gptmap.model.config import parse_config
 
 if TYPE_CHECKING:
     import torch
@@ -17,16 +17,33 @@ __all__ = ["PRESETS", "Preset", "get_preset", "register_preset"]
 
 @dataclass(frozen=True)
 class Preset:
-    config: Mapping[str, Any]  # as in config.json
+    """A model's shape, under a name that `gptmap.init`, `HostSession` and `gptmap.training` take for a config.
+
+    Attributes:
+        config: The keys of its config.json.
+        batch_shape: The number of sequences in a batch, and their length.
+    """
+
+    config: Mapping[str, object]
     batch_shape: tuple[int, int]
 
     def make_batch(self, seed: int = 0) -> dict[str, torch.Tensor]:
-        """Random `input_ids`, the same on any stack, and an `attention_mask` of ones."""
+        """Make a batch of random tokens.
+
+        Args:
+            seed: The same seed gives the same tokens on any machine.
+
+        Returns:
+            `input_ids`, and an `attention_mask` of ones.
+
+        Raises:
+            GptmapError: torch is not installed.
+        """
         require("A batch", "torch")
         import numpy as np
         import torch
 
-        vocab = parse_config(self.config, "The preset").sizes.vocab
+        vocab = parse_config(self.config, "The preset").vocab_size
         ids = torch.from_numpy(np.random.RandomState(seed).randint(vocab, size=self.batch_shape, dtype=np.int64))
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
@@ -34,7 +51,20 @@ class Preset:
 PRESETS: dict[str, Preset] = {}
 
 
-def register_preset(name: str, config: Mapping[str, Any], batch_shape: tuple[int, int]) -> Preset:
+def register_preset(name: str, config: Mapping[str, object], batch_shape: tuple[int, int]) -> Preset:
+    """Add a preset, for as long as this process runs.
+
+    Args:
+        name: What to call it.
+        config: The keys of its config.json.
+        batch_shape: The number of sequences in a batch, and their length.
+
+    Returns:
+        The new preset.
+
+    Raises:
+        GptmapError: The name is taken, or the config is wrong.
+    """
     if name in PRESETS:
         raise GptmapError(f"There is a preset {name} already.")
     parse_config(config, f"The preset {name}")
@@ -43,12 +73,26 @@ def register_preset(name: str, config: Mapping[str, Any], batch_shape: tuple[int
 
 
 def get_preset(name: str) -> Preset:
+    """Look a preset up.
+
+    Args:
+        name: A key of `PRESETS`.
+
+    Returns:
+        The preset.
+
+    Raises:
+        GptmapError: There is none of that name.
+
+    >>> get_preset("gpt2_small").config["n_layer"]
+    12
+    """
     if name not in PRESETS:
         raise GptmapError(f"There is no preset {name}.\nThe presets: {', '.join(PRESETS)}.")
     return PRESETS[name]
 
 
-def _config(model_type: str, hidden: int, layers: int, heads: int, positions: int, vocab: int) -> dict[str, Any]:
+def _config(model_type: str, hidden: int, layers: int, heads: int, positions: int, vocab: int) -> dict[str, object]:
     sizes = {"n_embd": hidden, "n_layer": layers, "n_head": heads, "n_positions": positions, "vocab_size": vocab}
     tokens = dict.fromkeys(("bos_token_id", "eos_token_id"), min(vocab - 1, 50256))
     return {"model_type": model_type, **sizes, **tokens, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
@@ -60,3 +104,4 @@ register_preset("gpt2_base", _config("gpt2", 1024, 24, 16, 1024, 50257), (2, 102
 register_preset("gpt3_2.7b", _config("gpt2", 2560, 32, 32, 2048, 50257), (1, 2048))
 register_preset("gptj_micro", {**_config("gptj", 32, 2, 4, 64, 128), "rotary_dim": 4}, (4, 64))
 register_preset("gptj_6b", {**_config("gptj", 4096, 28, 16, 2048, 50400), "rotary_dim": 64}, (1, 2048))
+register_preset("demo_model", _config("gpt2", 32, 2, 4, 64, 128), (4, 64))  # for the examples in docstrings

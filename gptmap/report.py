@@ -4,38 +4,51 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import Iterable, Sequence
 
 from gptmap.errors import MismatchError, MissingKeysError
 
-LAYER_NUMBER = re.compile(r"\b(h|decoder)\.([0-9]{1,18})\.")
+# The first number in a dotted name is its layer's.
+LAYER_NUMBER = re.compile(r"(?<![\w.])((?:[A-Za-z_]\w*\.)+)([0-9]{1,18})\.")
 FOLD_ABOVE = 12
 MOST_LINES = 40
 
 
 def count_layers(names: Iterable[str]) -> int:
-    return max((int(match[2]) + 1 for match in map(LAYER_NUMBER.search, names) if match), default=0)
+    matches = (LAYER_NUMBER.search(name) for name in names)
+    return max((int(match[2]) + 1 for match in matches if match), default=0)
+
+
+def in_first_layer(name: str) -> str:
+    """The name that the same weight has in layer 0."""
+    return LAYER_NUMBER.sub(r"\g<1>0.", name)
 
 
 def fold_layers(lines: Iterable[str]) -> list[str]:
     """Merge lines that differ only in their layer.
 
-    >>> fold_layers(["h.0.x", "h.1.x", "h.2.x", "h.5.x", "wte"])
-    ['h.{0-2,5}.x', 'wte']
+    >>> fold_layers(["layers.0.x", "layers.1.x", "layers.2.x", "layers.5.x", "embedding"])
+    ['layers.{0-2,5}.x', 'embedding']
     """
-    layers: dict[str, list[int]] = {}
+    layers: dict[str, set[int]] = {}
     for line in lines:
-        numbers = layers.setdefault(LAYER_NUMBER.sub("\\1.\0.", line), [])
-        numbers.extend(int(number) for _, number in LAYER_NUMBER.findall(line))
+        pattern = LAYER_NUMBER.sub("\\1\0.", line)
+        layers.setdefault(pattern, set()).update(int(number) for _, number in LAYER_NUMBER.findall(line))
     return [pattern.replace("\0", _ranges(numbers)) for pattern, numbers in layers.items()]
 
 
-def _ranges(numbers: list[int]) -> str:
-    unique = sorted(set(numbers))
-    runs = [[number for _, number in run] for _, run in groupby(enumerate(unique), lambda pair: pair[1] - pair[0])]
-    text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-    return f"{{{text}}}" if len(unique) > 1 else text
+def _ranges(numbers: set[int]) -> str:
+    firsts = sorted(number for number in numbers if number - 1 not in numbers)
+    lasts = sorted(number for number in numbers if number + 1 not in numbers)
+    text = ",".join(f"{first}-{last}" if last > first else str(first) for first, last in zip(firsts, lasts))
+    return f"{{{text}}}" if len(numbers) > 1 else text
+
+
+def listed(items: Iterable[object], most: int = 6) -> str:
+    """The first few items, for a message."""
+    texts = [str(item) for item in items]
+    rest = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + rest
 
 
 @dataclass
@@ -49,7 +62,7 @@ class Report:
         if found != expected:
             self.malformed.append(f"{name} is {found}, expected {expected}")
 
-    def raise_any(self, headline: str) -> None:
+    def raise_any(self, headline: str, advice: str = "") -> None:
         lines = [
             *self.causes,
             *_section("Missing", self.missing),
@@ -58,7 +71,8 @@ class Report:
         ]
         if lines:
             error = MissingKeysError if self.missing else MismatchError
-            raise error("\n".join([headline, *lines]), self.missing, self.unknown, self.malformed)
+            message = "\n".join([headline, *lines, advice]).rstrip()
+            raise error(message, self.missing, self.unknown, self.malformed)
 
 
 def _section(title: str, entries: Sequence[str]) -> list[str]:

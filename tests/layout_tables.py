@@ -1,7 +1,7 @@
 """The variable tables of docs/layouts.md. Run this file to rewrite them."""
 
-from gptmap.model import ARCHITECTURES
-from gptmap.model.table import TP
+from gptmap.architectures import ARCHITECTURES
+from gptmap.model.dims import Axis
 
 from support import ROOT
 
@@ -12,7 +12,7 @@ LETTERS = {"hidden": "h", "inner": "f", "vocab": "V", "positions": "P", "classes
 def host_shape(dims, is_2d):
     axes, lengths = [], []
     for dim in dims:
-        shards = "t" if dim.axis == TP else "u" if is_2d and dim.axis is not None else ""
+        shards = "t" if dim.axis is Axis.TP else "u" if is_2d and dim.axis is not None else ""
         size = f"{dim.fused if dim.fused > 1 else ''}{LETTERS[dim.size]}"
         part = f"{size}/{shards}" if shards else size
         lengths.append({0: part, 1: f"⌈{part}⌉", 16: f"S({size})"}[dim.align])

@@ -1,62 +1,23 @@
-"""Small models and helpers. Shapes and names are spelled out here, apart from gptmap's tables."""
+"""Helpers for writing models, running commands and reading their output."""
 
 import contextlib
 import io
 import json
 import sys
-import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from safetensors.numpy import load_file, save_file
+
+from families import CLASSIFIER, GPT2, GPTJ, LAYOUTS, LM_CLASSES, seeded, weights  # noqa: F401 (for the tests too)
 
 ROOT = Path(__file__).resolve().parent.parent
 DATA = ROOT / "tests" / "data"
 GPTMAP = [sys.executable, "-m", "gptmap"]
 
-SMALL = {"n_positions": 40, "n_embd": 64, "n_layer": 2, "n_head": 4, "bos_token_id": 0, "eos_token_id": 0}
-GPT2 = {"model_type": "gpt2", "vocab_size": 131, **SMALL}
-GPTJ = {"model_type": "gptj", "vocab_size": 132, "rotary_dim": 8, **SMALL}
-CLASSIFIER = {**GPT2, "vocab_size": 134, "pad_token_id": 131, "architectures": ["GPT2ForSequenceClassification"]}
-LAYOUTS = {
-    **dict.fromkeys(("gpt2-model", "gpt2-generation", "gpt2-pretraining", "gpt2-classification"), GPT2),
-    **dict.fromkeys(("gptj-model", "gptj-lm"), GPTJ),
-}
 WTE = "transformer.wte.weight"
-
-
-def seeded(name, shape):
-    """Biases and layer norms are random too: zeros and ones would hide a swap."""
-    values = np.float32(np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape) * 0.1)
-    is_gain = "ln_" in name and name.endswith("weight")
-    return values + np.float32(1) if is_gain else values
-
-
-def weights(config):
-    h, v = config["n_embd"], config["vocab_size"]
-    f = config.get("n_inner", 4 * h)
-    if config["model_type"] == "gpt2":
-        outer = {"transformer.wpe.weight": (config["n_positions"], h)}
-        modules = {"ln_2": (h,), "attn.c_attn": (h, 3 * h), "attn.c_proj": (h, h)}
-        modules.update({"mlp.c_fc": (h, f), "mlp.c_proj": (f, h)})
-        block = {f"{name}.bias": shape[-1:] for name, shape in modules.items()}
-    else:
-        outer = {"lm_head.weight": (v, h), "lm_head.bias": (v,)}
-        modules = {
-            "mlp.fc_in": (f, h),
-            "mlp.fc_out": (h, f),
-            **{f"attn.{n}_proj": (h, h) for n in ("q", "k", "v", "out")},
-        }
-        block = {"mlp.fc_in.bias": (f,), "mlp.fc_out.bias": (h,)}
-    block.update(
-        {f"{name}.weight": shape for name, shape in modules.items()}, **{"ln_1.weight": (h,), "ln_1.bias": (h,)}
-    )
-    shapes = {WTE: (v, h), "transformer.ln_f.weight": (h,), "transformer.ln_f.bias": (h,), **outer}
-    shapes.update({f"transformer.h.{n}.{name}": s for n in range(config["n_layer"]) for name, s in block.items()})
-    if "pad_token_id" in config and "GPT2ForSequenceClassification" in config.get("architectures", ()):
-        shapes["score.weight"] = (3, h)
-    return {name: seeded(name, shape) for name, shape in shapes.items()}
 
 
 def torch_weights(config):
@@ -91,8 +52,10 @@ def write_tokenizer(folder):
 def blank_model(config, class_name=None):
     import transformers
 
-    default = {"gpt2": "GPT2LMHeadModel", "gptj": "GPTJForCausalLM"}[config["model_type"]]
-    model_class = getattr(transformers, class_name or config.get("architectures", [default])[0])
+    class_name = class_name or config.get("architectures", [LM_CLASSES[config["model_type"]]])[0]
+    if not hasattr(transformers, class_name):
+        pytest.skip(f"transformers {transformers.__version__} has no {class_name}")
+    model_class = getattr(transformers, class_name)
     labels = {"num_labels": 3} if "Classification" in model_class.__name__ else {}
     return model_class(model_class.config_class(**{**labels, **config})).eval()
 
@@ -101,6 +64,10 @@ def live_model(config):
     import torch
 
     model, values = blank_model(config), torch_weights(config)
+    if "embed_out.weight" in values:  # transformers 5 has another name for it
+        values["lm_head.weight"] = values["embed_out.weight"]
+    if config["model_type"] == "t5":  # transformers 5 ties every new one
+        model.lm_head.weight = torch.nn.Parameter(values["lm_head.weight"])
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.copy_(values[name])

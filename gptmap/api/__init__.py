@@ -1,1 +1,1 @@
-"""The functions behind the commands. Each opens a source, plans for a destination, and runs the plan."""
+"""The public functions, one to a file: options in, result out."""

@@ -1,36 +1,191 @@
-"""The functions behind the names that PopXL applications already call. The session decides the layout."""
+"""The functions behind the names that PopXL applications already call. They differ as the applications' own do."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
 
-from gptmap.api.loading import session_mapping
-from gptmap.ipu.session import Session
+from gptmap.errors import GptmapError, os_errors
+from gptmap.huggingface import live
+from gptmap.huggingface.configs import FoundConfig
+from gptmap.huggingface.key_check import check_keys, own_layout
+from gptmap.huggingface.source import open_source
+from gptmap.ipu.app_config import AppConfig
+from gptmap.ipu.session import Session, SessionVariables, Tree, Variable, fetch
+from gptmap.kinds import (
+    Graph,
+    HasStateDict,
+    PadRows,
+    TorchLike,
+)
+from gptmap.model.arithmetic import check_arithmetic
+from gptmap.model.retargeting import retarget
+from gptmap.model.rows import Role
+from gptmap.report import Report
+from gptmap.workflows.popxl_sources import Hints, open_popxl
+from gptmap.workflows.session_loading import SessionLoader
+
+if TYPE_CHECKING:
+    import torch
+
+
+LiveModel = TypeVar("LiveModel", bound=HasStateDict)
 
 
 def map_hf_model(
-    config: Any,
+    config: object,
     session: Session,
-    hf_model: Any,
+    hf_model: TorchLike,
     *,
-    pad_rows: str | None = None,
+    graph: Graph | None = None,
+    pad_rows: PadRows | None = None,
     seed: int | None = None,
     allow_config_mismatch: bool = False,
-) -> dict[Any, np.ndarray]:
-    """{variable: array} for `session.write_variables_data`. `config` is the application's; the model is not changed."""
-    return session_mapping(config, session, hf_model, pad_rows, seed, allow_config_mismatch)
+) -> dict[Variable, np.ndarray]:
+    """Cut a transformers model into the arrays of a session's variables. The session decides the layout.
+
+    Args:
+        config: The application's own config.
+        session: Its session. It is fetched, so that writing the result reverts nothing that was trained.
+        hf_model: The transformers model.
+        graph: Which two-dimensional graph the session runs, where its shapes do not show that. Default: "corrected".
+        pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean where the graph can choose
+            them.
+        seed: Seeds a classifier's new tokens. Default: `config.model.seed`, or 42.
+        allow_config_mismatch: Accept a config that only an adapted graph computes.
+
+    Returns:
+        `{variable: array}`, for `session.write_variables_data`. The arrays are copies, and the model is not changed.
+
+    Raises:
+        MismatchError: The model's tensors or the session's variables are not those that the config describes.
+        GptmapError: The application's config, the session and the model do not fit each other.
+    """
+    loader = SessionLoader(SessionVariables.of(session), graph, pad_rows, seed, allow_mismatch=allow_config_mismatch)
+    mapping = _mapping(loader, config, hf_model)
+    fetch(session)
+    return mapping
 
 
 def map_pretrained(
-    config: Any,
+    config: object,
     session: Session,
-    pretrained: Any,
+    pretrained: TorchLike,
     *,
-    pad_rows: str | None = None,
+    graph: Graph | None = None,
+    pad_rows: PadRows | None = None,
     seed: int | None = None,
     allow_config_mismatch: bool = False,
-) -> dict[Any, np.ndarray]:
-    """{variable: array} for `session.write_variables_data`. `config` is the application's; the model is not changed."""
-    return session_mapping(config, session, pretrained, pad_rows, seed, allow_config_mismatch)
+) -> dict[Variable, np.ndarray]:
+    """Cut a transformers model into the arrays of a session's variables. The session decides the layout.
+
+    Args:
+        config: The application's own config.
+        session: Its session. It is fetched, so that writing the result reverts nothing that was trained.
+        pretrained: The transformers model.
+        graph: Which two-dimensional graph the session runs, where its shapes do not show that. Default: "corrected".
+        pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean where the graph can choose
+            them.
+        seed: Seeds a classifier's new tokens. Default: `config.model.seed`, or 42.
+        allow_config_mismatch: Accept a config that only an adapted graph computes.
+
+    Returns:
+        `{variable: array}`, for `session.write_variables_data`. The arrays are copies, and the model is not changed.
+
+    Raises:
+        MismatchError: The model's tensors or the session's variables are not those that the config describes.
+        GptmapError: The application's config, the session and the model do not fit each other.
+    """
+    loader = SessionLoader(SessionVariables.of(session), graph, pad_rows, seed, allow_mismatch=allow_config_mismatch)
+    mapping = _mapping(loader, config, pretrained)
+    fetch(session)
+    return mapping
+
+
+def map_variables(
+    config: object,
+    variables: Tree,
+    hf_model: TorchLike,
+    *,
+    graph: Graph | None = None,
+    pad_rows: PadRows | None = None,
+    seed: int | None = None,
+    allow_config_mismatch: bool = False,
+) -> dict[Variable, np.ndarray]:
+    """Cut a transformers model into the arrays of a session's variables. The session decides the layout.
+
+    Args:
+        config: The application's own config.
+        variables: `session.state`.
+        hf_model: The transformers model.
+        graph: Which two-dimensional graph the session runs, where its shapes do not show that. Default: "corrected".
+        pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean where the graph can choose
+            them.
+        seed: Seeds a classifier's new tokens. Default: `config.model.seed`, or 42.
+        allow_config_mismatch: Accept a config that only an adapted graph computes.
+
+    Returns:
+        `{variable: array}`, for `session.write_variables_data`. The arrays are copies, and the model is not changed.
+
+    Raises:
+        MismatchError: The model's tensors or the session's variables are not those that the config describes.
+        GptmapError: The application's config, the session and the model do not fit each other.
+    """
+    loader = SessionLoader(SessionVariables(variables), graph, pad_rows, seed, allow_mismatch=allow_config_mismatch)
+    return _mapping(loader, config, hf_model)
+
+
+@os_errors()
+def _mapping(loader: SessionLoader, config: object, model: TorchLike) -> dict[Variable, np.ndarray]:
+    steps, origin = loader.as_configured(open_source(model), AppConfig(config))
+    mapping = loader.variables.mapping(steps)
+    origin.check_unchanged()
+    return mapping
+
+
+def load_to_hf(
+    session: Session,
+    hf_model: LiveModel,
+    *,
+    graph: Graph | None = None,
+    allow_config_mismatch: bool = False,
+) -> LiveModel:
+    """Fill a transformers model from a session, in the model's own dtype.
+
+    If the model ties its head to its embedding and the session's two differ, it is untied where its family allows that.
+
+    Args:
+        session: The session. Optimizer variables in its state are passed over.
+        hf_model: The model to fill.
+        graph: Which two-dimensional graph the session runs, where its shapes do not show that. Default: "corrected".
+        allow_config_mismatch: Accept a config that only an adapted graph computes.
+
+    Returns:
+        `hf_model`.
+
+    Raises:
+        MismatchError: The session's variables are not those of this model.
+        GptmapError: A value is not finite in the model's dtype, or the model cannot hold the session's weights. The
+            model is then as it was.
+    """
+    if not isinstance(hf_model, HasStateDict):
+        raise GptmapError(f"Expected a transformers model to fill, not {type(hf_model).__name__}.")
+    target = open_source(hf_model)
+    layout, config = own_layout(target), target.config
+    check_keys(target, layout)
+    source = open_popxl(session, Hints(config=FoundConfig(config), graph=graph))
+    held = source.state.found.layout
+    if layout.classifies and not held.classifies:
+        score = [str(config.architecture.table.hf_name(Role.SCORE))]
+        Report(missing=score).raise_any(f"The session is {held.name}, and the model is a classifier.")
+    if held.classifies and source.state.held_config(source.known_config()).vocab_size != config.vocab_size:
+        raise GptmapError(
+            "The session is a classifier, and the model has no rows for its PAD, SEP and CLS.\n"
+            "Build the model with 3 more tokens than the base model, and with pad_token_id = vocab_size - 3."
+        )
+    check_arithmetic(config.departures(layout), allow_config_mismatch)
+    model = retarget(source.read()[0], layout)
+    model.run_checks()
+    live.fill(cast("torch.nn.Module", hf_model), target, model)
+    return hf_model

@@ -5,67 +5,123 @@ from __future__ import annotations
 import json
 import os
 import warnings
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Iterable, Literal, Mapping, get_args
 
 import numpy as np
 
-from gptmap.api.importing import preset_config
-from gptmap.api.target import Target
-from gptmap.engine.classifier import DEFAULT_CLASSES, SCORE_WEIGHT
-from gptmap.errors import GptmapError
-from gptmap.ipu.checkpoint import MODEL, SESSION_INFO
-from gptmap.ipu.trees import HostDtype, HostTree, HostVariable
-from gptmap.model.table import Task
-from gptmap.tensors.sampling import DEFAULT_SEED, draw_truncated_normal
+from gptmap import limits
+from gptmap.errors import GptmapError, warn
+from gptmap.huggingface.configs import preset_or_config
+from gptmap.ipu.checkpoint_reader import DATALOADER, MODEL, SESSION_INFO
+from gptmap.ipu.feasibility import warn_of_unbuildable_vocab
+from gptmap.ipu.saved_folders import DataLoader, Rotation, named_folder, save_folder
+from gptmap.ipu.session import Session
+from gptmap.ipu.stand_ins import HostDtype, HostTree, HostVariable, named_variable
+from gptmap.ipu.target import Degrees, Filling, FourBit, Room, Target
+from gptmap.kinds import ConfigLike, Dtype, Graph, PathLike
+from gptmap.model.layout import Task
+from gptmap.spelling import option
+from gptmap.workflows.blank_sessions import blank_variables
 
-REPORTS = ("warn", "error", "none")
+ReportMissing = Literal["warn", "error", "none"]
+TOTAL_STEPS = "total_steps"
+
+
+class IncompleteError(GptmapError, ValueError):
+    """TaskSession raises a ValueError here."""
 
 
 class HostSession:
-    """The state of popxl-addons' TaskSession, with its methods and checks. It runs no graph.
+    """The state of popxl-addons' TaskSession, with its methods and its checks. It runs no graph.
 
-    `config` is a preset's name or a Hugging Face config in any form. Weights start at zero, but for a score head.
-    `vocab_size` and `positions` make the session larger than the model.
+    A script that works with one works with the other. Where a call works here but would fail or delete a folder on an
+    IPU, it gives a `GptmapWarning`. Weights start at zero, but for a score head.
+
+    Args:
+        config: A preset's name, or the model's config: a path, a Hub id, a dict or a transformers config.
+        tp: The tensor-parallel degree.
+        tp2: The second degree, of a two-dimensional layout.
+        attention_tp: How many ways attention is cut, where the family's graph can differ from `tp`.
+        dp: The data-parallel degree, which changes the shapes of some moments on a two-dimensional mesh.
+        layout: The name of the application's layout. Default: follows the model.
+        graph: Which two-dimensional graph's shapes to have. Default: "corrected".
+        dtype: Of the weights.
+        sequence_length: The session's, for a family whose variables depend on it. Default: 2048.
+        classes: Of a classifier's score head. Default: as the config has labels, or 3.
+        quantize_group: Hold 4-bit weights, in groups of this size.
+        quantize_dim: Group along the outputs (-1, the default) or the inputs (0).
+        optimizer: Have Adam's variables in the state too.
+        vocab_size: Make the session's vocabulary larger than the model's.
+        positions: Give the session more positions than the model has.
+        max_checkpoints: Delete the oldest saved folder once there are more than this, as TaskSession does.
+
+    Attributes:
+        state: The tree of variables. Assign a branch of it to fetch, save and load only that.
+        session_state: What session_info.json holds.
+
+    Raises:
+        GptmapError: No application has such a session.
+
+    >>> import gptmap
+    >>> session = gptmap.HostSession("demo_model", tp=2)
+    >>> session.save_checkpoint("saved")
+    >>> gptmap.inspect("saved").tp
+    2
     """
 
     def __init__(
         self,
-        config: Any,
+        config: ConfigLike,
         *,
         tp: int = 1,
         tp2: int | None = None,
+        attention_tp: int | None = None,
+        dp: int | None = None,
         layout: str | None = None,
-        dtype: str = "float16",
+        graph: Graph | None = None,
+        dtype: Dtype = "float16",
+        sequence_length: int | None = None,
         classes: int | None = None,
         quantize_group: int | None = None,
         quantize_dim: int | None = None,
         optimizer: bool = False,
         vocab_size: int | None = None,
         positions: int | None = None,
+        max_checkpoints: int | None = None,
     ) -> None:
-        model = preset_config(config).config
-        target = Target(tp, tp2, layout, dtype, quantize_group=quantize_group, quantize_dim=quantize_dim)
-        chosen = target.choose_layout(model, model.default_layout)
-        if chosen.task is Task.CLASSIFICATION:
-            labels = len(model.fields.get("id2label", ())) if model.default_layout is chosen else 0
-            model = replace(model.with_new_tokens(), classes=classes or labels or DEFAULT_CLASSES)
-        target = replace(target, vocab=vocab_size, positions=positions)
-        sharding = target.sharding(model, chosen, ("float32", "float32") if optimizer else None)
-        arrays = {name: np.zeros(spec.shape, spec.dtype) for name, spec in sharding.variables().items()}
-        for weight in sharding.table:
-            for name in weight.offsets:
-                arrays[name].flat[:] = sharding.offsets(weight)
-            if weight.key == SCORE_WEIGHT:
-                arrays[weight.variable][:] = draw_truncated_normal((model.sizes.hidden, model.classes), DEFAULT_SEED, 1)
-        self._hold({sharding.state_name(name): array for name, array in arrays.items()})
-        if chosen.task is Task.PRETRAINING:
-            self.add_session_state_info({"total_steps": 0})
+        target = Target(
+            Degrees(tp=tp, tp2=tp2, attention_tp=attention_tp, dp=dp),
+            layout=layout,
+            dtype=dtype,
+            graph=graph,
+            four_bit=FourBit(group=quantize_group, dim=quantize_dim),
+            filling=Filling(classes=classes),
+            room=Room(vocab=vocab_size, positions=positions, sequence_length=sequence_length),
+        )
+        sharding, arrays = blank_variables(preset_or_config(config), target, optimizer)
+        warn_of_unbuildable_vocab(sharding)
+        self._hold(arrays)
+        training = sharding.architecture.training
+        if max_checkpoints is not None:
+            limit = limits.check_size(option("max_checkpoints"), max_checkpoints, limits.DIMENSION)
+            self._rotation = Rotation(limit, deletes=True)
+        elif training and optimizer:
+            self._rotation = Rotation(training.kept_checkpoints, deletes=False)
+        if sharding.layout.task is Task.PRETRAINING:
+            self.session_state[TOTAL_STEPS] = 0
+            self._unlike_task_session.add(TOTAL_STEPS)
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> HostSession:
-        """A session with copies of these variables, under these state names."""
+        """Make a session of any state.
+
+        Args:
+            arrays: The variables' values, by their state names. They are copied.
+
+        Returns:
+            The session.
+        """
         session = cls.__new__(cls)
         session._hold({name: np.array(array, order="C") for name, array in arrays.items()})
         return session
@@ -75,61 +131,203 @@ class HostSession:
         self._arrays = {variables[name]: array for name, array in arrays.items()}
         self.state = HostTree(variables)
         self.session_state: dict[str, Any] = {"steps": 0}
+        self._unlike_task_session: set[str] = set()  # keys that a real session has only once its script adds them
+        self._rotation = Rotation(1, deletes=False)
+        self._dataloader: DataLoader | None = None
+        self._attachments = 0
 
     def __enter__(self) -> HostSession:
+        self._attachments += 1
         return self
 
     def __exit__(self, *exception: object) -> None:
-        """There is no device to detach from."""
+        self._attachments -= 1
 
-    def get_tensor_data(self, variable: HostVariable) -> np.ndarray:
-        """A read-only view of the live buffer."""
-        view = self._arrays[variable].view()
+    @property
+    def is_attached(self) -> bool:
+        """Whether a `with` block of this session is open."""
+        return self._attachments > 0
+
+    @property
+    def dataloader(self) -> DataLoader | None:
+        """What saves and resumes its own place in each checkpoint. One without `save` and `resume` is a ValueError."""
+        return self._dataloader
+
+    @dataloader.setter
+    def dataloader(self, loader: DataLoader | None) -> None:
+        if loader is not None and not (hasattr(loader, "save") and hasattr(loader, "resume")):
+            raise ValueError("A session's data loader needs the methods save and resume.")
+        self._dataloader = loader
+
+    def get_tensor_data(
+        self, tensor: HostVariable | None = None, *, variable: HostVariable | None = None
+    ) -> np.ndarray:
+        """Fetch one variable.
+
+        Args:
+            tensor: The variable.
+            variable: Another name for `tensor`, which TaskSession does not have.
+
+        Returns:
+            A read-only view of its live buffer.
+        """
+        view = self._arrays[named_variable(tensor, variable)].view()
         view.flags.writeable = False
         return view
 
+    def get_tensors_data(self, tensors: Iterable[HostVariable]) -> dict[HostVariable, np.ndarray]:
+        """Fetch several variables.
+
+        Args:
+            tensors: The variables.
+
+        Returns:
+            A read-only view of each one's live buffer.
+        """
+        return {tensor: self.get_tensor_data(tensor) for tensor in tensors}
+
     def get_named_tensors_data(self) -> HostTree:
-        return HostTree({variable.name: self.get_tensor_data(variable) for variable in self._arrays})
+        """Fetch the state.
 
-    def write_variable_data(self, variable: HostVariable, data: np.ndarray) -> None:
-        array = self._arrays[variable]
-        if data.dtype != array.dtype:
-            raise TypeError(f"{variable.name} is {array.dtype}, and the data is {data.dtype}.")
-        if data.shape != array.shape:
-            raise ValueError(f"{variable.name} has the host shape {array.shape}, and the data has {data.shape}.")
-        array[...] = data
+        Returns:
+            A tree like `state`, of read-only views of the live buffers.
+        """
+        return HostTree({name: self.get_tensor_data(tensor) for name, tensor in self.state.to_dict().items()})
 
-    def write_variables_data(self, tensors: Any) -> None:
-        for variable, data in tensors.items():
-            self.write_variable_data(variable, data)
+    def write_variable_data(
+        self,
+        tensor: HostVariable | None = None,
+        data: np.ndarray | float | None = None,
+        *,
+        variable: HostVariable | None = None,
+    ) -> None:
+        """Copy values into one variable.
 
-    def add_session_state_info(self, info: Mapping[str, Any]) -> None:
+        Args:
+            tensor: The variable.
+            data: An array of its dtype and host shape, or a number if it is a scalar.
+            variable: Another name for `tensor`, which TaskSession does not have.
+
+        Raises:
+            TypeError: The dtype is another.
+            ValueError: The shape is another.
+        """
+        tensor = named_variable(tensor, variable)
+        array = self._arrays[tensor]
+        values = np.asarray(data, array.dtype if type(data) in (int, float) else None)
+        if values.dtype != array.dtype:
+            raise TypeError(f"{tensor.name} is {array.dtype}, and the data is {values.dtype}.")
+        if values.shape != array.shape:
+            raise ValueError(f"{tensor.name} has the host shape {array.shape}, and the data has {values.shape}.")
+        array[...] = values
+
+    def write_variables_data(self, tensors: Mapping[Any, np.ndarray | float]) -> None:
+        """Copy values into several variables. A failure midway leaves the earlier ones written.
+
+        Args:
+            tensors: `{variable: array}`, or anything else with such `items()`.
+
+        Raises:
+            TypeError: A dtype is another.
+            ValueError: A shape is another.
+        """
+        for tensor, data in tensors.items():
+            self.write_variable_data(tensor, data)
+
+    def add_session_state_info(self, info: Mapping[str, object]) -> None:
+        """Add to what session_info.json will hold.
+
+        Args:
+            info: Keys and values that JSON can hold.
+        """
         self.session_state.update(info)
+        self._unlike_task_session -= set(info)
 
-    def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        """As on an IPU, this writes no gptmap.json."""
-        folder = Path(path, MODEL)
-        folder.mkdir(parents=True, exist_ok=True)
-        for variable, array in self._arrays.items():
-            member: dict[str, Any] = {variable.name: array}
-            np.savez(folder / f"{variable.name}.npz", **member)
-        Path(path, SESSION_INFO).write_text(json.dumps(self.session_state))
+    def save_checkpoint(self, checkpoint_dir: PathLike | None = None, *, path: PathLike | None = None) -> None:
+        """Save the state, `session_state` and the data loader. As on an IPU, this writes no gptmap.json.
 
-    def load_checkpoint(self, path: str | os.PathLike[str], report_missing: str = "warn") -> None:
-        """`report_missing` says what follows when variables or session-info keys differ: warn, error or none."""
-        if report_missing not in REPORTS:
-            raise ValueError(f"report_missing must be one of {', '.join(REPORTS)}.")
-        files, variables = {file.stem: file for file in Path(path, MODEL).glob("*.npz")}, self.state.to_dict()
-        info_file = Path(path, SESSION_INFO)
-        info = json.loads(info_file.read_bytes()) if info_file.exists() else {}
-        differing = sorted(set(files) ^ set(variables)) + sorted(set(info) ^ set(self.session_state))
-        if differing and report_missing != "none":
-            message = f"Only one of {path} and the session has: {', '.join(differing)}."
-            if report_missing == "error":
-                raise GptmapError(message)
-            warnings.warn(message, stacklevel=2)
+        Args:
+            checkpoint_dir: The folder. TaskSession needs a str.
+            path: Another name for `checkpoint_dir`, which TaskSession does not have.
+
+        Raises:
+            OSError: The folder could not be written.
+        """
+        folder = Path(os.path.expanduser(named_folder(checkpoint_dir, path))).absolute()
+        files = save_folder(folder, self.get_named_tensors_data().to_dict(), self.session_state, self._dataloader)
+        self._rotation.add(folder, files)
+
+    def load_checkpoint(
+        self,
+        checkpoint_dir: PathLike | None = None,
+        report_missing: ReportMissing = "warn",
+        skip_memmap: bool = False,
+        *,
+        path: PathLike | None = None,
+    ) -> None:
+        """Load the variables that both the state and the folder have, and replace `session_state`.
+
+        Args:
+            checkpoint_dir: The folder. TaskSession needs a str, does not expand `~`, and reads the name as a glob.
+            report_missing: What follows if only one side has a variable, or a key of `session_state`.
+            skip_memmap: It has no effect, as in TaskSession.
+            path: Another name for `checkpoint_dir`, which TaskSession does not have.
+
+        Raises:
+            GptmapError: The sides differ, and `report_missing` is "error". It is a ValueError too.
+            TypeError: A variable has another dtype.
+            ValueError: A variable has another shape.
+        """
+        folder = Path(named_folder(checkpoint_dir, path))
+        if any(character in str(folder) for character in "[*?"):
+            warn(f"On an IPU this would find no variable: TaskSession reads {folder} as a glob. Rename the folder.")
+        files, variables = {file.stem: file for file in (folder / MODEL).glob("*.npz")}, self.state.to_dict()
+        _report(report_missing, folder, set(files) ^ set(variables))
         for name in sorted(set(files) & set(variables)):
             with np.load(files[name]) as archive:
                 self.write_variable_data(variables[name], archive[name])
-        if info_file.exists():
-            self.session_state = info
+        info_file = folder / SESSION_INFO
+        self._load_info(
+            json.loads(info_file.read_bytes()) if info_file.exists() else {"steps": 0}, report_missing, folder
+        )
+        if self._dataloader is not None and (folder / DATALOADER).exists():
+            self._dataloader.resume(filename=str(folder / DATALOADER))
+            self._dataloader.get_state()
+        elif self._dataloader is not None:
+            _report(report_missing, folder, {DATALOADER})
+
+    def _load_info(self, info: dict[str, object], report_missing: ReportMissing, folder: Path) -> None:
+        excused = self._unlike_task_session
+        _report(report_missing, folder, (set(info) ^ set(self.session_state)) - excused)
+        if report_missing == "error" and excused.intersection(info):
+            warn(
+                f"On an IPU this would raise ValueError: a new TaskSession has no {TOTAL_STEPS}. "
+                "Add it with add_session_state_info first, as the pretraining scripts do."
+            )
+        self.session_state, self._unlike_task_session = info, set()
+
+    def load_from_session(self, src: Session, report_missing: ReportMissing = "none") -> None:
+        """Copy the variables whose state names match from another session.
+
+        Args:
+            src: The other session.
+            report_missing: What follows if only one of the two has a variable.
+
+        Raises:
+            GptmapError: The two differ, and `report_missing` is "error". It is a ValueError too.
+            TypeError: A variable has another dtype.
+            ValueError: A variable has another shape.
+        """
+        arrays, variables = src.get_named_tensors_data().to_dict(), self.state.to_dict()
+        _report(report_missing, "the other session", set(arrays) ^ set(variables))
+        self.write_variables_data({variables[name]: array for name, array in arrays.items() if name in variables})
+
+
+def _report(report_missing: str, other: object, names: set[str]) -> None:
+    if report_missing not in get_args(ReportMissing):
+        raise ValueError(f"report_missing must be one of {', '.join(get_args(ReportMissing))}.")
+    message = f"Only one of {other} and the session has: {', '.join(sorted(names))}."
+    if names and report_missing == "error":
+        raise IncompleteError(message)
+    if names and report_missing == "warn":
+        warnings.warn(message, stacklevel=3)

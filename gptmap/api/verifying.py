@@ -2,63 +2,102 @@
 
 from __future__ import annotations
 
-import os
-from typing import Any
+from dataclasses import replace
 
-from gptmap.api.sources import PopxlSource, is_popxl
-from gptmap.api.target import summary
 from gptmap.errors import GptmapError, os_errors
 from gptmap.extras import require
 from gptmap.huggingface.configs import FoundConfig
-from gptmap.huggingface.reader import check_keys
-from gptmap.huggingface.source import open_source
-from gptmap.ipu.reader import check_uncorrected_bias
-from gptmap.model.arithmetic import check_arithmetic, differences
-from gptmap.model.table import TOKENS, Task
+from gptmap.huggingface.key_check import check_keys
+from gptmap.huggingface.source import Choice, Reading, open_source
+from gptmap.kinds import ConfigLike, Globs, Graph, PathLike, TorchLike
+from gptmap.model.arithmetic import check_arithmetic
+from gptmap.model.dims import TOKENS
+from gptmap.model.layout import Task
 from gptmap.verification.proof import prove
 from gptmap.verification.result import Verification
 from gptmap.verification.tokens import choose_tokens
+from gptmap.workflows.popxl_sources import Hints, PopxlLike, is_popxl, open_popxl
 
 
 @os_errors()
 def verify(
-    checkpoint: Any,
-    source: Any,
+    checkpoint: PopxlLike,
+    source: TorchLike,
     *,
-    text: str | os.PathLike[str] | None = None,
-    config: Any = None,
+    text: PathLike | None = None,
+    optimizer: TorchLike | None = None,
+    config: ConfigLike | None = None,
     revision: str | None = None,
+    prefix: str | None = None,
+    ignore: Globs | None = None,
+    adapter: PathLike | None = None,
+    app_config: PathLike | None = None,
+    preset: str | None = None,
     from_tp: int | None = None,
     from_tp2: int | None = None,
+    graph: Graph | None = None,
     allow_config_mismatch: bool = False,
 ) -> Verification:
-    """Run a checkpoint's or a live session's shards through the graphs' arithmetic, beside transformers.
+    """Prove a checkpoint against its source, without an IPU.
 
-    A wrong value gives a result with `passed` false. Input that cannot be compared raises GptmapError.
+    Every element is compared in its place, and the shards are run through the graph's arithmetic beside transformers'
+    own modules.
+
+    Args:
+        checkpoint: A PopXL checkpoint's folder, or a live session.
+        source: A Hub id, a folder, a weights file, an adapter, a transformers model, or a state dict with `config`.
+        text: A UTF-8 file whose text is to be run. Default: a built-in passage.
+        optimizer: The torch optimizer that the checkpoint's state must equal: itself, its state dict, its file or a
+            Trainer's checkpoint folder.
+        config: The model's config, where the source has none: a path, a Hub id, a dict or a transformers config.
+        revision: A branch, tag or commit on the Hub.
+        prefix: Take the model whose tensors lie under this name, out of several.
+        ignore: Globs of tensors to drop, such as a value head's.
+        adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
+        app_config: In place of `config`, the YAML file of the application that saved the checkpoint.
+        preset: The name of its preset. It may be left out if only one fits the shapes.
+        from_tp: The degree of headerless files that come without gptmap.json.
+        from_tp2: Their second degree.
+        graph: Which two-dimensional graph the checkpoint is for, where neither its shapes nor gptmap.json show that.
+        allow_config_mismatch: Accept a config that only an adapted graph computes.
+
+    Returns:
+        What was found. It is false if the checkpoint fails.
+
+    Raises:
+        MismatchError: The tensors or the variables are not those that the config describes.
+        GptmapError: The two cannot be compared, or torch or transformers is not installed.
+
+    >>> import gptmap
+    >>> start = gptmap.init("demo_model", "start", tp=2).path
+    >>> model = gptmap.to_hf(start, "model").path
+    >>> gptmap.verify(start, model).passed
+    True
     """
     require("verify", "torch", "transformers")
     if is_popxl(source):
         raise GptmapError("The source is in a PopXL layout. Give the checkpoint first, then the Hugging Face model.")
-    opened = open_source(source, config, revision)
+    hints = Hints(app_config=app_config, preset=preset, from_tp=from_tp, from_tp2=from_tp2, graph=graph)
+    # An application's config serves a source that has none, as it serves the checkpoint.
+    described = FoundConfig(open_popxl(checkpoint, hints).known_config()) if app_config and not config else None
+    choice = Choice(prefix=prefix, ignore=ignore, adapter=adapter)
+    opened = open_source(source, Reading(config, revision, choice, fallback_config=described))
     model = opened.config
-    check_arithmetic(model, allow_config_mismatch)
+    popxl = open_popxl(checkpoint, replace(hints, config=FoundConfig(model, opened.companions)))
+    state = popxl.state
+    check_arithmetic(model.departures(state.found.layout), allow_config_mismatch)
     if model.fields.get("rotary_dim", 0) is None:
         raise GptmapError("verify models the stock graph, which needs a number for rotary_dim.")
-    state, _ = PopxlSource(checkpoint, FoundConfig(model), from_tp, from_tp2).open()
-    has_new_tokens = state.manifest and state.manifest.config.has_new_tokens
-    held, sharding = state.fit(model.with_new_tokens() if has_new_tokens else model, with_optimizer=False)
-    check_uncorrected_bias(state, sharding)
+    held, sharding = state.fit(popxl.known_config(), with_optimizer=False)
     check_keys(opened, model.architecture.layout_for(Task.CLASSIFICATION) if model.classes else sharding.layout)
 
     notes = []
-    if held.sizes.vocab > model.sizes.vocab:
+    if held.vocab_size > model.vocab_size:
         notes.append("The source lacks the new tokens PAD, SEP and CLS, so their rows are skipped.")
-    if differences(model):
-        notes.append(f"Both sides use the stock graph's {', '.join(differences(model))}, not the config's.")
-    if sharding.layout.two_dimensional:
-        notes.append("The 2D graph is modelled with its QKV bias corrected.")
-    tokens = choose_tokens(opened.tokenizer or state.tokenizer, text, model.sizes.vocab, model.sizes.positions)
+    if model.differences():
+        notes.append(f"Both sides use the stock graph's {', '.join(model.differences())}, not the config's.")
+    tokens = choose_tokens(opened.companions or state.companions, text, model.vocab_size, model.sizes["positions"])
     # Shapes show a session's vocabulary only to within its padding, so take the least that has them.
-    session_vocab = sharding.sizes.vocab - (0 if state.manifest else TOKENS.align * sharding.mesh.tp - 1)
-    session_vocab = max(session_vocab, held.sizes.vocab)
-    return prove(state.variables, opened.tensors, held.fields, tokens, session_vocab, summary(sharding), notes)
+    session_vocab = sharding.sizes["vocab"] - (0 if state.manifest else TOKENS.align * sharding.mesh.tp - 1)
+    session_vocab = max(session_vocab, held.vocab_size)
+    return prove(state.variables, opened.tensors, held.fields, tokens, session_vocab, sharding.summary(), notes)

@@ -5,17 +5,20 @@ from typing import Optional
 import typer
 from typing_extensions import Annotated
 
-from gptmap.cli import converting, examining, finetuning
+from gptmap.cli import converting, examining, exporting, finetuning
 from gptmap.cli.running import prepare_process, show
 from gptmap.version import __version__
 
 # Plain help, since Rich's takes twice as long to appear.
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+app.command()(examining.plan)
 app.command("to-ipu")(converting.to_ipu)
-app.command("to-hf")(converting.to_hf)
+app.command("to-hf")(exporting.to_hf)
 app.command()(converting.reshard)
 app.command()(examining.verify)
 app.command()(examining.inspect)
+app.command()(examining.diff)
+app.command()(exporting.widen)
 app.command()(converting.init)
 app.command()(finetuning.finetune)
 
@@ -32,9 +35,9 @@ def _root(
         Optional[bool], typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
     ] = None,
 ) -> None:
-    """Move GPT-2 and GPT-J weights between Hugging Face and tensor-parallel PopXL sessions.
+    """Move language-model weights between Hugging Face and tensor-parallel PopXL sessions.
 
-    Exit status: 0 done, 1 verify failed, 2 bad input.
+    Exit status: 0 done, 1 a check failed, 2 bad input.
     """
 
 

@@ -1,6 +1,6 @@
-"""The commands that write a folder. Each passes its options on under their own names."""
+"""The commands that write a PopXL checkpoint."""
 
-from typing import Any, Dict, Optional, Tuple
+from typing import TYPE_CHECKING, Optional
 
 from typing_extensions import Annotated
 
@@ -8,16 +8,8 @@ import gptmap
 from gptmap.cli import options as o
 from gptmap.cli.running import convert
 
-NoSync = Annotated[bool, o.flag("--no-sync", "Flush nothing: faster, but a power cut may damage the output.")]
-
-
-def _convert(function: str, flags: Dict[str, Any]) -> None:
-    options = {name: value for name, value in flags.items() if name != "no_sync"}
-    convert(
-        lambda progress: getattr(gptmap, function)(**options, sync=not flags["no_sync"], progress=progress),
-        mpi=flags["mpi"],
-        dry_run=flags["dry_run"],
-    )
+if TYPE_CHECKING:
+    from gptmap.running.job import Progress
 
 
 def to_ipu(
@@ -25,8 +17,12 @@ def to_ipu(
     out: o.Out,
     tp: o.Tp = None,
     tp2: o.Tp2 = None,
+    attention_tp: o.AttentionTp = None,
+    dp: o.Dp = None,
     layout: o.Layout = None,
+    graph: o.NewGraph = None,
     dtype: o.NewDtype = None,
+    sequence_length: o.SequenceLength = None,
     pad_rows: o.PadRows = None,
     seed: o.Seed = None,
     classes: o.Classes = None,
@@ -35,44 +31,61 @@ def to_ipu(
     memmap: o.Memmap = False,
     app_config: o.AppConfig = None,
     preset: o.Preset = None,
-    optimizer: Annotated[Optional[str], o.option("FILE|fresh", "Add a torch Adam's state, or zero state.")] = None,
+    optimizer: Annotated[
+        Optional[str], o.option("PATH|fresh", "Add Adam's state: a torch file's, a Trainer folder's, or zeros.")
+    ] = None,
     config: o.Config = None,
     revision: o.Revision = None,
+    prefix: o.Prefix = None,
+    ignore: o.Ignore = None,
+    adapter: o.Adapter = None,
     allow_config_mismatch: o.AllowMismatch = False,
     overwrite: o.Overwrite = False,
     dry_run: o.DryRun = False,
     resume: o.Resume = False,
+    no_sync: o.NoSync = False,
     jobs: o.Jobs = None,
     mpi: o.Mpi = False,
-    no_sync: NoSync = False,
 ) -> None:
     """Convert a Hugging Face model to a PopXL checkpoint."""
-    _convert("to_ipu", locals())
 
+    def run(progress: Optional["Progress"]) -> "gptmap.Conversion":
+        return gptmap.to_ipu(
+            source,
+            out,
+            tp=tp,
+            tp2=tp2,
+            attention_tp=attention_tp,
+            dp=dp,
+            layout=layout,
+            graph=graph,
+            dtype=dtype,
+            sequence_length=sequence_length,
+            pad_rows=pad_rows,
+            seed=seed,
+            classes=classes,
+            quantize_group=quantize_group,
+            quantize_dim=quantize_dim,
+            memmap=memmap,
+            app_config=app_config,
+            preset=preset,
+            optimizer=optimizer,
+            config=config,
+            revision=revision,
+            prefix=prefix,
+            ignore=ignore,
+            adapter=adapter,
+            allow_config_mismatch=allow_config_mismatch,
+            overwrite=overwrite,
+            dry_run=dry_run,
+            resume=resume,
+            sync=not no_sync,
+            jobs=jobs,
+            mpi=mpi,
+            progress=progress,
+        )
 
-def to_hf(
-    checkpoint: o.Checkpoint,
-    out: o.Out,
-    dtype: o.KeptDtype = None,
-    format: Annotated[str, o.choice(("safetensors", "bin"), "transformers 4.18 needs bin.")] = "safetensors",
-    optimizer: Annotated[bool, o.flag("--optimizer", "Also write optimizer.pt, for torch's AdamW.")] = False,
-    lr: Annotated[Optional[float], o.option("X", "For optimizer.pt. Default: as recorded, or 1e-5.")] = None,
-    betas: Annotated[Optional[Tuple[float, float]], o.option("X Y", "Default: as recorded, or 0.9 0.999.")] = None,
-    eps: Annotated[Optional[float], o.option("X", "Default: as recorded, or 1e-6.")] = None,
-    weight_decay: Annotated[Optional[float], o.option("X", "Of the matrices. Default: as recorded, or 0.01.")] = None,
-    config: o.Config = None,
-    from_tp: o.FromTp = None,
-    from_tp2: o.FromTp2 = None,
-    allow_config_mismatch: o.AllowMismatch = False,
-    overwrite: o.Overwrite = False,
-    dry_run: o.DryRun = False,
-    resume: o.Resume = False,
-    jobs: o.Jobs = None,
-    mpi: o.Mpi = False,
-    no_sync: NoSync = False,
-) -> None:
-    """Convert a PopXL checkpoint to a Hugging Face model."""
-    _convert("to_hf", locals())
+    convert(run, mpi=mpi, dry_run=dry_run)
 
 
 def reshard(
@@ -80,8 +93,12 @@ def reshard(
     out: o.Out,
     tp: o.Tp = None,
     tp2: o.Tp2 = None,
+    attention_tp: o.AttentionTp = None,
+    dp: o.Dp = None,
     layout: o.Layout = None,
+    graph: o.NewGraph = None,
     dtype: o.KeptDtype = None,
+    sequence_length: o.SequenceLength = None,
     pad_rows: o.PadRows = None,
     seed: o.Seed = None,
     classes: o.Classes = None,
@@ -93,39 +110,111 @@ def reshard(
     preset: o.Preset = None,
     drop_optimizer: Annotated[bool, o.flag("--drop-optimizer", "Leave the optimizer state behind.")] = False,
     config: o.Config = None,
+    from_preset: o.InputPreset = None,
     from_tp: o.FromTp = None,
     from_tp2: o.FromTp2 = None,
+    from_graph: o.InputGraph = None,
     allow_config_mismatch: o.AllowMismatch = False,
     overwrite: o.Overwrite = False,
     dry_run: o.DryRun = False,
     resume: o.Resume = False,
+    no_sync: o.NoSync = False,
     jobs: o.Jobs = None,
     mpi: o.Mpi = False,
-    no_sync: NoSync = False,
 ) -> None:
     """Give a checkpoint another degree, layout or dtype."""
-    _convert("reshard", locals())
+
+    def run(progress: Optional["Progress"]) -> "gptmap.Conversion":
+        return gptmap.reshard(
+            checkpoint,
+            out,
+            tp=tp,
+            tp2=tp2,
+            attention_tp=attention_tp,
+            dp=dp,
+            layout=layout,
+            graph=graph,
+            dtype=dtype,
+            sequence_length=sequence_length,
+            pad_rows=pad_rows,
+            seed=seed,
+            classes=classes,
+            quantize_group=quantize_group,
+            quantize_dim=quantize_dim,
+            requantize=requantize,
+            memmap=memmap,
+            app_config=app_config,
+            preset=preset,
+            drop_optimizer=drop_optimizer,
+            config=config,
+            from_preset=from_preset,
+            from_tp=from_tp,
+            from_tp2=from_tp2,
+            from_graph=from_graph,
+            allow_config_mismatch=allow_config_mismatch,
+            overwrite=overwrite,
+            dry_run=dry_run,
+            resume=resume,
+            sync=not no_sync,
+            jobs=jobs,
+            mpi=mpi,
+            progress=progress,
+        )
+
+    convert(run, mpi=mpi, dry_run=dry_run)
 
 
 def init(
-    preset_or_config: Annotated[str, o.argument("PRESET_OR_CONFIG", "A preset such as gpt2_small, or a config.")],
+    preset_or_config: Annotated[str, o.argument("PRESET_OR_CONFIG", "One of gptmap's named models, or a config.")],
     out: o.Out,
     tp: o.Tp = None,
     tp2: o.Tp2 = None,
+    attention_tp: o.AttentionTp = None,
+    dp: o.Dp = None,
     layout: o.Layout = None,
+    graph: o.NewGraph = None,
     dtype: o.NewDtype = None,
+    sequence_length: o.SequenceLength = None,
     pad_rows: o.PadRows = None,
-    seed: Annotated[int, o.option("N", "Gives the same model at every degree. Default: 42.")] = 42,
+    seed: Annotated[int, o.option("N", "The same seed gives the same model at every degree. Default: 42.")] = 42,
     classes: o.Classes = None,
     memmap: o.Memmap = False,
-    optimizer: Annotated[Optional[str], o.choice(("fresh",), "Add zero optimizer state.")] = None,
+    optimizer: Annotated[Optional[str], o.choice(("fresh",), "Add Adam's state, all zero.")] = None,
     allow_config_mismatch: o.AllowMismatch = False,
     overwrite: o.Overwrite = False,
     dry_run: o.DryRun = False,
     resume: o.Resume = False,
+    no_sync: o.NoSync = False,
     jobs: o.Jobs = None,
     mpi: o.Mpi = False,
-    no_sync: NoSync = False,
 ) -> None:
     """Write a freshly initialised PopXL checkpoint."""
-    _convert("init", locals())
+
+    def run(progress: Optional["Progress"]) -> "gptmap.Conversion":
+        return gptmap.init(
+            preset_or_config,
+            out,
+            tp=tp,
+            tp2=tp2,
+            attention_tp=attention_tp,
+            dp=dp,
+            layout=layout,
+            graph=graph,
+            dtype=dtype,
+            sequence_length=sequence_length,
+            pad_rows=pad_rows,
+            seed=seed,
+            classes=classes,
+            memmap=memmap,
+            optimizer=optimizer,
+            allow_config_mismatch=allow_config_mismatch,
+            overwrite=overwrite,
+            dry_run=dry_run,
+            resume=resume,
+            sync=not no_sync,
+            jobs=jobs,
+            mpi=mpi,
+            progress=progress,
+        )
+
+    convert(run, mpi=mpi, dry_run=dry_run)

@@ -1,23 +1,26 @@
 """Arguments and options, each declared once. The API checks their values."""
 
-from typing import Any, Iterable, Optional
+from typing import TYPE_CHECKING, Any, Iterable, List, Optional, Tuple, get_args
 
 import typer
 from typing_extensions import Annotated
 
-from gptmap.model import ARCHITECTURES
+from gptmap import kinds
 
-LAYOUTS = list(dict.fromkeys(layout.name for entry in ARCHITECTURES.values() for layout in entry.layouts))
+if TYPE_CHECKING:
+    from gptmap.kinds import Dtype, ExportDtype, FileFormat
+    from gptmap.kinds import Graph as GraphName
+    from gptmap.kinds import PadRows as PadRowsName
+else:  # older releases of Typer know no Literal
+    Dtype = ExportDtype = FileFormat = GraphName = PadRowsName = str
 
 
 def option(metavar: str, help: str) -> Any:
     return typer.Option(metavar=metavar, help=help, show_default=False)
 
 
-def choice(values: Iterable[str], help: str, metavar: Optional[str] = None) -> Any:
-    return typer.Option(
-        metavar=metavar or "|".join(values), help=help, show_default=False, autocompletion=lambda: values
-    )
+def choice(values: Iterable[str], help: str) -> Any:
+    return typer.Option(metavar="|".join(values), help=help, show_default=False, autocompletion=lambda: values)
 
 
 def flag(name: str, help: str) -> Any:
@@ -28,36 +31,95 @@ def argument(metavar: str, help: str) -> Any:
     return typer.Argument(metavar=metavar, help=help, show_default=False)
 
 
-Source = Annotated[str, argument("SOURCE", "A Hub id, a model's folder or one weights file.")]
-Checkpoint = Annotated[str, argument("CHECKPOINT", "A PopXL checkpoint or memory-mapped folder.")]
+def _layout_names() -> List[str]:
+    from gptmap.architectures import ARCHITECTURES  # only now, since the help should not wait for numpy
+
+    return list(dict.fromkeys(layout.name for entry in ARCHITECTURES for layout in entry.table.layouts))
+
+
+DTYPES, GRAPHS = get_args(kinds.Dtype), get_args(kinds.Graph)
+
+Source = Annotated[str, argument("SOURCE", "A Hub id, a model's folder, one weights file, or a LoRA adapter.")]
+Checkpoint = Annotated[str, argument("CHECKPOINT", "A PopXL checkpoint or a memory-mapped folder.")]
 Out = Annotated[str, argument("OUT", "The folder to create.")]
 
-Tp = Annotated[Optional[int], option("N", "The tensor-parallel degree. It must divide the heads.")]
-Tp2 = Annotated[Optional[int], option("N", "The second degree, of gpt2-pretraining-2d.")]
-Layout = Annotated[Optional[str], choice(LAYOUTS, f"{', '.join(LAYOUTS)}. Default: follows the model.", "NAME")]
-NewDtype = Annotated[Optional[str], choice(("float16", "float32"), "Default: float16.")]
-KeptDtype = Annotated[Optional[str], choice(("float16", "float32"), "Default: the checkpoint's.")]
-PadRows = Annotated[
+# The form of a PopXL checkpoint.
+Tp = Annotated[Optional[int], option("N", "The tensor-parallel degree: how many IPUs share each layer.")]
+Tp2 = Annotated[Optional[int], option("N", "The second degree, of a two-dimensional layout. It cuts the hidden size.")]
+AttentionTp = Annotated[Optional[int], option("N", "Cut attention fewer ways than --tp, where the graph can.")]
+Dp = Annotated[
+    Optional[int],
+    option("N", "The run's data-parallel degree. Default: the preset's, else the input's, else 1."),
+]
+Layout = Annotated[
     Optional[str],
-    choice(("mean", "zero"), "The word embedding's padding. Default: mean where the graph can choose it, else zero."),
+    typer.Option(
+        metavar="NAME",
+        help="Which application's variables to have. Default: follows the input.",
+        show_default=False,
+        autocompletion=_layout_names,
+    ),
+]
+NewGraph = Annotated[
+    Optional[GraphName],
+    choice(GRAPHS, "The two-dimensional graph to write for. Default: the input's, else corrected."),
+]
+NewDtype = Annotated[Optional[Dtype], choice(DTYPES, "Of the weights. Default: float16.")]
+KeptDtype = Annotated[Optional[Dtype], choice(DTYPES, "Of the weights. Default: the checkpoint's.")]
+SequenceLength = Annotated[
+    Optional[int],
+    option("N", "The session's, where variables depend on it. Default: the input's, else 2048."),
+]
+PadRows = Annotated[
+    Optional[PadRowsName],
+    choice(get_args(kinds.PadRows), "What padding tokens hold. Default: the mean where the graph can choose them."),
 ]
 Seed = Annotated[Optional[int], option("N", "Seeds new tokens and a new score head. Default: 42.")]
 Classes = Annotated[Optional[int], option("N", "The classes of a new score head. Default: 3.")]
-QuantizeGroup = Annotated[Optional[int], option("G", "Quantise GPT-J to 4 bits in groups of G; 0 for none.")]
+QuantizeGroup = Annotated[
+    Optional[int], option("G", "Quantise to 4 bits in groups of G, where the graph can; 0 for not.")
+]
 QuantizeDim = Annotated[Optional[int], option("-1|0", "Group along outputs (-1, the default) or inputs (0).")]
-Memmap = Annotated[bool, flag("--memmap", "Write the flat, headerless folder that the 2D application maps.")]
+Memmap = Annotated[bool, flag("--memmap", "Write the flat folder that a two-dimensional application maps into memory.")]
 AppConfig = Annotated[Optional[str], option("FILE", "The application's YAML file. Flags win over its preset.")]
-Preset = Annotated[Optional[str], option("NAME", "The preset in --app-config.")]
+Preset = Annotated[Optional[str], option("NAME", "The preset in --app-config that is to load the output.")]
 
-Config = Annotated[Optional[str], option("PATH_OR_ID", "The model's config, where the input has none.")]
+# The form of a Hugging Face model.
+HfDtype = Annotated[
+    Optional[ExportDtype], choice(get_args(kinds.ExportDtype), "Of the weights. Default: the checkpoint's.")
+]
+WideDtype = Annotated[ExportDtype, choice(get_args(kinds.ExportDtype), "Of the weights. Default: float32.")]
+Format = Annotated[FileFormat, choice(get_args(kinds.FileFormat), "transformers 4.18 needs bin. Default: safetensors.")]
+Lr = Annotated[Optional[float], option("X", "The optimizer's learning rate. Default: as recorded, or 1e-5.")]
+Betas = Annotated[Optional[Tuple[float, float]], option("X Y", "Its betas. Default: as recorded, or 0.9 0.999.")]
+Eps = Annotated[Optional[float], option("X", "Its epsilon. Default: as recorded, or 1e-6.")]
+WeightDecay = Annotated[Optional[float], option("X", "Its decay of the matrices. Default: as recorded, or 0.01.")]
+
+# Describing the input.
+Config = Annotated[Optional[str], option("PATH_OR_ID", "The model's Hugging Face config, where the input has none.")]
 Revision = Annotated[Optional[str], option("R", "A branch, tag or commit on the Hub.")]
-FromTp = Annotated[Optional[int], option("N", "The degree of headerless files without gptmap.json.")]
+Prefix = Annotated[Optional[str], option("TEXT", "Take the model whose tensors lie under this name, out of several.")]
+Ignore = Annotated[Optional[List[str]], option("GLOB", "Drop tensors of these names. It may be repeated.")]
+Adapter = Annotated[Optional[str], option("PATH_OR_ID", "Merge this PEFT LoRA adapter.")]
+InputAppConfig = Annotated[
+    Optional[str], option("FILE", "In place of --config, the YAML file of the application that saved the checkpoint.")
+]
+InputPreset = Annotated[
+    Optional[str], option("NAME", "The preset that saved it. Default: the one that fits its shapes.")
+]
+FromTp = Annotated[Optional[int], option("N", "The degree of memory-mapped files that have no gptmap.json.")]
 FromTp2 = Annotated[Optional[int], option("N", "Their second degree.")]
-AllowMismatch = Annotated[bool, flag("--allow-config-mismatch", "Accept a config that the stock graph cannot compute.")]
+InputGraph = Annotated[
+    Optional[GraphName],
+    choice(GRAPHS, "The two-dimensional graph that the checkpoint is for, where its files do not show that."),
+]
+AllowMismatch = Annotated[bool, flag("--allow-config-mismatch", "Accept a config that only an adapted graph computes.")]
 
-Overwrite = Annotated[bool, flag("--overwrite", "Replace OUT if it is a checkpoint or empty.")]
-DryRun = Annotated[bool, flag("--dry-run", "Check and print the plan; write nothing.")]
+# Running.
+Overwrite = Annotated[bool, flag("--overwrite", "Replace OUT if it is one checkpoint, or empty.")]
+DryRun = Annotated[bool, flag("--dry-run", "Check, print what would be written, and write nothing.")]
 Resume = Annotated[bool, flag("--resume", "Continue an interrupted run.")]
-Jobs = Annotated[Optional[int], option("N", "Threads. Default: one per core, up to 16.")]
-Mpi = Annotated[bool, flag("--mpi", "Share the work among the ranks of mpiexec.")]
+NoSync = Annotated[bool, flag("--no-sync", "Do not wait for the disk: faster, but a power cut may damage the output.")]
+Jobs = Annotated[Optional[int], option("N", "Threads. Default: one for each core, up to 16.")]
+Mpi = Annotated[bool, flag("--mpi", "Share the work among the processes that mpiexec started.")]
 Json = Annotated[bool, flag("--json", "Print JSON.")]

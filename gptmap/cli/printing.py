@@ -8,13 +8,16 @@ import shutil
 import sys
 import textwrap
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, Sequence
+from typing import TYPE_CHECKING, Sequence
 
 from gptmap.errors import printable
 from gptmap.report import fold_layers
 
 if TYPE_CHECKING:
-    from gptmap import Conversion, Inspection, Verification
+    from _typeshed import DataclassInstance
+
+    from gptmap import Conversion, Inspection, Plan, Verification
+    from gptmap.workflows.health import VariableHealth
 
 KINDS = {"popxl": "PopXL checkpoint", "huggingface": "Hugging Face model"}
 
@@ -29,7 +32,7 @@ def labelled(label: str, message: str) -> str:
     return f"{label}: " + f"\n{indent}".join(lines)
 
 
-def as_json(result: Any) -> str:
+def as_json(result: DataclassInstance) -> str:
     """JSON has no NaN or infinity, so they become null."""
     return json.dumps(json.loads(json.dumps(asdict(result)), parse_constant=lambda _: None), indent=2)
 
@@ -39,7 +42,7 @@ def size(count: int) -> str:
     return f"{count / 1000**power:.1f} {'kMGT'[power - 1]}B" if power else f"{count} B"
 
 
-def _columns(rows: Sequence[Sequence[object]]) -> list[str]:
+def columns(rows: Sequence[Sequence[object]]) -> list[str]:
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows)]
     return ["  ".join(str(cell).ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
 
@@ -64,21 +67,64 @@ def inspection(result: Inspection) -> str:
         "architecture": result.architecture,
         "layout" if is_popxl else "default layout": result.layout,
         "degree": f"{result.tp} x {result.tp2}" if result.tp2 else result.tp,
-        "dtype": result.dtype,
+        "attention degree": result.attention_tp,
+        "data parallelism": result.dp,
+        "graph": result.graph,
+        "sequence length": result.sequence_length,
+        "dtype": result.dtype or "not read",
         "4-bit groups": result.quantize_group and f"{result.quantize_group} along dim {result.quantize_dim}",
         "layers": result.layers,
         "hidden size": result.hidden_size,
         "heads": result.heads or "not recorded",
         "vocabulary": result.vocab_size or "not recorded",
         "parameters": result.parameters and f"{result.parameters:,}",
-        "size": size(result.bytes),
+        "size": result.bytes and size(result.bytes),
         "steps": result.steps,
         "optimizer state": "yes" if result.has_optimizer else "no",
     }
-    lines = _columns([row for row in rows.items() if row[1] is not None])
+    lines = columns([row for row in rows.items() if row[1] is not None])
     if result.bytes_per_ipu:
         degrees = [(degree, size(count)) for degree, count in result.bytes_per_ipu.items()]
-        lines += ["", *_columns([("degree", "float16 weights per IPU"), *degrees])]
+        lines += ["", *columns([("degree", "float16 weights per IPU"), *degrees])]
+    if result.values is not None:
+        lines += ["", *_health(result.values), "", *(f"fault: {fault}" for fault in result.faults)]
+        lines.append("FAULTY" if result.faults else "HEALTHY: every value is finite, and no second moment is negative.")
+    return printable("\n".join(lines))
+
+
+def _health(variables: Sequence[VariableHealth]) -> list[str]:
+    def cell(value: float | None, spec: str) -> str:
+        return "" if value is None else format(value, spec)
+
+    rows = [("variable", "NaN", "infinite", "largest", "float16 headroom", "negative", "dead", "padding drift")]
+    for entry in variables:
+        counts = (cell(entry.nans, ","), cell(entry.infinities, ","))
+        headroom = "" if entry.headroom is None else f"{entry.headroom:.3g}x"
+        moments = (cell(entry.negative, ","), cell(entry.dead, ","))
+        rows.append(
+            (entry.name, *counts, cell(entry.largest, ".3g"), headroom, *moments, cell(entry.padding_drift, ".2g"))
+        )
+    filled = [column for column in zip(*rows) if any(column[1:])]
+    return columns(list(zip(*filled)))
+
+
+def plan(result: Plan) -> str:
+    if result.yaml is not None:
+        return printable("".join(f"# {obstacle}\n" for obstacle in result.obstacles) + result.yaml.rstrip())
+    rows = [("degree", "padded vocabulary", "vocab_size to set", "weights per IPU", "optimizer state per IPU")]
+    for degree in result.degrees:
+        flags = f"--tp {degree.tp}" + (f" --tp2 {degree.tp2}" if degree.tp2 > 1 else "")
+        if degree.attention_tp != degree.tp:
+            flags += f" --attention-tp {degree.attention_tp}"
+        padding, optimizer = f"{degree.padded_vocab} (+{degree.padding_rows})", degree.optimizer_bytes_per_ipu
+        state = "it does not train" if optimizer is None else size(optimizer)
+        rows.append((flags, padding, str(degree.vocab_size), size(degree.weight_bytes_per_ipu), state))
+    lines = [f"{result.layout}, {result.dtype}", "", *columns(rows), ""]
+    if result.obstacles:
+        lines += ["The stock graph does not compute this model as it is:", *(f"  {text}" for text in result.obstacles)]
+    else:
+        lines.append("The stock graph computes this model.")
+    lines.append("These are sizes only: whether they fit an IPU's memory is known only to the compiler.")
     return printable("\n".join(lines))
 
 
@@ -101,9 +147,9 @@ def verification(result: Verification) -> str:
         result.description,
         f"{result.tokens} tokens: {result.token_source}",
         "",
-        *_columns([("layer", "error", f"(limit {result.tolerance:.0e})"), *layers]),
+        *columns([("layer", "error", f"(limit {result.tolerance:.0e})"), *layers]),
         "",
-        *([*_columns(rows), ""] if rows else []),
+        *([*columns(rows), ""] if rows else []),
         *(labelled("note", note) for note in result.notes),
         *(labelled("fault", failure) for failure in result.failures),
         "PASS" if result.passed else "FAIL",

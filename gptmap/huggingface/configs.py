@@ -2,58 +2,93 @@
 
 from __future__ import annotations
 
+import json
 import os
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Mapping, NamedTuple
+from typing import Mapping
 
+from gptmap.architectures import parse_config
 from gptmap.errors import GptmapError
 from gptmap.formats.documents import read_json
-from gptmap.huggingface.hub import Repository, local_path
-from gptmap.model.config import ModelConfig, parse_config
+from gptmap.formats.source_file import SourceFile
+from gptmap.huggingface.companions import companions_in
+from gptmap.huggingface.folders import Folder, locate
+from gptmap.kinds import ConfigLike, TransformersConfig
+from gptmap.model.config import ModelConfig
+from gptmap.presets import PRESETS, get_preset
+from gptmap.spelling import option
 
-NANOGPT_NAMES = {"block_size": "n_positions", **{name: name for name in ("n_layer", "n_head", "n_embd", "vocab_size")}}
+CONFIG, MANIFEST = "config.json", "gptmap.json"
 
 
-class FoundConfig(NamedTuple):
+@dataclass(frozen=True)
+class FoundConfig:
     config: ModelConfig
-    folder: Path | None = None  # where its tokenizer may lie
+    companions: Mapping[str, Path] = field(default_factory=dict)  # those that lie beside it
+    files: tuple[SourceFile, ...] = ()
 
 
-def read_config(source: Any) -> FoundConfig:
+def read_config(source: ConfigLike | FoundConfig) -> FoundConfig:
     """From a path, a Hub id, a dict or a transformers config."""
+    if isinstance(source, FoundConfig):
+        return source
     if isinstance(source, (str, os.PathLike)):
-        path = local_path(source) or Repository(str(source)).folder
-        if path.is_dir():
-            candidates = [path / name for name in ("config.json", "gptmap.json") if (path / name).exists()]
-            if not candidates:
-                raise GptmapError(f"{source} has no config.json.")
-            path = candidates[0]
-        raw = read_json(path)
-        is_manifest = "format_version" in raw and isinstance(raw.get("config"), dict)
-        return FoundConfig(parse_config(raw["config"] if is_manifest else raw, str(path)), path.parent)
-    if hasattr(source, "to_diff_dict"):
-        source = source.to_diff_dict()
+        folder, name = locate(source)
+        name = name or next((name for name in (CONFIG, MANIFEST) if name in folder.names), None)
+        if name is None:
+            raise GptmapError(f"{os.fspath(source)} has no {CONFIG}.")
+        return config_in(folder, name)
+    if isinstance(source, TransformersConfig):
+        # transformers 4 leaves a true tie_word_embeddings out, whatever the family's own default is.
+        source = {"tie_word_embeddings": getattr(source, "tie_word_embeddings", None), **source.to_diff_dict()}
     if not isinstance(source, Mapping):
         raise GptmapError(
             f"A config is a path, a Hub id, a dict or a transformers config, not {type(source).__name__}."
         )
-    return FoundConfig(parse_config(source, "The config"))
+    return FoundConfig(parse_config(_as_json(source), "The config"))
 
 
-def config_of(live_model: Any) -> ModelConfig:
-    module = getattr(live_model, "module", live_model)  # DistributedDataParallel
+def config_in(folder: Folder, name: str = CONFIG) -> FoundConfig:
+    file = SourceFile(folder.fetch(name))
+    raw = read_json(file.path)
+    is_manifest = "format_version" in raw and isinstance(raw.get("config"), dict)
+    config = parse_config(raw["config"] if is_manifest else raw, str(file.path), is_recorded=is_manifest)
+    return FoundConfig(config, companions_in(folder.path), (file,))
+
+
+def _as_json(fields: Mapping[str, object]) -> Mapping[str, object]:
+    """As the same config would come from a file: with text for keys, and without numpy's numbers."""
+
+    def plain(value: object) -> object:
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    try:
+        return dict(json.loads(json.dumps(dict(fields), default=plain)))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise GptmapError(f"The config cannot be written as JSON: {error}.") from error
+
+
+def config_of(live_model: object) -> ModelConfig:
+    module = unwrapped(live_model)
+    class_name = type(module).__name__
     if not hasattr(module, "config"):
-        raise GptmapError(f"This {type(module).__name__} has no transformers config. Pass config=.")
-    config, class_name = read_config(module.config).config, type(module).__name__
+        raise GptmapError(f"This {class_name} has no transformers config. Pass {option('config')}.")
+    config = read_config(module.config).config
     # A classifier that was made from a language model's files keeps that model's `architectures`.
-    if "architectures" not in config.fields or class_name.endswith("Classification"):
+    if "architectures" not in config.other or class_name.endswith("Classification"):
         return config.updated(architectures=[class_name])
     return config
 
 
-def nanogpt_config(model_args: Mapping[str, Any], where: str) -> ModelConfig:
-    absent = [name for name in NANOGPT_NAMES if name not in model_args]
-    if absent:
-        raise GptmapError(f"model_args in {where} lacks {', '.join(absent)}. Pass --config.")
-    fields = {name: model_args[given] for given, name in NANOGPT_NAMES.items()}
-    return parse_config({**fields, "model_type": "gpt2", "activation_function": "gelu"}, f"model_args in {where}")
+def unwrapped(live_model: object) -> object:
+    """Out of DistributedDataParallel."""
+    return getattr(live_model, "module", live_model)
+
+
+def preset_or_config(source: ConfigLike) -> FoundConfig:
+    """Presets have an underscore in their names, so such a name that is no file is not looked for on the Hub."""
+    name = source if isinstance(source, str) else ""
+    if name in PRESETS or ("_" in name and "/" not in name and not os.path.exists(name)):
+        return read_config(get_preset(name).config)
+    return read_config(source)

@@ -2,75 +2,116 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Mapping, cast
 
 from gptmap.errors import GptmapError
 from gptmap.formats.stored import ArraySpec
-from gptmap.huggingface.names import EMBEDDING, HEAD, HEAD_BIAS, SCORE, bare, saved_name
-from gptmap.huggingface.source import Source
-from gptmap.huggingface.writer import tensor_steps, without_score_bias
+from gptmap.huggingface.configs import unwrapped
+from gptmap.huggingface.disassembling import head_equals_embedding, tensor_steps
+from gptmap.huggingface.regularising import Source
+from gptmap.model.conventions import HeadTie
+from gptmap.model.layout import Task
 from gptmap.model.logical import Model
-from gptmap.model.table import Layout, Task
+from gptmap.model.retargeting import without_score_bias
 from gptmap.running.executor import Executor
 from gptmap.running.steps import Step
-from gptmap.tensors.matrix import same_values
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import PreTrainedModel
 
 
-def state_dict(model: Model, dtype: str) -> dict[str, Any]:
+def state_dict(model: Model, dtype: str) -> dict[str, torch.Tensor]:
     import torch
 
     model = without_score_bias(model, dtype)
-    arrays = Executor().to_arrays(tensor_steps(model, model.weights, dtype))
-    tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
-    if model.layout.predicts_tokens:
-        tensors.setdefault(HEAD, tensors[saved_name(EMBEDDING, True)])
-    return tensors
+    architecture, conventions = model.config.architecture, model.config.architecture.conventions
+    steps = tensor_steps(model, model.weights, dtype)
+    arrays = Executor().to_arrays(list(steps.values()))
+    model.origin.check_unchanged()
+    tensors = {name: torch.from_numpy(arrays[step.targets[0].name]) for name, step in steps.items()}
+    if dtype == "bfloat16":
+        tensors = {name: bits.view(torch.bfloat16) for name, bits in tensors.items()}
+    tensors.update({name: tensors[original] for name, original in conventions.copies.items()})
+    head = tensors.pop(conventions.head, tensors[architecture.embedding_name])
+    has_head = model.layout.task is not Task.BARE
+    named = {architecture.saved_name(name, has_head): tensor for name, tensor in tensors.items()}
+    return {**named, conventions.live_head(): head} if model.layout.predicts_tokens else named
 
 
-def layout_of(live: Source) -> Layout:
-    """The layout that has the live model's heads."""
-    has_head = HEAD in live.tensors or HEAD_BIAS in live.tensors
-    task = Task.CLASSIFICATION if SCORE in live.tensors else Task.GENERATION if has_head else Task.BARE
-    return live.config.architecture.layout_for(task)
-
-
-def fill(live_model: Any, model: Model) -> None:
-    """Every value is checked before the first parameter changes."""
+def fill(module: torch.nn.Module, target: Source, model: Model) -> None:
+    """`target` is the module as a source. Every value is checked before the first parameter changes."""
     import torch
 
-    parameters = {bare(name): tensor.detach() for name, tensor in live_model.state_dict().items()}
-    if any(tensor.is_meta for tensor in parameters.values()):
+    parameters = _parameters(module, target)
+    if any(tensor.is_meta for tensors in parameters.values() for tensor in tensors):
         raise GptmapError("The model is on the meta device and cannot hold values. Call to_empty() first.")
-    dtypes = {name: "float16" if tensor.dtype == torch.float16 else "float32" for name, tensor in parameters.items()}
-    model = without_score_bias(model, dtypes["ln_f.bias"])
-    steps = {bare(step.targets[0].name): step for step in tensor_steps(model, model.weights, "float32")}
-    if HEAD in parameters and parameters[HEAD].data_ptr() != parameters[EMBEDDING].data_ptr():
-        steps.setdefault(HEAD, steps[EMBEDDING])
-    elif HEAD in steps and not same_values(steps.pop(HEAD).matrix, steps[EMBEDDING].matrix):
+    own_dtypes = {name: str(tensors[0].dtype).rpartition(".")[2] for name, tensors in parameters.items()}
+    dtypes = {name: "float16" if dtype == "float16" else "float32" for name, dtype in own_dtypes.items()}
+    architecture = model.config.architecture
+    head, embedding = architecture.conventions.head, architecture.embedding_name
+    model = without_score_bias(model, dtypes[embedding])
+    steps = tensor_steps(model, model.weights, "float32")
+
+    is_tied = head in parameters and parameters[head][0].data_ptr() == parameters[embedding][0].data_ptr()
+    must_untie = is_tied and head in steps and not head_equals_embedding(model)
+    if must_untie and architecture.conventions.tie is not HeadTie.WHILE_EQUAL:
         raise GptmapError(
             "The model ties its head to its embedding, but the session's two differ.\n"
             "Build the model with tie_word_embeddings=False."
         )
+    if is_tied and not must_untie:
+        steps.pop(head, None)
+    elif head in parameters:
+        steps.setdefault(head, steps[embedding])
     executor = Executor()
     _check_values(model, dtypes, executor)
+    if must_untie:
+        parameters[head] = [_untie(module, target.tensors[head].name)]
 
     def write(step: Step) -> None:
-        parameter = parameters[step.targets[0].name]
-        rows = parameter if parameter.ndim == 2 else parameter[None]
+        top = 0
         for (band,) in executor.bands(step):
-            rows[: len(band)].copy_(torch.from_numpy(band))
-            rows = rows[len(band) :]
+            for parameter in parameters[step.targets[0].name]:
+                rows = parameter if parameter.ndim == 2 else parameter[None]
+                rows[top : top + len(band)].copy_(torch.from_numpy(band))
+            top += len(band)
 
-    specs = {name: ArraySpec(name, step.targets[0].shape, dtypes[name]) for name, step in steps.items()}
+    specs = {name: replace(step.targets[0], name=name, dtype=dtypes[name]) for name, step in steps.items()}
     executor.run([Step.plain(step.source, step.matrix, specs[name]) for name, step in steps.items()], write)
+
+
+def _parameters(module: torch.nn.Module, target: Source) -> dict[str, list[torch.Tensor]]:
+    """The distinct tensors that the module has for each name."""
+    state, parameters = module.state_dict(), {}
+    for name, stored in target.tensors.items():
+        if name not in target.implied:
+            tensors = (state[entry.name].detach() for entry in (stored, *target.copies.get(name, ())))
+            distinct = {tensor.data_ptr(): tensor.T if name in target.flipped else tensor for tensor in tensors}
+            parameters[name] = list(distinct.values())
+    return parameters
+
+
+def _untie(module: torch.nn.Module, parameter_name: str) -> torch.Tensor:
+    """Otherwise the head and the embedding would overwrite each other."""
+    import torch
+
+    owner_name, _, attribute = parameter_name.rpartition(".")
+    owner = module.get_submodule(owner_name)
+    tied = getattr(owner, attribute)
+    own = torch.nn.Parameter(torch.empty_like(tied), requires_grad=tied.requires_grad)
+    setattr(owner, attribute, own)
+    cast("PreTrainedModel", unwrapped(module)).config.tie_word_embeddings = False
+    return own.detach()
 
 
 def _check_values(model: Model, dtypes: Mapping[str, str], executor: Executor) -> None:
     """Reading is checking. The logical matrices lie as the session's do, so this costs no transpose."""
     steps = []
     for weight in model.table:
-        matrix = model.weights[weight.key]
         for dtype in {dtypes[name] for name in weight.hf}:
+            matrix = model.weights[weight.key]
             steps.append(Step.plain(weight.key, matrix, ArraySpec(weight.key, matrix.shape, dtype)))
 
     def read(step: Step) -> None:

@@ -1,126 +1,181 @@
-"""A Hugging Face model as it comes, made regular: one spelling of each name, one orientation, one config."""
+"""Opening a Hugging Face model: a path, a Hub id, an adapter, a live model or a state dict."""
 
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, Mapping
+from dataclasses import dataclass, replace
 
-import numpy as np
-
+from gptmap.architectures import ARCHITECTURES, parse_config
 from gptmap.errors import GptmapError, warn
-from gptmap.formats.stored import ArraySpec, MemoryArray, Stored
-from gptmap.huggingface.configs import FoundConfig, config_of, nanogpt_config, read_config
-from gptmap.huggingface.files import OPTIMIZER_FILES, STANDARD_FILES, Tensors, find_weights, read_weights, unwrap
-from gptmap.huggingface.hub import NotFetched, Repository, local_path
-from gptmap.huggingface.names import EMBEDDING, HEAD, HEAD_BIAS, SCORE, Flipped, by_bare_name, stored_out_in
-from gptmap.huggingface.table import hf_shapes
-from gptmap.huggingface.tokenizer import tokenizer_files
-from gptmap.model.config import NEW_TOKENS, ModelConfig
+from gptmap.formats.diagnosis import foreign_folder
+from gptmap.formats.safetensors import read_safetensors
+from gptmap.formats.source_file import SourceFile
+from gptmap.formats.stored import ArraySpec
+from gptmap.huggingface.adapter_merge import merge_adapter
+from gptmap.huggingface.adapter_reader import Adapter, has_adapter, names_adapter, read_adapter
+from gptmap.huggingface.companions import companions_in, preferring
+from gptmap.huggingface.configs import CONFIG, FoundConfig, config_in, config_of, read_config, unwrapped
+from gptmap.huggingface.folders import Folder, check_no_revision, locate
+from gptmap.huggingface.headers import Contents, NotFetched, SafetensorsReader, as_saved, read_contents
+from gptmap.huggingface.hub import Repository
+from gptmap.huggingface.naming import Ignoring, names_of
+from gptmap.huggingface.optimizer_files import OPTIMIZER_FILES
+from gptmap.huggingface.regularising import Source, regularise, sized_by_tensors
+from gptmap.huggingface.selecting import OPTIMIZER_KEYS, select
+from gptmap.huggingface.weight_files import STANDARD_FILES, WeightFiles, has_weights, weight_files
+from gptmap.kinds import ConfigLike, Globs, HasStateDict, PathLike, TorchLike
 from gptmap.model.logical import Origin
+from gptmap.spelling import option
+
+
+class NoConfigError(GptmapError):
+    """The source has no config, and none was given."""
 
 
 @dataclass(frozen=True)
-class Source:
-    config: ModelConfig
-    tensors: Mapping[str, Stored]
+class Choice:
+    """Which of a source's tensors make the model."""
+
+    prefix: str | None = None
+    ignore: Globs | None = None
+    adapter: PathLike | None = None
+
+    def refuse_for_popxl(self) -> None:
+        given = [option(name) for name, value in vars(self).items() if value]
+        if given:
+            raise GptmapError(f"{' and '.join(given)} can only go with a Hugging Face source, and this is a PopXL one.")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a source is to be read."""
+
+    config: ConfigLike | FoundConfig | None = None
+    revision: str | None = None
+    choice: Choice = Choice()
+    fallback_config: FoundConfig | None = None  # for a source that has none
+    headers_only: bool = False  # fetch no weights from the Hub
+    ignoring: Ignoring | None = None  # shared by several sources, whose reader then reports the unused globs
+    cache_dir: str | None = None
+    read_safetensors: SafetensorsReader = read_safetensors
+
+
+@dataclass(frozen=True)
+class _Opened:
+    contents: Contents
+    found: FoundConfig
     origin: Origin
-    tokenizer: Mapping[str, Path] = field(default_factory=dict)
-    strays: tuple[str, ...] = ()
-    flipped: frozenset[str] = frozenset()  # stored (out, in) against transformers' custom
-    implied: frozenset[str] = frozenset()  # no parameters of their own: absent biases, a tied head
-    has_optimizer: bool = False  # in its file or beside it
+    folder: Folder | None = None
+    has_headers: bool = True
 
 
-def open_source(
-    source: Any,
-    config: Any = None,
-    revision: str | None = None,
-    headers_only: bool = False,
-    cache_dir: str | None = None,
-) -> Source:
-    """From a path, a Hub id, a live model or a state dict."""
-    is_named = isinstance(source, (str, os.PathLike))
-    path = local_path(source) if is_named else None
-    if revision and (path or not is_named):
-        raise GptmapError("--revision applies to a Hub id, and the source is local.")
-    given = None if config is None else read_config(config)
-    if path:
-        return _open_files(path, given)
-    if is_named:
-        return _open_repository(Repository(source, revision, cache_dir), given, headers_only)
-    if hasattr(source, "state_dict"):
-        given, source = given or FoundConfig(config_of(source)), source.state_dict()
-    return _regular(unwrap(source, "The source"), given, Origin(in_memory=True), None, "The state dict")
+def open_source(source: TorchLike, reading: Reading = Reading()) -> Source:
+    given = None if reading.config is None else read_config(reading.config)
+    adapter = None
+    if reading.choice.adapter is not None:
+        adapter = read_adapter(locate(reading.choice.adapter, cache_dir=reading.cache_dir)[0], reading.read_safetensors)
+    if isinstance(source, (str, os.PathLike)):
+        folder, name, adapter = _locate_base(source, adapter, reading)
+        opened = _open_files(folder, name, given, reading)
+    else:
+        check_no_revision(reading.revision)
+        opened = _open_in_memory(source, given, reading)
+    return _as_source(opened, adapter, reading)
 
 
-def _open_repository(repository: Repository, given: FoundConfig | None, headers_only: bool) -> Source:
-    given = given or read_config(repository.folder)  # refuses another architecture before its weights are fetched
-    if not headers_only or (repository.folder / "model.safetensors").exists():
-        return _open_files(repository.fetch_weights(), given)
-    headers = repository.headers()
-    if headers is None:
-        warn(f"{repository.name} has only torch files, which have no header to fetch. Its tensors are not checked.")
-        shapes = hf_shapes(replace(given.config, classes=2), given.config.default_layout)
-        headers = {name: NotFetched(ArraySpec(name, shape, "float32")) for name, shape in shapes.items()}
-    return _regular(Tensors(headers), given, Origin(), repository.folder, repository.name)
-
-
-def _open_files(path: Path, given: FoundConfig | None) -> Source:
-    weights = find_weights(path)
-    folder = weights.parent
-    has_config = not given and (folder / "config.json").exists()
-    if has_config and weights.name in STANDARD_FILES:
-        given = read_config(folder)  # first, since a config is refused sooner than torch is imported
-    tensors = read_weights(weights)
-    if has_config and not given and not tensors.model_args:
-        given = read_config(folder)
-    return _regular(tensors, given, Origin(tensors.files, path if path.is_dir() else None), folder, str(weights))
-
-
-def _regular(found: Tensors, given: FoundConfig | None, origin: Origin, folder: Path | None, where: str) -> Source:
-    tensors = by_bare_name(found.by_name)
-    if not given and not found.model_args:
-        raise GptmapError(f"{where} comes with no config.json.\nName the model's config with --config (config=).")
-    config, config_folder = given or FoundConfig(nanogpt_config(found.model_args, where))
-    flipped = stored_out_in(tensors, config.sizes.hidden, config.sizes.inner)
-    tensors.update({name: Flipped(tensors[name]) for name in flipped if len(tensors[name].shape) == 2})
-    implied = _tie(tensors, config)
-    if found.model_args.get("bias", True) is False:
-        shapes = hf_shapes(config, config.default_layout)
-        absent = [name for name in shapes if name.endswith(".bias") and name not in tensors]
-        implied.update({name: MemoryArray(name, np.zeros(shapes[name], np.float32)) for name in absent})
-    tensors.update(implied)
-    config = _sized_by_tensors(config, tensors)
-    tokenizer = tokenizer_files(folder) or tokenizer_files(config_folder)
-    has_optimizer = found.has_optimizer or any(folder and (folder / name).exists() for name in OPTIMIZER_FILES)
-    no_parameters = frozenset(implied) - {EMBEDDING}
-    return Source(config, tensors, origin, tokenizer, found.strays, flipped, no_parameters, has_optimizer)
-
-
-def _tie(tensors: Mapping[str, Stored], config: ModelConfig) -> dict[str, Stored]:
-    """The half of a tied pair that was not saved. transformers 4 leaves a true tie_word_embeddings out."""
-    tied, by_default = config.fields.get("tie_word_embeddings"), config.architecture.tied_head
-    if HEAD in tensors and EMBEDDING not in tensors and (by_default if tied is None else tied):
-        return {EMBEDDING: tensors[HEAD]}
-    if EMBEDDING in tensors and HEAD not in tensors and HEAD_BIAS in tensors and not by_default and tied is not False:
-        return {HEAD: tensors[EMBEDDING]}
-    return {}
-
-
-def _sized_by_tensors(config: ModelConfig, tensors: Mapping[str, Stored]) -> ModelConfig:
-    rows = {name: tensor.shape[0] for name, tensor in tensors.items() if len(tensor.shape) == 2 and all(tensor.shape)}
-    vocab, stated = rows.get(EMBEDDING, config.sizes.vocab), config.sizes.vocab
-    if EMBEDDING in rows and rows.get(HEAD, vocab) != vocab:
-        raise GptmapError(
-            f"The embedding has {vocab} rows and the head has {rows[HEAD]}.\n"
-            "Resize both with resize_token_embeddings(), and save the model again."
+def _locate_base(
+    source: PathLike, adapter: Adapter | None, reading: Reading
+) -> tuple[Folder, str | None, Adapter | None]:
+    """A source that is an adapter brings its own base model."""
+    folder, name = locate(source, reading.revision, reading.cache_dir)
+    is_adapter = names_adapter(name) if name else has_adapter(folder) and not has_weights(folder)
+    if is_adapter and adapter:
+        raise GptmapError(f"{folder} is an adapter itself. With {option('adapter')}, the source is the base model.")
+    if is_adapter:
+        adapter = read_adapter(folder, reading.read_safetensors)
+        folder, name = adapter.locate_base(reading.cache_dir)
+    elif has_adapter(folder) and not adapter:
+        warn(
+            f"{folder} holds an adapter beside its full weights, which may have it merged already. They are read as "
+            f"they are. To merge it, pass {option('adapter', str(folder))}."
         )
-    if SCORE in tensors:
-        config = replace(config, classes=rows.get(SCORE, 1))
-        if vocab == stated + len(NEW_TOKENS) and "pad_token_id" not in config.fields:
-            return config.with_new_tokens()  # the config is the base model's
-    if vocab != stated:
-        warn(f"The config says vocab_size = {stated}, but the embedding has {vocab} rows. Using {vocab}.")
-    return config.updated(vocab_size=vocab)
+    return folder, name, adapter
+
+
+def _open_files(folder: Folder, name: str | None, given: FoundConfig | None, reading: Reading) -> _Opened:
+    own = None
+    if not given and CONFIG in folder.names and (name is None and any(file in folder.names for file in STANDARD_FILES)):
+        own = config_in(folder)  # first, so that another architecture is refused before its weights are fetched
+    chosen = weight_files(folder, name)
+    is_fetched = all((folder.path / file).exists() for file in chosen.names)
+    if reading.headers_only and isinstance(folder, Repository) and not is_fetched:
+        return _open_unfetched(folder, chosen, given or own or config_in(folder))
+    files = [SourceFile(folder.fetch(file)) for file in chosen.names]
+    where = str(chosen.index_file.path if chosen.index_file else files[0].path)
+    contents = read_contents(files, where, reading.read_safetensors)
+    found = given or own or _embedded_config(contents) or _config_beside(folder, contents, reading)
+    origin = Origin((*files, *found.files), None if name else folder.path)
+    return _Opened(contents, found, origin.including(chosen.index_file) if chosen.index_file else origin, folder)
+
+
+def _open_unfetched(repository: Repository, chosen: WeightFiles, found: FoundConfig) -> _Opened:
+    has_headers = all(name.endswith(".safetensors") for name in chosen.names)
+    if has_headers:
+        specs = [spec for name in chosen.names for spec in repository.header(name)]
+    else:
+        repository.check_reached()
+        warn(f"{repository} has only torch files, which have no header to fetch. Its tensors are not checked.")
+        config = replace(found.config, classes=len(found.config.labels or ()) or 2)
+        shapes = config.architecture.table.hf_shapes(config.default_layout, config.sizes)
+        specs = [ArraySpec(name, shape, "float32") for name, shape in shapes.items()]
+    contents = Contents({spec.name: NotFetched(spec) for spec in specs}, str(repository))
+    return _Opened(contents, found, Origin(), repository, has_headers)
+
+
+def _open_in_memory(source: object, given: FoundConfig | None, reading: Reading) -> _Opened:
+    if isinstance(source, HasStateDict):
+        has_own = hasattr(unwrapped(source), "config") or not reading.fallback_config
+        given = given or (FoundConfig(config_of(source)) if has_own else None)
+        source = source.state_dict()
+    contents = Contents(as_saved(source, "The source"), "The state dict")
+    found = given or _embedded_config(contents) or _config_beside(None, contents, reading)
+    return _Opened(contents, found, Origin(found.files, in_memory=True))
+
+
+def _embedded_config(contents: Contents) -> FoundConfig | None:
+    for architecture in ARCHITECTURES:
+        raw = architecture.conventions.embedded_config(contents.saved, contents.where)
+        if raw:
+            return FoundConfig(parse_config(raw, f"the arguments saved in {contents.where}"))
+    return None
+
+
+def _config_beside(folder: Folder | None, contents: Contents, reading: Reading) -> FoundConfig:
+    if folder and CONFIG in folder.names:
+        return config_in(folder)
+    if reading.fallback_config:
+        return reading.fallback_config
+    foreign = foreign_folder(folder.path) if folder else ""
+    raise NoConfigError(
+        foreign or f"{contents.where} comes with no {CONFIG}.\nName the model's config with {option('config')}."
+    )
+
+
+def _as_source(opened: _Opened, adapter: Adapter | None, reading: Reading) -> Source:
+    contents, config, folder = opened.contents, opened.found.config, opened.folder
+    prefix, ignoring = reading.choice.prefix, reading.ignoring or Ignoring(reading.choice.ignore)
+    selected = select(contents, names_of(config.architecture), prefix, ignoring)
+    has_optimizer_file = folder is not None and any(name in folder.names for name in OPTIMIZER_FILES)
+    source = replace(
+        regularise(selected, config, contents.saved),
+        origin=replace(opened.origin, reading=repr((prefix, ignoring.globs))),
+        companions=preferring(companions_in(folder.path if folder else None), opened.found.companions),
+        torch_files=contents.torch_files,
+        has_optimizer=has_optimizer_file or any(contents.saved.get(key) is not None for key in OPTIMIZER_KEYS),
+        has_headers=opened.has_headers,
+    )
+    if adapter:
+        source = merge_adapter(source, adapter, ignoring)
+    if not reading.ignoring:
+        ignoring.warn_of_unused()
+    return sized_by_tensors(source, expects_new_size=adapter is not None)

@@ -1,54 +1,76 @@
-"""Tokenizer files. They are copied, and edited only to add a classifier's three tokens."""
+"""What a tokenizer's JSON files say, read without any tokenizer library."""
 
 from __future__ import annotations
 
-import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Mapping
 
-from gptmap.errors import GptmapError, warn
+from gptmap.errors import GptmapError
 from gptmap.formats.documents import read_json
-from gptmap.model.config import NEW_TOKENS
+from gptmap.huggingface.companions import companions_in, has_vocabulary
+from gptmap.huggingface.folders import locate
+from gptmap.kinds import PathLike
+from gptmap.model.config import ModelConfig
 
 FAST, VOCAB, MERGES = "tokenizer.json", "vocab.json", "merges.txt"
 SETTINGS, SPECIAL, ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
-TOKENIZER_FILES = (FAST, VOCAB, MERGES, SETTINGS, SPECIAL, ADDED, "chat_template.jinja")
 TOKENIZER_BYTES = 2**28
-FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+DAMAGE = (KeyError, TypeError, AttributeError, ValueError)  # what a document of another structure raises
+
+Documents = Mapping[str, Any]
 
 
-def tokenizer_files(folder: Path | None) -> dict[str, Path]:
-    return {name: folder / name for name in TOKENIZER_FILES if (folder / name).is_file()} if folder else {}
+def read_tokenizer(source: PathLike, cache_dir: str | None = None) -> dict[str, Path]:
+    """The companions at a path or a Hub id."""
+    companions = companions_in(locate(source, cache_dir=cache_dir)[0].path)
+    if not has_vocabulary(companions):
+        raise GptmapError(f"{source} has no tokenizer files.")
+    return companions
 
 
-def with_new_tokens(files: Mapping[str, Path], first_id: int) -> dict[str, bytes | Path]:
-    if FAST not in files and VOCAB not in files:
-        return dict(files)
-    documents = {name: read_json(path, TOKENIZER_BYTES) for name, path in files.items() if name.endswith(".json")}
-    new = {token: first_id + index for index, token in enumerate(NEW_TOKENS.values())}
-    known = _ids(documents)
-    if len(known) != first_id:
-        if len(known) != first_id + len(new):
-            warn(
-                f"The tokenizer has {len(known)} tokens, so PAD, SEP and CLS would not get the model's ids "
-                f"{first_id} to {first_id + 2}. It is copied without them."
+def read_documents(companions: Mapping[str, Path]) -> Documents:
+    names = (FAST, VOCAB, SETTINGS, SPECIAL, ADDED)
+    return {name: read_json(companions[name], TOKENIZER_BYTES) for name in names if name in companions}
+
+
+def token_ids(documents: Documents) -> dict[str, int]:
+    fast = documents.get(FAST, {"model": {"vocab": {}}})
+    vocabulary = fast["model"]["vocab"]
+    if isinstance(vocabulary, list):  # a unigram model's pieces, each with its score
+        vocabulary = {piece: number for number, (piece, _) in enumerate(vocabulary)}
+    added = {token["content"]: token["id"] for token in fast.get("added_tokens", ())}
+    decoder = documents.get(SETTINGS, {}).get("added_tokens_decoder", {})
+    added.update({token["content"]: int(number) for number, token in decoder.items()})
+    return {**vocabulary, **documents.get(VOCAB, {}), **documents.get(ADDED, {}), **added}
+
+
+def special_ids(companions: Mapping[str, Path]) -> dict[str, int]:
+    """Such as `eos_token_id`, as far as the files show them."""
+    found = {}
+    with suppress(GptmapError, *DAMAGE):
+        documents = read_documents(companions)
+        ids, roles = token_ids(documents), {**documents.get(SETTINGS, {}), **documents.get(SPECIAL, {})}
+        for role in ("bos_token", "eos_token", "pad_token"):
+            token = roles.get(role)
+            text = token["content"] if isinstance(token, dict) else token
+            if text in ids:
+                found[f"{role}_id"] = int(ids[text])
+    return found
+
+
+def with_counted_tokens(config: ModelConfig, companions: Mapping[str, Path]) -> ModelConfig:
+    """A classifier's config, marked as having the new tokens if its vocabulary is the tokenizer's plus those."""
+    classifier = config.architecture.classifier
+    if classifier is None or config.has_new_tokens:
+        return config
+    new_tokens, size = classifier.new_tokens.values(), classifier.usual_vocab
+    if has_vocabulary(companions):
+        size = 0
+        with suppress(GptmapError, *DAMAGE):
+            size = len(
+                {number for token, number in token_ids(read_documents(companions)).items() if token not in new_tokens}
             )
-        return dict(files)
-    documents.setdefault(ADDED, {}).update(new)
-    documents.setdefault(SPECIAL, {}).update(NEW_TOKENS)
-    documents.setdefault(SETTINGS, {}).update(NEW_TOKENS)
-    if "added_tokens_decoder" in documents[SETTINGS]:
-        documents[SETTINGS]["added_tokens_decoder"].update({str(new[t]): {"content": t, **FLAGS} for t in new})
-    if FAST in documents:
-        documents[FAST].setdefault("added_tokens", []).extend({"id": new[t], "content": t, **FLAGS} for t in new)
-    return {**files, **{name: json.dumps(documents[name]).encode() for name in documents if name != VOCAB}}
-
-
-def _ids(documents: Mapping[str, Any]) -> set[int]:
-    try:
-        fast = documents.get(FAST, {"model": {"vocab": {}}})
-        tables = (fast["model"]["vocab"], documents.get(VOCAB, {}), documents.get(ADDED, {}))
-        added = (token["id"] for token in fast.get("added_tokens", ()))
-        return {*added, *(number for table in tables for number in table.values())}
-    except (KeyError, TypeError, AttributeError) as error:
-        raise GptmapError("The tokenizer files do not hold a BPE vocabulary, so no tokens can be added.") from error
+    if size and config.vocab_size == size + len(new_tokens):
+        return config.updated(vocab_size=size).with_new_tokens()
+    return config

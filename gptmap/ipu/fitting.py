@@ -7,33 +7,39 @@ from typing import Mapping
 
 from gptmap.errors import GptmapError
 from gptmap.formats.stored import ArraySpec
-from gptmap.ipu.sharding import OPTIM, Sharding
+from gptmap.ipu.feasibility import check_feasible
+from gptmap.ipu.sharding import CORRECTED, OPTIM, Sharding
 from gptmap.model.config import ModelConfig
-from gptmap.model.geometry import Geometry
+from gptmap.model.dims import ROOMY_SIZES, counted
 from gptmap.report import Report
+from gptmap.spelling import option
+
+
+def check_family(found: Sharding, config: ModelConfig, where: str) -> None:
+    if found.architecture is not config.architecture:
+        raise GptmapError(f"{where} is a {found.architecture.title}, and the model is a {config.architecture.title}.")
 
 
 def fit(found: Sharding, specs: Mapping[str, ArraySpec], config: ModelConfig, where: str) -> Sharding:
     """The sharding of this model that has exactly these variables. Without `found.moments`, `optim.` is passed over."""
-    if found.architecture is not config.architecture:
-        raise GptmapError(f"{where} is a {found.architecture.title}, and the model is a {config.architecture.title}.")
-    wanted, report = config.sizes._replace(classes=found.sizes.classes), Report()
-    for name, label in {"layers": "layers", "hidden": "hidden units", "inner": "feed-forward units"}.items():
-        if getattr(found.sizes, name) not in (0, getattr(wanted, name)):
-            report.causes.append(f"It has {getattr(found.sizes, name)} {label}; the model has {getattr(wanted, name)}.")
-    if config.classes and found.sizes.classes not in (0, config.classes):
-        report.causes.append(f"It has {found.sizes.classes} classes; the model has {config.classes}.")
-    for name, label in {"vocab": "tokens", "positions": "positions"}.items():
-        room, needed = getattr(found.sizes, name), getattr(wanted, name)
-        if 0 < room < needed:
-            report.causes.append(f"It has room for {room} {label}; the model has {needed}.")
-        elif room > _padded(replace(found, sizes=wanted), name):
-            wanted = wanted._replace(**{name: room})
-    sharding = replace(found, sizes=wanted)
+    check_family(found, config, where)
+    wanted, report = config.sizes, Report()
+    sharding = replace(found, sizes={**found.architecture.table.session_sizes, **found.sizes, **wanted})
+    for name, size in found.sizes.items():
+        needed = wanted.get(name)
+        if not needed:  # only the session has it
+            sharding = sharding.resized(**{name: size})
+        elif name not in ROOMY_SIZES:
+            if size not in (0, needed):
+                report.causes.append(f"It has {counted(found.sizes, name)}; the model has {needed}.")
+        elif size < needed:
+            report.causes.append(f"It has room for {counted(found.sizes, name)}; the model has {needed}.")
+        elif size > sharding.padded_size(name):
+            sharding = sharding.resized(**{name: size})
     if not report.causes:
-        sharding.check(config.heads)
+        check_feasible(sharding)
     compare(sharding, specs, report)
-    report.raise_any(f"{where} does not fit this model as {describe(sharding)}.")
+    report.raise_any(f"{where} does not fit this model as {sharding.describe()}.")
     return sharding
 
 
@@ -47,12 +53,12 @@ def compare(sharding: Sharding, specs: Mapping[str, ArraySpec], report: Report) 
             report.unknown.append(spec.name)
 
 
-def describe(sharding: Sharding) -> str:
-    tp, tp2 = sharding.mesh
-    return f"{sharding.layout.name} at degree {f'{tp} x {tp2}' if sharding.layout.two_dimensional else tp}"
-
-
-def _padded(sharding: Sharding, size: str) -> int:
-    """The least that any variable pads this size to."""
-    dims = {dim for weight in sharding.table for dim in weight.param.dims if dim.size == size}
-    return min((Geometry((dim,), sharding.sizes, sharding.mesh).columns.padded for dim in dims), default=0)
+def settle_graph(found: Sharding, given: str | None, option_name: str, where: str, recorded: str | None) -> Sharding:
+    """The shapes decide which graph a state is for, then the user, then the record."""
+    if found.layout.stock_graph is None:
+        return found
+    if found.graph and given and found.graph != given:
+        raise GptmapError(
+            f"{where} has the shapes of the {found.graph} graph, which contradicts {option(option_name, given)}."
+        )
+    return replace(found, graph=found.graph or given or recorded or CORRECTED)

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 import numpy as np
 
 from gptmap import limits
+from gptmap.architectures import parse_config
 from gptmap.errors import GptmapError
 from gptmap.formats.documents import json_bytes, read_json
-from gptmap.ipu.fitting import describe
-from gptmap.ipu.sharding import Sharding
-from gptmap.model.config import ModelConfig, check_size, parse_config
-from gptmap.model.geometry import Mesh
+from gptmap.ipu.sharding import CORRECTED, STOCK, Sharding
+from gptmap.model.config import ModelConfig
+from gptmap.model.dims import Axis, Mesh, Sizes
 from gptmap.model.logical import Model
+from gptmap.spelling import option
 
 MANIFEST = "gptmap.json"
-FORMAT_VERSION = 1
+# Version 2 is version 1, but for a reader that knows the stock graph.
+FIRST_VERSION, STOCK_ENTRIES_VERSION = 1, 2
+SIZE_OPTIONS = {"vocab": "vocab_size", "positions": "positions", "sequence_length": "sequence_length"}
 
 
 @dataclass(frozen=True)
@@ -28,71 +31,120 @@ class Manifest:
     layout: str
     mesh: Mesh
     dtype: str
-    vocab: int  # the session's
-    positions: int
+    sizes: Sizes  # those of the session that may differ from the model's
+    dp: int
+    graph: str
     step: int
-    groups: Sequence[Mapping[str, Any]]
+    groups: Sequence[Mapping[str, object]]
+
+    def stale(self, problem: str) -> GptmapError:
+        return GptmapError(f"{self.path} {problem}.\nIf it is stale, remove it and pass {option('config')}.")
 
     def confirm(self, config: ModelConfig, sharding: Sharding) -> Sharding:
         """Check what the variables and a given config say against this record, and add the session's exact sizes."""
         if (self.layout, self.mesh, self.dtype) != (sharding.layout.name, sharding.mesh, sharding.dtype):
-            raise GptmapError(
-                f"{self.path} says {self.layout}, tp {self.mesh.tp}, tp2 {self.mesh.tp2}, {self.dtype}, but the "
-                f"variables are {describe(sharding)}, {sharding.dtype}.\nIf it is stale, remove it and pass --config."
+            raise self.stale(
+                f"says {self.layout}, tp {self.mesh.tp}, tp2 {self.mesh.tp2}, {self.dtype}, but the "
+                f"variables are {sharding.describe()}, {sharding.dtype}"
             )
-        for name in ("n_head", "vocab_size", "n_positions", "rotary_dim"):
-            given, recorded = config.fields.get(name), self.config.fields.get(name)
+        for key in config.UNSEEN_KEYS:
+            given, recorded = config.fields.get(key), self.config.fields.get(key)
             if given != recorded:
-                raise GptmapError(f"The config has {name} = {given}, but {self.path} records {recorded}.")
-        exact = replace(sharding, sizes=sharding.sizes._replace(vocab=self.vocab, positions=self.positions))
-        if exact.variables() != sharding.variables():
-            raise GptmapError(
-                f"{self.path} records a session of {self.vocab} tokens and {self.positions} positions, which the "
-                "embeddings' shapes contradict.\nIf it is stale, remove it and pass --config."
-            )
+                raise GptmapError(f"The config has {key} = {given}, but {self.path} records {recorded}.")
+        exact = sharding.resized(**{name: size for name, size in self.sizes.items() if name in sharding.sizes})
+        is_too_small = any(size < config.sizes.get(name, 0) for name, size in self.sizes.items())
+        if is_too_small or exact.variables() != sharding.variables():
+            sizes = " and ".join(f"{SIZE_OPTIONS[name]} {size}" for name, size in self.sizes.items())
+            raise self.stale(f"records a session of {sizes}, which the variables' shapes or the config contradict")
         return exact
 
 
-def manifest_bytes(model: Model, sharding: Sharding, options: Mapping[str, Any]) -> bytes:
+def manifest_bytes(model: Model, sharding: Sharding, options: Mapping[str, object]) -> bytes:
     quantization, adam = sharding.quantization, model.adam if sharding.moments else None
-    return json_bytes(
+    recorded = {
+        **options,
+        "quantize_group": quantization.group if quantization else 0,
+        "quantize_dim": quantization.dim if quantization else -1,
+        **{key: sharding.sizes[name] for name, key in SIZE_OPTIONS.items() if name in sharding.sizes},
+    }
+    if sharding.architecture.table.has_axis(Axis.ATTENTION):
+        recorded["attention_tp"] = sharding.mesh.attention_tp
+    if sharding.layout.stock_graph:
+        recorded["graph"] = sharding.graph
+    if sharding.layout.stock_graph and sharding.dp > 1:
+        recorded["dp"] = sharding.dp
+    content = json_bytes(
         {
-            "format_version": FORMAT_VERSION,
+            "format_version": STOCK_ENTRIES_VERSION if _misleads_version_1(model, sharding) else FIRST_VERSION,
             "layout": sharding.layout.name,
             "tp": sharding.mesh.tp,
             "tp2": sharding.mesh.tp2,
             "dtype": sharding.dtype,
             "config": model.config.to_json(sharding.layout),
-            "options": {
-                **options,
-                "quantize_group": quantization.group if quantization else 0,
-                "quantize_dim": quantization.dim if quantization else -1,
-                "vocab_size": sharding.sizes.vocab,
-                "positions": sharding.sizes.positions,
-            },
+            "options": recorded,
             "optimizer": {"step": adam.step, "groups": list(adam.groups)} if adam else None,
         }
     )
+    limits.enforce(f"The size in bytes of {MANIFEST}, which holds the config,", len(content), limits.HEADER_BYTES)
+    return content
 
 
-def _hyperparameters(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: np.asarray(x, float).reshape((2,) if key == "betas" else ()).tolist() for key, x in group.items()}
+def _misleads_version_1(model: Model, sharding: Sharding) -> bool:
+    """With equal degrees, entries that differ look like the corrected graph's bias. Only training makes those."""
+    if sharding.mesh.tp != sharding.mesh.tp2 or not model.has_trained_entries:
+        return False
+    for weight in filter(sharding.has_entries, sharding.table):
+        entries = model.weights[weight.key].read(sharding.dtype)
+        if (entries != entries[0]).any():
+            return True
+    return False
 
 
 def read_manifest(path: Path) -> Manifest:
     raw = read_json(path)
     version = raw.get("format_version")
-    if version != FORMAT_VERSION:
-        way_out = "Upgrade gptmap." if isinstance(version, int) else "Remove it and pass --config."
-        raise GptmapError(f"{path} has format version {version!r}, and this gptmap reads {FORMAT_VERSION}. {way_out}")
+    if version not in (FIRST_VERSION, STOCK_ENTRIES_VERSION):
+        way_out = "Upgrade gptmap." if isinstance(version, int) else f"Remove it and pass {option('config')}."
+        raise GptmapError(
+            f"{path} has format version {version!r}, and this gptmap reads up to {STOCK_ENTRIES_VERSION}. {way_out}"
+        )
     try:
-        options, optimizer = raw["options"], raw["optimizer"] or {"step": 0, "groups": []}
-        numbers = {"tp": raw["tp"], "tp2": raw["tp2"], **{name: options[name] for name in ("vocab_size", "positions")}}
-        tp, tp2, vocab, positions = (check_size(f"{k} in {path}", v, limits.DIMENSION) for k, v in numbers.items())
-        groups = [_hyperparameters(group) for group in optimizer["groups"]]
-        if len(groups) not in (0, 2):
-            raise ValueError("optimizer.groups must hold two groups or none")
-        config, step = parse_config(raw["config"], str(path)), int(optimizer["step"])
-        return Manifest(path, config, raw["layout"], Mesh(tp, tp2), raw["dtype"], vocab, positions, step, groups)
+        return _parse(raw, path)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise GptmapError(f"{path} is damaged ({error!r}).\nRestore it, or remove it and pass --config.") from error
+        raise GptmapError(
+            f"{path} is damaged ({error!r}).\nRestore it, or remove it and pass {option('config')}."
+        ) from error
+
+
+def _parse(raw: Mapping[str, Any], path: Path) -> Manifest:
+    options, optimizer = raw["options"], raw["optimizer"] or {"step": 0, "groups": []}
+
+    def size(key: str, value: object) -> int:
+        return limits.check_size(f"{key} in {path}", value, limits.DIMENSION)
+
+    tp = size("tp", raw["tp"])
+    mesh = Mesh(tp, size("tp2", raw["tp2"]), size("attention_tp", options.get("attention_tp", tp)))
+    config = parse_config(raw["config"], str(path), is_recorded=True)
+    session_sizes = {**config.architecture.table.session_sizes, **config.sizes}
+    graph, groups = options.get("graph", CORRECTED), [_hyperparameters(group) for group in optimizer["groups"]]
+    if graph not in (CORRECTED, STOCK):
+        raise ValueError(f"options.graph must be {CORRECTED} or {STOCK}")
+    if len(groups) not in (0, 2):
+        raise ValueError("optimizer.groups must hold two groups or none")
+    return Manifest(
+        path=path,
+        config=config,
+        layout=raw["layout"],
+        mesh=mesh,
+        dtype=raw["dtype"],
+        sizes={name: size(key, options[key]) for name, key in SIZE_OPTIONS.items() if name in session_sizes},
+        dp=size("dp", options.get("dp", 1)),
+        graph=graph,
+        step=int(optimizer["step"]),
+        groups=groups,
+    )
+
+
+def _hyperparameters(group: Mapping[str, object]) -> dict[str, object]:
+    shapes = {"betas": (2,)}
+    return {key: np.asarray(value, float).reshape(shapes.get(key, ())).tolist() for key, value in group.items()}

@@ -1,73 +1,104 @@
-"""The 2D application's memory-mapped files: headerless bytes, named by variable id."""
+"""Memory-mapped variables: headerless bytes, whose shapes must come from a config and the degrees."""
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
-from typing import Mapping
+from typing import Collection, Mapping
 
+from gptmap.architectures import ARCHITECTURES
 from gptmap.errors import GptmapError
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import ArraySpec, FileArray, Stored
-from gptmap.ipu.fitting import describe
-from gptmap.ipu.recognition import recognise_layout
-from gptmap.ipu.sharding import FWD, OPTIM, Sharding
+from gptmap.ipu.feasibility import check_feasible
+from gptmap.ipu.recognition import majority, telling_moments
+from gptmap.ipu.sharding import CORRECTED, MOMENTS, OPTIM, STOCK, Sharding
+from gptmap.model.architecture import Architecture
 from gptmap.model.config import ModelConfig
-from gptmap.model.geometry import Mesh
-from gptmap.model.table import QKV, WORD_EMBEDDING
-from gptmap.report import Report
+from gptmap.model.dims import ROOMY_SIZES, TOKENS, Dim, Mesh
+from gptmap.model.layout import Layout
+from gptmap.report import Report, in_first_layer
 
-SCOPE = r"(embeddings\.|decoder\.[0-9]+\.|head\.)"
-STATE_NAME = re.compile(rf"(fwd\.|optim\.)?{SCOPE}(.+)")
-FILE_NAME = re.compile(rf"{SCOPE}(fwd\.|optim\.)(.+)\.npy")
 FLOAT_OF_SIZE = {2: "float16", 4: "float32"}
 
 
-def file_name(state_name: str) -> str:
-    return STATE_NAME.sub(lambda match: f"{match[2]}{match[1] or FWD}{match[3]}.npy", state_name)
+def mapped_layouts() -> dict[Architecture, Layout]:
+    return {entry: layout for entry in ARCHITECTURES for layout in entry.table.layouts if layout.mapped_file}
 
 
-def variable_name(file: str) -> str:
-    """Without `fwd.`; the file's own name if it is no variable's."""
-    match = FILE_NAME.fullmatch(file)
-    return f"{match[2].replace(FWD, '')}{match[1]}{match[3]}" if match else file
+def mapped_variables(architecture: Architecture, layers: int) -> dict[str, str]:
+    """Each file that such a model may have, and its variable."""
+    layout = mapped_layouts()[architecture]
+    assert layout.mapped_file
+    moments = ("float32", "float32") if architecture.training else None
+    names = Sharding(architecture, layout, Mesh.of(1), "float32", {"layers": layers}, moments=moments).variables()
+    return {layout.mapped_file(name): name for name in names}
+
+
+def family_of_files(file_names: Collection[str]) -> Architecture:
+    found = set(map(in_first_layer, file_names))
+    return max(mapped_layouts(), key=lambda architecture: len(found.intersection(mapped_variables(architecture, 1))))
 
 
 def read_headerless(
     files: Mapping[str, SourceFile], others: Mapping[str, Stored], config: ModelConfig, mesh: Mesh, where: str
 ) -> dict[str, Stored]:
-    """Give each file its shape and dtype, and check its size. `others` are the variables that have headers."""
+    """Give each file its shape and dtype, and check its size. `others` have headers, and are a newer save's."""
+    layouts = mapped_layouts()
+    if config.architecture not in layouts:
+        names = " and ".join(layout.name for layout in layouts.values())
+        raise GptmapError(
+            f"{where} holds .npy files, which only {names} have. The model is a {config.architecture.title}."
+        )
+    variable_of = mapped_variables(config.architecture, config.sizes["layers"])
+    by_variable = {variable_of.get(name, name): file for name, file in files.items()}
+    by_variable = {name: file for name, file in by_variable.items() if name not in others}
     lengths = {name: spec.nbytes for name, spec in others.items()}
-    lengths.update({name: file.size for name, file in files.items()})
-    sharding, report = _sharding(lengths, config, mesh, where), Report()
-    expected = sharding.variables()
-    for name, file in files.items():
-        if name in expected:
-            report.compare(file.path.name, f"{lengths[name]} bytes", f"{expected[name].nbytes} bytes")
-    report.raise_any(f"The files in {where} are truncated, or are not this model as {describe(sharding)}.")
-    specs = {name: expected.get(name, ArraySpec(name, (lengths[name],), "uint8")) for name in files}
-    return {name: FileArray(replace(spec, name=files[name].path.name), files[name]) for name, spec in specs.items()}
+    lengths.update({name: file.size for name, file in by_variable.items()})
+
+    sizes = {**config.architecture.table.session_sizes, **config.sizes}
+    assumed = Sharding(config.architecture, layouts[config.architecture], mesh, "float32", sizes)
+    check_feasible(assumed)
+    sharding = _with_graph(_with_dp(_with_room(_with_dtypes(assumed, lengths), lengths), lengths), lengths)
+    expected, report, variables = sharding.variables(), Report(), {}
+    for name, file in by_variable.items():
+        spec = expected.get(name, ArraySpec(name, (file.size,), "uint8"))  # the strict check names such a stranger
+        report.compare(file.path.name, f"{file.size} bytes", f"{spec.nbytes} bytes")
+        variables[name] = FileArray(replace(spec, name=file.path.name), file)
+    report.raise_any(f"The files in {where} are truncated, or are not this model as {sharding.describe()}.")
+    return dict(variables)
 
 
-def _sharding(lengths: Mapping[str, int], config: ModelConfig, mesh: Mesh, where: str) -> Sharding:
-    """Dtypes and the session's own sizes follow from the files' lengths."""
-    architecture, layout = recognise_layout((name for name in lengths if not name.startswith(OPTIM)), where)
-    if architecture is not config.architecture or not layout.two_dimensional:
-        raise GptmapError(f"{where} holds .npy files, which only gpt2-pretraining-2d has, with a GPT-2 config.")
-    sizes = config.sizes
-    table = architecture.weights(layout, 1)
+def _with_dtypes(sharding: Sharding, lengths: Mapping[str, int]) -> Sharding:
+    final_norm = sharding.table[-1].variable
 
     def dtype_of(name: str) -> str:
-        return FLOAT_OF_SIZE.get(lengths.get(name, 0) // sizes.hidden, "float32")
+        return FLOAT_OF_SIZE.get(lengths.get(name, 0) // sharding.sizes["hidden"], "float32")
 
-    norm = table[-1].variable
-    moments = dtype_of(f"{OPTIM}{norm}.first_order"), dtype_of(f"{OPTIM}{norm}.second_order")
-    sharding = Sharding(architecture, layout, mesh, dtype_of(norm), sizes, moments=moments)
-    sharding.check(config.heads)
-    row_bytes = ArraySpec("", (sizes.hidden,), sharding.dtype).nbytes
-    for weight in table:
-        if weight.offsets:
-            size = "vocab" if weight.key == WORD_EMBEDDING else "positions"
-            sizes = sizes._replace(**{size: max(getattr(sizes, size), lengths.get(weight.variable, 0) // row_bytes)})
-    bias = next(weight for weight in table if weight.param.dims == (QKV,))
-    return replace(sharding, sizes=sizes, uncorrected_bias=lengths.get(bias.variable) != 3 * row_bytes)
+    first, second = (dtype_of(OPTIM + final_norm + kind) for kind in MOMENTS)
+    return replace(sharding, dtype=dtype_of(final_norm), moments=(first, second))
+
+
+def _with_room(sharding: Sharding, lengths: Mapping[str, int]) -> Sharding:
+    """A size that is the session's own follows from the length of a variable that grows with it."""
+    rows: list[tuple[str, tuple[Dim, ...]]] = [(name, row.dims) for name, row in sharding.constants.items()]
+    rows += [(sharding.weight_specs(weight)[0].name, weight.dims) for weight in sharding.table]
+    for size in (*ROOMY_SIZES, *sharding.architecture.table.session_sizes):
+        witness = next((name for name, dims in rows if [dim.size for dim in dims].count(size) == 1), None)
+        if witness is not None and witness in lengths:
+            unpadded = TOKENS.align * sharding.mesh.tp
+            bytes_each = sharding.resized(**{size: unpadded}).variables()[witness].nbytes // unpadded
+            least = sharding.sizes[size] if size in ROOMY_SIZES else 1
+            sharding = sharding.resized(**{size: max(least, lengths[witness] // bytes_each)})
+    return sharding
+
+
+def _with_dp(sharding: Sharding, lengths: Mapping[str, int]) -> Sharding:
+    copies = (lengths[spec.name] // spec.nbytes for spec in telling_moments(sharding) if spec.name in lengths)
+    return replace(sharding, dp=max(1, majority(copies, 1)))
+
+
+def _with_graph(sharding: Sharding, lengths: Mapping[str, int]) -> Sharding:
+    def agreement(candidate: Sharding) -> int:
+        return sum(lengths.get(name) == spec.nbytes for name, spec in candidate.variables().items())
+
+    return max((replace(sharding, graph=graph) for graph in (CORRECTED, STOCK)), key=agreement)

@@ -5,9 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gptmap.formats.stored import ArraySpec
-from gptmap.model.table import LOGITS, Weight
+from gptmap.model.rows import Role
+from gptmap.model.table import Weight
 
-SUFFIXES = ("_compressed", "_decompression_scale", "_decompression_bias")
+CODES = "_compressed"
+SUFFIXES = (CODES, "_decompression_scale", "_decompression_bias")
+CODES_PER_WORD = 4
 
 
 @dataclass(frozen=True)
@@ -15,19 +18,23 @@ class Quantization:
     group: int
     dim: int = -1
 
+    def applies_to(self, weight: Weight) -> bool:
+        return weight.role in (Role.MATRIX, Role.HEAD)
+
     def groups_inputs(self, weight: Weight) -> bool:
-        return self.dim == 0 or LOGITS in weight.param.dims
+        return self.dim == 0 or weight.role is Role.HEAD
 
     def grouped_shape(self, weight: Weight, host_shape: tuple[int, ...]) -> tuple[int, ...]:
         """The host shape with the grouped axis last."""
         *leading, rows, columns = host_shape
         return (*leading, columns, rows) if self.groups_inputs(weight) else host_shape
 
-    def specs(self, name: str, grouped_shape: tuple[int, ...]) -> tuple[ArraySpec, ...]:
-        groups = (*grouped_shape[:-1], grouped_shape[-1] // self.group)
-        codes, scale, bias = (name + suffix for suffix in SUFFIXES)
+    def specs(self, weight: Weight, host_shape: tuple[int, ...], dtype: str) -> tuple[ArraySpec, ...]:
+        *others, grouped = self.grouped_shape(weight, host_shape)
+        groups = (*others, grouped // self.group)
+        codes, scale, bias = (weight.variable + suffix for suffix in SUFFIXES)
         return (
-            ArraySpec(codes, (*groups, self.group // 4), "uint16"),
-            ArraySpec(scale, (*groups, 1), "float16"),
-            ArraySpec(bias, (*groups, 1), "float16"),
+            ArraySpec(codes, (*groups, self.group // CODES_PER_WORD), "uint16"),
+            ArraySpec(scale, (*groups, 1), dtype),
+            ArraySpec(bias, (*groups, 1), dtype),
         )

@@ -8,8 +8,8 @@ import numpy as np
 
 from gptmap.errors import GptmapError, os_errors
 from gptmap.formats.stored import ArraySpec, MemoryArray
-from gptmap.ipu.reader import State
 from gptmap.ipu.recognition import recognise, without_fwd
+from gptmap.ipu.state import State
 from gptmap.model.logical import Origin
 from gptmap.running.executor import Executor
 from gptmap.running.steps import Step
@@ -17,8 +17,8 @@ from gptmap.running.steps import Step
 WHERE = "The session"
 
 
-class Dtype(Protocol):
-    def as_numpy(self) -> Any: ...
+class VariableDtype(Protocol):
+    def as_numpy(self) -> type[np.generic]: ...
 
 
 class Variable(Protocol):
@@ -28,57 +28,68 @@ class Variable(Protocol):
     def shape_on_host(self) -> Sequence[int]: ...
 
     @property
-    def dtype(self) -> Dtype: ...
+    def dtype(self) -> VariableDtype: ...
 
 
 class Tree(Protocol):
+    """popxl-addons' NamedTensors, or the like tree of arrays."""
+
     def to_dict(self) -> Mapping[str, Any]: ...
 
 
 class Session(Protocol):
-    """popxl-addons' TaskSession, or gptmap.HostSession."""
+    """What gptmap needs of a session. popxl-addons' `TaskSession` and `gptmap.HostSession` both have it."""
 
     @property
-    def state(self) -> Tree: ...
+    def state(self) -> Tree:
+        """The session's variables, under their state names."""
 
-    def write_variables_data(self, tensors: Any) -> None: ...
+    def write_variables_data(self, tensors: Any) -> None:
+        """Copy the arrays that `tensors.items()` gives into their variables."""
 
-    def get_named_tensors_data(self) -> Tree: ...
+    def get_named_tensors_data(self) -> Tree:
+        """Fetch every variable from the device, and return the state's arrays."""
+
+
+def check_has(session: object, member: str) -> None:
+    if not hasattr(session, member):
+        raise GptmapError(f"Expected a PopXL session, but this {type(session).__name__} has no `{member}`.")
 
 
 def read_session(session: Session) -> State:
-    _check_has(session, "get_named_tensors_data")
+    check_has(session, "get_named_tensors_data")
     arrays = session.get_named_tensors_data().to_dict()
     variables = without_fwd({name: MemoryArray(name, np.asarray(array)) for name, array in arrays.items()})
     return State(WHERE, variables, recognise(variables, WHERE), Origin(in_memory=True))
 
 
-def _check_has(session: Session, member: str) -> None:
-    if not hasattr(session, member):
-        raise GptmapError(f"Expected a PopXL session, but this {type(session).__name__} has no `{member}`.")
+def fetch(session: Session) -> None:
+    """An attached session uploads every variable at each write, those outside its state too.
+
+    Without a fetch first, that would revert all that it has trained and that is not written.
+    """
+    session.get_named_tensors_data()
 
 
-class SessionTarget:
-    """A session as a destination. Nothing is read from the device to plan for it."""
+class SessionVariables:
+    """A session's state as a destination. Nothing is read from the device to plan for it."""
 
-    def __init__(self, session: Session) -> None:
-        _check_has(session, "state")
-        state: Mapping[str, Variable] = session.state.to_dict()
-        self._session, self._variables = session, without_fwd(state)
-        self.specs = without_fwd(
-            {
-                name: ArraySpec(name, tuple(v.shape_on_host), np.dtype(v.dtype.as_numpy()).name)
-                for name, v in state.items()
-            }
-        )
+    def __init__(self, state: Tree) -> None:
+        check_has(state, "to_dict")
+        named: Mapping[str, Variable] = state.to_dict()
+        self._variables = without_fwd(named)
+        self.specs = without_fwd({name: _spec(name, variable) for name, variable in named.items()})
         self.found = recognise(self.specs, WHERE)
 
-    def mapping(self, steps: Sequence[Step]) -> dict[Any, np.ndarray]:
-        arrays = Executor().to_arrays(steps)
-        self._fetch_unless_complete(steps)
-        return {self._variables[name]: array for name, array in arrays.items()}
+    @classmethod
+    def of(cls, session: Session) -> SessionVariables:
+        check_has(session, "state")
+        return cls(session.state)
 
-    def write(self, steps: Sequence[Step], jobs: int | None) -> None:
+    def mapping(self, steps: Sequence[Step]) -> dict[Variable, np.ndarray]:
+        return {self._variables[name]: array for name, array in Executor().to_arrays(steps).items()}
+
+    def write(self, session: Session, steps: Sequence[Step], origin: Origin, jobs: int | None) -> None:
         """One call, since each uploads the whole state, but with one variable in memory at a time."""
         executor, written = Executor(jobs), 0
 
@@ -86,15 +97,15 @@ class SessionTarget:
             nonlocal written
             for step in steps:
                 arrays = executor.to_arrays([step])
-                while arrays:
-                    name = next(iter(arrays))
+                for name in list(arrays):
                     yield self._variables[name], arrays.pop(name)
                     written += 1
 
-        self._fetch_unless_complete(steps)
+        fetch(session)
         try:
             with os_errors():
-                self._session.write_variables_data(_LazyItems(items))
+                session.write_variables_data(_LazyItems(items))
+                origin.check_unchanged()
         except GptmapError as error:
             if not written:
                 raise
@@ -102,10 +113,9 @@ class SessionTarget:
                 f"{error}\nThe session is partly written: {written} variables are new. Load it again before use."
             ) from error
 
-    def _fetch_unless_complete(self, steps: Sequence[Step]) -> None:
-        """An attached session uploads every variable, which would revert the trained ones that we leave alone."""
-        if sum(len(step.targets) for step in steps) < len(self._variables):
-            self._session.get_named_tensors_data()
+
+def _spec(name: str, variable: Variable) -> ArraySpec:
+    return ArraySpec(name, tuple(variable.shape_on_host), np.dtype(variable.dtype.as_numpy()).name)
 
 
 class _LazyItems:

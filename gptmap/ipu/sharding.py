@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from gptmap.errors import GptmapError
 from gptmap.formats.stored import ArraySpec
 from gptmap.ipu.quantization import Quantization
-from gptmap.model.geometry import Geometry, Mesh, Sizes, divisors
-from gptmap.model.table import QKV, Architecture, Layout, Weight
+from gptmap.model.architecture import Architecture
+from gptmap.model.dims import Axis, Mesh, Sizes
+from gptmap.model.geometry import Cut, Geometry, leading_axis
+from gptmap.model.layout import Layout
+from gptmap.model.rows import Constant
+from gptmap.model.table import Weight
 
-DTYPES = ("float16", "float32")
 FWD, OPTIM = "fwd.", "optim."
+MOMENTS, STEP = (".first_order", ".second_order"), ".step"
+CORRECTED, STOCK = "corrected", "stock"
 
 
 @dataclass(frozen=True)
@@ -27,31 +30,63 @@ class Sharding:
     sizes: Sizes  # the session's: its vocabulary and positions may exceed the model's
     quantization: Quantization | None = None
     moments: tuple[str, str] | None = None  # the dtypes of Adam's state, if it is there
-    uncorrected_bias: bool = False  # 2D only: the QKV bias is grouped by tp2, as in Graphcore's graph
+    dp: int = 1
+    graph: str | None = None  # None if the layout has one graph, or if shapes do not show which
 
     @cached_property
     def table(self) -> list[Weight]:
-        return self.architecture.weights(self.layout, self.sizes.layers)
+        return self.architecture.table.weights(self.layout, self.sizes["layers"])
 
-    def geometry(self, weight: Weight) -> Geometry:
-        return Geometry(weight.param.dims, self.sizes, self.mesh)
+    @cached_property
+    def constants(self) -> dict[str, Constant]:
+        return self.architecture.table.constants(self.layout, self.sizes["layers"])
 
-    def is_uncorrected(self, weight: Weight) -> bool:
-        return self.uncorrected_bias and weight.param.dims == (QKV,)
+    def resized(self, **sizes: int) -> Sharding:
+        return replace(self, sizes={**self.sizes, **sizes})
+
+    def geometry(self, row: Weight | Constant) -> Geometry:
+        return Geometry(row.dims, self.sizes, self.mesh)
+
+    def padded_size(self, size: str) -> int:
+        """The least that any variable pads this size to."""
+        dims = {dim for weight in self.table for dim in weight.dims if dim.size == size}
+        return min((Cut.of(dim, self.sizes, self.mesh).padded for dim in dims), default=0)
+
+    def may_have_entries(self, weight: Weight) -> bool:
+        return self.layout.stock_graph is not None and self.layout.stock_graph.has_entries(weight)
+
+    def has_entries(self, weight: Weight) -> bool:
+        return self.graph == STOCK and self.may_have_entries(weight)
+
+    def is_unevenly_shared(self, weight: Weight) -> bool:
+        """Whether data-parallel replicas that hold the same shard are not evenly spaced, which popxl cannot map."""
+        is_split_by_tp_alone = {dim.axis for dim in weight.dims} == {Axis.TP}
+        return is_split_by_tp_alone and self.mesh.tp > 1 and self.mesh.tp2 > 1 and not self.has_entries(weight)
+
+    def moment_copies(self, weight: Weight) -> int:
+        return self.dp if self.is_unevenly_shared(weight) else 1
+
+    @property
+    def shows_dp(self) -> bool:
+        return self.moments is not None and any(map(self.is_unevenly_shared, self.table))
 
     def host_shape(self, weight: Weight) -> tuple[int, ...]:
         shape = self.geometry(weight).host_shape
-        return (*_leading(self.mesh.tp2), shape[-1]) if self.is_uncorrected(weight) else shape
+        return (*leading_axis(self.mesh.tp2), shape[-1]) if self.has_entries(weight) else shape
+
+    def quantization_of(self, weight: Weight) -> Quantization | None:
+        return self.quantization if self.quantization and self.quantization.applies_to(weight) else None
 
     def weight_specs(self, weight: Weight) -> tuple[ArraySpec, ...]:
-        """One variable, or the three of a quantised weight."""
-        shape = self.host_shape(weight)
-        if self.quantization and weight.param.is_linear:
-            return self.quantization.specs(weight.variable, self.quantization.grouped_shape(weight, shape))
-        return (ArraySpec(weight.variable, shape, self.dtype),)
+        """One variable, the pieces of one, or the three of a quantised weight."""
+        shape, quantization, pieces = self.host_shape(weight), self.quantization_of(weight), weight.param.pieces
+        if quantization:
+            return quantization.specs(weight, shape, self.dtype)
+        piece_shape = (*shape[:-1], shape[-1] // len(pieces))
+        return tuple(ArraySpec(weight.variable + piece, piece_shape, self.dtype) for piece in pieces)
 
     def offset_specs(self, weight: Weight) -> list[ArraySpec]:
-        return [ArraySpec(name, _leading(self.mesh.tp), "int32") for name in weight.offsets]
+        return [ArraySpec(name, leading_axis(self.mesh.tp), "int32") for name in weight.offsets]
 
     def offsets(self, weight: Weight) -> list[int]:
         rows = self.geometry(weight).rows
@@ -62,71 +97,45 @@ class Sharding:
         if not self.moments:
             return []
         name, shape = OPTIM + weight.variable, self.host_shape(weight)
-        return [
-            ArraySpec(f"{name}.first_order", shape, self.moments[0]),
-            ArraySpec(f"{name}.second_order", shape, self.moments[1]),
-            ArraySpec(f"{name}.step", (), "float32"),
-        ]
+        shape = (shape[0] * self.moment_copies(weight), *shape[1:])
+        moments = [ArraySpec(name + kind, shape, dtype) for kind, dtype in zip(MOMENTS, self.moments)]
+        return [*moments, ArraySpec(name + STEP, (), "float32")]
+
+    def constant_spec(self, name: str) -> ArraySpec:
+        return ArraySpec(name, self.geometry(self.constants[name]).host_shape, self.dtype)
 
     def variables(self) -> dict[str, ArraySpec]:
-        kinds = (self.weight_specs, self.offset_specs, self.optimizer_specs)
-        return {spec.name: spec for weight in self.table for kind in kinds for spec in kind(weight)}
+        specs: list[ArraySpec] = []
+        for weight in self.table:
+            specs += [*self.weight_specs(weight), *self.offset_specs(weight), *self.optimizer_specs(weight)]
+        specs += map(self.constant_spec, self.constants)
+        return {spec.name: spec for spec in specs}
 
     def state_name(self, name: str) -> str:
-        return FWD + name if (self.layout.fwd or self.moments) and not name.startswith(OPTIM) else name
+        has_prefix = self.layout.fwd or self.moments
+        return FWD + name if has_prefix and not name.startswith(OPTIM) else name
 
     def bytes_per_ipu(self) -> int:
-        shards = ((self.weight_specs(weight), len(self.geometry(weight).replicas)) for weight in self.table)
-        return sum(spec.nbytes // replicas for specs, replicas in shards for spec in specs)
+        """Of the weights."""
+        shares = (
+            spec.nbytes // self.geometry(weight).shards for weight in self.table for spec in self.weight_specs(weight)
+        )
+        return sum(shares)
 
-    def check(self, heads: int) -> None:
-        """Refuse a form that no graph has."""
-        title, sizes, (tp, tp2) = self.architecture.title, self.sizes, self.mesh
-        if self.dtype not in DTYPES:
-            raise GptmapError(f"The dtype is {self.dtype}; sessions hold {' or '.join(DTYPES)}.")
-        fitting = fitting_degrees(heads, sizes)
-        if tp not in fitting:
-            inner = f" and n_inner = {sizes.inner}" if heads % tp == 0 else ""
-            raise GptmapError(
-                f"{title} with {heads} attention heads{inner} cannot be split {tp} ways.\n"
-                f"Degrees that fit: {_listed(fitting)}."
-            )
-        if tp2 > 1 and not self.layout.two_dimensional:
-            raise GptmapError(f"{self.layout.name} has one degree. --tp2 needs the layout gpt2-pretraining-2d.")
-        if sizes.hidden % tp2:
-            raise GptmapError(
-                f"A hidden size of {sizes.hidden} cannot be split {tp2} ways.\n"
-                f"Values of --tp2 that fit: {_listed(divisors(sizes.hidden))}."
-            )
+    def describe(self) -> str:
+        mesh = self.mesh
+        degree = f"{mesh.tp} x {mesh.tp2}" if self.layout.two_dimensional else str(mesh.tp)
+        attention = f" (attention {mesh.attention_tp})" if mesh.attention_tp != mesh.tp else ""
+        return f"{self.layout.name} at degree {degree}{attention}"
+
+    def summary(self) -> str:
+        parts = [self.describe(), self.dtype]
+        if self.graph == STOCK:
+            parts.append("for the stock graph")
         if self.quantization:
-            self._check_quantization(self.quantization)
-
-    def _check_quantization(self, quantization: Quantization) -> None:
-        if not self.architecture.quantizable:
-            raise GptmapError(f"No {self.architecture.title} graph takes quantised weights; GPT-J's does.")
-        if self.dtype != "float16":
-            raise GptmapError("Quantised weights are float16 only. Use --dtype float16.")
+            parts.append(f"4-bit in groups of {self.quantization.group}")
         if self.moments:
-            raise GptmapError("Quantised weights are for inference, and cannot have optimizer state.")
-        linear = (weight for weight in self.table if weight.param.is_linear)
-        common = 0
-        for weight in linear:
-            common = math.gcd(common, quantization.grouped_shape(weight, self.host_shape(weight))[-1])
-        fitting = [group for group in divisors(common) if group % 4 == 0]
-        if quantization.group not in fitting:
-            raise GptmapError(
-                f"A group of {quantization.group} does not fit at degree {self.mesh.tp} along dim {quantization.dim}: "
-                f"it must be a multiple of 4 that divides every grouped axis.\nGroups that fit: {_listed(fitting)}."
-            )
-
-
-def fitting_degrees(heads: int, sizes: Sizes) -> list[int]:
-    return divisors(math.gcd(heads, sizes.inner))
-
-
-def _leading(shards: int) -> tuple[int, ...]:
-    return (shards,) if shards > 1 else ()
-
-
-def _listed(numbers: list[int]) -> str:
-    return ", ".join(map(str, numbers)) or "none"
+            parts.append("with optimizer state")
+        if self.shows_dp and self.dp > 1:
+            parts.append(f"for {self.dp} data-parallel replicas")
+        return ", ".join(parts)

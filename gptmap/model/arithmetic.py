@@ -1,46 +1,83 @@
-"""Whether a config asks for the arithmetic that the stock graphs do."""
+"""Whether a config asks for the arithmetic that an application's graph does."""
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Iterable
 
 from gptmap.errors import GptmapError, warn
-from gptmap.model.config import ModelConfig
+from gptmap.spelling import option
 
-STOCK_GRAPH: dict[str, Any] = {
-    "activation_function": "gelu_new",
-    "layer_norm_epsilon": 1e-5,
-    "scale_attn_weights": True,
-    "scale_attn_by_inverse_layer_idx": False,
-    "add_cross_attention": False,
-    "pruned_heads": {},
-}
+TANH_GELU = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_accurate")
 EXACT_GELU = ("gelu", "gelu_python")
+LAYER_NORM_EPSILON = 1e-5
+ROTARY_BASE = 10000
 
 
-def differences(config: ModelConfig) -> dict[str, Any]:
-    """The graph's value of each field in which the config differs."""
-    return {name: stock for name, stock in STOCK_GRAPH.items() if config.fields.get(name, stock) != stock}
+class Severity(Enum):
+    ADVICE = auto()  # the graph computes the model once it is given a setting
+    SLIGHT = auto()  # the outputs differ slightly
+    ADAPT = auto()  # the tensors fit, but only a changed graph computes the model
+    REFUSE = auto()  # the graph has no place for the tensors, or no model has this setting
 
 
-def check_arithmetic(config: ModelConfig, allow_mismatch: bool) -> None:
-    fields, sizes, differing = config.fields, config.sizes, differences(config)
-    if fields["activation_function"] in EXACT_GELU:
-        del differing["activation_function"]
-        warn(
-            "The model uses the exact GELU and the stock graph the tanh form, so outputs differ slightly. "
+@dataclass(frozen=True)
+class Departure:
+    key: str
+    graph_value: object
+    severity: Severity
+    text: str
+
+
+def unless_equal(key: str, value: object, graph_value: object, change: str = "") -> list[Departure]:
+    """`change` says what to change in the graph, where the value alone does not."""
+    if value == graph_value:
+        return []
+    text = f"{key} is {value!r}; the graph has {graph_value!r}" + (f". {change}" if change else "")
+    return [Departure(key, graph_value, Severity.ADAPT, text)]
+
+
+def refused_if(condition: object, key: str, text: str) -> list[Departure]:
+    return [Departure(key, None, Severity.REFUSE, text)] if condition else []
+
+
+def gelu_departures(key: str, activation: str) -> list[Departure]:
+    if activation in EXACT_GELU:
+        text = (
+            f"The model uses the exact GELU ({key}) and the stock graph the tanh form, so outputs differ slightly. "
             "popxl.ops.geluerf is the exact one."
         )
-    if sizes.inner != 4 * sizes.hidden:
-        warn(
-            f"n_inner is {sizes.inner}, not 4 x n_embd = {4 * sizes.hidden}. "
-            "The stock graph's feed-forward layer must be given that size."
-        )
-    lines = [f"  {name} is {fields[name]!r}; the graph has {stock!r}" for name, stock in differing.items()]
-    if fields.get("rotary_dim", 0) is None:
-        lines.append("  rotary_dim is null; the graph needs a number")
+        return [Departure(key, TANH_GELU[0], Severity.SLIGHT, text)]
+    if activation in TANH_GELU:
+        return []
+    return unless_equal(key, activation, TANH_GELU[0], "Replace popxl.ops.gelu in its feed-forward layer")
+
+
+def inner_size_departures(key: str, inner: int, hidden_key: str, hidden: int, how: str) -> list[Departure]:
+    if inner == 4 * hidden:
+        return []
+    return [
+        Departure(key, 4 * hidden, Severity.ADVICE, f"{key} is {inner}, not 4 x {hidden_key} = {4 * hidden}. {how}")
+    ]
+
+
+def check_possible(departures: Iterable[Departure]) -> None:
+    lines = [f"  {entry.text}" for entry in departures if entry.severity is Severity.REFUSE]
     if lines:
-        message = "\n".join(["The stock graph would compute another model:", *lines])
-        if not allow_mismatch:
-            raise GptmapError(f"{message}\nIf your graph is adapted to this, pass --allow-config-mismatch.")
-        warn(message)
+        raise GptmapError("\n".join(["The application's graph cannot hold this model:", *lines]))
+
+
+def check_arithmetic(departures: list[Departure], allow_mismatch: bool) -> None:
+    check_possible(departures)
+    lines = [f"  {entry.text}" for entry in departures if entry.severity is Severity.ADAPT]
+    mismatch = "\n".join(["The stock graph would compute another model:", *lines])
+    if lines and not allow_mismatch:
+        raise GptmapError(
+            f"{mismatch}\nIf your graph is adapted to this, pass {option('allow_config_mismatch', True)}."
+        )
+    for entry in departures:
+        if entry.severity is not Severity.ADAPT:
+            warn(entry.text)
+    if lines:
+        warn(mismatch)

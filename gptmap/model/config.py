@@ -1,147 +1,135 @@
-"""A Hugging Face config in one canonical form, however it was spelled."""
+"""What every family's config has. A family's subclass declares its own keys, with transformers' defaults."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Any, Mapping
+import dataclasses
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Mapping
 
-from gptmap import limits
-from gptmap.errors import GptmapError
-from gptmap.limits import check_size, whole
-from gptmap.model import ARCHITECTURES
-from gptmap.model.geometry import Sizes
-from gptmap.model.table import Architecture, Layout, Task
+from typing_extensions import Self
 
-NEW_TOKENS = {"pad_token": "<|pad|>", "sep_token": "<|sep|>", "cls_token": "<|cls|>"}
+from gptmap.model.arithmetic import Departure, Severity
+from gptmap.model.conventions import HeadTie
+from gptmap.model.dims import Sizes
+from gptmap.model.layout import Layout
 
-COMMON_DEFAULTS = {
-    "activation_function": "gelu_new",
-    "layer_norm_epsilon": 1e-5,
-    "scale_attn_weights": True,
-    "scale_attn_by_inverse_layer_idx": False,
-    "add_cross_attention": False,
-    "initializer_range": 0.02,
-    "use_cache": True,
-    "bos_token_id": 50256,
-    "eos_token_id": 50256,
-}
-ALIASES = {
-    "hidden_size": "n_embd",
-    "num_hidden_layers": "n_layer",
-    "num_attention_heads": "n_head",
-    "max_position_embeddings": "n_positions",
-}
-SIZE_LIMITS = {
-    "n_layer": limits.LAYERS,
-    "n_head": limits.HEADS,
-    **dict.fromkeys(("n_embd", "n_inner", "n_positions", "vocab_size", "rotary_dim"), limits.DIMENSION),
-}
-TANH_GELU = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_accurate")
-# These describe a file and not the model; keeping them would make equal models convert to different bytes.
-INCIDENTAL = ("n_ctx", "dtype", "torch_dtype", "transformers_version", "num_labels", "label2id", "return_dict")
-NULL_IS_A_VALUE = ("rotary_dim", "bos_token_id", "eos_token_id")
+if TYPE_CHECKING:
+    from gptmap.model.architecture import Architecture
+
+NOT_A_KEY = {"is_key": False}  # marks a field that config.json does not have
 
 
 @dataclass(frozen=True)
-class ModelConfig:
-    architecture: Architecture
-    fields: Mapping[str, Any]
-    classes: int = 0  # of the score head, if the model has one
+class ModelConfig(ABC):
+    """A Hugging Face config in one canonical form, however it was spelled."""
 
-    @property
-    def heads(self) -> int:
-        return int(self.fields["n_head"])
+    SIZE_KEYS: ClassVar[Mapping[str, str]]  # the key of each size that has one
+    UNSEEN_KEYS: ClassVar[tuple[str, ...]]  # those that a checkpoint's shapes do not show
+    ALIASES: ClassVar[Mapping[str, str]] = {}
+    OTHER_DEFAULTS: ClassVar[Mapping[str, object]] = {}
+    NULL_IS_A_VALUE: ClassVar[tuple[str, ...]] = ("bos_token_id", "eos_token_id", "pad_token_id")
+    PROBABILITIES: ClassVar[tuple[str, ...]] = ()
+    TIED_BY_DEFAULT: ClassVar[bool] = False
+
+    architecture: Architecture = field(repr=False, compare=False, metadata=NOT_A_KEY)
+    other: Mapping[str, object] = field(default_factory=dict, metadata=NOT_A_KEY)  # keys that only travel along
+    classes: int = field(default=0, metadata=NOT_A_KEY)  # of the score head, if the model has one
+    vocab_size: int = 0
+    tie_word_embeddings: bool | None = None
+
+    @classmethod
+    def declared_keys(cls) -> dict[str, str]:
+        """The declared keys, each with its annotation."""
+        declared = (entry for entry in dataclasses.fields(cls) if entry.metadata.get("is_key", True))
+        return {entry.name: str(entry.type) for entry in declared}
+
+    @classmethod
+    def recognises(cls, raw: Mapping[str, object]) -> bool:
+        """Whether a config that names neither a model type nor a class is this family's."""
+        return False
+
+    @classmethod
+    def respell(cls, given: dict[str, object], where: str) -> None:
+        """Bring other spellings than plain aliases into the declared keys, in place."""
+        return
+
+    def settled(self, where: str) -> Self:
+        """Fill in what follows from other keys, and refuse keys that contradict each other."""
+        return self
+
+    @abstractmethod
+    def departures(self, layout: Layout | None = None) -> list[Departure]:
+        """Where the config asks for other arithmetic than the application's graph does."""
+
+    def differences(self) -> dict[str, object]:
+        """The graph's value of each key in which a model that can be converted differs."""
+        ignored = (Severity.ADVICE, Severity.REFUSE)
+        return {entry.key: entry.graph_value for entry in self.departures() if entry.severity not in ignored}
+
+    def derived_sizes(self) -> Sizes:
+        return {}
 
     @property
     def sizes(self) -> Sizes:
-        get = self.fields.__getitem__
-        inner = self.fields.get("n_inner", 4 * get("n_embd"))
-        return Sizes(get("n_layer"), get("n_embd"), inner, get("vocab_size"), get("n_positions"), self.classes)
+        stated = {name: getattr(self, key) for name, key in self.SIZE_KEYS.items()}
+        return {**stated, **self.derived_sizes(), "classes": self.classes}
 
     @property
-    def has_new_tokens(self) -> bool:
-        return bool(self.fields.get("pad_token_id") == self.sizes.vocab - len(NEW_TOKENS))
+    def fields(self) -> dict[str, object]:
+        """As in config.json."""
+        declared = {key: getattr(self, key) for key in self.declared_keys()}
+        kept = {key: value for key, value in declared.items() if value is not None or key in self.NULL_IS_A_VALUE}
+        return {**self.other, **kept, "model_type": self.architecture.model_type}
+
+    @property
+    def is_tied(self) -> bool:
+        return self.TIED_BY_DEFAULT if self.tie_word_embeddings is None else bool(self.tie_word_embeddings)
 
     @property
     def default_layout(self) -> Layout:
-        layouts = self.architecture.layouts
-        named = (layout for layout in layouts if layout.hf_class in self.fields.get("architectures", ()))
-        return next(named, layouts[0])
+        layouts, classes = self.architecture.table.layouts, self.other.get("architectures")
+        named = [layout for layout in layouts if isinstance(classes, (list, tuple)) and layout.hf_class in classes]
+        return (named or layouts)[0]
 
-    def updated(self, **fields: Any) -> ModelConfig:
-        return replace(self, fields={**self.fields, **fields})
+    @property
+    def labels(self) -> list[str] | None:
+        """The names of the classes. Empty if the config has none, and None if they are not numbered from 0."""
+        labels = self.other.get("id2label", {})
+        if not isinstance(labels, dict) or set(labels) != {str(number) for number in range(len(labels))}:
+            return None
+        return [str(labels[str(number)]) for number in range(len(labels))]
 
-    def with_new_tokens(self) -> ModelConfig:
-        if self.has_new_tokens:
-            return self
-        return self.updated(vocab_size=self.sizes.vocab + len(NEW_TOKENS), pad_token_id=self.sizes.vocab)
+    @property
+    def has_new_tokens(self) -> bool:
+        """Whether the last rows of the embedding are the tokens that the IPU's classifier adds."""
+        return False
 
-    def to_json(self, layout: Layout) -> dict[str, Any]:
+    @property
+    def vocab_without_new_tokens(self) -> int:
+        classifier = self.architecture.classifier
+        return self.vocab_size - (len(classifier.new_tokens) if classifier and self.has_new_tokens else 0)
+
+    def with_new_tokens(self) -> Self:
+        return self
+
+    def updated(self, **changes: Any) -> Self:
+        declared = {key: changes.pop(key) for key in self.declared_keys() if key in changes}
+        return replace(self, other={**self.other, **changes}, **declared)
+
+    def with_labels(self, labels: list[str]) -> Self:
+        return self.updated(id2label={str(number): label for number, label in enumerate(labels)})
+
+    def to_json(self, layout: Layout) -> dict[str, object]:
         """The config of this model as the layout holds it."""
-        fields = {**self.fields, "architectures": [layout.hf_class], "tie_word_embeddings": self.architecture.tied_head}
-        labels = fields.pop("id2label", {})
-        if layout.task is Task.CLASSIFICATION:
-            labels = labels if len(labels) == self.classes else {str(n): f"LABEL_{n}" for n in range(self.classes)}
-            fields.update(id2label=labels, label2id={label: int(n) for n, label in labels.items()})
+        tie = self.architecture.conventions.tie
+        is_tied = self.is_tied if tie is HeadTie.WHILE_EQUAL else tie is HeadTie.IN_GRAPH
+        fields = {**self.fields, "architectures": [layout.hf_class], "tie_word_embeddings": is_tied}
+        fields.pop("id2label", None)
+        if layout.classifies:
+            labels = self.labels or []
+            if len(labels) != self.classes:
+                labels = [f"LABEL_{number}" for number in range(self.classes)]
+            fields["id2label"] = {str(number): label for number, label in enumerate(labels)}
+            fields["label2id"] = {label: number for number, label in enumerate(labels)}
         return fields
-
-
-def parse_config(raw: Mapping[str, Any], where: str) -> ModelConfig:
-    architecture = _architecture(raw, where)
-    given = {key: value for key, value in raw.items() if value is not None or key in NULL_IS_A_VALUE}
-    for alias, name in ALIASES.items():
-        if alias in given and given.setdefault(name, given[alias]) != given.pop(alias):
-            raise GptmapError(f"{where} says both {name} = {raw[name]} and {alias} = {raw[alias]}. Remove one.")
-    if "n_ctx" in given:
-        given.setdefault("n_positions", given["n_ctx"])
-    kept = {key: value for key, value in given.items() if key not in INCIDENTAL and not key.startswith("_")}
-    fields = {**COMMON_DEFAULTS, **architecture.defaults, **kept, "model_type": architecture.model_type}
-    fields.update({key: whole(fields[key]) for key in fields if key in SIZE_LIMITS or key.endswith("_token_id")})
-    _check_values(fields, where)
-
-    if fields["activation_function"] in TANH_GELU:
-        fields["activation_function"] = "gelu_new"
-    if fields.get("n_inner") == 4 * fields["n_embd"]:
-        del fields["n_inner"]
-    if not fields.get("pruned_heads"):
-        fields.pop("pruned_heads", None)
-    if "id2label" in fields:
-        fields["id2label"] = {str(number): label for number, label in fields["id2label"].items()}
-    return ModelConfig(architecture, fields)
-
-
-def _architecture(raw: Mapping[str, Any], where: str) -> Architecture:
-    if raw.get("quantization_config"):
-        raise GptmapError(f"{where} describes quantised weights (GPTQ or bitsandbytes). Dequantise them first.")
-    # The earliest GPT-2 configs have no model_type.
-    model_type = raw.get("model_type") or _guess_model_type(raw)
-    if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
-        supported = " and ".join(f"{entry.title} ({name})" for name, entry in ARCHITECTURES.items())
-        found = f"has model_type {model_type!r}" if model_type else "names no model_type"
-        raise GptmapError(f"{where} {found}.\ngptmap supports {supported}.")
-    return ARCHITECTURES[model_type]
-
-
-def _guess_model_type(raw: Mapping[str, Any]) -> str | None:
-    if raw.get("architectures"):
-        classes = str(raw["architectures"]).lower()
-        return next((model_type for model_type in ARCHITECTURES if model_type in classes), None)
-    return ("gptj" if "rotary_dim" in raw else "gpt2") if "n_embd" in raw else None
-
-
-def _check_values(fields: Mapping[str, Any], where: str) -> None:
-    for name, limit in SIZE_LIMITS.items():
-        if fields.get(name) is not None:
-            check_size(f"{name} in {where}", fields[name], limit)
-    for name in (name for name in fields if name.endswith("_pdrop")):
-        if not isinstance(fields[name], (int, float)) or not 0 <= fields[name] <= 1:
-            raise GptmapError(f"{name} in {where} is {fields[name]!r}; it must be a number from 0 to 1.")
-    if fields["n_embd"] % fields["n_head"]:
-        raise GptmapError(f"In {where}, n_head = {fields['n_head']} does not divide n_embd = {fields['n_embd']}.")
-    if not isinstance(fields.get("architectures", []), (list, tuple)):
-        raise GptmapError(f"architectures in {where} must be a list of class names.")
-    labels = fields.get("id2label", {})
-    if not isinstance(labels, dict) or not all(
-        str(number).isdecimal() and isinstance(label, (str, int, float)) for number, label in labels.items()
-    ):
-        raise GptmapError(f"id2label in {where} must map class numbers to labels.")

@@ -2,32 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
-from gptmap.model.table import TP, Dim
-
-
-class Sizes(NamedTuple):
-    layers: int
-    hidden: int
-    inner: int
-    vocab: int
-    positions: int
-    classes: int
-
-    def of(self, dim: Dim) -> int:
-        return int(getattr(self, dim.size)) * dim.fused
-
-    def shape(self, dims: tuple[Dim, ...]) -> tuple[int, ...]:
-        return tuple(map(self.of, dims))
-
-
-class Mesh(NamedTuple):
-    tp: int
-    tp2: int = 1
-
-    def shards(self, dim: Dim) -> int:
-        return 1 if dim.axis is None else self[dim.axis]
+from gptmap.model.dims import Axis, Dim, Mesh, Sizes
 
 
 class Cut(NamedTuple):
@@ -36,6 +14,12 @@ class Cut(NamedTuple):
     shards: int = 1
     part: int = 1
     fused: int = 1
+
+    @classmethod
+    def of(cls, dim: Dim, sizes: Sizes, mesh: Mesh) -> Cut:
+        shards, unit = mesh.shards(dim.axis), dim.align or 1
+        units_per_part = math.ceil(dim.length(sizes) / (dim.block_count * shards * unit))
+        return cls(shards, units_per_part * unit, dim.block_count)
 
     @property
     def per_shard(self) -> int:
@@ -53,31 +37,38 @@ class Cut(NamedTuple):
 class Geometry:
     """A weight on a mesh. A vector counts as a matrix of one row.
 
-    >>> from gptmap.model.table import HIDDEN, TOKENS
-    >>> Geometry((TOKENS, HIDDEN), Sizes(12, 768, 3072, 50257, 1024, 0), Mesh(4)).host_shape
+    >>> from gptmap.model.dims import HIDDEN, TOKENS
+    >>> Geometry((TOKENS, HIDDEN), {"vocab": 50257, "hidden": 768}, Mesh.of(4)).host_shape
     (4, 12576, 768)
     """
 
     def __init__(self, dims: tuple[Dim, ...], sizes: Sizes, mesh: Mesh) -> None:
-        cuts = [_cut(dim, sizes, mesh) for dim in dims]
-        self.rows, self.columns = [Cut(), *cuts][-2:]
-        grid = [(row, column) for row in range(self.rows.shards) for column in range(self.columns.shards)]
-        # The (row shard, column shard) of each replica: the tp index varies slowest.
-        self.replicas = sorted(grid, key=lambda pair: pair[::-1]) if dims[-1].axis == TP else grid
-        self.leading = (len(grid),) if len(grid) > 1 else ()
-        self.host_shape = (*self.leading, *(cut.per_shard for cut in cuts))
+        self._dims = dims
+        cuts = [Cut.of(dim, sizes, mesh) for dim in dims]
+        self.rows = cuts[-2] if len(cuts) > 1 else Cut()
+        self.columns = cuts[-1]
+        self.shards = math.prod(cut.shards for cut in cuts)
+        self.host_shape = (*leading_axis(self.shards), *(cut.per_shard for cut in cuts))
+
+    @property
+    def replicas(self) -> list[tuple[int, int]]:
+        """The row shard and the column shard of each replica. The index along `tp` varies slowest."""
+        rows, columns = range(self.rows.shards), range(self.columns.shards)
+        if self._dims[-1].axis is Axis.TP:
+            return [(row, column) for column in columns for row in rows]
+        return [(row, column) for row in rows for column in columns]
 
     def describe(self) -> str:
-        cuts = {"rows": self.rows, "Q, K, V each" if self.columns.fused > 1 else "columns": self.columns}
+        blocks = self._dims[-1].blocks
+        cuts = {"rows": self.rows, f"{', '.join(blocks)} each" if blocks else "columns": self.columns}
         return ", ".join(f"{name} / {cut.shards}" for name, cut in cuts.items() if cut.shards > 1) or "whole"
 
 
-def _cut(dim: Dim, sizes: Sizes, mesh: Mesh) -> Cut:
-    shards, unit = mesh.shards(dim), dim.align or 1
-    part = -(-sizes.of(dim) // (dim.fused * shards * unit)) * unit
-    return Cut(shards, part, dim.fused)
+def leading_axis(shards: int) -> tuple[int, ...]:
+    """A variable of one shard has none."""
+    return (shards,) if shards > 1 else ()
 
 
 def divisors(number: int) -> list[int]:
-    small = [n for n in range(1, int(number**0.5) + 1) if number % n == 0]
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
     return sorted({*small, *(number // n for n in small)})

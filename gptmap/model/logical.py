@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Callable, Mapping, Sequence
 
 from gptmap.formats.source_file import SourceFile
-from gptmap.model.config import ModelConfig
-from gptmap.model.table import Layout, Weight
+from gptmap.model.layout import Layout
+from gptmap.model.rows import Role
+from gptmap.model.table import Weight
 from gptmap.tensors.matrix import Full, Matrix
+
+if TYPE_CHECKING:
+    from gptmap.model.config import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,8 @@ class Adam:
     second: Mapping[str, Matrix]
     steps: Mapping[str, float]
     dtypes: tuple[str, str] = ("float32", "float32")
-    groups: Sequence[Mapping[str, Any]] = ()  # hyperparameters of the decayed weights and of the rest, if known
+    groups: Sequence[Mapping[str, object]] = ()  # hyperparameters of the matrices and of the rest, if known
+    run_steps: int | None = None  # the training script's own count, which includes the steps that it skipped
 
     @classmethod
     def fresh(cls, weights: Mapping[str, Matrix]) -> Adam:
@@ -41,6 +46,9 @@ class Origin:
     reading: str = ""  # what else decides how the files are understood
     in_memory: bool = False
 
+    def including(self, *files: SourceFile) -> Origin:
+        return replace(self, files=(*self.files, *files))
+
     def check_unchanged(self) -> None:
         for file in self.files:
             file.check_unchanged()
@@ -54,13 +62,29 @@ class Model:
     names: Mapping[str, str] = field(default_factory=dict)  # what the source calls each key
     adam: Adam | None = None
     origin: Origin = field(default_factory=Origin)
-    tokenizer: Mapping[str, Path] = field(default_factory=dict)
+    companions: Mapping[str, Path] = field(default_factory=dict)  # the tokenizer and generation settings
     training_files: Mapping[str, Path] = field(default_factory=dict)
     checks: tuple[Callable[[], None], ...] = ()  # those that read weights: run before writing, and not in a dry run
+    has_trained_entries: bool = False  # it is a stock graph's, as it was read: see StockGraph
 
     @property
     def table(self) -> list[Weight]:
-        return self.config.architecture.weights(self.layout, self.config.sizes.layers)
+        """The rows that are part of the model."""
+        weights = self.config.architecture.table.weights(self.layout, self.config.sizes["layers"])
+        return [weight for weight in weights if weight.role is not Role.UNUSED]
+
+    def matrix_of(self, role: Role) -> Matrix | None:
+        """Of the one weight that has this role, if the model has it."""
+        return next((self.weights.get(weight.key) for weight in self.table if weight.role is role), None)
+
+    def with_weights(self, changed: Mapping[str, Matrix]) -> Model:
+        return replace(self, weights={**self.weights, **changed})
+
+    def with_fresh_adam(self) -> Model:
+        return replace(self, adam=Adam.fresh(self.weights))
+
+    def with_check(self, check: Callable[[], None]) -> Model:
+        return replace(self, checks=(*self.checks, check))
 
     def run_checks(self) -> None:
         for check in self.checks:

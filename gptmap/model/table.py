@@ -1,49 +1,13 @@
-"""What a model's table is written in."""
+"""A family's table, and its rows at each layer of a layout."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from enum import Enum
-from typing import Any, Mapping
+from typing import Iterator
 
-TP, TP2 = 0, 1  # the axes of the mesh; one-dimensional layouts have tp2 = 1
-
-
-@dataclass(frozen=True)
-class Dim:
-    """A dimension of a weight, and how the mesh cuts it."""
-
-    size: str  # a field of Sizes
-    axis: int | None
-    fused: int = 1  # blocks side by side, of which every shard takes a part each
-    align: int = 0  # if set, the dimension is padded so that each shard is a multiple of this
-
-
-HIDDEN = Dim("hidden", TP2)
-HEADS = Dim("hidden", TP)
-QKV = Dim("hidden", TP, fused=3)
-INNER = Dim("inner", TP)
-TOKENS = Dim("vocab", TP, align=16)
-POSITIONS = Dim("positions", TP, align=16)
-LOGITS = Dim("vocab", TP, align=1)
-CLASSES = Dim("classes", None)
-
-
-@dataclass(frozen=True)
-class Param:
-    """A row of a table. Matrices are (in, out), as the session stores them."""
-
-    ipu: str
-    hf: str | tuple[str, ...]  # several names are the fused blocks; none, if Hugging Face lacks the weight
-    dims: tuple[Dim, ...]
-    transposed: bool = False  # Hugging Face stores it (out, in)
-    hf_order: tuple[int, ...] = ()  # the order in which transformers registers the blocks, if it is another
-    fill: float = 0.0  # the value of padding
-    offsets: str = ""  # the variable that holds each shard's first row
-
-    @property
-    def is_linear(self) -> bool:
-        return len(self.dims) == 2 and not self.dims[0].align
+from gptmap.model.dims import Axis, Dim, Sizes, shape_of
+from gptmap.model.layout import Layout
+from gptmap.model.rows import Constant, Param, Role, Stack
 
 
 @dataclass(frozen=True)
@@ -52,73 +16,82 @@ class Weight:
 
     key: str  # the same in every layout
     variable: str  # without `fwd.`
-    hf: tuple[str, ...]  # without `transformer.`
+    hf: tuple[str, ...]  # without the family's prefix
     param: Param
     offsets: tuple[str, ...] = ()
 
-
-class Task(Enum):
-    BARE = "bare"
-    GENERATION = "generation"
-    PRETRAINING = "pretraining"
-    CLASSIFICATION = "classification"
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How one PopXL application names its variables."""
-
-    name: str
-    task: Task
-    hf_class: str
-    body_prefix: str = ""
-    head_prefix: str = ""
-    head: tuple[Param, ...] = ()
-    renamed: Mapping[str, str] = field(default_factory=dict)
-    loss_offsets: str = ""  # the loss's copy of the word offsets
-    fwd: bool = False  # names start with `fwd.` even without optimizer state
-    two_dimensional: bool = False
+    @property
+    def role(self) -> Role:
+        return self.param.role
 
     @property
-    def predicts_tokens(self) -> bool:
-        return self.task in (Task.GENERATION, Task.PRETRAINING)
-
-
-WORD_EMBEDDING = "embeddings.word.weight"
-FINAL_NORM = (Param("ln_f.weight", "ln_f.weight", (HIDDEN,)), Param("ln_f.bias", "ln_f.bias", (HIDDEN,)))
+    def dims(self) -> tuple[Dim, ...]:
+        return self.param.dims
 
 
 @dataclass(frozen=True)
-class Architecture:
-    """A model's table. Rows stand in the order in which transformers registers the parameters."""
+class Table:
+    """Rows stand in the order in which transformers registers the parameters."""
 
-    model_type: str
-    title: str
-    embeddings: tuple[Param, ...]
-    block: tuple[Param, ...]
+    body: tuple[Param | Stack, ...]
+    final_norm: tuple[Param, ...]  # the applications move it into the head
     layouts: tuple[Layout, ...]  # the default comes first; a repeated name is another spelling, read but not written
-    defaults: Mapping[str, Any]  # transformers' own
-    tied_head: bool = False  # the graphs use the word embedding as the language-model head
-    quantizable: bool = False
-    optimizer_in_state: bool = False  # the stock training script lists its optimizer variables in session.state
-
-    def layout_for(self, task: Task) -> Layout:
-        """The default layout, if none has the task."""
-        return next((layout for layout in self.layouts if layout.task is task), self.layouts[0])
+    session_sizes: Sizes = field(default_factory=dict)  # defaults of the sizes that only a session has
 
     def weights(self, layout: Layout, layers: int) -> list[Weight]:
-        def bind(param: Param, prefix: str, scope: str = "", hf_scope: str = "") -> Weight:
-            hf_names = (param.hf,) if isinstance(param.hf, str) else param.hf
-            offsets = [prefix + param.offsets] if param.offsets else []
-            if param.ipu == WORD_EMBEDDING and layout.loss_offsets:
-                offsets.append(layout.loss_offsets)
-            variable = prefix + scope + layout.renamed.get(param.ipu, param.ipu)
-            hf = tuple(hf_scope + name for name in hf_names)
-            return Weight(scope + param.ipu, variable, hf, param, tuple(offsets))
+        weights: list[Weight] = []
+        for entry in self.body:
+            if isinstance(entry, Stack):
+                weights += _stack_weights(entry, layout, layers)
+            else:
+                weights.append(_bind(entry, layout, layout.body_prefix))
+        return weights + [_bind(param, layout, layout.head_prefix) for param in self.final_norm + layout.head]
 
-        body = layout.body_prefix
-        return [
-            *(bind(param, body) for param in self.embeddings),
-            *(bind(param, body, f"decoder.{n}.", f"h.{n}.") for n in range(layers) for param in self.block),
-            *(bind(param, layout.head_prefix) for param in FINAL_NORM + layout.head),
-        ]
+    def constants(self, layout: Layout, layers: int) -> dict[str, Constant]:
+        return {
+            layout.body_prefix + stack.ipu.format(n=number) + constant.ipu: constant
+            for stack in self.body
+            if isinstance(stack, Stack)
+            for number in range(layers)
+            for constant in stack.constants
+        }
+
+    def hf_shapes(self, layout: Layout, sizes: Sizes) -> dict[str, tuple[int, ...]]:
+        """In the order of `model.parameters()`."""
+        shapes = {}
+        for weight in self.weights(layout, sizes["layers"]):
+            form = weight.param.form
+            for block in form.registered:
+                shapes[weight.hf[block]] = form.shape(shape_of(weight.dims, sizes))
+        return shapes
+
+    def sample_weights(self) -> Iterator[Weight]:
+        """Every row of every layout, in a model of one layer."""
+        for layout in self.layouts:
+            yield from self.weights(layout, 1)
+
+    def hf_name(self, role: Role) -> str | None:
+        """Of the one weight that has this role, if any has."""
+        return next((weight.hf[0] for weight in self.sample_weights() if weight.role is role and weight.hf), None)
+
+    def has_axis(self, axis: Axis) -> bool:
+        return any(dim.axis is axis for weight in self.sample_weights() for dim in weight.dims)
+
+
+def _stack_weights(stack: Stack, layout: Layout, layers: int) -> Iterator[Weight]:
+    for number in range(layers):
+        scope, hf_scope = stack.ipu.format(n=number), stack.hf.format(n=number)
+        for param in stack.rows:
+            if not param.first_layer_only:
+                yield _bind(param, layout, layout.body_prefix, scope, hf_scope)
+            elif number == 0:
+                yield _bind(param, layout, layout.body_prefix, hf_scope=hf_scope)
+
+
+def _bind(param: Param, layout: Layout, prefix: str, scope: str = "", hf_scope: str = "") -> Weight:
+    offsets = [prefix + param.offsets] if param.offsets and layout.has_offsets else []
+    if param.role is Role.WORD_EMBEDDING and layout.loss_offsets:
+        offsets.append(layout.loss_offsets)
+    variable = prefix + scope + layout.renamed.get(param.ipu, param.ipu)
+    hf_names = tuple(hf_scope + name for name in param.form.names)
+    return Weight(scope + param.ipu, variable, hf_names, param, tuple(offsets))

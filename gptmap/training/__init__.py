@@ -7,15 +7,15 @@ from gptmap.extras import require
 require("gptmap.training", "torch", "transformers", "omegaconf")
 
 from gptmap.presets import PRESETS, Preset, get_preset, register_preset
-from gptmap.training.epochs import load_epoch_checkpoint, save_epoch_checkpoint
-from gptmap.training.finetuner import Finetuner, get_finetuner
-from gptmap.training.parts import (
+from gptmap.training.components import (
     initialize_model,
     initialize_model_and_optimizers,
     initialize_optimizer,
     initialize_scheduler,
     shifted_cross_entropy,
 )
+from gptmap.training.epochs import load_epoch_checkpoint, save_epoch_checkpoint
+from gptmap.training.finetuner import Finetuner, get_finetuner
 from gptmap.training.recipes import Recipe, prepare_finetune_configs
 
 __all__ = [

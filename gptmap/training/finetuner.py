@@ -11,11 +11,11 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 import torch
 
 from gptmap.errors import GptmapError, os_errors
-from gptmap.model.table import Task
+from gptmap.model.layout import Task
 from gptmap.training import data, starting
+from gptmap.training.components import initialize_optimizer, initialize_scheduler, shifted_cross_entropy
 from gptmap.training.data import Example
 from gptmap.training.epochs import save_epoch_checkpoint
-from gptmap.training.parts import initialize_optimizer, initialize_scheduler, shifted_cross_entropy
 from gptmap.training.recipes import Recipe
 
 Logger = Callable[[Mapping[str, float]], None]
@@ -109,7 +109,7 @@ def get_finetuner(recipe: Recipe, logger: Logger | None = None) -> Finetuner:
     records = [data.read_records(file, dataset, labelled) for file in (dataset.train, dataset.validation) if file]
     start = starting.read_start(recipe, task)
     tokenizer = starting.load_tokenizer(recipe, start, task)
-    length, classes = min(dataset.max_length, start.config.sizes.positions), {}
+    length, classes = min(dataset.max_length, start.config.sizes["positions"]), {}
     if labelled:
         classes = starting.class_numbers([record.label for part in records for record in part], start.config)
         splits = [data.labelled_sequences(part, tokenizer, length, classes) for part in records]

@@ -3,37 +3,43 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from transformers import GPT2TokenizerFast
 
-from gptmap.api.sources import PopxlSource, is_popxl
-from gptmap.engine.retarget import retarget
+from gptmap.architectures import gpt2, gptj
+from gptmap.architectures.gpt2.config import NEW_TOKENS
 from gptmap.errors import GptmapError
 from gptmap.huggingface import live
-from gptmap.huggingface.hub import Repository, local_path
-from gptmap.huggingface.reader import read_model
-from gptmap.huggingface.source import open_source
-from gptmap.huggingface.tokenizer import tokenizer_files
-from gptmap.model.config import NEW_TOKENS, ModelConfig
+from gptmap.huggingface.assembling import assembled_model
+from gptmap.huggingface.companions import companions_in
+from gptmap.huggingface.folders import locate
+from gptmap.huggingface.source import Reading, open_source
+from gptmap.model.config import ModelConfig
+from gptmap.model.layout import Task
 from gptmap.model.logical import Model
-from gptmap.model.table import Task
-from gptmap.training.parts import build_model
+from gptmap.model.retargeting import retarget
+from gptmap.training.components import build_model
 from gptmap.training.recipes import Recipe
+from gptmap.workflows.popxl_sources import Hints, is_popxl, open_popxl
 
 
 def read_start(recipe: Recipe, task: Task) -> Model:
     source, config = recipe.model.source, recipe.model.config
     if is_popxl(source):
-        model = PopxlSource(source, config).read()[0]
+        checkpoint = open_popxl(source, Hints(config))
+        checkpoint.check_config(allow_mismatch=False)
+        model, _ = checkpoint.read()
     else:
-        opened = open_source(source, config, cache_dir=recipe.model.cache_dir)
-        architecture = opened.config.architecture
-        model = read_model(opened, architecture.layout_for(Task.CLASSIFICATION if opened.config.classes else task))
-        model.run_checks()
-    if model.config.architecture.layout_for(task).task is not task:
-        raise GptmapError(f"No IPU graph has a {model.config.architecture.title} classifier. Use GPT-2.")
+        opened = open_source(source, Reading(config, cache_dir=recipe.model.cache_dir))
+        own_task = Task.CLASSIFICATION if opened.config.classes else task
+        model = assembled_model(opened, opened.config.architecture.layout_for(own_task))
+    architecture = model.config.architecture
+    if architecture not in (gpt2.ARCHITECTURE, gptj.ARCHITECTURE):
+        raise GptmapError(f"gptmap fine-tunes GPT-2 and GPT-J. For {architecture.title}, use transformers' Trainer.")
+    if architecture.layout_for(task).task is not task:
+        raise GptmapError(f"No IPU graph has a {architecture.title} classifier. Use GPT-2.")
+    model.run_checks()
     return model
 
 
@@ -44,7 +50,7 @@ def class_numbers(labels: Sequence[Any], config: ModelConfig) -> dict[str, int]:
         classes = {str(number): number for number in range(min(count, 2**16))}
         classes.update({"False": 0, "True": 1} if any(isinstance(label, bool) for label in labels) else {})
     elif config.classes:
-        classes = {str(name): int(number) for number, name in config.fields.get("id2label", {}).items()}
+        classes = {name: number for number, name in enumerate(config.labels or ())}
     else:
         classes = {name: number for number, name in enumerate(sorted(set(map(str, labels))))}
     unknown = sorted(set(map(str, labels)) - set(classes))
@@ -60,21 +66,24 @@ def torch_model(model: Model, task: Task, classes: Mapping[str, int], seed: int)
         model = replace(model, config=model.config.updated(id2label=names))
     model = retarget(model, layout, len(set(classes.values())) if classes and is_new else None, seed)
     module = build_model(model.config, layout)
-    live.fill(module, model)
+    live.fill(module, open_source(module), model)
     return module
 
 
 def load_tokenizer(recipe: Recipe, model: Model, task: Task) -> Any:
-    name, files = str(recipe.dataset.tokenizer), model.tokenizer
+    name, files = str(recipe.dataset.tokenizer), model.companions
     if name != recipe.model.source:
-        files = tokenizer_files(local_path(name) or Repository(name, cache_dir=recipe.dataset.cache_dir).folder)
-    if not {"vocab.json", "tokenizer.json"} & set(files):
+        files = companions_in(locate(name, cache_dir=recipe.dataset.cache_dir)[0].path)
+    vocabulary = files.get("vocab.json") or files.get("tokenizer.json")
+    if vocabulary is None:
         raise GptmapError(f"{name} has no tokenizer files. Name a tokenizer with dataset.tokenizer.")
-    tokenizer = GPT2TokenizerFast.from_pretrained(str(Path(next(iter(files.values()))).parent))
+    tokenizer = GPT2TokenizerFast.from_pretrained(str(vocabulary.parent))
     config = model.config.with_new_tokens() if task is Task.CLASSIFICATION else model.config
     if task is Task.CLASSIFICATION:
         for role, token in NEW_TOKENS.items():  # one at a time, since some releases sort them
             tokenizer.add_special_tokens({role: token})
-    if len(tokenizer) > config.sizes.vocab or (task is Task.CLASSIFICATION and len(tokenizer) != config.sizes.vocab):
-        raise GptmapError(f"The tokenizer has {len(tokenizer)} tokens, and the model {config.sizes.vocab}.")
+        # A trained classifier may pad with a token of its own.
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(config.other.get("pad_token_id"))
+    if len(tokenizer) > config.vocab_size or (task is Task.CLASSIFICATION and len(tokenizer) != config.vocab_size):
+        raise GptmapError(f"The tokenizer has {len(tokenizer)} tokens, and the model {config.vocab_size}.")
     return tokenizer

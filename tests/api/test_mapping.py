@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import gptmap
-from gptmap.huggingface import writer
+from gptmap.huggingface import folder_writer
 
 from support import (
     GPT2,
@@ -93,7 +93,9 @@ def test_a_stock_session_loads_the_checkpoint_and_its_own_save_exports(convert, 
     config = LAYOUTS[layout]
     checkpoint = convert(weights(config), config=config, layout=layout, tp=2)
     session = gptmap.HostSession(config, layout=layout, tp=2)
-    session.load_checkpoint(checkpoint, report_missing="error")
+    if "pretraining" in layout:
+        session.add_session_state_info({"total_steps": 100})
+    session.load_checkpoint(str(checkpoint), report_missing="error")
     assert session.session_state == ({"steps": 0, "total_steps": 0} if "pretraining" in layout else {"steps": 0})
     session.save_checkpoint("saved")
     assert_refused("to-hf", "saved", saying="--config")
@@ -105,7 +107,7 @@ def test_a_stock_session_loads_the_checkpoint_and_its_own_save_exports(convert, 
 @pytest.mark.parametrize("is_sharded", [False, True])
 def test_from_pretrained_loads_the_export(convert, monkeypatch, config, file_format, is_sharded):
     if is_sharded:
-        monkeypatch.setattr(writer, "SHARD_BYTES", 100_000)
+        monkeypatch.setattr(folder_writer, "SHARD_BYTES", 100_000)
     checkpoint = convert(weights(config), config=config, tp=4, dtype="float32")
     folder = convert(checkpoint, gptmap.to_hf, format=file_format)
     assert any(folder.glob("*.index.json")) == is_sharded

@@ -110,5 +110,6 @@ def test_the_exported_tokenizer_has_the_three_tokens(convert, is_resaved):
     for folder_again in (folder, convert(convert(folder, tp=2), gptmap.to_hf)):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder_again)
         assert (tokenizer.pad_token_id, tokenizer.sep_token_id, tokenizer.cls_token_id) == (257, 258, 259)
-        assert tokenizer("<|sep|><|cls|>")["input_ids"] == [258, 259]
+        assert tokenizer("!")["input_ids"] == [0, 259]
+        assert dict(tokenizer("!", "#")) == {"input_ids": [0, 258, 2, 259], "attention_mask": [1] * 4}
         assert len(tokenizer) == 260

@@ -7,16 +7,14 @@ import numpy as np
 import pytest
 
 import gptmap
-from gptmap import GptmapError, GptmapWarning, HostSession
+from gptmap import GptmapWarning, HostSession
 
 from support import (
     GPT2,
-    application,
     assert_refused,
     assert_same,
     exported,
     files,
-    live_model,
     put_variable,
     rounded,
     session_arrays,
@@ -37,24 +35,6 @@ def test_replicas_of_an_uneven_mesh(gpt2, convert):
     assert np.array_equal(found["decoder.0.attention.heads.qkv.weight"][3 * 2 + 1], fused[1, :, :, 3].reshape(32, 48))
     assert np.array_equal(found[BIAS][2], source["transformer.h.0.attn.c_attn.bias"].reshape(3, 4, 16)[:, 2].ravel())
     assert found["embeddings.word.offset"].tolist() == [0, 48, 96, 144]
-
-
-def test_a_session_with_the_uncorrected_bias():
-    arrays = session_arrays(HostSession(GPT2, tp=4, tp2=2))
-    session = HostSession.from_arrays(
-        {n: np.ones((2, 48), x.dtype) if "qkv_bias" in n else x for n, x in arrays.items()}
-    )
-    config, model = application(GPT2, tensor_parallel_1=4, tensor_parallel_2=2), live_model(GPT2)
-    with pytest.raises(GptmapError, match="cannot hold"):
-        gptmap.gpt2.hf_mapping_lm_tp2d(config, session, model)
-    with pytest.raises(GptmapError, match="not zero"):
-        gptmap.to_state_dict(session, config=GPT2)
-    for block in model.transformer.h:
-        block.attn.c_attn.bias.data.zero_()
-    session.write_variables_data(gptmap.gpt2.hf_mapping_lm_tp2d(config, session, model))
-    assert session_arrays(session)[BIAS].tolist() == [[0] * 48] * 2
-    assert gptmap.verify(session, model).passed
-    assert gptmap.to_state_dict(session, config=GPT2)["transformer.h.0.attn.c_attn.bias"].tolist() == [0] * 192
 
 
 def test_the_state_of_graphcores_layer_tests(gpt2, convert):

@@ -153,7 +153,7 @@ def test_a_damaged_torch_archive_is_called_that(damage):
 
 def test_an_adapter_alone(gpt2):
     (gpt2 / "model.safetensors").rename(gpt2 / "adapter_model.safetensors")
-    assert_refused("to-ipu", gpt2, "--tp", 2, saying=["PEFT", "Merge"])
+    assert_refused("to-ipu", gpt2, "--tp", 2, saying=["PEFT", "adapter_config.json"])
 
 
 class MakesAFolder:
@@ -170,7 +170,7 @@ def test_a_pickle_is_never_run(is_zip):
     assert not Path("ran").exists()
 
 
-@pytest.mark.parametrize("model_type", ["gpt_neo", "llama"])
+@pytest.mark.parametrize("model_type", ["gpt_neo", "mistral"])
 def test_another_architecture(model_type):
     refuses([model_type, "GPT-2", "GPT-J"], config={**GPT2, "model_type": model_type}, base=GPT2)
 
@@ -236,7 +236,7 @@ def test_offsets_that_disagree_with_the_shapes(checkpoint):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"format_version": 2}, "Upgrade"),
+        ({"format_version": 3}, "Upgrade"),
         ({"tp": 2}, "degree 4"),
         ({"options": 3}, "damaged"),
         ({"optimizer": {"step": 0, "groups": [{"betas": 3}, {}]}}, "damaged"),

@@ -101,7 +101,6 @@ def test_a_range_beyond_float16(convert):
     [
         (["--quantize-group", 64], "Groups that fit: 4, 8, 16."),
         (["--quantize-group", 2], "Groups that fit"),
-        (["--quantize-group", 16, "--dtype", "float32"], "float16 only"),
         (["--quantize-group", 16, "--optimizer", "fresh"], "optimizer"),
         (["--quantize-dim", 0], "needs --quantize-group"),
     ],

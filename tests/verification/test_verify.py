@@ -111,6 +111,7 @@ def test_nan_fails():
     assert verified(GPT2, lambda arrays: arrays[QKV].fill(np.nan)).first_divergent_layer == 1
 
 
+@pytest.mark.filterwarnings("ignore:The stock GPT-J graph cannot be built")
 def test_padding_that_gptj_could_choose():
     def spoil(arrays):
         arrays["lm_head.head.bias"][3, -1] = 0

@@ -1,0 +1,148 @@
+"""From Hugging Face to a PopXL checkpoint."""
+
+from __future__ import annotations
+
+from gptmap.errors import GptmapError
+from gptmap.huggingface.source import Choice, Reading, open_source
+from gptmap.ipu.app_config import read_preset
+from gptmap.ipu.target import Degrees, Filling, FourBit, Room, Target
+from gptmap.kinds import (
+    ConfigLike,
+    Dtype,
+    Globs,
+    Graph,
+    PadRows,
+    PathLike,
+    TorchLike,
+)
+from gptmap.running.job import Progress
+from gptmap.running.output import Output, Planned
+from gptmap.running.results import Conversion
+from gptmap.spelling import command
+from gptmap.workflows.checkpoint_plans import planned_checkpoint, warn_of_hidden_optimizer
+from gptmap.workflows.hf_sources import model_for_ipu
+from gptmap.workflows.popxl_sources import is_popxl
+from gptmap.workflows.replaceable import why_no_checkpoint
+
+
+def to_ipu(
+    source: TorchLike,
+    out: PathLike,
+    *,
+    tp: int | None = None,
+    tp2: int | None = None,
+    attention_tp: int | None = None,
+    dp: int | None = None,
+    layout: str | None = None,
+    graph: Graph | None = None,
+    dtype: Dtype | None = None,
+    sequence_length: int | None = None,
+    pad_rows: PadRows | None = None,
+    seed: int | None = None,
+    classes: int | None = None,
+    quantize_group: int | None = None,
+    quantize_dim: int | None = None,
+    memmap: bool = False,
+    app_config: PathLike | None = None,
+    preset: str | None = None,
+    optimizer: TorchLike | None = None,
+    config: ConfigLike | None = None,
+    revision: str | None = None,
+    prefix: str | None = None,
+    ignore: Globs | None = None,
+    adapter: PathLike | None = None,
+    allow_config_mismatch: bool = False,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    resume: bool = False,
+    sync: bool = True,
+    jobs: int | None = None,
+    mpi: bool = False,
+    progress: Progress | None = None,
+) -> Conversion:
+    """Convert a Hugging Face model to a checkpoint that a PopXL session loads.
+
+    Args:
+        source: A Hub id, a folder, a weights file, an adapter, a transformers model, or a state dict with `config`.
+        out: The folder to create.
+        tp: The tensor-parallel degree: how many IPUs share each layer. It must divide the heads.
+        tp2: The second degree, of a two-dimensional layout. It cuts the hidden size.
+        attention_tp: Cut attention fewer ways than the rest, where the family's graph can. Default: `tp`.
+        dp: The run's data-parallel degree, which changes the shapes of some moments on a two-dimensional mesh.
+        layout: Whose variables to write: the name of one application's layout. Default: follows the model.
+        graph: Which two-dimensional graph to write for. "stock" folds the QKV bias. Default: "corrected".
+        dtype: Of the weights. Default: "float16".
+        sequence_length: The session's, for a family whose variables depend on it. Default: 2048.
+        pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean where the graph can choose
+            them.
+        seed: Seeds a classifier's new tokens and a new score head. Default: 42.
+        classes: The classes of a new score head. Default: 3.
+        quantize_group: Quantise to 4 bits in groups of this size, where the family's graph can. 0 means not at all.
+        quantize_dim: Group along the outputs (-1, the default) or the inputs (0).
+        memmap: Write the flat, headerless folder that a two-dimensional application maps.
+        app_config: The application's YAML file. Its preset supplies the options that are not given.
+        preset: The name of that preset.
+        optimizer: Add Adam's state: "fresh" for zeros, or a torch optimizer, its state dict, its file or a Trainer's
+            checkpoint folder.
+        config: The model's config, where the source has none: a path, a Hub id, a dict or a transformers config.
+        revision: A branch, tag or commit on the Hub.
+        prefix: Take the model whose tensors lie under this name, out of several.
+        ignore: Globs of tensors to drop, such as a value head's.
+        adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
+        allow_config_mismatch: Accept a config that only an adapted graph computes.
+        overwrite: Replace `out` if it is one checkpoint, or empty.
+        dry_run: Make every check that needs no weights, and write nothing.
+        resume: Continue an interrupted run with the same source and options.
+        sync: Flush the output to the disk, so that it survives a power cut.
+        jobs: How many threads to use. Default: one for each core, up to 16.
+        mpi: Share the work among the processes that mpiexec started.
+        progress: Called with the bytes that are done, and the total.
+
+    Returns:
+        What was written, and where.
+
+    Raises:
+        MismatchError: The tensors are not those that the config describes.
+        GptmapError: The input or an option is wrong, or the output could not be written. Any earlier output is then as
+            it was.
+
+    >>> import gptmap
+    >>> start = gptmap.init("demo_model", "start", tp=2).path
+    >>> model = gptmap.to_hf(start, "model").path
+    >>> gptmap.inspect(gptmap.to_ipu(model, "for-four-ipus", tp=4).path).tp
+    4
+    """
+
+    def plan() -> Planned:
+        target = Target(
+            Degrees(tp=tp, tp2=tp2, attention_tp=attention_tp, dp=dp),
+            layout=layout,
+            dtype=dtype,
+            graph=graph,
+            memmap=memmap,
+            four_bit=FourBit(group=quantize_group, dim=quantize_dim),
+            filling=Filling(pad_rows=pad_rows, seed=seed, classes=classes),
+            room=Room(sequence_length=sequence_length),
+            preset=read_preset(app_config, preset),
+        )
+        if is_popxl(source):
+            raise GptmapError(f"The source is in a PopXL layout already. Use {command('reshard')} to change its form.")
+        choice = Choice(prefix=prefix, ignore=ignore, adapter=adapter)
+        opened = open_source(source, Reading(config, revision, choice, headers_only=dry_run))
+        chosen = target.choose_layout(opened.config, opened.config.default_layout)
+        model = model_for_ipu(opened, chosen, optimizer, allow_config_mismatch)
+        warn_of_hidden_optimizer(model)
+        return planned_checkpoint(model, chosen, target.with_preset(model.config, chosen))
+
+    output = Output(
+        out,
+        why_no_checkpoint,
+        overwrite=overwrite,
+        dry_run=dry_run,
+        resume=resume,
+        sync=sync,
+        jobs=jobs,
+        mpi=mpi,
+        progress=progress,
+    )
+    return output.write(plan)

@@ -1,0 +1,69 @@
+"""From PopXL to torch tensors."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, get_args
+
+from gptmap.errors import os_errors
+from gptmap.extras import require
+from gptmap.huggingface import live
+from gptmap.kinds import (
+    ConfigLike,
+    ExportDtype,
+    Graph,
+    PathLike,
+    check_choice,
+)
+from gptmap.workflows.popxl_sources import Hints, PopxlLike, open_popxl
+
+if TYPE_CHECKING:
+    import torch
+
+
+@os_errors()
+def to_state_dict(
+    session_or_checkpoint: PopxlLike,
+    config: ConfigLike | None = None,
+    *,
+    dtype: ExportDtype | None = None,
+    app_config: PathLike | None = None,
+    preset: str | None = None,
+    from_tp: int | None = None,
+    from_tp2: int | None = None,
+    graph: Graph | None = None,
+    allow_config_mismatch: bool = False,
+) -> dict[str, torch.Tensor]:
+    """Read a session or a checkpoint into the state dict of its transformers class.
+
+    Args:
+        session_or_checkpoint: A live session, or a PopXL checkpoint's folder.
+        config: The model's config, where the checkpoint has no gptmap.json: a path, a Hub id, a dict or a transformers
+            config.
+        dtype: Of the tensors. Default: the checkpoint's.
+        app_config: In place of `config`, the YAML file of the application that saved the checkpoint.
+        preset: The name of its preset. It may be left out if only one fits the shapes.
+        from_tp: The degree of headerless files that come without gptmap.json.
+        from_tp2: Their second degree.
+        graph: Which two-dimensional graph the checkpoint is for, where neither its shapes nor gptmap.json show that.
+        allow_config_mismatch: Accept a config that only an adapted graph computes.
+
+    Returns:
+        Copies of the weights, under the names that `load_state_dict` expects.
+
+    Raises:
+        MismatchError: The variables are not those that the config describes.
+        GptmapError: The input or an option is wrong, or torch is not installed.
+
+    >>> import gptmap
+    >>> start = gptmap.init("demo_model", "start", tp=2).path
+    >>> {tensor.dtype for tensor in gptmap.to_state_dict(start, dtype="float32").values()}
+    {torch.float32}
+    """
+    require("to_state_dict", "torch")
+    check_choice("dtype", dtype, get_args(ExportDtype))
+    hints = Hints(config=config, app_config=app_config, preset=preset, from_tp=from_tp, from_tp2=from_tp2, graph=graph)
+    source = open_popxl(session_or_checkpoint, hints)
+    source.check_config(allow_config_mismatch)
+    model, sharding = source.read()
+    model.run_checks()
+    return live.state_dict(model, dtype or sharding.dtype)

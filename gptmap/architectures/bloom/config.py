@@ -1,0 +1,42 @@
+"""BLOOM's config, and what its graph fixes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from gptmap.model.arithmetic import LAYER_NORM_EPSILON, Departure, unless_equal
+from gptmap.model.config import ModelConfig
+from gptmap.model.config_parsing import check_divides
+from gptmap.model.dims import Sizes
+from gptmap.model.layout import Layout
+
+
+@dataclass(frozen=True)
+class BloomConfig(ModelConfig):
+    SIZE_KEYS: ClassVar = {"layers": "n_layer", "hidden": "hidden_size", "heads": "n_head", "vocab": "vocab_size"}
+    UNSEEN_KEYS: ClassVar = ("vocab_size",)
+    ALIASES: ClassVar = {"n_embed": "hidden_size", "num_attention_heads": "n_head", "num_hidden_layers": "n_layer"}
+    OTHER_DEFAULTS: ClassVar = {"bos_token_id": 1, "eos_token_id": 2}
+    TIED_BY_DEFAULT: ClassVar = True
+
+    vocab_size: int = 250880
+    hidden_size: int = 64
+    n_layer: int = 2
+    n_head: int = 8
+    layer_norm_epsilon: float = 1e-5
+    apply_residual_connection_post_layernorm: bool = False
+
+    def settled(self, where: str) -> BloomConfig:
+        check_divides(self, "n_head", "hidden_size", where)
+        return self
+
+    def derived_sizes(self) -> Sizes:
+        return {"inner": 4 * self.hidden_size}
+
+    def departures(self, layout: Layout | None = None) -> list[Departure]:
+        key, change = "apply_residual_connection_post_layernorm", "Take each residual from the norm's output"
+        return [
+            *unless_equal("layer_norm_epsilon", self.layer_norm_epsilon, LAYER_NORM_EPSILON),
+            *unless_equal(key, self.apply_residual_connection_post_layernorm, False, change),
+        ]

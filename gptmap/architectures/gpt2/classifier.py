@@ -1,0 +1,86 @@
+"""Edits that turn a language model into the IPU's classifier, and that one into Hugging Face's."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Mapping
+
+import numpy as np
+
+from gptmap.architectures.gpt2.config import NEW_TOKENS
+from gptmap.errors import GptmapError, warn
+from gptmap.model.logical import Adam, Model
+from gptmap.spelling import option
+from gptmap.tensors.computed import as_float64
+from gptmap.tensors.kernels import cast
+from gptmap.tensors.matrix import Full, Matrix, concat, from_array
+from gptmap.tensors.sampling import draw_truncated_normal
+
+WORD_EMBEDDING, NORM_BIAS = "embeddings.word.weight", "ln_f.bias"
+SCORE_WEIGHT, SCORE_BIAS = "score.weight", "score.bias"
+TOKEN_STREAM, SCORE_STREAM = 0, 1
+# How far a folded bias may be from the real one, in units of the largest of 1 and that bias.
+EXACT_TOLERANCE, ROUNDED_TOLERANCE = 1e-6, 1e-2
+
+
+class GPT2Classifier:
+    new_tokens: Mapping[str, str] = NEW_TOKENS
+    default_classes = 3
+    usual_vocab = 50257
+
+    def from_model(self, model: Model, classes: int | None, seed: int) -> Model:
+        config, hidden = model.config, model.config.sizes["hidden"]
+        if config.classes and classes not in (None, config.classes):
+            raise GptmapError(f"The model has a trained score head of {config.classes} classes, not {classes}.")
+        classes = config.classes or classes or self.default_classes
+        added: dict[str, Matrix] = {}
+        if not config.has_new_tokens:
+            rows = draw_truncated_normal((len(NEW_TOKENS), hidden), seed, TOKEN_STREAM)
+            added[WORD_EMBEDDING] = from_array("new tokens", rows)
+        if SCORE_WEIGHT not in model.weights:
+            score = draw_truncated_normal((hidden, classes), seed, SCORE_STREAM)
+            added[SCORE_WEIGHT] = from_array("new score head", score)
+        if SCORE_BIAS not in model.weights:
+            added[SCORE_BIAS] = Full((1, classes))
+        adam = model.adam
+        if adam:
+            fresh = Adam.fresh(added)
+            first, second = _extended(adam.first, fresh.first), _extended(adam.second, fresh.second)
+            adam = replace(adam, first=first, second=second, steps={**fresh.steps, **adam.steps})
+        config = replace(config.with_new_tokens(), classes=classes)
+        return replace(model, config=config, weights=_extended(model.weights, added), adam=adam)
+
+    def without_score_bias(self, model: Model, dtype: str) -> Model:
+        """Add to ln_f.bias the least-norm δ for which δ·W is the head's bias."""
+        bias = as_float64(model.weights[SCORE_BIAS])[0] if SCORE_BIAS in model.weights else np.zeros(1)
+        if not bias.any():
+            return model
+        score, norm_bias = as_float64(model.weights[SCORE_WEIGHT]), as_float64(model.weights[NORM_BIAS])[0]
+        shift = np.linalg.lstsq(score.T, bias, rcond=None)[0]
+        unit = max(1.0, np.abs(bias).max())
+        if np.abs(shift @ score - bias).max() > EXACT_TOLERANCE * unit:
+            raise GptmapError(
+                "The score head's bias cannot be folded into ln_f.bias: no shift gives it exactly, because the head's "
+                f"{score.shape[1]} classes have rank {np.linalg.matrix_rank(score)}.\n"
+                "Hugging Face's classifier has no bias. To export the body alone, reshard to gpt2-model first."
+            )
+        folded = from_array("ln_f.bias with the score bias folded in", norm_bias + shift)
+        rounded = cast(cast(folded.read("float32"), dtype), "float32")[0]
+        error = np.abs((rounded - norm_bias) @ score - bias).max()
+        if not error <= ROUNDED_TOLERANCE * unit:
+            way_out = f"\nUse {option('dtype', 'float32')}." if dtype != "float32" else ""
+            raise GptmapError(
+                f"Folding the score bias into ln_f.bias in {dtype} would move logits by {error:.2g}.{way_out}"
+            )
+        warn(
+            "Hugging Face's classifier has no score bias, so it was folded into ln_f.bias. "
+            f"Rounding to {dtype} moves the logits by at most {error:.1g}."
+        )
+        return model.with_weights({NORM_BIAS: folded})
+
+
+def _extended(matrices: Mapping[str, Matrix], rows: Mapping[str, Matrix]) -> dict[str, Matrix]:
+    extended = dict(matrices)
+    for key, new in rows.items():
+        extended[key] = concat([matrices[key], new]) if key in matrices else new
+    return extended

@@ -1,0 +1,75 @@
+"""GPT-NeoX's config, and what its graph fixes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar, Mapping
+
+from gptmap.errors import GptmapError
+from gptmap.model import arithmetic
+from gptmap.model.arithmetic import Departure, refused_if, unless_equal
+from gptmap.model.config import ModelConfig
+from gptmap.model.config_parsing import check_divides
+from gptmap.model.layout import Layout
+from gptmap.model.rotary import respell_rotary, scaling_departures
+
+
+@dataclass(frozen=True)
+class GPTNeoXConfig(ModelConfig):
+    SIZE_KEYS: ClassVar = {
+        "layers": "num_hidden_layers",
+        "hidden": "hidden_size",
+        "heads": "num_attention_heads",
+        "inner": "intermediate_size",
+        "vocab": "vocab_size",
+    }
+    UNSEEN_KEYS: ClassVar = ("num_attention_heads", "vocab_size", "rotary_pct", "rotary_emb_base")
+    ALIASES: ClassVar = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
+    OTHER_DEFAULTS: ClassVar = {"bos_token_id": 0, "eos_token_id": 2}
+
+    vocab_size: int = 50432
+    hidden_size: int = 6144
+    intermediate_size: int = 24576
+    num_hidden_layers: int = 44
+    num_attention_heads: int = 64
+    hidden_act: str = "gelu"
+    layer_norm_eps: float = 1e-5
+    rotary_pct: float = 0.25
+    rotary_emb_base: float = 10000
+    rope_scaling: Mapping[str, object] | None = None
+    use_parallel_residual: bool = True
+    attention_bias: bool = True
+
+    @classmethod
+    def respell(cls, given: dict[str, object], where: str) -> None:
+        respell_rotary(given, cls.ALIASES, where)
+
+    def settled(self, where: str) -> GPTNeoXConfig:
+        check_divides(self, "num_attention_heads", "hidden_size", where)
+        if not isinstance(self.rotary_pct, (int, float)) or not 0 <= self.rotary_pct <= 1:
+            raise GptmapError(f"rotary_pct in {where} is {self.rotary_pct!r}; it must be a number from 0 to 1.")
+        return self
+
+    @property
+    def head_size(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+    @property
+    def rotary_dim(self) -> int:
+        return int(self.head_size * self.rotary_pct)
+
+    def departures(self, layout: Layout | None = None) -> list[Departure]:
+        how = "DollyFeedForwardTP must be given that as ff_size."
+        sequential = "Feed its feed-forward layer with the attention's result"
+        rotated = f"rotary_pct is {self.rotary_pct}, which turns {self.rotary_dim} features; the graph needs pairs"
+        return [
+            *arithmetic.gelu_departures("hidden_act", self.hidden_act),
+            *arithmetic.inner_size_departures(
+                "intermediate_size", self.intermediate_size, "hidden_size", self.hidden_size, how
+            ),
+            *scaling_departures(self.rope_scaling),
+            *unless_equal("use_parallel_residual", self.use_parallel_residual, True, sequential),
+            *unless_equal("layer_norm_eps", self.layer_norm_eps, arithmetic.LAYER_NORM_EPSILON),
+            *refused_if(not self.attention_bias, "attention_bias", "attention_bias is false; the graph has biases"),
+            *refused_if(self.rotary_dim == 0 or self.rotary_dim % 2, "rotary_pct", rotated),
+        ]

@@ -1,0 +1,169 @@
+"""A PopXL application's own config: the live object, or a preset in its YAML file."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+from typing import Any, Mapping
+
+import numpy as np
+
+from gptmap import limits
+from gptmap.architectures import parse_config
+from gptmap.errors import GptmapError, warn
+from gptmap.formats.documents import read_yaml
+from gptmap.kinds import PathLike
+from gptmap.model.application import ONE_DEGREE, TWO_DEGREES, Application, PresetFacts, Rule, Setting
+from gptmap.model.architecture import Architecture
+from gptmap.model.config import ModelConfig
+from gptmap.model.dims import Mesh
+from gptmap.model.layout import Layout
+from gptmap.spelling import option
+
+ABSENT = object()
+LIVE_DTYPE = "model.dtype"
+
+
+@dataclass(frozen=True)
+class AppSettings:
+    """The values that one config gives to an application's settings."""
+
+    application: Application
+    values: Mapping[str, Any]
+    where: str
+
+    def get(self, name: str, default: object = None) -> Any:
+        return self.values.get(name, default)
+
+    @property
+    def mesh(self) -> Mesh:
+        return Mesh.of(self.get("tp", 1), self.get("tp2", 1), self.get("attention_tp"))
+
+    def check_model(self, config: ModelConfig) -> None:
+        wrong = {}
+        for name, setting in self.application.settings.items():
+            if not setting.key or name not in self.values:
+                continue
+            value, own = self.values[name], getattr(config, setting.key)
+            if name == "vocab":  # a classifier's may be given with its new tokens or without
+                own = config.vocab_without_new_tokens
+            if setting.rule is Rule.ADVISED:
+                if not math.isclose(value, own):
+                    warn(
+                        f"{self.where} has {setting.path} = {value}, which moves the outputs slightly. Set it to {own}."
+                    )
+            elif value != own and not (setting.rule is Rule.AT_LEAST and value > own):
+                wrong[name] = own
+        self.refuse(wrong, "the model")
+
+    def refuse(self, wrong: Mapping[str, object], other: str) -> None:
+        settings = self.application.settings
+        lines = [f"  {settings[name].path} is {self.get(name)}; {other} has {own}" for name, own in wrong.items()]
+        if lines:
+            raise GptmapError("\n".join([f"{self.where} does not fit {other}:", *lines]))
+
+    def model_config(self, architecture: Architecture) -> ModelConfig:
+        """The Hugging Face config of the model that the application builds."""
+        fields = {setting.key: self.get(name) for name, setting in self.application.settings.items() if setting.key}
+        if self.application.complete_config:
+            self.application.complete_config(fields)
+        return parse_config({**fields, "model_type": architecture.model_type}, self.where)
+
+
+@dataclass(frozen=True)
+class AppConfig:
+    node: object
+    where: str = "The application's config"
+    file_name: str = ""  # of a preset, whose omitted settings have the application's defaults
+
+    @property
+    def is_two_dimensional(self) -> bool:
+        return any(self._given(setting.path) is not None for setting in TWO_DEGREES.values())
+
+    @property
+    def facts(self) -> PresetFacts:
+        trains = _lookup(self.node, "training") is not ABSENT
+        return PresetFacts(self.file_name, trains, self._given("model.embedding.vocab_size"))
+
+    def settings(self, architecture: Architecture, layout: Layout | None = None) -> AppSettings:
+        has_two_degrees = layout.two_dimensional if layout else self.is_two_dimensional
+        application = architecture.application_for(has_two_degrees or self.is_two_dimensional)
+        values = {}
+        for name, setting in application.settings.items():
+            value = self._degree(has_two_degrees) if name == "tp" else self._value(name, setting)
+            if value is not ABSENT and (value is not None or setting.null_is_a_value):
+                values[name] = _checked(f"{setting.path} in {self.where}", value, setting.kind)
+        if not values:
+            raise GptmapError(f"{self.where} has none of an application's fields, such as model.layers.")
+        if self.file_name:
+            defaults = {
+                name: entry.default for name, entry in application.settings.items() if entry.default is not None
+            }
+            values = {**defaults, **values}
+        return AppSettings(application, values, self.where)
+
+    def _given(self, path: str) -> object:
+        value = _lookup(self.node, path)
+        return None if value is ABSENT else value
+
+    def _degree(self, has_two_degrees: bool) -> object:
+        """The two-dimensional application's one-dimensional model takes the first of its two degrees."""
+        only, first = self._given(ONE_DEGREE["tp"].path), self._given(TWO_DEGREES["tp"].path)
+        preferred, other = (first, only) if has_two_degrees else (only, first)
+        return other if preferred is None else preferred
+
+    def _value(self, name: str, setting: Setting) -> object:
+        if name != "dtype":
+            return _lookup(self.node, setting.path)
+        dtype = self._given(LIVE_DTYPE) or self._given(setting.path)
+        if hasattr(dtype, "as_numpy"):
+            dtype = dtype.as_numpy()
+        if isinstance(dtype, type):
+            return np.dtype(dtype).name
+        return dtype and str(dtype).rpartition(".")[2]
+
+
+def _lookup(node: object, path: str) -> object:
+    for key in path.split("."):
+        node = node.get(key, ABSENT) if isinstance(node, Mapping) else getattr(node, key, ABSENT)
+    return node
+
+
+def _checked(what: str, value: object, kind: type) -> object:
+    if value is None or kind not in (int, float):
+        return value
+    if kind is int:
+        return limits.check_size(what, value, limits.DIMENSION)
+    try:
+        # PyYAML reads 1e-5, which has no decimal point, as text.
+        number = float(value) if isinstance(value, (str, Real)) else math.nan
+    except (ValueError, OverflowError):
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise GptmapError(f"{what} is {value!r}; it must be a number, and not negative.")
+    return limits.whole(number)
+
+
+def read_presets(file: PathLike) -> dict[str, AppConfig]:
+    path = Path(os.path.expanduser(file))
+    presets = _lookup(read_yaml(path), "release")
+    if not isinstance(presets, Mapping):
+        raise GptmapError(f"{path} has no presets under `release`.")
+    return {str(name): AppConfig(node, f"The preset {name} in {path}", path.name) for name, node in presets.items()}
+
+
+def read_preset(file: PathLike | None, name: str | None, option_name: str = "preset") -> AppConfig | None:
+    if file is None:
+        if name is not None:
+            raise GptmapError(
+                f"{option(option_name)} names an entry of the file that {option('app_config')} gives. Pass both."
+            )
+        return None
+    presets = read_presets(file)
+    if name is None or name not in presets:
+        problem = f"{file} has no preset {name!r}" if name else f"{option('app_config')} needs {option(option_name)}"
+        raise GptmapError(f"{problem}.\nThe presets: {', '.join(presets)}.")
+    return presets[name]

@@ -1,0 +1,119 @@
+"""From the logical model to a session's variables: padding, offsets, constants, casting and quantising."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import get_args
+
+import numpy as np
+
+from gptmap.ipu.sharding import STOCK, Sharding
+from gptmap.ipu.shards import split
+from gptmap.kinds import PadRows, check_choice
+from gptmap.model.dims import matrix_shape
+from gptmap.model.logical import Adam, Model
+from gptmap.model.rows import Role
+from gptmap.model.table import Weight
+from gptmap.running.steps import Step
+from gptmap.tensors import four_bit
+from gptmap.tensors.matrix import Full, Matrix, concat, from_array
+from gptmap.tensors.padding import padded, with_mean_rows
+
+
+def for_graph(model: Model, sharding: Sharding, graph_is_assumed: bool) -> Model:
+    """The model as the destination's graph must hold it."""
+    stock_graph = sharding.layout.stock_graph
+    if stock_graph is None or model.has_trained_entries:
+        return model
+    if sharding.graph == STOCK:
+        return stock_graph.with_entries(model, sharding.mesh)
+    if graph_is_assumed:
+        return model.with_check(partial(stock_graph.warn_of_correction, model, sharding.mesh))
+    return model
+
+
+def variable_steps(model: Model, sharding: Sharding, pad_rows: str | None) -> list[Step]:
+    """Steps for the weights that the model has, and for its optimizer state if the sharding has a place for it."""
+    check_choice("pad_rows", pad_rows, get_args(PadRows))
+    adam, steps = model.adam if sharding.moments else None, []
+    for weight in sharding.table:
+        if weight.role is Role.UNUSED:  # a session starts from uninitialised memory
+            source, matrix = "(zeros)", Full(matrix_shape(weight.dims, sharding.sizes))
+            steps += _weight_steps(source, matrix, weight, sharding)
+        elif weight.key in model.weights:
+            source = model.names.get(weight.key, "(new)")
+            steps += _weight_steps(source, _with_mean_tokens(model, weight, sharding, pad_rows), weight, sharding)
+        else:
+            continue
+        steps += offset_steps(weight, sharding)
+        if adam:
+            steps += _optimizer_steps(source, adam, weight, sharding)
+    return steps + constant_steps(sharding)
+
+
+def offset_steps(weight: Weight, sharding: Sharding) -> list[Step]:
+    offsets = from_array("offsets", np.array(sharding.offsets(weight), np.int32))
+    return [Step.plain("(offsets)", offsets, spec, "first rows") for spec in sharding.offset_specs(weight)]
+
+
+def constant_steps(sharding: Sharding) -> list[Step]:
+    steps = []
+    for name, constant in sharding.constants.items():
+        values = constant.make(sharding.sizes, sharding.dtype)
+        steps.append(Step.plain("(constant)", values, sharding.constant_spec(name), "computed"))
+    return steps
+
+
+def _with_mean_tokens(model: Model, weight: Weight, sharding: Sharding, pad_rows: str | None) -> Matrix:
+    """A zero logit beats a trained model's real ones, so padding that the graph can choose gets their mean."""
+    matrix, layout, geometry = model.weights[weight.key], sharding.layout, sharding.geometry(weight)
+    if weight.role is Role.WORD_EMBEDDING:
+        by_token, all_tokens = matrix, geometry.rows.padded
+        gives_logits = sharding.architecture.head_is_tied and layout.predicts_tokens
+    elif weight.role is Role.HEAD and not any(param.role is Role.HEAD_BIAS for param in layout.head):
+        by_token, all_tokens, gives_logits = matrix.T, geometry.columns.padded, True
+    else:
+        return matrix
+    if pad_rows == "zero" or not (pad_rows or gives_logits):
+        return matrix
+    end = sharding.sizes["vocab"] if layout.cuts_logits and not pad_rows else all_tokens
+    grown = with_mean_rows(by_token, end, sharding.dtype)
+    return grown.T if weight.role is Role.HEAD else grown
+
+
+def _shards(matrix: Matrix, weight: Weight, sharding: Sharding, fill: float = 0, transposed: bool = False) -> Matrix:
+    if sharding.has_entries(weight):
+        return matrix
+    geometry = sharding.geometry(weight)
+    return split(padded(matrix, (geometry.rows.padded, geometry.columns.padded), fill), geometry, transposed)
+
+
+def _description(weight: Weight, sharding: Sharding) -> str:
+    return "one entry for each of tp2" if sharding.has_entries(weight) else sharding.geometry(weight).describe()
+
+
+def _weight_steps(source: str, matrix: Matrix, weight: Weight, sharding: Sharding) -> list[Step]:
+    targets, description = sharding.weight_specs(weight), _description(weight, sharding)
+    quantization = sharding.quantization_of(weight)
+    if quantization:
+        shards = _shards(matrix, weight, sharding, transposed=quantization.groups_inputs(weight))
+        encode = partial(four_bit.encode, source, quantization.group)
+        return [Step(source, shards, "float16", targets, f"{description}, 4-bit", encode)]
+    shards, width = _shards(matrix, weight, sharding, weight.param.fill), targets[0].shape[-1]
+    if len(targets) == 1:
+        return [Step.plain(source, shards, targets[0], description)]
+    pieces = (shards[:, index * width : (index + 1) * width] for index in range(len(targets)))
+    return [Step.plain(source, piece, target, description) for piece, target in zip(pieces, targets)]
+
+
+def _optimizer_steps(source: str, adam: Adam, weight: Weight, sharding: Sharding) -> list[Step]:
+    *targets, step_target = sharding.optimizer_specs(weight)
+    steps = []
+    for moments, target in zip((adam.first, adam.second), targets):
+        if weight.role is Role.UNUSED:
+            matrix: Matrix = Full(target.flat_shape)
+        else:
+            matrix = concat([_shards(moments[weight.key], weight, sharding)] * sharding.moment_copies(weight))
+        steps.append(Step.plain(f"(moment of) {source}", matrix, target, _description(weight, sharding)))
+    count = Full((1, 1), adam.steps.get(weight.key, adam.step))
+    return [*steps, Step.plain("(step)", count, step_target)]

@@ -1,0 +1,80 @@
+"""A model, its optimizer, its schedule and its loss."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Sequence
+
+import torch
+import transformers
+from torch.optim.lr_scheduler import LambdaLR
+
+from gptmap.huggingface.configs import preset_or_config
+from gptmap.model.config import ModelConfig
+from gptmap.model.layout import Layout
+
+IGNORED_LABEL = -100
+
+
+def build_model(config: ModelConfig, layout: Layout) -> Any:
+    model_class = getattr(transformers, layout.hf_class)
+    return model_class(model_class.config_class.from_dict(config.to_json(layout)))
+
+
+def initialize_model(config: Any, seed: int | None = None) -> Any:
+    """A GPT-2 or GPT-J language model, from a preset's name or a config in any form."""
+    parsed = preset_or_config(config).config
+    with torch.random.fork_rng(devices=[], enabled=seed is not None):
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
+        return build_model(parsed, parsed.architecture.table.layouts[0])
+
+
+def initialize_optimizer(
+    model: torch.nn.Module,
+    lr: float = 1e-4,
+    weight_decay: float = 0.01,
+    betas: Sequence[float] = (0.9, 0.999),
+    eps: float = 1e-6,
+) -> torch.optim.AdamW:
+    """AdamW over the two groups that `to_hf` writes: matrices, then undecayed biases and layer norms."""
+    groups = [
+        {"params": [parameter for parameter in model.parameters() if parameter.ndim > 1], "weight_decay": weight_decay},
+        {"params": [parameter for parameter in model.parameters() if parameter.ndim == 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, lr=lr, betas=(betas[0], betas[1]), eps=eps)
+
+
+def initialize_scheduler(optimizer: torch.optim.Optimizer, total_steps: int = 1000, warmup_steps: int = 0) -> LambdaLR:
+    """A linear warm-up, then half a cosine down to zero."""
+
+    def factor(step: int) -> float:
+        if step < warmup_steps:
+            return step / warmup_steps
+        return (1 + math.cos(math.pi * min(1, (step - warmup_steps) / max(1, total_steps - warmup_steps)))) / 2
+
+    return LambdaLR(optimizer, factor)
+
+
+def initialize_model_and_optimizers(
+    config: Any,
+    *,
+    lr: float = 1e-4,
+    weight_decay: float = 0.01,
+    total_steps: int = 1000,
+    warmup_steps: int = 0,
+    seed: int | None = None,
+) -> tuple[Any, torch.optim.AdamW, LambdaLR]:
+    model = initialize_model(config, seed)
+    optimizer = initialize_optimizer(model, lr, weight_decay)
+    return model, optimizer, initialize_scheduler(optimizer, total_steps, warmup_steps)
+
+
+def shifted_cross_entropy(
+    logits: torch.Tensor, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None
+) -> torch.Tensor:
+    """The mean loss of predicting each unmasked token from those before it."""
+    labels = input_ids if attention_mask is None else input_ids.masked_fill(attention_mask == 0, IGNORED_LABEL)
+    return torch.nn.functional.cross_entropy(
+        logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten(), ignore_index=IGNORED_LABEL
+    )

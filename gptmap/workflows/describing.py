@@ -1,0 +1,166 @@
+"""What `inspect` says of each kind of source."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+
+from gptmap.formats.documents import read_json
+from gptmap.huggingface.key_check import check_keys
+from gptmap.huggingface.regularising import Source
+from gptmap.ipu.checkpoint_reader import SESSION_INFO
+from gptmap.ipu.feasibility import fitting_degrees
+from gptmap.ipu.fitting import compare
+from gptmap.ipu.joining import Joiner
+from gptmap.ipu.sharding import Sharding
+from gptmap.ipu.state import State
+from gptmap.model.config import ModelConfig
+from gptmap.model.conventions import HeadTie
+from gptmap.model.dims import Axis, Mesh
+from gptmap.model.layout import Layout, Task
+from gptmap.report import Report
+from gptmap.workflows.health import Health, VariableHealth, health_of
+from gptmap.workflows.popxl_sources import PopxlSource
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """What a model or a checkpoint is. None stands for what does not apply, or is not recorded.
+
+    Attributes:
+        kind: "popxl" or "huggingface".
+        architecture: The family's model_type.
+        layout: The checkpoint's layout, or the one that a Hugging Face model gets by default.
+        dtype: Of the weights. None for torch files on the Hub that were not fetched.
+        layers: How many there are; in each stack, if the model has two.
+        hidden_size: The width of the residual stream.
+        heads: The number of attention heads.
+        vocab_size: The number of tokens, without padding.
+        parameters: The number of weights, without padding.
+        bytes: The size of all arrays, if their dtypes are known.
+        has_optimizer: Whether optimizer state is there too.
+        tp: The tensor-parallel degree.
+        tp2: The second degree.
+        steps: The training steps that have been made.
+        quantize_group: The size of the 4-bit groups.
+        quantize_dim: The dimension that they lie along.
+        bytes_per_ipu: Of a Hugging Face model's weights in float16, at each degree that fits.
+        attention_tp: How many ways attention is cut.
+        dp: The data-parallel degree.
+        graph: Which two-dimensional graph the checkpoint is for.
+        sequence_length: The session's, if variables depend on it.
+        values: The health of each variable, if the values were read.
+        faults: A sentence for each variable that is not finite, and each negative second moment.
+    """
+
+    kind: str
+    architecture: str
+    layout: str
+    dtype: str | None
+    layers: int
+    hidden_size: int
+    heads: int | None
+    vocab_size: int | None
+    parameters: int | None
+    bytes: int | None
+    has_optimizer: bool
+    tp: int | None = None
+    tp2: int | None = None
+    steps: int | None = None
+    quantize_group: int | None = None
+    quantize_dim: int | None = None
+    bytes_per_ipu: dict[int, int] = field(default_factory=dict)
+    attention_tp: int | None = None
+    dp: int | None = None
+    graph: str | None = None
+    sequence_length: int | None = None
+    values: tuple[VariableHealth, ...] | None = None
+    faults: tuple[str, ...] = ()
+
+    def _with(self, health: Health) -> Inspection:
+        return replace(self, values=health.variables, faults=health.faults)
+
+
+def check_body(source: Source) -> None:
+    """The key check of what every layout needs."""
+    task = Task.CLASSIFICATION if source.config.classes else Task.BARE
+    check_keys(source, source.config.architecture.layout_for(task))
+
+
+def inspect_hugging_face(source: Source, values: bool, jobs: int | None) -> Inspection:
+    check_body(source)
+    config, architecture, layout = source.config, source.config.architecture, source.config.default_layout
+    tensors = {tensor.name: tensor for tensor in source.tensors.values()}
+    sizes = source.config_for(layout).with_new_tokens().sizes if layout.classifies else config.sizes
+    inspection = Inspection(
+        kind="huggingface",
+        architecture=architecture.model_type,
+        layout=layout.name,
+        dtype=", ".join(sorted({tensor.dtype for tensor in tensors.values()})) if source.has_headers else None,
+        layers=sizes["layers"],
+        hidden_size=sizes["hidden"],
+        heads=sizes["heads"],
+        vocab_size=config.vocab_size,
+        parameters=_parameters(config, layout, counts_head_once=True),
+        bytes=sum(tensor.nbytes for tensor in tensors.values()) if source.has_headers else None,
+        has_optimizer=source.has_optimizer,
+        bytes_per_ipu={
+            tp: Sharding(architecture, layout, Mesh.of(tp), "float16", sizes).bytes_per_ipu()
+            for tp in fitting_degrees(architecture, sizes)
+        },
+    )
+    return inspection._with(health_of(tensors, None, jobs)) if values else inspection
+
+
+def inspect_popxl(source: PopxlSource, values: bool, jobs: int | None) -> Inspection:
+    state, config = source.state, source.config
+    if config:
+        source.check_possible()
+        config, sharding = state.fit(config, with_optimizer=values)
+    else:
+        sharding, report = state.found if values else replace(state.found, moments=None), Report()
+        compare(sharding, state.variables, report)
+        report.raise_any(f"{state.where} is not a whole {sharding.describe()}.")
+    quantization, layout, sizes = sharding.quantization, sharding.layout, sharding.sizes
+    knows_dp = state.found.shows_dp or (state.manifest and layout.stock_graph)
+    inspection = Inspection(
+        kind="popxl",
+        architecture=sharding.architecture.model_type,
+        layout=layout.name,
+        dtype=sharding.dtype,
+        layers=sizes["layers"],
+        hidden_size=sizes.get("hidden", 0),
+        heads=sizes.get("heads"),
+        vocab_size=config.vocab_size if config else None,
+        parameters=_parameters(config, layout, counts_head_once=False) if config else None,
+        bytes=sum(variable.nbytes for variable in state.variables.values()),
+        has_optimizer=bool(state.found.moments),
+        tp=sharding.mesh.tp,
+        tp2=sharding.mesh.tp2 if layout.two_dimensional else None,
+        steps=_steps(state),
+        quantize_group=quantization.group if quantization else None,
+        quantize_dim=quantization.dim if quantization else None,
+        attention_tp=sharding.mesh.attention_tp if sharding.architecture.table.has_axis(Axis.ATTENTION) else None,
+        dp=sharding.dp if knows_dp else None,
+        graph=None if state.graph_is_assumed else sharding.graph,
+        sequence_length=sizes.get("sequence_length"),
+    )
+    if not values:
+        return inspection
+    health = health_of(state.variables, Joiner(state, config.sizes if config else None, sharding), jobs)
+    state.origin.check_unchanged()
+    return inspection._with(health)
+
+
+def _steps(state: State) -> int | None:
+    info = read_json(state.training_files[SESSION_INFO]) if SESSION_INFO in state.training_files else {}
+    counts = (info.get("steps"), *state.step_counts())
+    return max((int(n) for n in counts if isinstance(n, (int, float)) and abs(n) < math.inf), default=None)
+
+
+def _parameters(config: ModelConfig, layout: Layout, counts_head_once: bool) -> int:
+    conventions = config.architecture.conventions
+    shapes = config.architecture.table.hf_shapes(layout, config.sizes)
+    if counts_head_once and config.is_tied and conventions.tie is HeadTie.WHILE_EQUAL:
+        shapes.pop(conventions.head, None)
+    return sum(map(math.prod, shapes.values()))

@@ -1,0 +1,89 @@
+"""From a PopXL checkpoint to the plan of a Hugging Face folder."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Sequence, get_args
+
+from gptmap.errors import GptmapError
+from gptmap.huggingface.configs import CONFIG, read_config
+from gptmap.huggingface.folder_writer import plan_folder
+from gptmap.huggingface.optimizer_files import SavedAdam, open_optimizer
+from gptmap.huggingface.optimizer_writer import Hyperparameters, plan_usual_optimizer
+from gptmap.huggingface.run_folder import plan_like
+from gptmap.huggingface.tokenizer_edits import exported_companions
+from gptmap.ipu.feasibility import check_trains
+from gptmap.kinds import ExportDtype, FileFormat, PathLike, check_choice
+from gptmap.model.logical import Model
+from gptmap.model.retargeting import without_score_bias
+from gptmap.running.output import Planned
+from gptmap.running.steps import FolderPlan
+from gptmap.spelling import option
+from gptmap.workflows.popxl_sources import Hints, PopxlLike, open_popxl
+
+
+@dataclass(frozen=True)
+class Export:
+    """What the user asks of a Hugging Face folder."""
+
+    dtype: str | None
+    file_format: str
+    labels: str | Sequence[str] | None
+    optimizer: bool
+    like: PathLike | None
+    hyperparameters: Hyperparameters
+
+
+def planned_export(checkpoint: PopxlLike, hints: Hints, export: Export, allow_mismatch: bool) -> Planned:
+    check_choice("dtype", export.dtype, get_args(ExportDtype))
+    check_choice("format", export.file_format, get_args(FileFormat))
+    with_optimizer = export.optimizer or export.like is not None
+    given = export.hyperparameters.given()
+    if given and not with_optimizer:
+        names = ", ".join(map(option, given))
+        raise GptmapError(f"{names} can only go into the optimizer's file, and so need {option('optimizer', True)}.")
+    like = None if export.like is None else open_optimizer(export.like)
+    if like and like.folder and (like.folder / CONFIG).is_file():
+        hints = replace(hints, fallback_config=read_config(like.folder))
+    source = open_popxl(checkpoint, hints)
+    source.check_config(allow_mismatch)
+    if with_optimizer:
+        check_trains(source.state.found.architecture)
+    model, sharding = source.read(with_optimizer)
+    dtype = export.dtype or sharding.dtype
+    model = without_score_bias(_labelled(model, export.labels), dtype)
+    plan = plan_folder(model, dtype, _file_format(export, like), exported_companions(model))
+    description = f"{model.layout.hf_class}, {dtype}"
+    if not with_optimizer:
+        return Planned(model, plan, description)
+    if like:
+        model = replace(model, origin=model.origin.including(*like.files))
+    run = (
+        plan_like(model, like, export.hyperparameters) if like else plan_usual_optimizer(model, export.hyperparameters)
+    )
+    both = FolderPlan(
+        [*plan.steps, *run.steps], [*plan.containers, *run.containers], {**plan.documents, **run.documents}
+    )
+    return Planned(model, both, f"{description}, with {run.containers[0].name}")
+
+
+def _file_format(export: Export, like: SavedAdam | None) -> str:
+    """A Trainer that saves torch files may be too old to resume from any other."""
+    folder = like.folder if like else None
+    if folder and any(folder.glob("pytorch_model*.bin")) and not any(folder.glob("*.safetensors")):
+        return "bin"
+    return export.file_format
+
+
+def _labelled(model: Model, labels: str | Sequence[str] | None) -> Model:
+    if labels is None:
+        return model
+    if not model.layout.classifies:
+        raise GptmapError(f"{option('labels')} names a classifier's classes, and {model.layout.name} has none.")
+    names = [name.strip() for name in labels.split(",")] if isinstance(labels, str) else list(map(str, labels))
+    if len(names) != model.config.classes or len(set(names)) != len(names) or not all(names):
+        raise GptmapError(
+            f"The score head has {model.config.classes} classes, so {option('labels')} needs that many different "
+            f"names. It has {names}."
+        )
+    return replace(model, config=model.config.with_labels(names))

@@ -1,0 +1,75 @@
+"""Which folders an output may replace: one checkpoint, and nothing of the user's beside it."""
+
+from __future__ import annotations
+
+import re
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Callable, Collection, Iterator
+
+from gptmap.errors import GptmapError
+from gptmap.huggingface.companions import TEMPLATES, is_companion
+from gptmap.huggingface.configs import CONFIG
+from gptmap.huggingface.optimizer_files import OPTIMIZER_FILES, TRAINER_STATE
+from gptmap.huggingface.run_folder import COPIED_FILES, SCHEDULER_FILES
+from gptmap.huggingface.weight_files import INDEX, NUMBERED, STANDARD_FILES
+from gptmap.ipu.checkpoint_reader import DATALOADER, MODEL, SESSION_INFO
+from gptmap.ipu.manifest import MANIFEST
+from gptmap.ipu.memmap import family_of_files, mapped_variables
+from gptmap.ipu.recognition import as_in_first_layer, first_layer_names, recognise_layout
+from gptmap.report import in_first_layer
+
+POPXL_FILES = (MANIFEST, SESSION_INFO, DATALOADER)
+HF_FILES = (CONFIG, TRAINER_STATE, *OPTIMIZER_FILES, *SCHEDULER_FILES, *COPIED_FILES)
+VARIABLE_FILE = re.compile(r"(?:optim\.(?P<state>.+)\.(?:first_order|second_order|step)|(?:fwd\.)?(?P<weight>.+))\.npz")
+
+
+def why_no_checkpoint(folder: Path) -> str:
+    """Empty if the folder is one PopXL checkpoint, one Hugging Face model, or empty."""
+    names = [name for name in _entries(folder) if not name.endswith(".DS_Store")]
+    arrays = [name for name in names if name.endswith((".npz", ".npy"))]
+    variables, weights = _variables(arrays), _hf_weights(names)
+    own = variables or weights
+    patterns = (() if variables else HF_FILES) + (() if weights and not variables else POPXL_FILES)
+    for name in names:
+        travels = is_companion(name) and name not in arrays
+        if not (name in own or travels or any(fnmatchcase(name, pattern) for pattern in patterns)):
+            return f"holds {name}, which is no part of its checkpoint"
+    return "holds no weights" if names and not own else ""
+
+
+def _entries(folder: Path) -> Iterator[str]:
+    """Any other folder in it gets a name that nothing matches."""
+    for entry in sorted(folder.iterdir()):
+        is_own_folder = entry.name in (MODEL, TEMPLATES) and entry.is_dir() and not entry.is_symlink()
+        for path in sorted(entry.iterdir()) if is_own_folder else [entry]:
+            yield path.relative_to(folder).as_posix() + ("/" if path.is_dir() else "")
+
+
+def _variables(arrays: Collection[str]) -> set[str]:
+    """The files that are named as the variables of one layout are. They lie in model/, or else all in the folder."""
+    inner = [name for name in arrays if name.startswith(f"{MODEL}/")]
+    files = {name.rpartition("/")[2]: name for name in inner or arrays if inner or "/" not in name}
+    is_saved, is_mapped = _saved_variable_test(files), mapped_variables(family_of_files(files), 1)
+    return {name for file, name in files.items() if is_saved(file) or in_first_layer(file) in is_mapped}
+
+
+def _saved_variable_test(files: Collection[str]) -> Callable[[str], bool]:
+    matches = filter(None, map(VARIABLE_FILE.fullmatch, files))
+    variable_of = {match[0]: match["state"] or match["weight"] for match in matches}
+    try:
+        known = first_layer_names(*recognise_layout(variable_of.values(), "The folder"))
+    except GptmapError:
+        known = set()
+    return lambda file: file in variable_of and as_in_first_layer(variable_of[file]) in known
+
+
+def _hf_weights(names: Collection[str]) -> set[str]:
+    """One file, or one set of shards with its index."""
+    for whole in (name for name in STANDARD_FILES if not name.endswith(INDEX)):
+        shards = [match for match in map(NUMBERED.fullmatch, names) if match and match[1] + match[4] == whole]
+        if whole in names:
+            return {whole}
+        if shards:
+            return {whole + INDEX, *(match[0] for match in shards if match[3] == shards[0][3])}
+    return set()

@@ -81,7 +81,10 @@ class Claim:
 
 
 def _lock(path: Path, locks: ExitStack) -> bool:
-    """Take the kernel's lock on a file that exists. Since it exists, filelock cannot settle for a marker file."""
+    """Take the kernel's lock on a file that exists. False if it is taken, or if there are no such locks.
+
+    Without them filelock may settle for a marker file, which most of its versions give up on because the file exists.
+    """
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(soft file lock|SoftFileLock)")
         import filelock
@@ -91,6 +94,9 @@ def _lock(path: Path, locks: ExitStack) -> bool:
             lock.acquire(timeout=0)
         except (OSError, NotImplementedError):  # its versions differ in which means "taken" and which "no locks here"
             return False
+    if isinstance(lock, filelock.SoftFileLock):
+        lock.release()
+        return False
     locks.callback(lock.release)
     return True
 

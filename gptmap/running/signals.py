@@ -46,13 +46,17 @@ def held(numbers: Iterable[int]) -> Iterator[None]:
 
 
 @contextmanager
-def ctrl_c_allowed() -> Iterator[None]:
-    """Let a held Ctrl-C through within the block, beginning with one that has been waiting."""
+def ctrl_c_allowed(kills: bool = False) -> Iterator[None]:
+    """Let a held Ctrl-C through within the block, beginning with one that has been waiting.
+
+    With `kills` it ends the process instead of raising, which works in a call that never returns to Python too.
+    """
     if not (_in_main_thread() and signal.SIGINT in _usual_handlers):
         yield
         return
+    usual = _usual_handlers[signal.SIGINT]
     try:
-        _deliver(signal.SIGINT, _usual_handlers[signal.SIGINT])
+        _deliver(signal.SIGINT, signal.SIG_DFL if kills and usual is signal.default_int_handler else usual)
         yield
     finally:
         signal.signal(signal.SIGINT, _keep)

@@ -110,11 +110,14 @@ class Staging:
         self.arrange(files)
         self.swap()
 
-    def flush(self, files: Iterable[Path]) -> None:
+    def flush(self, paths: Iterable[Path]) -> None:
+        """Flush these files, and the files in these folders."""
         if self.sync:
             with background_flushes() as flush:
-                for file in files:
-                    flush(file)
+                for path in paths:
+                    files = filter(Path.is_file, path.rglob("*")) if path.is_dir() else [path]
+                    for file in files:
+                        flush(file)
 
     def arrange(self, files: Mapping[str, Path]) -> None:
         """Give the files their names, in a folder that is still hidden."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 import time
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Callable, Sequence, TypeVar
 
 from gptmap.errors import GptmapError, os_errors
@@ -60,8 +62,11 @@ class MpiTeam(Team):
 
     def __init__(self) -> None:
         require(option("mpi", True), "mpi4py")
+        # Starting MPI waits for every rank, and so for ever if Ctrl-C has ended one that was slower to get here.
+        starting = nullcontext() if "mpi4py.MPI" in sys.modules else signals.ctrl_c_allowed(kills=True)
         try:
-            from mpi4py import MPI
+            with starting:
+                from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
             raise GptmapError("mpi4py found no MPI library. Load your cluster's, or pip install mpich.") from error
         self._world: Intracomm = MPI.COMM_WORLD

@@ -53,7 +53,9 @@ def test_a_folder_that_its_caller_fills(monkeypatch):
     flushes = watch_flushes(monkeypatch, staging.destination)
     staging.lock()
     (staging.folder / "0.part").write_text("weights")
-    staging.commit({"a/b/weights": staging.folder / "0.part"})
+    (staging.folder / "files").mkdir()
+    (staging.folder / "files/chat.jinja").write_text("a template")
+    staging.commit({"a/b/weights": staging.folder / "0.part", "templates": staging.folder / "files"})
     staging.remove()
     assert_flushed(flushes, staging.destination)
 

@@ -35,6 +35,16 @@ def dawdle(done, total):
 running._progress_bar = lambda wanted: contextlib.nullcontext(dawdle)
 """
 
+# One rank is still starting when the other, which has a second's lead, waits for it inside MPI's own start.
+ONE_LATE_RANK = """
+if os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK")) == "1":
+    time.sleep(1)
+    with contextlib.suppress(KeyboardInterrupt):
+        print("late", flush=True)
+        time.sleep(60)
+    sys.exit(130)
+"""
+
 SIGNALS_AFTER_THE_RENAME = """
 everyone = MPI.COMM_WORLD.allgather(os.getpid())
 
@@ -113,6 +123,19 @@ def test_ctrl_c_ends_every_rank_and_the_run_resumes(gpt2, convert, slow, target)
     assert not Path("out").exists()
     assert "resumed" in mpi(2, *arguments, "--resume").stdout
     assert files(Path("out")) == files(convert(gpt2, tp=4))
+
+
+def test_ctrl_c_before_every_rank_has_started(gpt2):
+    late = [MPIEXEC, "-n", "2", *command(ONE_LATE_RANK, "to-ipu", gpt2, "out", "--tp", 4, "--mpi")]
+    with subprocess.Popen(late, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout.readline().startswith("late")
+            process.send_signal(signal.SIGINT)
+            process.communicate(timeout=30)
+        finally:
+            process.kill()
+    assert process.returncode != 0
+    assert listing() == ["gpt2"]
 
 
 def test_signals_after_the_rename_change_no_ranks_status(gpt2, convert):

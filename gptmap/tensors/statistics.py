@@ -12,9 +12,9 @@ from gptmap.formats.stored import ALL, BFLOAT16, Stored
 from gptmap.tensors.kernels import aligned_empty, cast, copy_checked, tolerating_non_finite
 from gptmap.tensors.matrix import Matrix
 
-TILE_ELEMENTS = 2**16
+TILE_ELEMENTS = 2**17
 DOT_ELEMENTS = 2**13  # for longer products, BLAS starts threads of its own
-ALIGNED_BLOCK_BYTES = 2**22
+ALIGNED_BLOCK_BYTES = 2**23
 # Where one side is transposed, a block's height and its width are each the length of some reads.
 CROSSED_BLOCK_BYTES, CROSSED_BLOCK_WIDTH = 2**24, 2**12
 INFINITY_BITS = {np.dtype(np.float16): 0x7C00, BFLOAT16: 0x7F80, np.dtype(np.float32): 0x7F800000}
@@ -84,15 +84,16 @@ class _TileComparer:
         self._first, self._second = np.empty((2, TILE_ELEMENTS), np.float64)
 
     def compare(self, first: np.ndarray, second: np.ndarray) -> Comparison:
-        same_bits = _bits(first) == _bits(second)
         values = self._widen(first, self._first)
         norm = _squared_norm(values)
-        if math.isfinite(norm) and same_bits.all():
+        if math.isfinite(norm) and _have_same_bytes(first, second):
             return Comparison(norm, 0.0, True)
         values -= self._widen(second, self._second)
         difference = _squared_norm(values)
-        equal = difference == 0 if math.isfinite(difference) else bool((same_bits | (values == 0)).all())
-        return Comparison(norm, difference, equal)
+        if math.isfinite(difference):
+            return Comparison(norm, difference, difference == 0)
+        agrees = (_bits(first) == _bits(second)) | (values == 0)
+        return Comparison(norm, difference, bool(agrees.all()))
 
     def _widen(self, tile: np.ndarray, memory: np.ndarray) -> np.ndarray:
         singles, doubles = tile, memory[: len(tile)]
@@ -101,6 +102,11 @@ class _TileComparer:
             copy_checked(tile[None], singles[None])
         doubles[...] = singles
         return doubles
+
+
+def _have_same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
+    word = f"u{math.gcd(first.nbytes, 8)}"  # the widest that fits is the fastest
+    return bool((first.view(word) == second.view(word)).all())
 
 
 def _squared_norm(values: np.ndarray) -> float:

@@ -14,5 +14,6 @@ gptmap.to_hf(session, "classifier", config=MODEL, dtype="float32")
 
 model = AutoModelForSequenceClassification.from_pretrained("classifier")
 tokenizer = AutoTokenizer.from_pretrained("classifier")
-batch = tokenizer(["It rains.<|sep|>It is wet.<|cls|>", "Yes.<|sep|>No.<|cls|>"], padding=True, return_tensors="pt")
+# The exported tokenizer builds text<|sep|>pair<|cls|>, as the application does.
+batch = tokenizer(["It rains.", "Yes."], ["It is wet.", "No."], padding=True, return_tensors="pt")
 print("Logits of shape", tuple(model(**batch).logits.shape))

@@ -13,4 +13,5 @@ print(f"Verified. Quantising changes the loss by {result.rounding_loss:+.3f}.")
 # On an IPU: session = inference(config)
 session = gptmap.HostSession(MODEL, tp=4, quantize_group=64)
 
-session.load_checkpoint(conversion.path, report_missing="error")
+# A TaskSession needs the folder as a str.
+session.load_checkpoint(str(conversion.path), report_missing="error")

@@ -6,7 +6,6 @@ import sys
 import traceback
 import warnings
 from contextlib import contextmanager
-from itertools import takewhile
 from typing import Iterator, Sequence
 
 
@@ -23,7 +22,13 @@ class GptmapError(Exception):
 
 
 class MismatchError(GptmapError):
-    """The tensors are not the expected ones. The attributes list them all, even where the message folds them."""
+    """The tensors are not the expected ones. The attributes list them all, even where the message folds them.
+
+    Attributes:
+        missing: The names that were expected and are not there.
+        unknown: The names that are there and were not expected.
+        malformed: A sentence for each tensor of another shape or dtype.
+    """
 
     def __init__(
         self, message: str, missing: Sequence[str] = (), unknown: Sequence[str] = (), malformed: Sequence[str] = ()
@@ -42,10 +47,12 @@ class GptmapWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Attributed to the first caller outside gptmap."""
-    packages = (
-        frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in traceback.walk_stack(sys._getframe())
-    )
-    depth = sum(1 for _ in takewhile(lambda package: package in ("gptmap", "contextlib"), packages))
+    depth = 0
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("gptmap", "contextlib"):
+            break
+        depth += 1
     warnings.warn(printable(message), GptmapWarning, stacklevel=depth + 1)
 
 

@@ -1,7 +1,7 @@
 """Limits on input, checked before it is parsed or expanded. The comments give what a model of 175B weights needs."""
 
+import math
 from numbers import Real
-from typing import Any
 
 from gptmap.errors import GptmapError
 
@@ -28,10 +28,11 @@ def enforce(what: str, found: int, limit: int) -> None:
         raise GptmapError(f"{what} is {found:,}, beyond gptmap's limit of {limit:,}.")
 
 
-def whole(value: Any) -> Any:
+def whole(value: object) -> object:
     """numpy's integers, and the 2.0 that some JSON writers make of 2, as int. Anything else stays as it is."""
-    is_whole = isinstance(value, Real) and not isinstance(value, bool) and value % 1 == 0
-    return int(value) if is_whole else value
+    if isinstance(value, Real) and not isinstance(value, bool) and value % 1 == 0:
+        return int(math.floor(value))
+    return value
 
 
 def check_size(what: str, value: object, limit: int) -> int:

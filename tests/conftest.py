@@ -28,6 +28,6 @@ def convert(tmp_path_factory):
     """Call a converting function into a new folder, and return that."""
 
     def run(source, function=gptmap.to_ipu, **options):
-        return function(source, tmp_path_factory.mktemp("converted") / "out", **options).path
+        return function(source, tmp_path_factory.mktemp("converted") / "out", **{"sync": False, **options}).path
 
     return run

@@ -167,3 +167,21 @@ def flags():
 
     commands = typer.main.get_command(app).commands
     return {name: [parameter.opts[0] for parameter in command.params] for name, command in commands.items()}
+
+
+def logits(model, count=20):
+    """Of a transformers model or its folder, in float32."""
+    import torch
+    import transformers
+
+    if isinstance(model, Path):
+        class_name = json.loads((model / "config.json").read_text())["architectures"][0]
+        model = getattr(transformers, class_name).from_pretrained(model)
+    ids = (torch.arange(count)[None] * 7 + 1) % model.config.vocab_size
+    decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    with torch.no_grad():
+        return model.float().eval()(ids, **decoder).logits[0].numpy()
+
+
+def manifest(folder):
+    return json.loads((folder / "gptmap.json").read_text())

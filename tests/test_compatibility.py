@@ -10,8 +10,9 @@ from importlib import import_module
 import numpy as np
 
 import gptmap
+from gptmap.architectures import FAMILIES
 
-from support import DATA, GPTJ, assert_same, exported, files, flags, rounded, variables, weights
+from support import DATA, GPT2, GPTJ, assert_same, exported, files, flags, manifest, rounded, variables, weights
 
 RECORD = DATA / "public_api.txt"
 STORED_CONFIG = {**GPTJ, "n_embd": 8, "n_head": 2, "n_layer": 1, "vocab_size": 19, "rotary_dim": 2}
@@ -35,14 +36,47 @@ def members(name, value):
             yield from members(f"{name}.{method}", getattr(value, method))
 
 
+def public_modules():
+    return map(import_module, ["gptmap", *(f"gptmap.{name}" for name in (*FAMILIES, "presets", "training"))])
+
+
 def public_api():
-    modules = map(import_module, ["gptmap", "gptmap.gpt2", "gptmap.gptj", "gptmap.presets", "gptmap.training"])
-    lines = [line for m in modules for name in m.__all__ for line in members(f"{m.__name__}.{name}", getattr(m, name))]
+    lines = [
+        line
+        for m in public_modules()
+        for name in m.__all__
+        for line in members(f"{m.__name__}.{name}", getattr(m, name))
+    ]
     return lines + [f"gptmap {command} {flag}" for command, own in flags().items() for flag in own]
 
 
 def test_the_public_api_is_the_recorded_one():
     assert public_api() == RECORD.read_text().splitlines()
+
+
+def test_release_1s_api_is_all_there():
+    """But for the names that HostSession now takes as TaskSession does. It takes the old ones as keywords."""
+    now = set(public_api())
+    moved = [line for line in (DATA / "public_api_1.0.txt").read_text().splitlines() if line not in now]
+    assert [line.replace("gptmap.HostSession.", "") for line in moved] == [
+        "get_tensor_data: variable (position 1)",
+        "write_variable_data: variable (position 1)",
+        "write_variable_data: data (position 2)",
+        "save_checkpoint: path (position 1)",
+        "load_checkpoint: path (position 1)",
+    ]
+
+
+def test_every_public_docstring_names_each_argument_and_attribute():
+    values = [getattr(module, name) for module in public_modules() for name in module.__all__]
+    classes = [value for value in values if inspect.isclass(value)]
+    methods = [getattr(owner, name) for owner in classes for name in vars(owner) if not name.startswith("_")]
+    for value in [*classes, *filter(inspect.isroutine, [*values, *methods])]:
+        text, names = vars(value).get("__doc__") if inspect.isclass(value) else value.__doc__, []
+        if dataclasses.is_dataclass(value) or value is gptmap.HostSession or not inspect.isclass(value):
+            names = [name for name in inspect.signature(value).parameters if name != "self"]
+        assert text, value
+        assert [name for name in names if f"{name}: " not in text] == [], value
 
 
 def test_functions_take_their_commands_options():
@@ -62,6 +96,19 @@ def test_a_stored_checkpoint_of_format_version_1_opens_whole(convert):
     moment = variables(moved)["optim.lm_head.head.bias.second_order"]
     assert np.array_equal(moment, 4 * weights(STORED_CONFIG)["lm_head.bias"])
     assert b'"lr": 0.25' in files(moved)["gptmap.json"]
+
+
+def test_a_stored_checkpoint_of_format_version_2_opens_whole(convert):
+    """The stock graph at equal degrees, with the value part of the second entry raised by a half."""
+    stored = DATA / "format-2"
+    config = {**GPT2, "n_embd": 8, "n_head": 2, "n_layer": 1, "vocab_size": 19, "n_positions": 8}
+    assert (manifest(stored)["format_version"], gptmap.inspect(stored).graph) == (2, "stock")
+    assert files(convert(stored, gptmap.reshard)) == files(stored)
+    export = convert(stored, gptmap.to_hf)
+    found, name = exported(export), "transformer.h.0.mlp.c_fc.weight"
+    assert np.array_equal(found[name], rounded(weights(config))[name])
+    assert found["transformer.h.0.attn.c_attn.bias"][8:].tolist() == [0] * 8 + [0.25] * 8
+    assert gptmap.verify(stored, export).passed
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Arguments and options, each declared once. The API checks their values."""
 
-from typing import TYPE_CHECKING, Any, Iterable, List, Optional, Tuple, get_args
+from typing import TYPE_CHECKING, Iterable, List, Optional, Tuple, get_args
 
 import typer
 from typing_extensions import Annotated
@@ -15,19 +15,19 @@ else:  # older releases of Typer know no Literal
     Dtype = ExportDtype = FileFormat = GraphName = PadRowsName = str
 
 
-def option(metavar: str, help: str) -> Any:
+def option(metavar: str, help: str) -> object:
     return typer.Option(metavar=metavar, help=help, show_default=False)
 
 
-def choice(values: Iterable[str], help: str) -> Any:
+def choice(values: Iterable[str], help: str) -> object:
     return typer.Option(metavar="|".join(values), help=help, show_default=False, autocompletion=lambda: values)
 
 
-def flag(name: str, help: str) -> Any:
+def flag(name: str, help: str) -> object:
     return typer.Option(name, help=help)
 
 
-def argument(metavar: str, help: str) -> Any:
+def argument(metavar: str, help: str) -> object:
     return typer.Argument(metavar=metavar, help=help, show_default=False)
 
 

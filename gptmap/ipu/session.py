@@ -45,10 +45,18 @@ class Session(Protocol):
         """The session's variables, under their state names."""
 
     def write_variables_data(self, tensors: Any) -> None:
-        """Copy the arrays that `tensors.items()` gives into their variables."""
+        """Copy arrays into their variables.
+
+        Args:
+            tensors: Anything whose `items()` gives each variable with its array.
+        """
 
     def get_named_tensors_data(self) -> Tree:
-        """Fetch every variable from the device, and return the state's arrays."""
+        """Fetch every variable from the device.
+
+        Returns:
+            A tree like `state`, of arrays.
+        """
 
 
 def check_has(session: object, member: str) -> None:

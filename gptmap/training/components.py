@@ -3,26 +3,42 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Sequence
+from typing import Sequence
 
 import torch
 import transformers
 from torch.optim.lr_scheduler import LambdaLR
+from transformers import PreTrainedModel
 
 from gptmap.huggingface.configs import preset_or_config
+from gptmap.kinds import ConfigLike
 from gptmap.model.config import ModelConfig
 from gptmap.model.layout import Layout
 
 IGNORED_LABEL = -100
 
 
-def build_model(config: ModelConfig, layout: Layout) -> Any:
+def build_model(config: ModelConfig, layout: Layout) -> PreTrainedModel:
     model_class = getattr(transformers, layout.hf_class)
     return model_class(model_class.config_class.from_dict(config.to_json(layout)))
 
 
-def initialize_model(config: Any, seed: int | None = None) -> Any:
-    """A GPT-2 or GPT-J language model, from a preset's name or a config in any form."""
+def initialize_model(config: ConfigLike, seed: int | None = None) -> PreTrainedModel:
+    """Build a language model with transformers' own random weights.
+
+    Args:
+        config: A preset's name, or a config: a path, a Hub id, a dict or a transformers config.
+        seed: Draw the weights from this seed, and leave torch's own generator alone.
+
+    Returns:
+        The model.
+
+    Raises:
+        GptmapError: The config is wrong, or there is no such preset.
+
+    >>> initialize_model("gpt2_micro", seed=0).config.n_layer
+    2
+    """
     parsed = preset_or_config(config).config
     with torch.random.fork_rng(devices=[], enabled=seed is not None):
         if seed is not None:
@@ -37,7 +53,18 @@ def initialize_optimizer(
     betas: Sequence[float] = (0.9, 0.999),
     eps: float = 1e-6,
 ) -> torch.optim.AdamW:
-    """AdamW over the two groups that `to_hf` writes: matrices, then undecayed biases and layer norms."""
+    """Build AdamW over the two groups that `to_hf` writes: the matrices, then the biases and norms.
+
+    Args:
+        model: Whose parameters to train.
+        lr: The learning rate.
+        weight_decay: Of the matrices. The other group has none.
+        betas: Adam's two betas.
+        eps: Its epsilon. The default is that of the IPU's applications.
+
+    Returns:
+        The optimizer.
+    """
     groups = [
         {"params": [parameter for parameter in model.parameters() if parameter.ndim > 1], "weight_decay": weight_decay},
         {"params": [parameter for parameter in model.parameters() if parameter.ndim == 1], "weight_decay": 0.0},
@@ -46,7 +73,16 @@ def initialize_optimizer(
 
 
 def initialize_scheduler(optimizer: torch.optim.Optimizer, total_steps: int = 1000, warmup_steps: int = 0) -> LambdaLR:
-    """A linear warm-up, then half a cosine down to zero."""
+    """Build a schedule: a linear warm-up, then half a cosine down to zero.
+
+    Args:
+        optimizer: Whose learning rate to schedule.
+        total_steps: When the rate reaches zero.
+        warmup_steps: When it reaches its full value.
+
+    Returns:
+        The scheduler.
+    """
 
     def factor(step: int) -> float:
         if step < warmup_steps:
@@ -57,14 +93,30 @@ def initialize_scheduler(optimizer: torch.optim.Optimizer, total_steps: int = 10
 
 
 def initialize_model_and_optimizers(
-    config: Any,
+    config: ConfigLike,
     *,
     lr: float = 1e-4,
     weight_decay: float = 0.01,
     total_steps: int = 1000,
     warmup_steps: int = 0,
     seed: int | None = None,
-) -> tuple[Any, torch.optim.AdamW, LambdaLR]:
+) -> tuple[PreTrainedModel, torch.optim.AdamW, LambdaLR]:
+    """Build a language model, its optimizer and its schedule.
+
+    Args:
+        config: A preset's name, or a config: a path, a Hub id, a dict or a transformers config.
+        lr: The full learning rate.
+        weight_decay: Of the matrices.
+        total_steps: When the rate reaches zero.
+        warmup_steps: When it reaches its full value.
+        seed: Draw the weights from this seed.
+
+    Returns:
+        The three, in that order.
+
+    Raises:
+        GptmapError: The config is wrong, or there is no such preset.
+    """
     model = initialize_model(config, seed)
     optimizer = initialize_optimizer(model, lr, weight_decay)
     return model, optimizer, initialize_scheduler(optimizer, total_steps, warmup_steps)
@@ -73,7 +125,16 @@ def initialize_model_and_optimizers(
 def shifted_cross_entropy(
     logits: torch.Tensor, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """The mean loss of predicting each unmasked token from those before it."""
+    """Compute the loss of predicting each token from those before it.
+
+    Args:
+        logits: The model's, of shape (batch, tokens, vocabulary).
+        input_ids: The tokens that it was given.
+        attention_mask: Zero for the tokens that do not count.
+
+    Returns:
+        The mean loss.
+    """
     labels = input_ids if attention_mask is None else input_ids.masked_fill(attention_mask == 0, IGNORED_LABEL)
     return torch.nn.functional.cross_entropy(
         logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten(), ignore_index=IGNORED_LABEL

@@ -6,12 +6,15 @@ import json
 import os
 import random
 from pathlib import Path
-from typing import Any, Mapping, NamedTuple, Sequence, TypeVar
+from typing import TYPE_CHECKING, Mapping, NamedTuple, Sequence, TypeVar
 
 import torch
 
 from gptmap.errors import GptmapError
 from gptmap.training.recipes import Dataset
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 T = TypeVar("T")
 
@@ -56,13 +59,13 @@ def _record(line: str, where: str, dataset: Dataset, labelled: bool) -> Record:
     return record
 
 
-def token_blocks(records: Sequence[Record], tokenizer: Any, length: int) -> list[Example]:
+def token_blocks(records: Sequence[Record], tokenizer: PreTrainedTokenizerBase, length: int) -> list[Example]:
     ids = [token for record in records for token in (*_encode(tokenizer, record.text), tokenizer.eos_token_id)]
     return [Example(ids[start : start + length]) for start in range(0, len(ids) - 1, length)]
 
 
 def labelled_sequences(
-    records: Sequence[Record], tokenizer: Any, length: int, classes: Mapping[str, int]
+    records: Sequence[Record], tokenizer: PreTrainedTokenizerBase, length: int, classes: Mapping[str, int]
 ) -> list[Example]:
     """`text [SEP pair] CLS`: the score is read at the last unpadded token."""
     examples = []
@@ -73,15 +76,15 @@ def labelled_sequences(
     return examples
 
 
-def _encode(tokenizer: Any, text: str) -> list[int]:
+def _encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
 
 def hold_out(examples: Sequence[T], fraction: float, seed: int) -> tuple[list[T], list[T]]:
-    held = set(
-        random.Random(seed).sample(range(len(examples)), min(len(examples), max(1, round(fraction * len(examples)))))
-    )
-    return [e for n, e in enumerate(examples) if n not in held], [e for n, e in enumerate(examples) if n in held]
+    count = min(len(examples), max(1, round(fraction * len(examples))))
+    held = set(random.Random(seed).sample(range(len(examples)), count))
+    kept = [example for number, example in enumerate(examples) if number not in held]
+    return kept, [examples[number] for number in sorted(held)]
 
 
 def collate(examples: Sequence[Example], pad_id: int) -> dict[str, torch.Tensor]:

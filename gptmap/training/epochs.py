@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,7 +14,12 @@ from gptmap.formats.documents import json_bytes
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import Stored
 from gptmap.formats.torch_reader import read_torch
+from gptmap.kinds import PathLike
 from gptmap.running.staging import Staging
+
+if TYPE_CHECKING:
+    from torch.optim.lr_scheduler import LRScheduler
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 STUDENT, WEIGHTS = "latest_student.pt", "pytorch_model.bin"
 OPTIMIZER, SCHEDULER = "latest_optimizer.pt", "latest_scheduler.pt"
@@ -22,9 +27,29 @@ OPTIMIZER, SCHEDULER = "latest_optimizer.pt", "latest_scheduler.pt"
 
 @os_errors()
 def save_epoch_checkpoint(
-    model: Any, optimizer: Any, scheduler: Any, run_folder: str | os.PathLike[str], epoch: int, tokenizer: Any = None
+    model: PreTrainedModel,
+    optimizer: torch.optim.Optimizer,
+    scheduler: LRScheduler,
+    run_folder: PathLike,
+    epoch: int,
+    tokenizer: PreTrainedTokenizerBase | None = None,
 ) -> Path:
-    """Write `run_folder/epoch_N`, whole or not at all, and return it."""
+    """Write `run_folder/epoch_N`, whole or not at all.
+
+    Args:
+        model: Its weights and config are saved.
+        optimizer: Its state is saved.
+        scheduler: Its state is saved.
+        run_folder: The folder of the run.
+        epoch: The N of the folder's name.
+        tokenizer: Saved too, if it is given.
+
+    Returns:
+        The epoch's folder.
+
+    Raises:
+        GptmapError: That folder exists, or could not be written.
+    """
     folder = Path(os.path.expanduser(run_folder), f"epoch_{epoch}")
     if folder.exists():
         raise GptmapError(f"{folder} exists. Choose another run folder, or remove it.")
@@ -47,9 +72,22 @@ def save_epoch_checkpoint(
 
 @os_errors()
 def load_epoch_checkpoint(
-    folder: str | os.PathLike[str], model: Any, optimizer: Any = None, scheduler: Any = None
+    folder: PathLike,
+    model: PreTrainedModel,
+    optimizer: torch.optim.Optimizer | None = None,
+    scheduler: LRScheduler | None = None,
 ) -> None:
-    """Restore the parts that are given."""
+    """Restore what `save_epoch_checkpoint` wrote.
+
+    Args:
+        folder: The epoch's folder.
+        model: The model to fill.
+        optimizer: Restored too, if it is given.
+        scheduler: Restored too, if it is given.
+
+    Raises:
+        GptmapError: A file is absent or damaged, or does not fit.
+    """
     path = Path(os.path.expanduser(folder))
     for name, part in {STUDENT: model, OPTIMIZER: optimizer, SCHEDULER: scheduler}.items():
         if part is not None:

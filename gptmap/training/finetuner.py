@@ -6,7 +6,7 @@ import math
 import random
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Callable, Iterator, Mapping, Sequence
 
 import torch
 
@@ -18,15 +18,29 @@ from gptmap.training.data import Example
 from gptmap.training.epochs import save_epoch_checkpoint
 from gptmap.training.recipes import Recipe
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 Logger = Callable[[Mapping[str, float]], None]
 TASKS = {"language_modeling": Task.GENERATION, "classification": Task.CLASSIFICATION}
 
 
 @dataclass
 class Finetuner:
+    """One fine-tuning run. `get_finetuner` builds it from a recipe.
+
+    Attributes:
+        recipe: The run's settings.
+        model: The model that is trained.
+        tokenizer: Its tokenizer.
+        train_examples: The tokenized examples to train on.
+        validation_examples: Those to evaluate on.
+        logger: Called with a dict of figures after each step and each evaluation.
+    """
+
     recipe: Recipe
-    model: Any
-    tokenizer: Any
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
     train_examples: Sequence[Example]
     validation_examples: Sequence[Example]
     logger: Logger | None = None
@@ -39,7 +53,14 @@ class Finetuner:
         self._classifies = TASKS[recipe.trainer.name] is Task.CLASSIFICATION
 
     def train(self) -> list[Path]:
-        """Run every epoch, and return their folders."""
+        """Run every epoch.
+
+        Returns:
+            The folder that each wrote.
+
+        Raises:
+            GptmapError: The loss is not finite, or a folder could not be written.
+        """
         trainer, folders, step = self.recipe.trainer, [], 0
         torch.manual_seed(trainer.seed)
         if trainer.initial_eval:
@@ -58,6 +79,11 @@ class Finetuner:
         return folders
 
     def evaluate(self) -> dict[str, float]:
+        """Run the validation examples.
+
+        Returns:
+            `validation_loss`, and a classifier's `accuracy`.
+        """
         self.model.eval()
         total, right, count = 0.0, 0, 0
         with torch.no_grad():
@@ -69,11 +95,11 @@ class Finetuner:
         return {"validation_loss": total / count, **({"accuracy": right / count} if self._classifies else {})}
 
     def _step(self, batch: Mapping[str, torch.Tensor]) -> float:
-        loss: Any = self._forward(batch)[0]
+        loss, _ = self._forward(batch)
         if not loss.isfinite():
             raise GptmapError("The training loss is not finite. Lower optimizer.lr.")
         self.optimizer.zero_grad()
-        loss.backward()
+        torch.autograd.backward(loss)
         self.optimizer.step()
         self.scheduler.step()
         return float(loss.detach())
@@ -98,7 +124,18 @@ class Finetuner:
 
 @os_errors()
 def get_finetuner(recipe: Recipe, logger: Logger | None = None) -> Finetuner:
-    """`logger` gets a dict of figures after each step and each evaluation; `wandb.log` fits."""
+    """Load a recipe's model, tokenizer and data.
+
+    Args:
+        recipe: From `prepare_finetune_configs`.
+        logger: Called with a dict of figures after each step and each evaluation. `wandb.log` fits.
+
+    Returns:
+        The run, ready to train.
+
+    Raises:
+        GptmapError: The model, the data or a setting is wrong, or the run's folder holds an earlier run.
+    """
     trainer, dataset = recipe.trainer, recipe.dataset
     if trainer.name not in TASKS:
         raise GptmapError(f"trainer.name is {trainer.name!r}; it must be {' or '.join(TASKS)}.")

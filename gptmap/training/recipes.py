@@ -73,6 +73,17 @@ class Model:
 
 @dataclass
 class Recipe:
+    """The settings of a fine-tuning run, in the sections of its YAML file.
+
+    Attributes:
+        model: What to start from.
+        dataset: The files to train and evaluate on.
+        dataloader: How examples are batched.
+        optimizer: AdamW's settings.
+        lr_scheduler: The cosine schedule's.
+        trainer: The task, the epochs and the output.
+    """
+
     model: Model = field(default_factory=Model)
     dataset: Dataset = field(default_factory=Dataset)
     dataloader: Dataloader = field(default_factory=Dataloader)
@@ -82,6 +93,7 @@ class Recipe:
 
     @property
     def run_folder(self) -> Path:
+        """Where the epochs' folders go."""
         return Path(os.path.expanduser(self.trainer.output_dir), str(self.trainer.run_name))
 
 
@@ -89,7 +101,19 @@ class Recipe:
 def prepare_finetune_configs(
     recipe: Union[str, "os.PathLike[str]"], overrides: Sequence[str] = (), folder: Union[str, "os.PathLike[str]"] = "."
 ) -> Recipe:
-    """Read a recipe: a file, a name in `folder`, or a checkpoint's name with a `-f=NAME` part."""
+    """Read a recipe, and fill in its defaults.
+
+    Args:
+        recipe: A YAML file, its name in `folder`, or a checkpoint's name with a `-f=NAME` part.
+        overrides: Settings that win over the file, such as "optimizer.lr=1e-4".
+        folder: Where recipes are found by name.
+
+    Returns:
+        The checked recipe.
+
+    Raises:
+        GptmapError: There is no such recipe, or a key or a value in it is wrong.
+    """
     path = _find(os.fspath(recipe), Path(os.path.expanduser(folder)))
     for override in overrides:
         if "=" not in override:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, Mapping, Sequence
+from typing import Mapping, Sequence
 
-from transformers import GPT2TokenizerFast
+from transformers import GPT2TokenizerFast, PreTrainedModel
 
 from gptmap.architectures import gpt2, gptj
 from gptmap.architectures.gpt2.config import NEW_TOKENS
@@ -43,10 +43,11 @@ def read_start(recipe: Recipe, task: Task) -> Model:
     return model
 
 
-def class_numbers(labels: Sequence[Any], config: ModelConfig) -> dict[str, int]:
+def class_numbers(labels: Sequence[str | int | None], config: ModelConfig) -> dict[str, int]:
     """A trained head keeps its classes. Otherwise numbers stand for themselves, and names are sorted."""
-    if all(isinstance(label, int) for label in labels):
-        count = config.classes or max(2, max(labels, default=0) + 1)
+    numbers = [label for label in labels if isinstance(label, int)]
+    if len(numbers) == len(labels):
+        count = config.classes or max(2, max(numbers, default=0) + 1)
         classes = {str(number): number for number in range(min(count, 2**16))}
         classes.update({"False": 0, "True": 1} if any(isinstance(label, bool) for label in labels) else {})
     elif config.classes:
@@ -59,7 +60,7 @@ def class_numbers(labels: Sequence[Any], config: ModelConfig) -> dict[str, int]:
     return classes
 
 
-def torch_model(model: Model, task: Task, classes: Mapping[str, int], seed: int) -> Any:
+def torch_model(model: Model, task: Task, classes: Mapping[str, int], seed: int) -> PreTrainedModel:
     layout, is_new = model.config.architecture.layout_for(task), not model.config.classes
     if classes and is_new:
         names = {str(number): name for name, number in classes.items()}
@@ -70,7 +71,7 @@ def torch_model(model: Model, task: Task, classes: Mapping[str, int], seed: int)
     return module
 
 
-def load_tokenizer(recipe: Recipe, model: Model, task: Task) -> Any:
+def load_tokenizer(recipe: Recipe, model: Model, task: Task) -> GPT2TokenizerFast:
     name, files = str(recipe.dataset.tokenizer), model.companions
     if name != recipe.model.source:
         files = companions_in(locate(name, cache_dir=recipe.dataset.cache_dir)[0].path)

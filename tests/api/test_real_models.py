@@ -1,16 +1,20 @@
-"""Real GPT-2 and DistilGPT2, from the Hub."""
+"""Real models, from the Hub."""
 
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+import transformers
 from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
+from huggingface_hub.utils import HfHubHTTPError, LocalEntryNotFoundError
+from safetensors.torch import load_file
 
 import gptmap
 from gptmap import training
 
-from support import assert_same, exported, put_variable, succeeds, variables
+from support import assert_same, exported, logits, put_variable, succeeds, variables
 
 pytestmark = pytest.mark.hub
 REAL = "openai-community/gpt2"
@@ -26,7 +30,7 @@ def test_float32_comes_back_bit_for_bit():
     succeeds("to-ipu", REAL, "ipu", "--tp", 4, "--dtype", "float32", "--revision", "main")
     succeeds("to-hf", "ipu", "hf")
     original = load_file(hf_hub_download(REAL, "model.safetensors"))
-    expected = {f"transformer.{name}": x for name, x in original.items() if not name.endswith(".attn.bias")}
+    expected = {f"transformer.{name}": x.numpy() for name, x in original.items() if not name.endswith(".attn.bias")}
     assert_same(exported(Path("hf")), expected)
     assert Path("hf/merges.txt").exists()
 
@@ -44,6 +48,60 @@ def test_pretraining_passes_by_default_and_fails_with_zero_rows_or_a_swapped_bia
     assert result.first_divergent_layer == 11
     assert result.padded_loss > 50
     assert "softmax over the padding" in result.failures[1]
+
+
+@pytest.mark.filterwarnings("ignore:The QKV bias")
+@pytest.mark.parametrize(("tp", "tp2"), [(2, 2), (4, 2), (4, 4)])
+def test_gpt2_passes_on_the_stock_graph(tp, tp2):
+    session = gptmap.HostSession(REAL, tp=tp, tp2=tp2, graph="stock")
+    gptmap.load_into(session, REAL, graph="stock")
+    result = gptmap.verify(session, REAL, graph="stock")
+    assert result.passed, result.failures
+    assert result.checkpoint_loss == pytest.approx(result.source_loss, abs=0.01)
+
+
+def test_gpt2_widened_for_degree_8_keeps_its_logits():
+    wider = gptmap.widen(REAL, "wider", tp=8, sync=False).path
+    assert gptmap.inspect(wider).heads == 16
+    source = transformers.AutoModelForCausalLM.from_pretrained(REAL)
+    assert np.abs(logits(wider, 128) - logits(source, 128)).max() < 2e-3
+
+
+def generated(name, class_name):
+    model = getattr(transformers, class_name).from_pretrained(name).float()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    ids = tokenizer("Translate to German: The ferry leaves the harbour at six.", return_tensors="pt").input_ids
+    return tokenizer.decode(model.generate(ids, max_new_tokens=10, do_sample=False)[0])
+
+
+@pytest.mark.filterwarnings("ignore:The stock graph would compute", "ignore:The model uses the exact GELU")
+@pytest.mark.filterwarnings("ignore:The stock T5 graph cannot be built")
+@pytest.mark.parametrize(
+    ("name", "class_name", "meshes"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "LlamaForCausalLM", [{"tp": 3}, {"tp": 6, "attention_tp": 3}]),
+        ("EleutherAI/pythia-70m", "GPTNeoXForCausalLM", [{"tp": 2}, {"tp": 8}]),
+        ("google/flan-t5-small", "T5ForConditionalGeneration", [{"tp": 1}, {"tp": 2}]),
+    ],
+)
+def test_the_newer_families_come_back_bit_for_bit_and_generate_the_same(name, class_name, meshes):
+    try:
+        original = load_file(hf_hub_download(name, "model.safetensors"))
+    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+        pytest.skip(f"The download was refused: {error}")
+    flag, knows_family = {"allow_config_mismatch": "Llama" in class_name}, hasattr(transformers, class_name)
+    first = gptmap.to_ipu(name, "first", dtype="float32", sync=False, **meshes[0], **flag).path
+    second = gptmap.reshard(first, "second", sync=False, **meshes[1]).path
+    back = gptmap.to_hf(second, "back", sync=False).path
+    buffers = (".attention.bias", ".masked_bias", ".inv_freq", "coder.embed_tokens.weight")
+    assert_same(exported(back), {key: x.float().numpy() for key, x in original.items() if not key.endswith(buffers)})
+    if not knows_family:
+        return
+    for checkpoint in (first, second):
+        result = gptmap.verify(checkpoint, name, **flag)
+        assert result.passed, result.failures
+    with torch.no_grad():
+        assert generated(back, class_name) == generated(name, class_name)
 
 
 def test_inspect_and_dry_run_fetch_no_weights(monkeypatch, tmp_path):

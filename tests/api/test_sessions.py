@@ -241,3 +241,41 @@ def test_host_session_is_as_strict_as_task_session():
     session.add_session_state_info({"lr_schedule": []})
     with pytest.raises(GptmapError, match="lr_schedule"):
         session.load_checkpoint("saved", report_missing="error")
+
+
+@pytest.mark.parametrize("write", ["load_into", "drop-in"])
+def test_variables_outside_the_state_keep_what_they_have_trained(write):
+    """An attached session uploads all that the host has, so the host must have fetched."""
+    device, host = {"moment": "trained"}, {"moment": "as at the start"}
+
+    class Attached(HostSession):
+        def get_named_tensors_data(self):
+            host.update(device)
+            return super().get_named_tensors_data()
+
+        def write_variables_data(self, tensors):
+            super().write_variables_data(tensors)
+            device.update(host)
+
+    session = Attached(GPT2, tp=4, layout="gpt2-pretraining")
+    if write == "load_into":
+        gptmap.load_into(session, live_model(GPT2))
+    else:
+        session.write_variables_data(gpt2.hf_mapping_lm_TP(application(GPT2), session, live_model(GPT2)))
+    assert device == {"moment": "trained"}
+
+
+def test_the_175b_applications_one_dimensional_state_has_no_offsets(convert):
+    whole = session_arrays(loaded(GPT2))
+    expected = {name: array for name, array in whole.items() if "offset" not in name}
+    session = HostSession.from_arrays({name: np.zeros_like(array) for name, array in expected.items()})
+    config = application(GPT2, tensor_parallel_1=4, tensor_parallel_2=2)
+    session.write_variables_data(gpt2.hf_mapping_lm_tp(config, session, live_model(GPT2)))
+    assert_same(session_arrays(session), expected)
+    assert gptmap.verify(session, live_model(GPT2)).passed
+    assert_same(variables(convert(session, gptmap.reshard, config=GPT2)), whole)
+    with pytest.raises(GptmapError, match="tensor_parallel_1 is 2; the session has 4"):
+        gpt2.hf_mapping_lm_tp(application(GPT2, tensor_parallel_1=2), session, live_model(GPT2))
+    del whole["transformer.embeddings.word.offset"]
+    with pytest.raises(gptmap.MissingKeysError, match=r"word\.offset"):
+        gptmap.load_into(HostSession.from_arrays(whole), live_model(GPT2))

@@ -1,5 +1,6 @@
 """inspect, --dry-run, and the command as a process."""
 
+import inspect
 import json
 import os
 import pty
@@ -10,10 +11,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import typer.main
 
 import gptmap
+from gptmap.cli import app
 
-from support import GPT2, GPTMAP, assert_refused, succeeds, weights, write_model
+from support import GPT2, GPTMAP, assert_refused, cli, succeeds, weights, write_model
 
 
 def test_inspect_a_hugging_face_model(gpt2):
@@ -98,3 +101,38 @@ def test_shell_completion():
     words = {"_GPTMAP_COMPLETE": "complete_bash", "COMP_WORDS": "gptmap to-ipu a b --layout gptj", "COMP_CWORD": "5"}
     run = subprocess.run(GPTMAP, env={**os.environ, **words}, capture_output=True, text=True)
     assert run.stdout.split() == ["gptj-lm", "gptj-model"]
+
+
+@pytest.mark.parametrize("name", ["plan", "to-ipu", "to-hf", "reshard", "verify", "inspect", "diff", "widen", "init"])
+def test_every_option_reaches_the_function_under_its_own_name(monkeypatch, name):
+    calls, function = [], name.replace("-", "_")
+    signature = inspect.signature(getattr(gptmap, function))
+
+    def record(*arguments, **options):
+        calls.append(signature.bind(*arguments, **options).arguments)
+        raise gptmap.GptmapError("recorded")
+
+    monkeypatch.setattr(gptmap, function, record)
+    words, expected = [], {}
+    for number, parameter in enumerate(typer.main.get_command(app).commands[name].params):
+        flag = parameter.opts[0]
+        if getattr(parameter, "is_flag", False):
+            words += [flag] * (flag != "--mpi")
+            expected[parameter.name] = flag != "--mpi"
+        else:
+            words += [flag] * flag.startswith("--") + [number] * parameter.nargs
+            expected[parameter.name] = number
+    assert "recorded" in cli(name, *words).err
+    found = {key: value if isinstance(value, bool) else np.float32(value).min() for key, value in calls[0].items()}
+    found.pop("progress", None)
+    expected.pop("json", None)
+    if expected.pop("no_sync", False):
+        expected["sync"] = False
+    assert found == expected
+
+
+def test_an_error_names_an_option_as_its_caller_spells_it():
+    source = write_model(Path("large"), GPT2, {name: x * 1e6 for name, x in weights(GPT2).items()})
+    assert_refused("to-ipu", source, "--tp", 2, saying="Use --dtype float32.")
+    with pytest.raises(gptmap.GptmapError, match=r'Use dtype="float32"\.'):
+        gptmap.to_ipu(source, "out", tp=2)

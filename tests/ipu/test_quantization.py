@@ -111,3 +111,20 @@ def test_what_does_not_fit(gptj, options, words):
 
 def test_gpt2_is_not_quantised(gpt2):
     assert_refused("to-ipu", gpt2, "--tp", 4, "--quantize-group", 16, saying="GPT-J")
+
+
+def test_a_float32_session_has_the_float16_codes_and_decodes_in_float32(gptj, convert):
+    options = {"tp": 4, "quantize_group": 16}
+    halves, session = variables(convert(gptj, **options)), HostSession(GPTJ, dtype="float32", **options)
+    gptmap.load_into(session, gptj)
+    found = session_arrays(session)
+    assert_same(found, variables(convert(gptj, dtype="float32", **options)))
+    for name in (name for name in halves if ".weight_" in name):
+        assert found[name].dtype == ("uint16" if name.endswith("compressed") else "float32")
+        assert np.array_equal(found[name], halves[name])
+    name = "fwd.transformer.decoder.0.feed_forward.output.weight"
+    codes = np.stack([found[f"{name}_compressed"] >> shift & 15 for shift in (12, 8, 4, 0)], -1).reshape(4, 64, 4, 16)
+    decoded = codes.astype(np.float32) * found[f"{name}_decompression_scale"] + found[f"{name}_decompression_bias"]
+    state = gptmap.to_state_dict(session, GPTJ)
+    assert np.array_equal(state["transformer.h.0.mlp.fc_out.weight"].T, decoded.reshape(256, 64))
+    assert gptmap.verify(session, gptj).passed

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from gptmap.api.to_hf import to_hf
     from gptmap.api.to_ipu import to_ipu
     from gptmap.api.to_state_dict import to_state_dict
-    from gptmap.api.verifying import verify
+    from gptmap.api.verify import verify
     from gptmap.api.widen import widen
     from gptmap.ipu.session import Session
     from gptmap.running.results import Conversion
@@ -71,7 +71,7 @@ _HOMES = {
     "to_hf": "api.to_hf",
     "to_ipu": "api.to_ipu",
     "to_state_dict": "api.to_state_dict",
-    "verify": "api.verifying",
+    "verify": "api.verify",
     "widen": "api.widen",
 }
 

@@ -90,7 +90,11 @@ def test_functions_take_their_commands_options():
 def test_a_stored_checkpoint_of_format_version_1_opens_whole(convert):
     stored = DATA / "format-1"
     assert_same(exported(convert(stored, gptmap.to_hf)), rounded(weights(STORED_CONFIG)))
-    assert gptmap.verify(stored, weights(STORED_CONFIG), config=STORED_CONFIG).passed
+    # Its moments are multiples of its weights, so the only faults are second moments below zero.
+    failures = gptmap.verify(stored, weights(STORED_CONFIG), config=STORED_CONFIG).failures
+    assert {failure.rpartition(".second_order ")[2] for failure in failures} == {
+        "holds a negative value, which no mean of squares is."
+    }
     assert (gptmap.inspect(stored).steps, gptmap.inspect(stored).has_optimizer) == (9, True)
     moved = convert(stored, gptmap.reshard, tp=1)
     moment = variables(moved)["optim.lm_head.head.bias.second_order"]

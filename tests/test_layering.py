@@ -81,7 +81,6 @@ def test_a_familys_name_would_be_noticed(line):
     assert family_words(line)
 
 
-@pytest.mark.skip
 def test_the_proof_knows_no_table_and_no_geometry():
     """A forward pass that shared those with the converter would share their mistakes too."""
     graphs = [PACKAGE / "architectures" / family / "graph.py" for family in FAMILIES]
@@ -92,7 +91,7 @@ def test_the_proof_knows_no_table_and_no_geometry():
             if module[0] == "architectures" and module[2] != "config":  # a family's other proof files
                 waiting.append(PACKAGE.joinpath(*module[:3]).with_suffix(".py"))
     forbidden = {"table", "rows", "forms", "dims", "geometry", "fold", "constants", "ipu"}
-    assert ("tensors", "kernels", "cast") in reached
+    assert ("graphs", "places", "Interleaved") in reached
     assert {module for module in reached if forbidden.intersection(module[:-1])} == set()
 
 

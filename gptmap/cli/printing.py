@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
     from gptmap import Conversion, Inspection, Plan, Verification
+    from gptmap.verification.result import Float16Peak
     from gptmap.workflows.health import VariableHealth
 
 KINDS = {"popxl": "PopXL checkpoint", "huggingface": "Hugging Face model"}
@@ -129,10 +130,6 @@ def plan(result: Plan) -> str:
 
 
 def verification(result: Verification) -> str:
-    layers = [
-        (n, f"{error:.1e}", "" if error <= result.tolerance else "diverges")
-        for n, error in enumerate(result.layer_errors)
-    ]
     figures = {
         "logit error": (result.logit_error, ".2g"),
         "top-1 agreement": (result.top1_agreement, ".1%"),
@@ -143,11 +140,13 @@ def verification(result: Verification) -> str:
         "rounding's cost in loss": (result.rounding_loss, "+.4f"),
     }
     rows = [(name, format(value, spec)) for name, (value, spec) in figures.items() if value is not None]
+    if result.float16_peaks:
+        rows.append(("largest value in float16", _largest(result.float16_peaks)))
     lines = [
         result.description,
         f"{result.tokens} tokens: {result.token_source}",
         "",
-        *columns([("layer", "error", f"(limit {result.tolerance:.0e})"), *layers]),
+        *_layers(result),
         "",
         *([*columns(rows), ""] if rows else []),
         *(labelled("note", note) for note in result.notes),
@@ -155,3 +154,17 @@ def verification(result: Verification) -> str:
         "PASS" if result.passed else "FAIL",
     ]
     return printable("\n".join(lines))
+
+
+def _layers(result: Verification) -> list[str]:
+    rows = [("layer", f"error (limit {result.tolerance:.0e})", "largest value" if result.float16_peaks else "", "")]
+    for number, error in enumerate(result.layer_errors):
+        peaks = [peak for peak in result.float16_peaks if peak.layer == number]
+        diverges = number == result.first_divergent_layer or not error <= result.tolerance
+        rows.append((str(number), f"{error:.1e}", _largest(peaks) if peaks else "", "diverges" if diverges else ""))
+    return columns(rows)
+
+
+def _largest(peaks: Sequence[Float16Peak]) -> str:
+    peak = max(peaks, key=lambda peak: peak.value)
+    return f"{peak.value:,.0f} ({peak.place})"

@@ -1,103 +1,124 @@
-"""Running a checkpoint beside its source.
-
-Three streams pass through the layers: the source as it is, the source rounded to the checkpoint's dtype, and the
-checkpoint. The gate gives each sharded layer the rounded source's input, so neither rounding nor an earlier
-layer's error can hide a fault.
-"""
+"""All of `verify`'s checks of a state's variables, in order."""
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Iterator, Mapping, Sequence
 
-import numpy as np
+import torch
 
 from gptmap.formats.stored import Stored
-from gptmap.verification.blocks import BLOCKS
-from gptmap.verification.embeddings import check_embeddings, embed
-from gptmap.verification.heads import check_choice, check_heads, check_padded_loss
-from gptmap.verification.quantized import adopt_codes
-from gptmap.verification.reference import Reference
+from gptmap.graphs.stages import Graph, Stage
+from gptmap.spelling import option
+from gptmap.verification.heads import Logits, check_head
+from gptmap.verification.moments import KINDS, SourceOptimizer, TrainedVariable
 from gptmap.verification.result import Findings, Verification
+from gptmap.verification.side_by_side import TOLERANCE, SideBySide
 from gptmap.verification.tokens import Tokens
-from gptmap.verification.variables import Variables
 
-TOLERANCE = 2e-4  # docs/verification.md has the measured errors on both sides of it
-SMALLEST_UPDATE = 1e-2  # of the input's norm: below that, float32 loses the update in the sum
+LARGEST_FLOAT16 = 65504
+MOST_FAILURES = 20
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The checkpoint or session that is on trial."""
+
+    graph: Graph[Any]
+    optimizer: Mapping[str, Stored]  # its `optim.` variables
+    dtype: str
+    session_vocab: int
+    description: str
 
 
 def prove(
-    state: Mapping[str, Stored],
+    subject: Subject,
     source: Mapping[str, Stored],
-    config: Mapping[str, Any],
+    source_optimizer: SourceOptimizer | None,
     tokens: Tokens,
-    session_vocab: int,
-    description: str,
-    notes: Iterable[str],
+    findings: Findings,
 ) -> Verification:
-    variables, findings, ids = Variables(state, config["n_embd"]), Findings(notes=list(notes)), tokens.ids
-    reference = Reference(source, config, variables.dtype, len(ids))
-    with np.errstate(all="ignore"):  # a wrong checkpoint may overflow; NaN fails every comparison
-        check_embeddings(variables, reference, findings)
-        streams, errors, divergent = embed(variables, reference, ids), [], None
-        for number in range(config["n_layer"]):
-            streams, error, fault = _run_layer(number, variables, reference, streams, config)
-            errors.append(error)
-            if fault and divergent is None:
-                divergent = number
-                findings.failures.append(f"Layer {number} is the first that diverges: {fault}.")
-        logits = check_heads(variables, reference, streams, ids, findings)
-        if logits is not None and variables.is_pretraining:
-            check_padded_loss(logits, ids, config["vocab_size"], findings)
-        elif logits is not None and variables.predicts_tokens:
-            check_choice(logits, config["vocab_size"], session_vocab, findings)
+    """`findings` has what was found before any value was read."""
+    graph, ids = subject.graph, torch.as_tensor(tokens.ids, dtype=torch.int64)
+    stages = list(graph.stages(ids))
+    graph.twin  # noqa: B018 (a transformers that cannot compute the model is refused before anything is read)
+    outputs = SideBySide(ids, graph.variables, graph.peaks, source, subject.dtype, findings)
+    with torch.no_grad():
+        for stage in stages:
+            outputs.advance(stage)
+    if graph.head:
+        rounded = outputs.exact if _is_lossless(subject, source) else outputs.rounded
+        check_head(graph.head, Logits(outputs.exact, rounded, outputs.own), ids, subject.session_vocab, findings)
+    findings.failures += _unchecked(graph, stages)
+    findings.failures += _overflow(findings)
+    _check_optimizer(subject, stages, source_optimizer, findings)
+    return _result(subject, tokens, findings)
+
+
+def _is_lossless(subject: Subject, source: Mapping[str, Stored]) -> bool:
+    if any(stored.dtype == "uint16" for stored in subject.graph.variables.stored.values()):
+        return False
+    return subject.dtype == "float32" or all(stored.dtype == subject.dtype for stored in source.values())
+
+
+def _unchecked(graph: Graph[Any], stages: Sequence[Stage]) -> list[str]:
+    """No variable passes because a graph forgot it."""
+    checked: set[str] = set()
+    for stage in stages:
+        checked.update(stage.constants, stage.new)
+        checked.update(part for place in stage.places for part in graph.variables.parts(place.variable))
+    unknown = [stored.name for name, stored in graph.variables.stored.items() if name not in checked]
+    return [f"The graph has no variable {name}." for name in unknown]
+
+
+def _overflow(findings: Findings) -> Iterator[str]:
+    overflows = [peak for peak in findings.peaks if peak.value > LARGEST_FLOAT16]
+    if overflows:
+        first, largest = overflows[0], max(peak.value for peak in overflows)
+        where = "outside the layers" if first.layer is None else f"first in layer {first.layer}"
+        yield (
+            f"Float16 overflows, {where}: {first.value:,.0f} in the {first.place}, where the limit is "
+            f"{LARGEST_FLOAT16:,}. The largest value anywhere is {largest:,.0f}. "
+            f"Convert with {option('dtype', 'float32')}, and run the session in float32."
+        )
+
+
+def _check_optimizer(
+    subject: Subject, stages: Sequence[Stage], source: SourceOptimizer | None, findings: Findings
+) -> None:
+    if not subject.optimizer:
+        if source:
+            findings.failures.append(f"The checkpoint has no optimizer state to compare with {option('optimizer')}.")
+        return
+    if not source:
+        findings.notes.append(
+            f"The optimizer state was compared with nothing. Name its file with {option('optimizer')}."
+        )
+    graph = subject.graph
+    places = {place.variable: place for stage in reversed(stages) for place in stage.places}  # the first of each
+    constants = {name for stage in stages for name in stage.constants}
+    trained = {name: weight for name, weight in graph.variables.stored.items() if name not in constants}
+    expected = {f"optim.{graph.state_names[name]}.{kind}" for name in trained for kind in KINDS}
+    findings.failures += [f"The graph has no variable {name}." for name in subject.optimizer if name not in expected]
+    for name, weight in trained.items():
+        variable = TrainedVariable(graph.state_names[name], weight, places.get(name), graph.variables.feature_blocks)
+        findings.failures += variable.faults(subject.optimizer, source)
+
+
+def _result(subject: Subject, tokens: Tokens, findings: Findings) -> Verification:
+    failures = findings.failures[:MOST_FAILURES]
+    if len(findings.failures) > MOST_FAILURES:
+        failures.append(f"There are {len(findings.failures) - MOST_FAILURES} more faults.")
     return Verification(
-        passed=not findings.failures,
-        description=description,
-        tokens=len(ids),
+        passed=not failures,
+        description=subject.description,
+        tokens=len(tokens.ids),
         token_source=tokens.source,
         tolerance=TOLERANCE,
-        layer_errors=tuple(errors),
-        first_divergent_layer=divergent,
-        failures=tuple(findings.failures),
-        notes=tuple(findings.notes),
+        layer_errors=tuple(findings.layer_errors),
+        first_divergent_layer=findings.first_divergent_layer,
+        failures=tuple(failures),
+        notes=tuple(dict.fromkeys(findings.notes)),
+        float16_peaks=tuple(findings.peaks),
         **findings.figures,
     )
-
-
-def _run_layer(
-    number: int, variables: Variables, reference: Reference, streams: list[np.ndarray], config: Mapping[str, Any]
-) -> tuple[list[np.ndarray], float, str]:
-    (exact, rounded, own), scope = streams, f"decoder.{number}"
-    reference.load_layer(number)
-    exact = reference.run_layer(exact)
-    reference.round_layer()
-    is_quantized = variables.is_quantized(f"{scope}.attention.output.weight")
-    strays = adopt_codes(variables, scope, reference.layer) if is_quantized else []
-    expected = reference.run_layer(rounded)
-    gated, own = BLOCKS[config["model_type"]](variables, scope, np.stack([rounded, own]), config)
-
-    update = np.maximum(_norms(expected - rounded), SMALLEST_UPDATE * _norms(rounded))
-    error, fault = float((_norms(gated - expected) / np.maximum(update, np.finfo(np.float32).tiny)).max()), ""
-    if strays:
-        fault = f"{strays[0]} is further from the source than the quantisation step"
-    elif not error <= TOLERANCE:
-        fault = f"its error is {error:.1e}, and the limit {TOLERANCE:.0e}"
-    elif _bit_sum(_layer_values(variables, scope, is_quantized)) != _bit_sum(
-        values for values in reference.layer.values() if values.ndim == 1 or not is_quantized
-    ):
-        fault = "it holds a value that the source's layer does not"
-    return [exact, expected, own], error, fault
-
-
-def _norms(x: np.ndarray) -> np.ndarray:
-    return np.asarray(np.linalg.norm(x, axis=-1))
-
-
-def _layer_values(variables: Variables, scope: str, is_quantized: bool) -> Iterator[np.ndarray]:
-    names = (name for name in variables.stored if name.startswith(f"{scope}."))
-    return (variables.whole(name) for name in names if not (is_quantized and ".weight_" in name))
-
-
-def _bit_sum(arrays: Iterable[np.ndarray]) -> int:
-    """The same for any arrangement of the same values. It finds a change that is too small for the gate."""
-    return sum(int(values.view(np.uint32).sum(dtype=np.uint64)) for values in arrays)

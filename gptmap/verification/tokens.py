@@ -9,8 +9,9 @@ from typing import Mapping, NamedTuple
 import numpy as np
 
 from gptmap.errors import GptmapError
+from gptmap.spelling import option
 
-MOST_TOKENS, MOST_CHARACTERS = 256, 2**16
+MOST_CHARACTERS = 2**16
 PASSAGE = (
     "The ferry left the harbour a little after six, while the fishing boats were still unloading. Most of the "
     "passengers went below to find a seat and a cup of tea, but a few stayed on deck to watch the town grow smaller. "
@@ -32,19 +33,29 @@ class Tokens(NamedTuple):
     source: str
 
 
-def choose_tokens(files: Mapping[str, Path], text: str | os.PathLike[str] | None, vocab: int, positions: int) -> Tokens:
+def choose_tokens(files: Mapping[str, Path], text: str | os.PathLike[str] | None, vocab: int, most: int) -> Tokens:
     """Real text where a tokenizer is at hand, and seeded tokens otherwise."""
-    count = min(MOST_TOKENS, positions)
-    ids = _encode(files, PASSAGE if text is None else _read_text(text))
+    if text is not None:
+        return _tokens_of_file(files, text, vocab, most)
+    try:
+        ids, obstacle = _encode(files, PASSAGE), "no tokenizer fits the model"
+    except GptmapError:
+        ids, obstacle = None, "the tokenizer cannot be read"
     if ids is not None and len(ids) > 1 and max(ids) < vocab:
-        return Tokens(np.array(ids[:count]), "a built-in English passage" if text is None else os.fspath(text))
-    if text is None:
-        return Tokens(np.random.RandomState(0).randint(vocab, size=count), "seeded, as no tokenizer fits the model")
+        return Tokens(np.array(ids[:most]), "a built-in English passage")
+    return Tokens(np.random.RandomState(0).randint(vocab, size=most), f"seeded, as {obstacle}")
+
+
+def _tokens_of_file(files: Mapping[str, Path], text: str | os.PathLike[str], vocab: int, most: int) -> Tokens:
+    ids = _encode(files, _read_text(text))
     if ids is not None and len(ids) < 2:
         raise GptmapError(f"{os.fspath(text)} is too short: a loss needs at least two tokens.")
-    raise GptmapError(
-        "--text needs the model's tokenizer, and neither the source nor the checkpoint has one that fits."
-    )
+    if ids is None or max(ids) >= vocab:
+        raise GptmapError(
+            f"{option('text')} needs the model's tokenizer, as tokenizer.json or as vocab.json and merges.txt. "
+            "Neither the source nor the checkpoint has one that fits."
+        )
+    return Tokens(np.array(ids[:most]), os.fspath(text))
 
 
 def _read_text(text: str | os.PathLike[str]) -> str:
@@ -56,13 +67,20 @@ def _read_text(text: str | os.PathLike[str]) -> str:
 
 
 def _encode(files: Mapping[str, Path], text: str) -> list[int] | None:
+    """Old releases of the library cannot read every tokenizer.json, so the older pair of files is tried next."""
     from tokenizers import ByteLevelBPETokenizer, Tokenizer
 
-    try:
-        if "vocab.json" in files and "merges.txt" in files:  # old releases cannot read every tokenizer.json
-            return list(ByteLevelBPETokenizer(str(files["vocab.json"]), str(files["merges.txt"])).encode(text).ids)
-        if "tokenizer.json" in files:
-            return list(Tokenizer.from_file(str(files["tokenizer.json"])).encode(text).ids)
-    except Exception as error:  # the library raises nothing more specific
-        raise GptmapError(f"The tokenizer in {next(iter(files.values())).parent} cannot be read: {error}") from error
+    readers = {("tokenizer.json",): Tokenizer.from_file, ("vocab.json", "merges.txt"): ByteLevelBPETokenizer}
+    failure = None
+    for names, read in readers.items():
+        if all(name in files for name in names):
+            try:
+                tokenizer = read(*(str(files[name]) for name in names))
+                tokenizer.no_padding()
+                tokenizer.no_truncation()
+                return list(tokenizer.encode(text).ids)
+            except Exception as error:  # the library raises nothing more specific
+                failure = GptmapError(f"The tokenizer in {files[names[0]].parent} cannot be read: {error}")
+    if failure:
+        raise failure
     return None

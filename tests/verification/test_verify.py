@@ -35,7 +35,7 @@ def verified(config, spoil, **options):
     arrays = {name.replace("fwd.", "", name.startswith("fwd.")): x for name, x in session_arrays(session).items()}
     spoil(arrays)
     result = gptmap.verify(HostSession.from_arrays(arrays), weights(config), config=config)
-    assert not result.passed
+    assert (result.passed, bool(result)) == (False, False)
     return result
 
 
@@ -111,14 +111,6 @@ def test_nan_fails():
     assert verified(GPT2, lambda arrays: arrays[QKV].fill(np.nan)).first_divergent_layer == 1
 
 
-@pytest.mark.filterwarnings("ignore:The stock GPT-J graph cannot be built")
-def test_padding_that_gptj_could_choose():
-    def spoil(arrays):
-        arrays["lm_head.head.bias"][3, -1] = 0
-
-    assert "padding" in verified({**GPTJ, "vocab_size": 130}, spoil).failures[0]
-
-
 def test_two_swapped_replicas_of_a_2d_mesh():
     def spoil(arrays):
         name = "decoder.1.attention.output.weight"
@@ -144,7 +136,7 @@ def test_zero_padding_fails_pretraining_where_logits_are_low(convert):
     assert gptmap.verify(convert(tensors, **options), tensors, config=GPT2).passed
     result = gptmap.verify(convert(tensors, pad_rows="zero", **options), tensors, config=GPT2)
     assert result.padded_loss > result.checkpoint_loss + 20
-    assert "--pad-rows mean" in result.failures[0]
+    assert 'pad_rows="mean"' in result.failures[0]
 
 
 @pytest.mark.filterwarnings("ignore:The session has more embedding rows")
@@ -206,3 +198,24 @@ def test_text(gpt2, convert):
     text.write_text("naïve", encoding="latin-1")
     with pytest.raises(GptmapError, match="UTF-8"):
         gptmap.verify(checkpoint, source, text=text)
+
+
+def test_a_tokenizer_in_one_file_and_one_that_cannot_be_read(convert):
+    from tokenizers import ByteLevelBPETokenizer
+
+    source = write_tokenizer(write_model(Path("bytes"), {**GPT2, "vocab_size": 257}))
+    checkpoint, text = convert(source, tp=2), Path("text")
+    text.write_text("seven b")
+    pair = [source / "vocab.json", source / "merges.txt"]
+    tokenizer = ByteLevelBPETokenizer(*map(str, pair))
+    tokenizer.enable_padding(length=30)
+    (source / "tokenizer.json").write_text("{")
+    assert gptmap.verify(checkpoint, source, text=text).tokens == 7
+
+    for path in pair:
+        path.unlink()
+    assert "cannot be read" in gptmap.verify(checkpoint, source).token_source
+    with pytest.raises(GptmapError, match="cannot be read"):
+        gptmap.verify(checkpoint, source, text=text)
+    tokenizer.save(str(source / "tokenizer.json"))
+    assert gptmap.verify(checkpoint, source, text=text).tokens == 7

@@ -2,21 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from gptmap.errors import GptmapError, os_errors
 from gptmap.extras import require
-from gptmap.huggingface.configs import FoundConfig
-from gptmap.huggingface.key_check import check_keys
-from gptmap.huggingface.source import Choice, Reading, open_source
+from gptmap.huggingface.source import Choice, Reading
 from gptmap.kinds import ConfigLike, Globs, Graph, PathLike, TorchLike
-from gptmap.model.arithmetic import check_arithmetic
-from gptmap.model.dims import TOKENS
-from gptmap.model.layout import Task
-from gptmap.verification.proof import prove
 from gptmap.verification.result import Verification
-from gptmap.verification.tokens import choose_tokens
-from gptmap.workflows.popxl_sources import Hints, PopxlLike, is_popxl, open_popxl
+from gptmap.workflows.popxl_sources import Hints, PopxlLike, is_popxl
 
 
 @os_errors()
@@ -59,14 +50,14 @@ def verify(
         from_tp: The degree of headerless files that come without gptmap.json.
         from_tp2: Their second degree.
         graph: Which two-dimensional graph the checkpoint is for, where neither its shapes nor gptmap.json show that.
-        allow_config_mismatch: Accept a config that only an adapted graph computes.
+        allow_config_mismatch: Accept a config that only an adapted graph computes, and check that graph.
 
     Returns:
         What was found. It is false if the checkpoint fails.
 
     Raises:
         MismatchError: The tensors or the variables are not those that the config describes.
-        GptmapError: The two cannot be compared, or torch or transformers is not installed.
+        GptmapError: The two cannot be compared, or torch or a transformers that has the model is not installed.
 
     >>> import gptmap
     >>> start = gptmap.init("demo_model", "start", tp=2).path
@@ -78,26 +69,7 @@ def verify(
     if is_popxl(source):
         raise GptmapError("The source is in a PopXL layout. Give the checkpoint first, then the Hugging Face model.")
     hints = Hints(app_config=app_config, preset=preset, from_tp=from_tp, from_tp2=from_tp2, graph=graph)
-    # An application's config serves a source that has none, as it serves the checkpoint.
-    described = FoundConfig(open_popxl(checkpoint, hints).known_config()) if app_config and not config else None
-    choice = Choice(prefix=prefix, ignore=ignore, adapter=adapter)
-    opened = open_source(source, Reading(config, revision, choice, fallback_config=described))
-    model = opened.config
-    popxl = open_popxl(checkpoint, replace(hints, config=FoundConfig(model, opened.companions)))
-    state = popxl.state
-    check_arithmetic(model.departures(state.found.layout), allow_config_mismatch)
-    if model.fields.get("rotary_dim", 0) is None:
-        raise GptmapError("verify models the stock graph, which needs a number for rotary_dim.")
-    held, sharding = state.fit(popxl.known_config(), with_optimizer=False)
-    check_keys(opened, model.architecture.layout_for(Task.CLASSIFICATION) if model.classes else sharding.layout)
+    reading = Reading(config, revision, Choice(prefix=prefix, ignore=ignore, adapter=adapter))
+    from gptmap.workflows.proving import Trial, verified  # which imports torch
 
-    notes = []
-    if held.vocab_size > model.vocab_size:
-        notes.append("The source lacks the new tokens PAD, SEP and CLS, so their rows are skipped.")
-    if model.differences():
-        notes.append(f"Both sides use the stock graph's {', '.join(model.differences())}, not the config's.")
-    tokens = choose_tokens(opened.companions or state.companions, text, model.vocab_size, model.sizes["positions"])
-    # Shapes show a session's vocabulary only to within its padding, so take the least that has them.
-    session_vocab = sharding.sizes["vocab"] - (0 if state.manifest else TOKENS.align * sharding.mesh.tp - 1)
-    session_vocab = max(session_vocab, held.vocab_size)
-    return prove(state.variables, opened.tensors, held.fields, tokens, session_vocab, sharding.summary(), notes)
+    return verified(checkpoint, hints, source, reading, Trial(text, optimizer, allow_config_mismatch))

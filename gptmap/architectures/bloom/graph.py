@@ -1,0 +1,119 @@
+"""BLOOM's graph, which is always two-dimensional."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gptmap.architectures.bloom import placement
+from gptmap.architectures.bloom.config import BloomConfig
+from gptmap.graphs.activations import TANH_GELU, activation
+from gptmap.graphs.attention import MASK_PENALTY, attend, causal_mask, split_heads
+from gptmap.graphs.stages import Choice, Graph, Head, Stage
+from gptmap.graphs.twin import Twin, Weights, build, need_transformers
+
+TABLES = [half.variable for half in placement.halves()]
+
+
+class BloomGraph(Graph[BloomConfig]):
+    prefixes = r"(transformer|head)\."
+
+    @property
+    def most_tokens(self) -> int:
+        return min(self._sequence_length, super().most_tokens)
+
+    @property
+    def head(self) -> Head | None:
+        return Head(Choice.PADDED) if self.state_names["ln_f.weight"].startswith("head.") else None
+
+    def stages(self, ids: Tensor) -> Iterator[Stage]:
+        table = self.variables.matrix(TABLES[0])
+        offsets = {"embedding.offset": torch.arange(table.replicas // self.setting.feature_blocks) * table.height}
+        yield Stage(
+            "The embedding", self._embed, self._embed_twin, [*placement.halves(), *placement.EMBEDDING_NORM], offsets
+        )
+
+        alibi, mask = self._stored_alibi(), causal_mask(self._sequence_length, MASK_PENALTY)
+        for number in range(self.config.n_layer):
+            constants = {f"decoder.{number}.attention.alibi": alibi, f"decoder.{number}.attention.causal_mask": mask}
+            stage = self.layer_stage(number, self._layer, placement.layer(number, self._head_size))
+            yield replace(stage, constants=constants)
+
+        yield self.norm_stage(partial(self._norm, "ln_f"), "ln_f", placement.FINAL_NORM)
+        if self.head:
+            # A source whose head is not its embedding is another model.
+            source = "lm_head.weight" if "lm_head.weight" in self.setting.source_names else placement.WORDS
+            yield self.tied_head_stage(placement.halves(source))
+
+    @property
+    def _head_size(self) -> int:
+        return self.config.hidden_size // self.config.n_head
+
+    @property
+    def _sequence_length(self) -> int:
+        return self.variables.stored["decoder.0.attention.causal_mask"].flat_shape[1]
+
+    def _slopes(self) -> np.ndarray:
+        heads = self.config.n_head
+        power = 1 << (heads.bit_length() - 1)
+        exponents = [8 * (n + 1) for n in range(power)] + [4 * (2 * m + 1) for m in range(heads - power)]
+        return np.array([2.0 ** (-exponent / power) for exponent in exponents])
+
+    def _stored_alibi(self) -> Tensor:
+        """Both factors are rounded to the session's dtype, and multiplied in it."""
+        dtype = self.variables.stored[TABLES[0]].dtype
+        return torch.from_numpy(self._slopes().astype(dtype)[:, None] * np.arange(self._sequence_length).astype(dtype))
+
+    def _norm(self, name: str, x: Tensor) -> Tensor:
+        return self.replicas.layer_norm(name, x, self.config.layer_norm_epsilon)
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        return self._norm("embedding.post_embedding_norm", self.replicas.look_up(TABLES, ids, "embedding.offset"))
+
+    def _layer(self, number: int, x: Tensor) -> Tensor:
+        attention, mlp = f"decoder.{number}.attention", f"decoder.{number}.feed_forward"
+        adds_to_normed = self.config.apply_residual_connection_post_layernorm
+        normed = self._norm(f"{attention}.ln_1", x)
+        x = self.replicas.add(normed if adds_to_normed else x, self._attention(attention, normed))
+        normed = self._norm(f"{mlp}.ln_2", x)
+        return self.replicas.add(normed if adds_to_normed else x, self._feed_forward(mlp, normed))
+
+    def _attention(self, scope: str, x: Tensor) -> Tensor:
+        """The slopes are not rounded here: float16's rounding of `alibi` is not a fault."""
+        shards = self.replicas.column_parallel(f"{scope}.qkv", x, f"{scope}.qkv_bias")
+        alibi = torch.from_numpy(self._slopes()[:, None, None] * np.arange(len(x))).float()
+        mask, heads = causal_mask(len(x), MASK_PENALTY), []
+        for fused, own_alibi in zip(shards, alibi.chunk(len(shards))):
+            query, key, value = split_heads(fused, 3, self._head_size)
+            heads.append(attend(query, key, value, self._head_size**-0.5, own_alibi + mask, self.peaks))
+        return self.replicas.row_parallel(f"{scope}.output", heads, f"{scope}.output_bias")
+
+    def _feed_forward(self, scope: str, x: Tensor) -> Tensor:
+        inner = self.replicas.column_parallel(f"{scope}.intermediate", x, f"{scope}.intermediate_bias")
+        activate = activation(TANH_GELU)
+        return self.replicas.row_parallel(f"{scope}.output", [activate(part) for part in inner], f"{scope}.output_bias")
+
+    def _embed_twin(self, weights: Weights, ids: Tensor) -> Tensor:
+        return self.twin.norm("word_embeddings_layernorm", weights, weights(placement.WORDS)[ids])
+
+    def build_twin(self) -> Twin:
+        config = self.config
+        need_transformers("4.25", "a BLOOM")
+        model = build(
+            "BloomModel",
+            n_layer=1,
+            hidden_size=config.hidden_size,
+            n_head=config.n_head,
+            layer_norm_epsilon=config.layer_norm_epsilon,
+            apply_residual_connection_post_layernorm=config.apply_residual_connection_post_layernorm,
+            slow_but_exact=False,  # it changes transformers' own result
+        )
+        return Twin(model, layers="h", norms=["word_embeddings_layernorm", "ln_f"])
+
+
+GRAPH = BloomGraph

@@ -1,0 +1,157 @@
+"""Checking every element of a variable in its place."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Collection, Iterator, Mapping, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gptmap.formats.stored import ALL, Stored
+from gptmap.graphs.codes import CodedVariable
+from gptmap.graphs.places import Place
+from gptmap.graphs.twin import Weights
+from gptmap.graphs.variables import Band, Variable, as_tensor, band_spans
+from gptmap.tensors.kernels import all_finite
+from gptmap.verification.tolerances import near, same_bits, within_step
+
+
+class Tile(NamedTuple):
+    """The same rectangle in a band and in a source tensor's (in, out) matrix."""
+
+    source: str
+    in_band: tuple[slice, slice]
+    in_source: tuple[slice, slice]
+
+
+@dataclass(frozen=True)
+class Slack:
+    """Which elements need not have the source's very bits."""
+
+    merged: Collection[str] = ()  # source tensors that an adapter changed
+    rewritten: Mapping[str, Tensor] = field(default_factory=dict)  # for a source tensor, its computed elements
+    is_computed: bool = False  # the whole variable is
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One variable against the tensors that it must hold.
+
+    Each source element that agrees takes the variable's value, which is rounded and may differ within its slack.
+    The twin then has the very weights that the graph has, so that the gate on their outputs can stay tight.
+    """
+
+    place: Place
+    variable: Variable
+    weights: Weights
+    feature_blocks: int
+    dtype: str
+    slack: Slack = Slack()
+    copies: int = 1  # how often the variable repeats all its replicas
+
+    def first_fault(self) -> str | None:
+        for replica in range(self.variable.replicas):
+            for band in self.variable.bands(replica):
+                if not all_finite(band.values.numpy()):
+                    return f"{self.variable.name} holds NaN or infinity, in replica {replica}."
+                tiles = list(self._tiles(replica, band))
+                if isinstance(self.variable, CodedVariable):
+                    fault = self._check_codes(self.variable, band, tiles)
+                else:
+                    fault = self._check_values(band, tiles)
+                if fault:
+                    return fault
+        return None
+
+    def _matrix(self, source: str) -> Tensor:
+        return self.place.oriented(self.weights(source))
+
+    def _tiles(self, replica: int, band: Band) -> Iterator[Tile]:
+        """They cover the part of the band that the source has."""
+        variable = self.variable
+        i, j = divmod(replica % (variable.replicas // self.copies), 1 if variable.is_vector else self.feature_blocks)
+        piece_start = 0
+        for piece in self.place.pieces(i, j, variable, self._matrix(self.place.sources[0]).shape[1]):
+            source_height, source_width = self._matrix(piece.source).shape
+            first = max(piece_start, band.columns.start)
+            last = min(piece_start + piece.width, piece_start + source_width - piece.left, band.columns.stop)
+            top, left = piece.top + band.rows.start, piece.left + first - piece_start
+            height, width = min(len(band.values), source_height - top), last - first
+            if height > 0 and width > 0:
+                in_band = _rectangle(0, first - band.columns.start, height, width)
+                yield Tile(piece.source, in_band, _rectangle(top, left, height, width))
+            piece_start += piece.width
+
+    def _check_values(self, band: Band, tiles: list[Tile]) -> str | None:
+        for tile in tiles:
+            values, expected = band.values[tile.in_band], self._matrix(tile.source)[tile.in_source]
+            found = values.to(getattr(torch, self.dtype))
+            is_merged, is_computed = tile.source in self.slack.merged, self._computed(tile)
+            if is_merged or is_computed.any():
+                agrees, taken = near(found, expected, is_merged, is_computed), values
+            else:
+                taken = expected.to(found.dtype)
+                agrees = same_bits(found, taken)
+            if not agrees.all():
+                return self._describe(tile, found, expected, agrees)
+            if taken is not expected:
+                expected.copy_(taken)
+        return None
+
+    def _computed(self, tile: Tile) -> Tensor:
+        if tile.source in self.slack.rewritten and not self.slack.is_computed:
+            return self.place.oriented(self.slack.rewritten[tile.source])[tile.in_source]
+        return torch.tensor(self.slack.is_computed)
+
+    def _check_codes(self, variable: CodedVariable, band: Band, tiles: list[Tile]) -> str | None:
+        decoded = band.values
+        expected = decoded.to(torch.float32, copy=True)  # padding is its own standard
+        for tile in tiles:
+            expected[tile.in_band] = self._matrix(tile.source)[tile.in_source]
+        grouped_last = (decoded.T, expected.T) if variable.groups_inputs else (decoded, expected)
+        if not within_step(*grouped_last, variable.group):
+            return f"{variable.name} is further from {' and '.join(self.place.sources)} than the quantisation step."
+        for tile in tiles:
+            self._matrix(tile.source)[tile.in_source] = decoded[tile.in_band]
+        return None
+
+    def _describe(self, tile: Tile, found: Tensor, expected: Tensor, agrees: np.ndarray) -> str:
+        row, column = np.argwhere(~agrees)[0].tolist()
+        values = f"it holds {found[row, column]:.8g} for {expected[row, column].to(found.dtype):.8g}"
+        row, column = row + tile.in_source[0].start, column + tile.in_source[1].start
+        if self.place.is_transposed:
+            row, column = column, row
+        where = f"element {max(row, column)}" if self.variable.is_vector else f"row {row}, column {column}"
+        fault = f"{self.variable.name} differs from {tile.source}, first in {where}: {values}."
+        if same_bits(found, expected.half()).all():
+            return f"{fault} It has been through float16: verify it in that dtype."
+        return fault
+
+
+def _rectangle(top: int, left: int, height: int, width: int) -> tuple[slice, slice]:
+    return slice(top, top + height), slice(left, left + width)
+
+
+def constant_fault(stored: Stored, expected: Tensor) -> str | None:
+    found = as_tensor(stored.block(ALL, ALL)).flatten()
+    agrees = same_bits(found[None], expected.reshape(1, -1))
+    if agrees.all():
+        return None
+    if not found.is_floating_point():
+        return f"The offsets in {stored.name} are {found.tolist()}, not {expected.tolist()}."
+    first = int(agrees.argmin())
+    values = f"{found[first]:.8g} for {expected.flatten()[first]:.8g}"
+    return f"{stored.name} differs from its formula, first in element {first}: it holds {values}."
+
+
+def blocks_of(stored: Stored) -> Iterator[np.ndarray]:
+    for rows in band_spans(*stored.flat_shape):
+        yield stored.block(rows, ALL)
+
+
+def finite_fault(stored: Stored) -> str | None:
+    if all(all_finite(block) for block in blocks_of(stored)):
+        return None
+    return f"{stored.name} holds NaN or infinity."

@@ -1,0 +1,131 @@
+"""Running a checkpoint beside its source, one stage at a time.
+
+Logits make a poor gate, since rounding to float16 moves them more than some faults do. So in each stage the graph
+and transformers get the same input and the same rounded weights, and must give the same output.
+"""
+
+from __future__ import annotations
+
+from typing import Mapping
+
+import torch
+from torch import Tensor
+
+from gptmap.formats.stored import MemoryArray, Stored
+from gptmap.graphs.peaks import Peaks
+from gptmap.graphs.places import Place
+from gptmap.graphs.stages import Reading, Stage
+from gptmap.graphs.variables import Variable, Variables
+from gptmap.verification.elements import Comparison, Slack, constant_fault, finite_fault
+from gptmap.verification.result import Findings, Float16Peak
+from gptmap.verification.weights import HeldWeights
+
+TOLERANCE = 2e-3  # docs/verification.md has the measured errors on both sides of it
+SMALLEST_UPDATE = 1e-2  # of the input's norm: below that, float32 loses the update in the sum
+
+
+class SideBySide:
+    """What has come out of the stages so far.
+
+    `exact` has passed through transformers on the source as it is, and `own` through the graph. `rounded` is the
+    output of transformers on the rounded source. While all is well, each of its stages starts from `own`, which
+    saves a run. After a fault it goes its own way, so that the later stages are still judged on sound input.
+    """
+
+    def __init__(
+        self,
+        ids: Tensor,
+        variables: Variables,
+        peaks: Peaks,
+        source: Mapping[str, Stored],
+        dtype: str,
+        findings: Findings,
+    ) -> None:
+        self.exact = self.rounded = self.own = ids
+        self._variables, self._peaks, self._source, self._dtype = variables, peaks, source, dtype
+        self._findings, self._has_diverged = findings, False
+        self._faulty: set[str] = set()  # several stages may use a variable, and its fault is told once
+
+    def advance(self, stage: Stage) -> None:
+        weights = HeldWeights(self._source)
+        exact = stage.twin(weights, self.exact)
+        reading = stage.read(weights)
+        rewritten = weights.rewrite(reading.rewritten)
+        faults = list(reading.faults)
+        if rewritten and not _error(stage, self.exact, stage.twin(weights, self.exact), exact) <= TOLERANCE:
+            faults.append(f"{stage.title} of the source computes something else once it is rewritten for this graph.")
+        misplaced = self._misplaced(stage, reading, rewritten, weights)
+        faults += [fault for place, fault in misplaced.items() if place.variable not in self._faulty]
+        self._faulty.update(place.variable for place in misplaced)
+        faults += self._sourceless_faults(stage)
+
+        x = self.rounded if self._has_diverged else self.own
+        rounded = stage.twin(weights, x)
+        del weights
+
+        own = stage.run(x)
+        error = _error(stage, x, own, rounded)
+        if self._has_diverged:
+            self._peaks.take()
+            own = stage.run(self.own)
+        if not (faults or misplaced or error <= TOLERANCE):
+            fault = f"{stage.title} has an error of {error:.1e}, and the limit is {TOLERANCE:.0e}."
+            faults.append(f"{fault} {reading.excess}".rstrip())
+        self.exact, self.rounded, self.own = exact, rounded, own
+        self._record(stage, error, faults, reading.notes)
+
+    def _misplaced(
+        self, stage: Stage, reading: Reading, rewritten: Mapping[str, Tensor], weights: HeldWeights
+    ) -> dict[Place, str]:
+        """The fault of each variable that does not hold the source's elements. This also rounds the weights."""
+        merged = {source for place in stage.places for source in place.sources if weights.is_merged(source)}
+        if merged:
+            merged.update(rewritten)
+        faults = {}
+        for place in stage.places:
+            slack = Slack(merged, rewritten, is_computed=place.variable in reading.computed)
+            variable = self._variable(place, reading, is_vector=weights(place.sources[0]).ndim == 1)
+            comparison = Comparison(place, variable, weights, self._variables.feature_blocks, self._dtype, slack)
+            fault = comparison.first_fault()
+            if fault:
+                faults[place] = fault
+        for source in {source for place in faults for source in place.sources}:
+            weights.check_finite(source)
+            weights.round(source, self._dtype)  # the comparison stopped short of that
+        return faults
+
+    def _sourceless_faults(self, stage: Stage) -> list[str]:
+        stored = self._variables.stored
+        faults = [constant_fault(stored[name], values) for name, values in stage.constants.items()]
+        faults += [finite_fault(stored[name]) for name in stage.new]
+        return [fault for fault in faults if fault]
+
+    def _variable(self, place: Place, reading: Reading, is_vector: bool) -> Variable:
+        if place.variable in reading.derived:
+            name = self._variables.stored[place.variable].name
+            return Variable(MemoryArray(name, reading.derived[place.variable].numpy()), is_vector=True)
+        return self._variables.vector(place.variable) if is_vector else self._variables.matrix(place.variable)
+
+    def _record(self, stage: Stage, error: float, faults: list[str], notes: list[str]) -> None:
+        findings = self._findings
+        if stage.layer is not None:
+            findings.layer_errors.append(error)
+            if faults and findings.first_divergent_layer is None:
+                findings.first_divergent_layer = stage.layer
+                faults[0] = f"{stage.title} is the first that diverges: {faults[0]}"
+        self._has_diverged = self._has_diverged or bool(faults)
+        findings.failures += faults
+        findings.notes += notes
+        peaks = self._peaks.take()
+        if self._dtype == "float16":
+            findings.peaks += [Float16Peak(place, stage.layer, value) for place, value in peaks.items()]
+
+
+def _error(stage: Stage, x: Tensor, found: Tensor, expected: Tensor) -> float:
+    """The worst token's error: in a layer, relative to what it adds to its input, and elsewhere to the output."""
+    if stage.layer is None:
+        size = expected.norm(dim=-1)
+    else:
+        size = torch.maximum((expected - x).norm(dim=-1), SMALLEST_UPDATE * x.norm(dim=-1))
+    difference = found[:, : expected.shape[1]] - expected  # only the graph's logits have padding
+    return float((difference.norm(dim=-1) / size.clamp(min=torch.finfo(torch.float32).tiny)).max())

@@ -1,0 +1,54 @@
+"""The forward pass against what Graphcore's own graphs computed, over a numerical simulation of Poplar."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from gptmap.architectures import parse_config
+from gptmap.formats.stored import MemoryArray
+from gptmap.graphs.stages import Setting
+
+from support import DATA, GPT2, variables, weights
+
+RUNS = DATA / "checkpoints" / "data-parallel"
+RECORDED = sorted(path.stem for path in (DATA / "logits").glob("*.npz"))
+
+
+def graph_of(checkpoint, config, tp2=1, is_stock=False):
+    arrays = {name[4:] if name.startswith("fwd.") else name: x for name, x in variables(checkpoint).items()}
+    stored = {name: MemoryArray(name, x) for name, x in arrays.items() if not name.startswith("optim.")}
+    config = parse_config(config, "the config")
+    return config.architecture.load_graph()(config, Setting(stored, frozenset({"score.weight"}), tp2, is_stock))
+
+
+def recorded_graph(name, convert):
+    if name.endswith("-dp2"):
+        return graph_of(RUNS / name, json.loads((RUNS / "config.json").read_text()), 2, name.startswith("stock"))
+    if name == "gpt2-classification":
+        return graph_of(DATA / "checkpoints" / name, GPT2)
+    case = json.loads((DATA / "cases" / f"{name.replace('-stock', '').replace('-corrected', '')}.json").read_text())
+    config, options = case["hf_config"], case["options"]
+    checkpoint = convert(weights(config), config=config, layout=case["layout"], pad_rows="zero", **options)
+    return graph_of(checkpoint, config, options.get("tp2", 1), name.endswith("stock"))
+
+
+@pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning")
+@pytest.mark.parametrize("name", RECORDED)
+def test_the_output_is_graphcores(name, convert):
+    with np.load(DATA / "logits" / f"{name}.npz") as recorded:
+        ids, expected = torch.from_numpy(recorded["ids"]).long(), recorded["output"]
+    *stages, last = recorded_graph(name, convert).stages(ids)
+    if name != "gpt2-model":  # that graph ends before the tied head, which `verify` runs for its figures
+        stages.append(last)
+    x = ids
+    for stage in stages:
+        x = stage.run(x)
+    assert x.shape == expected.shape
+    # GPT-J's graph holds its rotary tables in float16.
+    assert np.abs(x.numpy() - expected).max() < (5e-4 if name.startswith("gptj") else 1e-5)
+
+
+def test_every_record_is_there():
+    assert len(RECORDED) == 15

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import fnmatch
 import pickle
 import re
 import shlex
 import struct
 from pathlib import Path
-from typing import Literal
+from typing import Collection, Literal
 
 from gptmap.errors import GptmapError
 from gptmap.formats.source_file import SourceFile
@@ -65,11 +66,11 @@ def _foreign_kind(path: Path, start: bytes) -> str:
     return next((kind for pattern, kind in FOREIGN_STARTS.items() if re.match(pattern, start, re.DOTALL)), "")
 
 
-def foreign_folder(folder: Path) -> str:
-    """The refusal for a folder in another program's format; empty for any other."""
+def foreign_folder(folder: Path | str, names: Collection[str] = ()) -> str:
+    """The refusal for a folder in another program's format; empty for any other. A remote one needs its `names`."""
 
     def holds(*patterns: str) -> bool:
-        return any(any(folder.glob(pattern)) for pattern in patterns)
+        return any(any(Path(folder).glob(pattern)) or fnmatch.filter(names, pattern) for pattern in patterns)
 
     if holds("*.distcp"):
         return (

@@ -7,6 +7,7 @@ from typing import Mapping
 
 from gptmap.errors import GptmapError, warn
 from gptmap.formats.stored import Stored
+from gptmap.huggingface.headers import are_equal
 from gptmap.huggingface.key_check import check_keys, convert_the_body
 from gptmap.huggingface.regularising import Source
 from gptmap.model.conventions import HeadTie
@@ -14,7 +15,7 @@ from gptmap.model.dims import Sizes
 from gptmap.model.layout import Layout
 from gptmap.model.logical import Model
 from gptmap.model.table import Weight
-from gptmap.tensors.matrix import Leaf, Matrix, same_values
+from gptmap.tensors.matrix import Leaf, Matrix
 
 
 def assembled_model(source: Source, layout: Layout) -> Model:
@@ -42,15 +43,20 @@ def assemble(weight: Weight, tensors: Mapping[str, Stored], sizes: Sizes) -> Mat
 
 def check_ties(source: Source, layout: Layout) -> None:
     """Where a file has one tensor under two names, they must be equal."""
-    architecture = source.config.architecture
     for name, copies in source.copies.items():
         for copy in copies:
-            if not _are_same(copy, source.tensors[name]):
+            if not are_equal(copy, source.tensors[name]):
                 raise GptmapError(f"{copy.name} differs from {source.tensors[name].name}, but both name one tensor.")
+    if layout.predicts_tokens:
+        _check_tied_head(source)
+
+
+def _check_tied_head(source: Source) -> None:
+    architecture = source.config.architecture
     tie, head = architecture.conventions.tie, source.tensors.get(architecture.conventions.head)
     must_be_equal = tie is HeadTie.IN_GRAPH or (tie is HeadTie.WHILE_EQUAL and source.config.is_tied)
     embedding = source.tensors[architecture.embedding_name]
-    if head is None or not layout.predicts_tokens or not must_be_equal or _are_same(head, embedding):
+    if head is None or not must_be_equal or are_equal(head, embedding):
         return
     if tie is HeadTie.IN_GRAPH:
         raise GptmapError(
@@ -61,7 +67,3 @@ def check_ties(source: Source, layout: Layout) -> None:
         f"{head.name} differs from {embedding.name}, but the config says that they are tied.\n"
         "If the model has a head of its own, set tie_word_embeddings to false."
     )
-
-
-def _are_same(first: Stored, second: Stored) -> bool:
-    return first is second or same_values(Leaf(first), Leaf(second))

@@ -27,8 +27,9 @@ def is_companion(name: str) -> bool:
 def companions_in(folder: Path | None) -> dict[str, Path]:
     if folder is None:
         return {}
-    paths = {path.relative_to(folder).as_posix(): path for path in [*folder.glob("*"), *folder.glob(f"{TEMPLATES}/*")]}
-    return {name: path for name, path in sorted(paths.items()) if is_companion(name) and path.is_file()}
+    paths = sorted([*folder.glob("*"), *folder.glob(f"{TEMPLATES}/*")], key=str)
+    named = {path.relative_to(folder).as_posix(): path for path in paths}
+    return {name: path for name, path in named.items() if is_companion(name) and path.is_file()}
 
 
 def has_vocabulary(companions: Mapping[str, Path]) -> bool:

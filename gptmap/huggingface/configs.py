@@ -34,9 +34,10 @@ def read_config(source: ConfigLike | FoundConfig) -> FoundConfig:
     if isinstance(source, FoundConfig):
         return source
     if isinstance(source, (str, os.PathLike)):
-        folder, name = locate(source)
-        name = name or next((name for name in (CONFIG, MANIFEST) if name in folder.names), None)
+        folder, file = locate(source)
+        name = file or next(filter(folder.has, (CONFIG, MANIFEST)), None)
         if name is None:
+            folder.check_reached()
             raise GptmapError(f"{os.fspath(source)} has no {CONFIG}.")
         return config_in(folder, name)
     if isinstance(source, TransformersConfig):

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Collection, Protocol
+from typing import Collection, NamedTuple, Protocol
 
 from gptmap.errors import GptmapError
 from gptmap.huggingface.hub import Repository
@@ -25,16 +25,33 @@ class Folder(Protocol):
     @property
     def names(self) -> Collection[str]: ...
 
+    @property
+    def is_reached(self) -> bool:
+        """False if the cache stands in for the Hub, and so may simply lack a file that is not found."""
+
+    def check_reached(self) -> None:
+        """Call this before saying that a file is absent."""
+
+    def has(self, name: str) -> bool: ...
+
     def fetch(self, name: str) -> Path: ...
 
 
 @dataclass(frozen=True)
 class LocalFolder:
     path: Path
+    is_reached = True
 
     @cached_property
     def names(self) -> Collection[str]:
         return sorted(name for name in os.listdir(self.path) if not name.startswith("."))
+
+    def check_reached(self) -> None:
+        pass
+
+    def has(self, name: str) -> bool:
+        """A link that leads nowhere counts, so that it is reported and no other file is read in its place."""
+        return os.path.lexists(self.path / name)
 
     def fetch(self, name: str) -> Path:
         return self.path / name
@@ -43,8 +60,15 @@ class LocalFolder:
         return str(self.path)
 
 
+class Place(NamedTuple):
+    folder: Folder
+    file: str | None = None  # if the user named one
+
+
 def local_path(source: PathLike) -> Path | None:
     """The existing path, or None for a Hub id."""
+    if not isinstance(source, (str, os.PathLike)):
+        raise GptmapError(f"A path or a Hub id is needed, not a {type(source).__name__}.")
     path = Path(os.path.expanduser(source))
     if os.fspath(source) and path.exists():
         return path
@@ -53,13 +77,12 @@ def local_path(source: PathLike) -> Path | None:
     raise GptmapError(f"{os.fspath(source) or 'An empty path'} does not exist.")
 
 
-def locate(source: PathLike, revision: str | None = None, cache_dir: str | None = None) -> tuple[Folder, str | None]:
-    """The folder, and the file in it if the source names one."""
+def locate(source: PathLike, revision: str | None = None, cache_dir: str | None = None) -> Place:
     path = local_path(source)
     if path is None:
-        return Repository(str(source), revision, cache_dir), None
+        return Place(Repository(str(source), revision, cache_dir))
     check_no_revision(revision)
-    return (LocalFolder(path), None) if path.is_dir() else (LocalFolder(path.parent), path.name)
+    return Place(LocalFolder(path)) if path.is_dir() else Place(LocalFolder(path.parent), path.name)
 
 
 def check_no_revision(revision: str | None) -> None:

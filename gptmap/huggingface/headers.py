@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Callable, Iterable, Iterator, Mapping, NamedTuple
+from typing import Callable, Collection, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -12,8 +12,11 @@ from gptmap.errors import GptmapError, warn
 from gptmap.formats.diagnosis import weights_format
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import ArraySpec, Stored
-from gptmap.formats.torch_reader import Placeholder, read_torch
+from gptmap.formats.torch_reader import Placeholder, Unpickled, read_torch
 from gptmap.report import listed
+from gptmap.tensors.matrix import Leaf, same_values
+
+OPTIMIZER_KEYS = ("optimizer", "optimizer_state_dict", "optimizer_state", "optimizer_states")
 
 SafetensorsReader = Callable[[SourceFile], Mapping[str, Stored]]
 Saved = Mapping[object, object]  # a state dict, perhaps inside whatever else a training script saved
@@ -38,16 +41,30 @@ class Entry(NamedTuple):
     def path(self) -> str:
         return self.container + self.key
 
+    @property
+    def is_optimizer_state(self) -> bool:
+        return any(key in OPTIMIZER_KEYS for key in self.container.split("."))
 
-def read_saved(file: SourceFile) -> object:
-    """The contents of a torch file."""
+
+def read_saved(file: SourceFile, is_read_already: bool = False) -> object:
+    """The contents of a torch file. Its objects are warned of only when it is first read."""
+    unpickled = _unpickle(file)
+    if not is_read_already:
+        _warn_of_objects(str(file.path), unpickled.placeholders)
+    return unpickled.content
+
+
+def _unpickle(file: SourceFile) -> Unpickled:
     unpickled = read_torch(file)
     if isinstance(unpickled.content, Placeholder):
         raise whole_object(str(file.path), unpickled.content)
-    if unpickled.placeholders:
-        names = listed(unpickled.placeholders, most=20)
-        warn(f"{file.path} also holds objects, which are passed over without running their code: {names}.")
-    return unpickled.content
+    return unpickled
+
+
+def _warn_of_objects(where: str, classes: Collection[str]) -> None:
+    if classes:
+        names = listed(sorted(classes), most=20)
+        warn(f"{where} also holds objects, which are passed over without running their code: {names}.")
 
 
 def whole_object(where: str, placeholder: Placeholder) -> GptmapError:
@@ -57,24 +74,24 @@ def whole_object(where: str, placeholder: Placeholder) -> GptmapError:
     )
 
 
-def read_contents(files: Iterable[SourceFile], where: str, read_safetensors: SafetensorsReader) -> Contents:
+def read_contents(files: Sequence[SourceFile], where: str, read_safetensors: SafetensorsReader) -> Contents:
+    """All the shards of one save."""
     saved: dict[object, object] = {}
     homes: dict[object, SourceFile] = {}
-    all_files, torch_files = tuple(files), []
-    for file in all_files:
-        if weights_format(file) == "safetensors":
-            content: object = read_safetensors(file)
-        else:
-            content = read_saved(file)
-            torch_files.append(file)
-        for key, value in as_saved(content, str(file.path)).items():
-            if homes.setdefault(key, file) is not file:
+    classes: set[str] = set()
+    torch_files = tuple(file for file in files if weights_format(file) == "torch")
+    for file in files:
+        shard = _unpickle(file) if file in torch_files else Unpickled(read_safetensors(file), ())
+        classes.update(shard.placeholders)
+        for key, value in as_saved(shard.content, str(file.path)).items():
+            if key in homes:
                 raise GptmapError(f"{key} is in both {homes[key].path} and {file.path}, so two saves are mixed.")
-            saved[key] = value
+            saved[key], homes[key] = value, file
         limits.enforce(f"The number of tensors in {where}", len(saved), limits.VARIABLES)
     if any("language_model.embedding." in entry.path for entry in entries_of(saved)):
         raise GptmapError(f"{where} is a Megatron checkpoint.\nConvert it to Hugging Face's format first.")
-    return Contents(saved, where, all_files, tuple(torch_files))
+    _warn_of_objects(where, classes)
+    return Contents(saved, where, tuple(files), torch_files)
 
 
 def as_saved(content: object, where: str) -> Saved:
@@ -106,3 +123,10 @@ class NotFetched(Stored):
 
     def block(self, rows: slice, columns: slice) -> np.ndarray:
         raise GptmapError(f"Only the header of {self.name} was fetched.")
+
+
+def are_equal(first: Stored, second: Stored) -> bool:
+    """As far as can be known without fetching."""
+    if isinstance(first, NotFetched) or isinstance(second, NotFetched) or 0 in first.shape:
+        return first.shape == second.shape
+    return first is second or (first.shape == second.shape and same_values(Leaf(first), Leaf(second)))

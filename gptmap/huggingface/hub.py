@@ -2,17 +2,36 @@
 
 from __future__ import annotations
 
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Collection
+from typing import TYPE_CHECKING, Collection, Iterator
 
 from gptmap.errors import GptmapError
 from gptmap.formats.safetensors import spec_of
 from gptmap.formats.stored import ArraySpec
 from gptmap.huggingface.companions import is_companion
+from gptmap.huggingface.hub_errors import is_local_fault, is_outage, is_wrong_request, refusal
 
-# A model has one of these. The first that it has is fetched by the revision's name, which the cache then remembers.
-DESCRIBING_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json", "vocab.json")
-REFUSING_STATUSES = (401, 403, 404)
+if TYPE_CHECKING:
+    from huggingface_hub.hf_api import ModelInfo
+
+CONFIGS = ("config.json", "adapter_config.json")
+# The first of these that a model has is fetched by the revision's name, which the cache then remembers.
+LANDMARKS = (*CONFIGS, "tokenizer_config.json", "tokenizer.json", "vocab.json", ".gitattributes")
+
+_outages: ContextVar[list[Exception] | None] = ContextVar("outages", default=None)
+
+
+@contextmanager
+def waiting_once() -> Iterator[None]:
+    """Within this, a Hub that has failed to answer for one id is not waited for again."""
+    outer = _outages.get()
+    token = _outages.set([] if outer is None else outer)
+    try:
+        yield
+    finally:
+        _outages.reset(token)
 
 
 class Repository:
@@ -22,40 +41,35 @@ class Repository:
     names: Collection[str]
 
     def __init__(self, name: str, revision: str | None = None, cache_dir: str | None = None) -> None:
-        from huggingface_hub import HfApi, constants
-
         self._name, self._revision, self._cache_dir = name, revision, cache_dir
         self._failure: Exception | None = None
-        try:
-            info = HfApi().model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-        except Exception as error:  # the client's errors have no common base, and change with its HTTP library
-            self._failure = error
-            self.path = self._cached_folder(error)
-            self.names = sorted(entry.name for entry in self.path.iterdir() if entry.exists())
-            return
-        self.names = sorted(file.rfilename for file in info.siblings or ())
-        describing = [file for file in DESCRIBING_FILES if file in self.names]
-        if not describing:
-            raise GptmapError(f"{name} on the Hub has no config.json.")
-        self.path = self._download(describing[0], revision).parent.with_name(str(info.sha))
-        for file in [*describing, *filter(is_companion, self.names)]:
-            self.fetch(file)
+        answer = self._ask()
+        if isinstance(answer, Exception):
+            self._open_cached(answer)
+        else:
+            self._open_commit(answer)
 
     def __str__(self) -> str:
         return self._name
+
+    @property
+    def is_reached(self) -> bool:
+        return self._failure is None
+
+    def check_reached(self) -> None:
+        if self._failure:
+            raise self._refusal(self._failure) from self._failure
+
+    def has(self, name: str) -> bool:
+        return name in self.names
 
     def fetch(self, name: str) -> Path:
         if (self.path / name).exists():
             return self.path / name
         self.check_reached()
-        if name not in self.names:
+        if not self.has(name):
             raise GptmapError(f"{self._name} on the Hub has no {name}.")
         return self._download(name, self.path.name)
-
-    def check_reached(self) -> None:
-        """Refuse, if the cache stands in for the Hub: it may simply lack what is not found."""
-        if self._failure:
-            raise self._refusal(self._failure) from self._failure
 
     def header(self, name: str) -> list[ArraySpec]:
         """The tensors of a safetensors file, which is not fetched."""
@@ -68,43 +82,52 @@ class Repository:
             raise self._refusal(error) from error
         return [spec_of(key, tensor.shape, tensor.dtype) for key, tensor in tensors.items()]
 
+    def _ask(self) -> ModelInfo | Exception:
+        from huggingface_hub import HfApi, constants
+
+        outages = _outages.get()
+        if outages:
+            return outages[0]
+        try:
+            return HfApi().model_info(self._name, revision=self._revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        except Exception as error:  # the client's errors have no common base, and change with its HTTP library
+            if outages is not None and is_outage(error):
+                outages.append(error)
+            return error
+
+    def _open_commit(self, info: ModelInfo) -> None:
+        self.names = sorted(file.rfilename for file in info.siblings or ())
+        landmark = next(filter(self.has, LANDMARKS), None)
+        if landmark is None:
+            raise GptmapError(f"{self._name} on the Hub has no config.json.")
+        snapshots = self._download(landmark, self._revision).parent.parent
+        self.path = snapshots / str(info.sha)
+        for name in self.names:
+            if name in CONFIGS or is_companion(name):
+                self.fetch(name)
+
+    def _open_cached(self, failure: Exception) -> None:
+        from huggingface_hub import try_to_load_from_cache
+
+        self._failure = failure
+        for name in () if is_wrong_request(failure) else LANDMARKS:
+            cached = try_to_load_from_cache(self._name, name, cache_dir=self._cache_dir, revision=self._revision)
+            if isinstance(cached, str):
+                self.path = Path(cached).parent
+                files = filter(Path.is_file, self.path.rglob("*"))
+                self.names = sorted(file.relative_to(self.path).as_posix() for file in files)
+                return
+        raise self._refusal(failure) from failure
+
     def _download(self, name: str, revision: str | None) -> Path:
         from huggingface_hub import hf_hub_download
 
         try:
             return Path(hf_hub_download(self._name, name, revision=revision, cache_dir=self._cache_dir))
         except Exception as error:
-            if isinstance(error, OSError) and error.errno and not isinstance(error, (ConnectionError, TimeoutError)):
-                raise  # the cache's own disk
+            if is_local_fault(error):
+                raise
             raise self._refusal(error) from error
 
-    def _cached_folder(self, failure: Exception) -> Path:
-        from huggingface_hub import try_to_load_from_cache
-
-        if "RevisionNotFoundError" not in _kinds(failure) and "HFValidationError" not in _kinds(failure):
-            for name in DESCRIBING_FILES:
-                cached = try_to_load_from_cache(self._name, name, cache_dir=self._cache_dir, revision=self._revision)
-                if isinstance(cached, str):
-                    return Path(cached).parent
-        raise self._refusal(failure) from failure
-
     def _refusal(self, error: Exception) -> GptmapError:
-        name, kinds = self._name, _kinds(error)
-        log_in = "log in with a token that has access (hf auth login, or HF_TOKEN)"
-        if "GatedRepoError" in kinds:
-            return GptmapError(f"{name} is gated on the Hub.\nAccept its terms on its page there, and {log_in}.")
-        if "RevisionNotFoundError" in kinds:
-            return GptmapError(f"{name} has no revision {self._revision} on the Hub.")
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if kinds & {"RepositoryNotFoundError", "HFValidationError"} or status in REFUSING_STATUSES:
-            return GptmapError(
-                f"{name} is no local path, and on the Hub it was not found or is private.\n"
-                f"Check its spelling, or {log_in}."
-            )
-        reason = str(error).strip().partition("\n")[0][:200] or type(error).__name__
-        return GptmapError(f"gptmap cannot reach the Hub for {name}, and the cache does not have all of it.\n{reason}")
-
-
-def _kinds(error: BaseException) -> set[str]:
-    """By name, since the client's releases keep these classes in different modules."""
-    return {kind.__name__ for cause in (error, error.__cause__) for kind in type(cause).__mro__}
+        return refusal(error, self._name, self._revision)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Collection, Iterator
+
 from gptmap.errors import GptmapError
 from gptmap.formats.stored import FLOATS
 from gptmap.huggingface.regularising import Source
@@ -12,30 +14,20 @@ from gptmap.spelling import option
 
 
 def check_keys(source: Source, layout: Layout) -> None:
-    config, tensors, architecture = source.config, source.tensors, source.config.architecture
     if source.head_obstacle and layout.predicts_tokens:
         raise GptmapError(f"{source.head_obstacle}\n{convert_the_body(source)}")
-    expected, score = _expected_shapes(source, layout), architecture.table.hf_name(Role.SCORE)
-    ignored = () if layout.predicts_tokens else architecture.head_names - {score}
-    report = Report(unknown=list(source.extras))
-
-    layers = count_layers(tensors)
-    if layers and layers != config.sizes["layers"]:
-        report.causes.append(f"The config has {config.sizes['layers']} layers and the weights have {layers}.")
-    if score in tensors and score not in expected:
-        report.causes.append(f"The model is a classifier, and {layout.name} has no place for its score head.")
-    if any(0 in tensor.shape for tensor in tensors.values()):
-        report.causes.append("Empty tensors come from a ZeRO-3 save that was not gathered: run zero_to_fp32.py.")
-    is_prefixed = any(architecture.conventions.prefix in tensor.name for tensor in tensors.values())
-    report.missing += [architecture.saved_name(name, is_prefixed) for name in expected if name not in tensors]
-    for name, tensor in tensors.items():
-        if name in expected:
-            for stored in (tensor, *source.copies.get(name, ())):
-                report.compare(stored.name, stored.shape, expected[name])
-                if stored.dtype not in FLOATS:
-                    report.malformed.append(f"{stored.name} is {stored.dtype}, expected floats: dequantise it first")
-        elif name not in ignored:
-            report.unknown.append(tensor.name)
+    architecture, expected = source.config.architecture, _expected_shapes(source, layout)
+    report = Report(
+        causes=list(_likely_causes(source, layout, expected)),
+        missing=_missing(source, expected),
+        unknown=[*source.extras, *_unexpected(source, layout, expected)],
+    )
+    present = [name for name in source.tensors if name in expected]
+    for name in present:
+        for stored in (source.tensors[name], *source.copies.get(name, ())):
+            report.compare(stored.name, stored.shape, expected[name])
+            if stored.dtype not in FLOATS:
+                report.malformed.append(f"{stored.name} is {stored.dtype}, expected floats: dequantise it first")
     headline = f"The weights are not those of this {architecture.title} config in {layout.name}."
     report.raise_any(headline, _advice_on_extras(source))
 
@@ -71,6 +63,31 @@ def _expected_shapes(source: Source, layout: Layout) -> dict[str, tuple[int, ...
     if layout.predicts_tokens and (head in source.tensors or config.tie_word_embeddings is False):
         expected[head] = expected[architecture.embedding_name]
     return expected
+
+
+def _likely_causes(source: Source, layout: Layout, expected: Collection[str]) -> Iterator[str]:
+    stated_layers, layers = source.config.sizes["layers"], count_layers(source.tensors)
+    if layers and layers != stated_layers:
+        yield f"The config has {stated_layers} layers and the weights have {layers}."
+    score = source.config.architecture.table.hf_name(Role.SCORE)
+    if score in source.tensors and score not in expected:
+        yield f"The model is a classifier, and {layout.name} has no place for its score head."
+    if any(0 in tensor.shape for tensor in source.tensors.values()):
+        yield "Empty tensors come from a ZeRO-3 save that was not gathered: run zero_to_fp32.py."
+
+
+def _missing(source: Source, expected: Collection[str]) -> list[str]:
+    """Spelled as the source spells the others."""
+    architecture = source.config.architecture
+    is_prefixed = any(architecture.conventions.prefix in tensor.name for tensor in source.tensors.values())
+    return [architecture.saved_name(name, is_prefixed) for name in expected if name not in source.tensors]
+
+
+def _unexpected(source: Source, layout: Layout, expected: Collection[str]) -> list[str]:
+    """A language model may lose its head to a layout that has none."""
+    architecture = source.config.architecture
+    droppable = () if layout.predicts_tokens else architecture.head_names - {architecture.table.hf_name(Role.SCORE)}
+    return [tensor.name for name, tensor in source.tensors.items() if name not in expected and name not in droppable]
 
 
 def _advice_on_extras(source: Source) -> str:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from typing import Iterable
+from itertools import takewhile
+from typing import Iterable, NamedTuple, Sequence, cast
 
 from gptmap.errors import GptmapError, warn
 from gptmap.kinds import Globs
@@ -31,6 +32,32 @@ def peeled(name: str) -> list[str]:
     return names
 
 
+def common_prefix(names: Sequence[str]) -> str:
+    """Of whole parts, each with its dot.
+
+    >>> common_prefix(["run.student.body", "run.student_ema.body"])
+    'run.'
+    """
+    parts_in_step = zip(*(name.split(".")[:-1] for name in names))
+    shared = takewhile(lambda parts: len(set(parts)) == 1, parts_in_step)
+    return "".join(f"{parts[0]}." for parts in shared)
+
+
+def shortenings(name: str, prefix: str) -> list[str]:
+    """The name, and what is left of it as each part comes off that it shares with the prefix.
+
+    >>> shortenings("run.student.head.weight", "run.student.body.")
+    ['run.student.head.weight', 'student.head.weight', 'head.weight']
+    """
+    shared_parts = common_prefix([name, prefix]).count(".")
+    return [name.split(".", count)[-1] for count in range(shared_parts + 1)]
+
+
+class Split(NamedTuple):
+    prefix: str  # whatever stands before the family's own name
+    name: str
+
+
 class Names:
     """The tensors that one family may have, at any layer."""
 
@@ -44,15 +71,22 @@ class Names:
         self._aliases = conventions.aliases
         self._meaningless = {*WRAPPERS, *conventions.prefix.split(".")}
 
-    def split(self, name: str) -> tuple[str, str] | None:
-        """What stands before the family's own name, and that name. None if it is not the family's."""
+    def split(self, name: str) -> Split | None:
+        """None if it does not end in one of the family's names."""
         name = cleaned(name)
         match = self._known.search(name)
-        return (name[: match.start()], self._aliases.get(match[1], match[1])) if match else None
+        return Split(name[: match.start()], self._aliases.get(match[1], match[1])) if match else None
 
     def owner(self, prefix: str) -> tuple[str, ...]:
         """The same for all prefixes of one model, such as its body's and its head's."""
         return tuple(part for part in prefix.split(".") if part and part not in self._meaningless)
+
+    def telling_part(self, prefix: str) -> str:
+        """The prefix up to its last part that tells one model from another."""
+        parts = prefix.split(".")
+        while parts and not self.owner(parts[-1]):
+            parts.pop()
+        return ".".join(parts)
 
     def is_buffer(self, name: str) -> bool:
         return bool(self._buffers.fullmatch(name))
@@ -71,7 +105,8 @@ class Ignoring:
     """The user's globs, and which of them have matched."""
 
     def __init__(self, globs: Globs | None) -> None:
-        self.globs = (globs,) if isinstance(globs, str) else tuple(globs or ())
+        is_several = isinstance(globs, Iterable) and not isinstance(globs, str)
+        self.globs = tuple(globs or ()) if is_several or globs is None else (cast(str, globs),)
         if not all(isinstance(glob, str) for glob in self.globs):
             raise GptmapError(f"{option('ignore')} takes globs as text, such as 'v_head.*'.")
         self._unused = list(self.globs)

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import math
 import os
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from numbers import Real
 from pathlib import Path
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Collection, Iterator, Mapping, Sequence
 
 from gptmap.errors import GptmapError, warn
 from gptmap.formats.diagnosis import weights_format
 from gptmap.formats.documents import read_json
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.torch_tensors import as_stored
-from gptmap.huggingface.headers import read_saved
+from gptmap.huggingface.headers import is_tensor, read_saved
 from gptmap.kinds import HasStateDict, TorchLike
 
 OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin", "latest_optimizer.pt")
 TRAINING_FILES = ("training_state.pt", "ckpt.pt")  # which hold an optimizer among other things
 TRAINER_STATE = "trainer_state.json"
 SEARCH_DEPTH = 3
+MOMENTS = ("exp_avg", "exp_avg_sq")
+SUPPORTED = "gptmap carries the state of torch.optim.Adam and AdamW."
 
 
 @dataclass(frozen=True)
@@ -30,30 +35,51 @@ class SavedAdam:
     trainer_state: Mapping[str, Any] | None = None
 
 
-def open_optimizer(optimizer: TorchLike) -> SavedAdam:
+@contextmanager
+def as_adam_state() -> Iterator[None]:
+    """Anything may stand anywhere in a state dict. What cannot be used as Adam's is refused."""
+    try:
+        yield
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        if isinstance(error, GptmapError):
+            raise
+        raise GptmapError(f"The optimizer state is not that of torch.optim.Adam or AdamW ({error!r}).") from error
+
+
+def open_optimizer(optimizer: TorchLike, read_already: Collection[SourceFile] = ()) -> SavedAdam:
+    """`read_already` are the model's own files, one of which may hold the optimizer too."""
     if not isinstance(optimizer, (str, os.PathLike)):
         saved = optimizer.state_dict() if isinstance(optimizer, HasStateDict) else optimizer
-        return SavedAdam(*_adam_in(saved, "The optimizer state"))
+        return _adam_in(saved, "The optimizer state")
     path = Path(os.path.expanduser(optimizer))
-    folder = path if path.is_dir() else None
-    files = [SourceFile(_file_in(folder) if folder else path)]
-    if weights_format(files[0]) != "torch":
-        raise GptmapError(f"{files[0].path} is a safetensors file, which cannot hold an optimizer's state dict.")
-    groups, state = _adam_in(read_saved(files[0]), str(files[0].path))
-    trainer_state = None
-    if folder and (folder / TRAINER_STATE).is_file():
-        files.append(SourceFile(folder / TRAINER_STATE))
-        trainer_state = read_json(folder / TRAINER_STATE)
-        steps = trainer_state.get("global_step")
-        if type(steps) is not int or steps < 0:
-            raise GptmapError(f"global_step in {folder / TRAINER_STATE} is {steps!r}; it must be a count of steps.")
-    return SavedAdam(groups, state, tuple(files), folder, trainer_state)
+    if not path.is_dir():
+        return _read_file(SourceFile(path), read_already)
+    adam = replace(_read_file(SourceFile(_file_in(path)), read_already), folder=path)
+    return _with_trainer_state(adam, path / TRAINER_STATE) if (path / TRAINER_STATE).is_file() else adam
 
 
 def number(value: object) -> float:
     """A step count or a rate, which torch may hold as a tensor."""
     tensor = as_stored("a number", value)
-    return float(value if tensor is None else tensor.read().item())  # type: ignore[arg-type]
+    plain = value if tensor is None or math.prod(tensor.shape) != 1 else tensor.read().item()
+    if not isinstance(plain, Real) or not math.isfinite(plain):
+        raise GptmapError(f"The optimizer has {str(plain)[:80]} where a step count or a rate should be.\n{SUPPORTED}")
+    return float(plain)
+
+
+def _read_file(file: SourceFile, read_already: Collection[SourceFile]) -> SavedAdam:
+    if weights_format(file) != "torch":
+        raise GptmapError(f"{file.path} is a safetensors file, which cannot hold an optimizer's state dict.")
+    is_read_already = any(file.path.samefile(other.path) for other in read_already)
+    return replace(_adam_in(read_saved(file, is_read_already), str(file.path)), files=(file,))
+
+
+def _with_trainer_state(adam: SavedAdam, path: Path) -> SavedAdam:
+    file, trainer_state = SourceFile(path), read_json(path)
+    steps = trainer_state.get("global_step")
+    if type(steps) is not int or steps < 0:
+        raise GptmapError(f"global_step in {path} is {steps!r}; it must be a count of steps.")
+    return replace(adam, files=(*adam.files, file), trainer_state=trainer_state)
 
 
 def _file_in(folder: Path) -> Path:
@@ -71,7 +97,7 @@ def _state_dicts(saved: object, depth: int = SEARCH_DEPTH) -> Iterator[Mapping[s
             yield from _state_dicts(inner, depth - 1)
 
 
-def _adam_in(saved: object, where: str) -> tuple[Sequence[Mapping[str, Any]], Mapping[object, Any]]:
+def _only_state_dict(saved: object, where: str) -> Mapping[str, Any]:
     found = list(_state_dicts(saved))
     if isinstance(saved, Mapping) and len(found) > 1:  # a scheduler's state may hold the optimizer's again
         found = list(_state_dicts(saved.get("optimizer"))) or found
@@ -79,19 +105,35 @@ def _adam_in(saved: object, where: str) -> tuple[Sequence[Mapping[str, Any]], Ma
         raise GptmapError(f"{where} has no `state` and `param_groups`. Save optimizer.state_dict().")
     if len(found) > 1:
         raise GptmapError(f"{where} holds {len(found)} optimizers. Save the state dict of the model's own alone.")
-    if "ipu_state" in found[0]:
+    return found[0]
+
+
+@as_adam_state()
+def _adam_in(saved: object, where: str) -> SavedAdam:
+    state_dict = _only_state_dict(saved, where)
+    if "ipu_state" in state_dict:
         raise GptmapError(
             f"{where} is PopTorch's optimizer. Its moments are in ipu_state, under names that only its compiled graph "
             "knows, so they cannot be carried over.\nLeave it out, or start with fresh state."
         )
-    groups, state = found[0]["param_groups"], found[0]["state"]
-    are_groups = isinstance(groups, (list, tuple)) and all(
-        isinstance(group, Mapping) and isinstance(group.get("params"), (list, tuple)) for group in groups
-    )
-    if not are_groups or not isinstance(state, Mapping):
+    groups, state = state_dict["param_groups"], state_dict["state"]
+    if not isinstance(groups, (list, tuple)) or not all(map(_is_group, groups)) or not isinstance(state, Mapping):
         raise GptmapError(f"{where} is not the state dict of torch.optim.Adam or AdamW.")
     _check_variant([group for group in groups if group["params"]])
-    return groups, state
+    _check_no_other_state(state)
+    return SavedAdam(groups, state)
+
+
+def _is_group(group: object) -> bool:
+    return isinstance(group, Mapping) and isinstance(group.get("params"), (list, tuple))
+
+
+def _check_no_other_state(state: Mapping[object, Any]) -> None:
+    """Adam's relatives have its two moments, and more."""
+    for own in filter(None, state.values()):
+        others = [str(key) for key, value in own.items() if is_tensor(value) and key not in (*MOMENTS, "step")]
+        if others:
+            raise GptmapError(f"The optimizer keeps {', '.join(others)}, so it is not Adam or AdamW.\n{SUPPORTED}")
 
 
 def _check_variant(groups: Sequence[Mapping[str, Any]]) -> None:

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Iterator, Mapping, NamedTuple, Sequence
-
-import numpy as np
+from typing import Any, Mapping, NamedTuple, Sequence
 
 from gptmap.errors import GptmapError, warn
-from gptmap.formats.stored import FLOATS, MemoryArray, Stored
+from gptmap.formats.stored import FLOATS, Stored
 from gptmap.formats.torch_tensors import as_stored
 from gptmap.huggingface.assembling import assemble
 from gptmap.huggingface.key_check import own_layout
-from gptmap.huggingface.optimizer_files import SavedAdam, number, open_optimizer
+from gptmap.huggingface.optimizer_files import MOMENTS, SavedAdam, as_adam_state, number, open_optimizer
 from gptmap.huggingface.optimizer_groups import Grouping, Parameter, Parameters, name_parameters
-from gptmap.huggingface.regularising import Flipped, Source
+from gptmap.huggingface.regularising import Flipped, Source, zeros
 from gptmap.kinds import TorchLike
 from gptmap.model.config import ModelConfig
 from gptmap.model.layout import Layout
@@ -23,8 +20,9 @@ from gptmap.model.logical import Adam, Model
 from gptmap.model.rows import Role
 from gptmap.report import Report
 
-HYPERPARAMETERS = ("lr", "initial_lr", "betas", "eps", "weight_decay")
-MOMENTS = ("exp_avg", "exp_avg_sq")
+__all__ = ["NamedAdam", "ParameterState", "as_adam_state", "parameters_of", "read_named_adam", "with_optimizer"]
+
+RATES = ("lr", "initial_lr", "eps", "weight_decay")
 LARGEST_STEP = 2**24  # that float32 counts exactly
 
 
@@ -43,14 +41,6 @@ class NamedAdam:
     groups: Sequence[Mapping[str, object]]  # see Adam
 
 
-@contextmanager
-def as_adam_state() -> Iterator[None]:
-    try:
-        yield
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise GptmapError(f"The optimizer state is not that of torch.optim.Adam or AdamW ({error!r}).") from error
-
-
 def parameters_of(config: ModelConfig, layout: Layout) -> dict[str, Parameter]:
     table = config.architecture.table
     roles = {name: weight.role for weight in table.weights(layout, config.sizes["layers"]) for name in weight.hf}
@@ -59,7 +49,7 @@ def parameters_of(config: ModelConfig, layout: Layout) -> dict[str, Parameter]:
 
 def read_named_adam(source: Source, layout: Layout, optimizer: TorchLike) -> NamedAdam:
     """The state of each of the source's parameters. `layout` is the destination's."""
-    parameters, saved = _own_parameters(source, layout), open_optimizer(optimizer)
+    parameters, saved = _own_parameters(source, layout), open_optimizer(optimizer, source.torch_files)
     with as_adam_state():
         grouping = name_parameters(saved, parameters, source.config.architecture)
         states = _states(saved, grouping, parameters, source) if saved.state else {}
@@ -92,8 +82,8 @@ def _own_parameters(source: Source, layout: Layout) -> Parameters:
 def _states(saved: SavedAdam, grouping: Grouping, parameters: Parameters, source: Source) -> dict[str, ParameterState]:
     report, states = Report(), {}
     for name in source.implied:
-        zeros = MemoryArray(name, np.broadcast_to(np.float32(0), source.tensors[name].shape))
-        states[name] = ParameterState(zeros, zeros, 0.0)
+        unmoved = zeros(name, source.tensors[name].shape)
+        states[name] = ParameterState(unmoved, unmoved, 0.0)
     for key, name in grouping.items():
         state = saved.state.get(key)
         if not state:
@@ -121,13 +111,22 @@ def _assembled(states: Mapping[str, ParameterState], model: Model) -> Adam:
     for weight in model.table:
         if weight.key in model.weights:
             own = {name: states[name] for name in weight.hf}
-            counts = {state.step for state in own.values()}
-            if len(counts) > 1 or not 0 <= min(counts) <= LARGEST_STEP:
-                raise GptmapError(f"The step count of {', '.join(own)} is {sorted(counts)}: no float32 holds that.")
-            steps[weight.key] = counts.pop()
+            steps[weight.key] = _shared_step(own)
             first[weight.key] = assemble(weight, {name: state.exp_avg for name, state in own.items()}, sizes)
             second[weight.key] = assemble(weight, {name: state.exp_avg_sq for name, state in own.items()}, sizes)
     return Adam(first, second, steps)
+
+
+def _shared_step(states: Mapping[str, ParameterState]) -> float:
+    """Of the parameters that make one variable."""
+    names, counts = ", ".join(states), sorted({state.step for state in states.values()})
+    if len(counts) > 1:
+        raise GptmapError(f"{names} are one variable on the IPU, but their step counts differ: {counts}.")
+    if not 0 <= counts[0] <= LARGEST_STEP:
+        raise GptmapError(
+            f"The step count of {names} is {counts[0]}; the IPU's float32 counts from 0 to {LARGEST_STEP:,}."
+        )
+    return counts[0]
 
 
 def _hyperparameters(saved: SavedAdam, grouping: Grouping, parameters: Parameters) -> list[dict[str, object]]:
@@ -146,8 +145,6 @@ def _hyperparameters(saved: SavedAdam, grouping: Grouping, parameters: Parameter
 
 
 def _settings(group: Mapping[str, Any]) -> dict[str, object]:
-    settings: dict[str, object] = {
-        key: number(group[key]) for key in HYPERPARAMETERS if key in group and key != "betas"
-    }
     first, second = group["betas"]
-    return {**settings, "betas": [number(first), number(second)]}
+    rates = {key: number(group[key]) for key in RATES if key in group}
+    return {**rates, "betas": [number(first), number(second)]}

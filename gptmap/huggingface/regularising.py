@@ -52,56 +52,93 @@ class Flipped(Stored):
 
 
 def regularise(selected: Selected, config: ModelConfig, saved: Saved) -> Source:
-    architecture, tensors = config.architecture, dict(selected.tensors)
-    conventions, embedding = architecture.conventions, architecture.embedding_name
+    source = _with_copies_apart(Source(config, selected.tensors, selected.extras))
+    source = _in_usual_orientation(source)
+    source = _with_omitted_zeros(source, saved)
+    return _with_both_halves_of_tie(source)
+
+
+def _with_copies_apart(source: Source) -> Source:
+    tensors = dict(source.tensors)
     copies: dict[str, tuple[Stored, ...]] = {}
-    for name, original in conventions.copies.items():
+    for name, original in source.config.architecture.conventions.copies.items():
         if name in tensors and original in tensors:
             copies[original] = (*copies.get(original, ()), tensors.pop(name))
         elif name in tensors:
             tensors[original] = tensors.pop(name)
-    flipped = frozenset(conventions.flipped(tensors, config))
-    tensors.update({name: Flipped(tensors[name]) for name in flipped})
-
-    implied: dict[str, Stored] = {}
-    shapes = architecture.table.hf_shapes(config.default_layout, config.sizes)
-    for name in set(conventions.omitted(saved, config)) - set(tensors):
-        implied[name] = MemoryArray(name, np.zeros(shapes[name], np.float32))
-    has_head, has_embedding = conventions.head in tensors, embedding in tensors
-    lacks_own_head = not has_head and not architecture.head_is_tied
-    if has_head and not has_embedding and conventions.embedding_is_head(config):
-        tensors[embedding] = tensors[conventions.head]
-    elif has_embedding and lacks_own_head and conventions.head_is_embedding(config, tensors):
-        implied[conventions.head] = tensors[embedding]
-    return Source(config, {**tensors, **implied}, selected.extras, copies, flipped, frozenset(implied))
+    return replace(source, tensors=tensors, copies=copies)
 
 
-def sized_by_tensors(source: Source, expects_new_size: bool = False) -> Source:
+def _in_usual_orientation(source: Source) -> Source:
+    names = source.config.architecture.conventions.flipped(source.tensors, source.config)
+    turned = {name: Flipped(source.tensors[name]) for name in names}
+    return replace(source, tensors={**source.tensors, **turned}, flipped=frozenset(names))
+
+
+def _with_omitted_zeros(source: Source, saved: Saved) -> Source:
+    config, architecture = source.config, source.config.architecture
+    omitted = [name for name in architecture.conventions.omitted(saved, config) if name not in source.tensors]
+    shapes = architecture.table.hf_shapes(config.default_layout, config.sizes) if omitted else {}
+    return _implying(source, {name: zeros(name, shapes[name]) for name in omitted})
+
+
+def _with_both_halves_of_tie(source: Source) -> Source:
+    config, tensors, architecture = source.config, source.tensors, source.config.architecture
+    conventions, embedding, head = architecture.conventions, architecture.embedding_name, architecture.conventions.head
+    if head in tensors and embedding not in tensors and conventions.embedding_is_head(config):
+        return replace(source, tensors={**tensors, embedding: tensors[head]})
+    needs_head = head not in tensors and not architecture.head_is_tied
+    if needs_head and embedding in tensors and conventions.head_is_embedding(config, tensors):
+        return _implying(source, {head: tensors[embedding]})
+    return source
+
+
+def _implying(source: Source, implied: Mapping[str, Stored]) -> Source:
+    return replace(source, tensors={**source.tensors, **implied}, implied=source.implied.union(implied))
+
+
+def zeros(name: str, shape: tuple[int, ...]) -> Stored:
+    return MemoryArray(name, np.broadcast_to(np.float32(0), shape))
+
+
+def sized_by_tensors(source: Source) -> Source:
     """The tensors know the vocabulary and the classes better than the config does."""
     config, architecture = source.config, source.config.architecture
-    rows = {name: t.shape[0] for name, t in source.tensors.items() if len(t.shape) == 2 and all(t.shape)}
-    embedding, head, score = architecture.embedding_name, architecture.conventions.head, _score_name(source)
-    vocab = rows.get(embedding, config.vocab_size)
-    if embedding in rows and rows.get(head, vocab) != vocab:
-        raise GptmapError(
-            f"The embedding has {vocab} rows and the head has {rows[head]}.\n"
-            "Resize both with resize_token_embeddings(), and save the model again."
-        )
-    if score:
-        config = replace(config, classes=rows.get(score, 1))
+    vocab, score = _vocabulary(source), architecture.table.hf_name(Role.SCORE)
+    if score and score in source.tensors:
+        config = replace(config, classes=_height(source, score) or 1)
         warn_of_odd_labels(config)
-        if "pad_token_id" not in config.other and config.with_new_tokens().vocab_size == vocab:
-            config = config.with_new_tokens()  # the config is the base model's
-        if "pad_token_id" not in config.other and "pad_token_id" in special_ids(source.companions):
-            config = config.updated(pad_token_id=special_ids(source.companions)["pad_token_id"])
-    if vocab != config.vocab_size and not expects_new_size:
+        config = _with_pad_token(config, vocab, source.companions)
+    if vocab != config.vocab_size and architecture.embedding_name not in source.adapted:
         warn(f"The config says vocab_size = {config.vocab_size}, but the embedding has {vocab} rows. Using {vocab}.")
     return replace(source, config=config.updated(vocab_size=vocab))
 
 
-def _score_name(source: Source) -> str | None:
-    name = source.config.architecture.table.hf_name(Role.SCORE)
-    return name if name in source.tensors else None
+def _height(source: Source, name: str) -> int | None:
+    """None for what is no matrix, which the key check reports."""
+    shape = source.tensors[name].shape if name in source.tensors else ()
+    return shape[0] if len(shape) == 2 and all(shape) else None
+
+
+def _vocabulary(source: Source) -> int:
+    architecture = source.config.architecture
+    tokens, logits = _height(source, architecture.embedding_name), _height(source, architecture.conventions.head)
+    if tokens and logits and tokens != logits:
+        raise GptmapError(
+            f"The embedding has {tokens} rows and the head has {logits}.\n"
+            "Resize both with resize_token_embeddings(), and save the model again."
+        )
+    return tokens or source.config.vocab_size
+
+
+def _with_pad_token(config: ModelConfig, vocab: int, companions: Mapping[str, Path]) -> ModelConfig:
+    """For a classifier whose config is still its base model's."""
+    if "pad_token_id" not in config.other and config.with_new_tokens().vocab_size == vocab:
+        config = config.with_new_tokens()
+    if "pad_token_id" in config.other:
+        return config
+    tokenizers_pad = special_ids(companions).get("pad_token_id")
+    return config if tokenizers_pad is None else config.updated(pad_token_id=tokenizers_pad)
 
 
 def warn_of_odd_labels(config: ModelConfig) -> None:

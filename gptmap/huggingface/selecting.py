@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import takewhile
-from typing import Mapping, Sequence
+from typing import Sequence
 
 from gptmap import limits
-from gptmap.errors import GptmapError, warn
+from gptmap.errors import GptmapError
 from gptmap.formats.stored import Stored
 from gptmap.formats.torch_reader import Placeholder
 from gptmap.formats.torch_tensors import as_stored
-from gptmap.huggingface.headers import Contents, Entry, Saved, entries_of, is_tensor, whole_object
-from gptmap.huggingface.naming import WRAPPERS, Ignoring, Names, cleaned, peeled
+from gptmap.huggingface.headers import Contents, Entry, entries_of, is_tensor, whole_object
+from gptmap.huggingface.naming import WRAPPERS, Ignoring, Names, cleaned, common_prefix, peeled, shortenings
+from gptmap.huggingface.scoping import PrefixError, under_prefix, wrapper_scope
 from gptmap.report import LAYER_NUMBER, listed
 from gptmap.spelling import option
 
-OPTIMIZER_KEYS = ("optimizer", "optimizer_state_dict", "optimizer_state", "optimizer_states")
+__all__ = ["PrefixError", "Selected", "select"]
+
 QUANTIZED = re.compile(r"\.(qweight|qzeros|g_idx|SCB|absmax|quant_map|quant_state)\b")
-
-
-class PrefixError(GptmapError):
-    """Nothing lies under the prefix that the user chose."""
 
 
 @dataclass
@@ -31,116 +27,86 @@ class Selected:
     tensors: dict[str, Stored] = field(default_factory=dict)  # by the family's names, without its buffers
     extras: dict[str, str] = field(default_factory=dict)  # the others' names as stored, and without the prefix
 
+    def add_weight(self, name: str, tensor: Stored) -> None:
+        if name in self.tensors:
+            raise GptmapError(f"{self.tensors[name].name} and {tensor.name} are both {name}. Keep one of them.")
+        self.tensors[name] = tensor
+
+    def add_extra(self, stored_name: str, short_name: str) -> None:
+        if "lora_" in stored_name:
+            raise GptmapError(
+                f"{stored_name} belongs to an unmerged LoRA adapter. Merge it first, with PEFT's merge_and_unload(), "
+                f"or save the adapter alone and pass it as {option('adapter')}."
+            )
+        if QUANTIZED.search(stored_name):
+            raise GptmapError(f"{stored_name} belongs to GPTQ or bitsandbytes weights. Dequantise them first.")
+        self.extras[stored_name] = short_name
+
+
+@dataclass(frozen=True)
+class _FoundModel:
+    names: dict[str, str]  # from the path of each of its entries to the family's name
+    container: str  # the keys that lead to the innermost dict that holds them all
+    prefix: str  # what all of their paths have before the family's names
+
 
 def select(contents: Contents, names: Names, prefix: str | None, ignoring: Ignoring) -> Selected:
-    where = contents.where
     entries = list(entries_of(contents.saved))
-    limits.enforce(f"The number of tensors in {where}", len(entries), limits.VARIABLES)
-    scope = None if prefix else _wrapper_scope(contents.saved, where)
+    limits.enforce(f"The number of tensors in {contents.where}", len(entries), limits.VARIABLES)
+    scope = "" if prefix else wrapper_scope(contents)
+    entries = [entry for entry in entries if entry.container.startswith(scope) and not entry.is_optimizer_state]
     if prefix:
-        entries = _under_prefix(entries, prefix, where)
-    elif scope:
-        entries = [entry for entry in entries if entry.container.startswith(scope)]
+        entries = under_prefix(entries, prefix, contents.where)
     entries = [entry for entry in entries if not ignoring.matches(entry.key, entry.path, *peeled(entry.path))]
 
-    own = _one_model(entries, names, where)
-    container = _common_prefix([entry.container for entry in own]) if own else scope or ""
-    if not prefix and not scope:
-        entries = [entry for entry in entries if entry.container.startswith(container)]
-    model_prefix = _common_prefix([parts[0] for parts in (names.split(entry.path) for entry in own) if parts])
-    selected, own_paths = Selected(), {entry.path for entry in own}
+    model = _find_model(entries, names, contents.where)
+    if not prefix and not scope:  # what lies beside an unusual wrapper is the training script's
+        entries = [entry for entry in entries if entry.container.startswith(model.container)]
+    container, selected = model.container or scope, Selected()
     for entry in entries:
-        stored_name = _without(entry.path, container)
-        short_name = _without_prefix(cleaned(entry.path), model_prefix)
-        parts = names.split(entry.path) if entry.path in own_paths else None
-        if _is_optimizer(entry) or ignoring.matches(short_name, *(parts[1:] if parts else ())):
+        own_name, spellings = model.names.get(entry.path), shortenings(cleaned(entry.path), model.prefix)
+        if ignoring.matches(*spellings, own_name or entry.path):
             continue
-        if parts and not names.is_buffer(parts[1]):
-            _add(selected, parts[1], _as_tensor(stored_name, entry.value, where))
-        elif not parts and is_tensor(entry.value):
-            _refuse_if_known_stranger(stored_name)
-            selected.extras[stored_name] = short_name
+        stored_name = shortenings(entry.path, container)[-1]
+        if own_name and not names.is_buffer(own_name):
+            selected.add_weight(own_name, _as_tensor(stored_name, entry.value, contents.where))
+        elif not own_name and is_tensor(entry.value):
+            selected.add_extra(stored_name, spellings[-1])
     return selected
 
 
-def _wrapper_scope(saved: Saved, where: str) -> str:
-    """The usual keys win over other entries, such as an average of the weights."""
-    scope = ""
-    for _ in WRAPPERS:
-        inner = {key: value for key in WRAPPERS if isinstance(value := saved.get(key), Mapping)}
-        inner = {key: value for key, value in inner.items() if not value or _holds_tensors(value)}
-        if len(inner) > 1:
-            raise GptmapError(
-                f"{where} holds weights under both {' and '.join(inner)}. Choose with {option('prefix')}."
-            )
-        if not inner:
-            break
-        key, saved = inner.popitem()
-        scope += f"{key}."
-    return scope
-
-
-def _holds_tensors(saved: Saved) -> bool:
-    return any(is_tensor(entry.value) or entry.key.endswith("weight") for entry in entries_of(saved))
-
-
-def _under_prefix(entries: Sequence[Entry], prefix: str, where: str) -> list[Entry]:
-    start = cleaned(prefix.rstrip(".") + ".")
-    kept, dropped = [], []
-    for entry in entries:
-        if any(name.startswith(start) for name in peeled(entry.path)):
-            kept.append(entry)
-        elif is_tensor(entry.value) and not _is_optimizer(entry):
-            dropped.append(peeled(entry.path)[-1].partition(".")[0])
-    others = listed(dict.fromkeys(dropped))
-    if not kept:
-        raise PrefixError(f"{option('prefix', prefix)} matches nothing in {where}, whose tensors lie under {others}.")
-    if dropped:
-        warn(f"{option('prefix', prefix)} drops {len(dropped)} tensors of {where}, under {others}.")
-    return kept
-
-
-def _one_model(entries: Sequence[Entry], names: Names, where: str) -> list[Entry]:
+def _find_model(entries: Sequence[Entry], names: Names, where: str) -> _FoundModel:
     """The entries that have the family's names under one prefix. Only a prefix with layers counts as a model's."""
-    by_owner: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
-    models: dict[tuple[str, ...], str] = {}
-    for entry in entries:
-        parts = names.split(entry.path)
-        if parts and not _is_optimizer(entry):
-            by_owner[names.owner(parts[0])].append(entry)
-            if LAYER_NUMBER.match(parts[1]):
-                models.setdefault(names.owner(parts[0]), parts[0])
-    if len(models) > 1:
-        prefixes = listed((prefix or "no prefix" for prefix in models.values()), most=12)
-        example = next(prefix.partition(owner[0])[0] + owner[0] for owner, prefix in models.items() if owner)
-        raise GptmapError(
-            f"{where} holds several models, under {prefixes}\n"
-            f"Choose one, as with {option('prefix', example)}, or drop the others with {option('ignore')}."
-        )
-    if not models:
-        for entry in entries:
-            if isinstance(entry.value, Placeholder) and entry.key in WRAPPERS:
-                raise whole_object(where, entry.value)
-    return by_owner[next(iter(models), ())]
+    known = [(entry, split) for entry in entries if (split := names.split(entry.path))]
+    prefixes = {names.owner(split.prefix): split.prefix for _, split in known if LAYER_NUMBER.match(split.name)}
+    if len(prefixes) > 1:
+        raise _several_models(list(prefixes.values()), names, where)
+    if not prefixes:
+        _refuse_whole_object(entries, where)
+    owner = next(iter(prefixes), ())
+    own = [(entry, split) for entry, split in known if names.owner(split.prefix) == owner]
+    return _FoundModel(
+        names={entry.path: split.name for entry, split in own},
+        container=common_prefix([entry.container for entry, _ in own]),
+        prefix=common_prefix([split.prefix for _, split in own]),
+    )
 
 
-def _is_optimizer(entry: Entry) -> bool:
-    return any(key in OPTIMIZER_KEYS for key in entry.container.split("."))
+def _several_models(prefixes: Sequence[str], names: Names, where: str) -> GptmapError:
+    all_prefixes = listed((prefix or "no prefix" for prefix in prefixes), most=12)
+    example = max(map(names.telling_part, prefixes), key=lambda part: (bool(part), part.count(".")))
+    return GptmapError(
+        f"{where} holds several models, under {all_prefixes}\n"
+        f"Choose one, as with {option('prefix', example)}, or drop the others with {option('ignore')}."
+    )
 
 
-def _common_prefix(prefixes: list[str]) -> str:
-    """Of whole parts."""
-    parts_in_step = zip(*(prefix.split(".")[:-1] for prefix in prefixes))
-    return "".join(f"{parts[0]}." for parts in takewhile(lambda parts: len(set(parts)) == 1, parts_in_step))
-
-
-def _without(name: str, start: str) -> str:
-    return name[len(start) :] if name.startswith(start) else name
-
-
-def _without_prefix(name: str, model_prefix: str) -> str:
-    """Without as much of the model's prefix as it has."""
-    return _without(name, _common_prefix([name, model_prefix]))
+def _refuse_whole_object(entries: Sequence[Entry], where: str) -> None:
+    """In a file that has no layers of a model, an object under a usual key is the model. So is a lone one."""
+    objects = {entry.key: entry.value for entry in entries if isinstance(entry.value, Placeholder)}
+    for key, value in objects.items():
+        if key in WRAPPERS or len(entries) == 1:
+            raise whole_object(where, value)
 
 
 def _as_tensor(name: str, value: object, where: str) -> Stored:
@@ -151,19 +117,3 @@ def _as_tensor(name: str, value: object, where: str) -> Stored:
             "checkpoint's code.\nGather or dequantise the weights, and save them as plain tensors."
         )
     return tensor
-
-
-def _add(selected: Selected, name: str, tensor: Stored) -> None:
-    if name in selected.tensors:
-        raise GptmapError(f"{selected.tensors[name].name} and {tensor.name} are both {name}. Keep one of them.")
-    selected.tensors[name] = tensor
-
-
-def _refuse_if_known_stranger(name: str) -> None:
-    if "lora_" in name:
-        raise GptmapError(
-            f"{name} belongs to an unmerged LoRA adapter. Merge it first, with PEFT's merge_and_unload(), "
-            f"or save the adapter alone and pass it as {option('adapter')}."
-        )
-    if QUANTIZED.search(name):
-        raise GptmapError(f"{name} belongs to GPTQ or bitsandbytes weights. Dequantise them first.")

@@ -39,7 +39,7 @@ class Conventions:
         """What the installed transformers calls the head in a state dict."""
         return self.head
 
-    def embedded_config(self, saved: Mapping[object, object], where: str) -> Mapping[str, object] | None:
+    def embedded_config(self, saved: Mapping[object, object]) -> Mapping[str, object] | None:
         """The config that a training script saved among its tensors, if it did."""
         return None
 

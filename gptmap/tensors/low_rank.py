@@ -24,9 +24,9 @@ class ScaledSum(Stored):
         self.base, self.update, self.scale = base, update, scale
 
     def block(self, rows: slice, columns: slice) -> np.ndarray:
-        return np.asarray(
-            _block(self.base, rows, columns) + np.float32(self.scale) * _block(self.update, rows, columns)
-        )
+        base, update = _block(self.base, rows, columns), _block(self.update, rows, columns)
+        with np.errstate(all="ignore"):  # whoever reads the values refuses those that are not finite
+            return np.asarray(base + np.float32(self.scale) * update)
 
 
 class LowRankSum(Stored):
@@ -58,6 +58,7 @@ class LowRankSum(Stored):
 
     @cached_property
     def _factors(self) -> np.ndarray:
+        """What brings each output's weights to its magnitude."""
         assert self.magnitude is not None
         height, width = self.flat_shape
         step = max(1, NORM_BLOCK_ELEMENTS // width)

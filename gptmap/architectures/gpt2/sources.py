@@ -5,11 +5,9 @@ from __future__ import annotations
 import re
 from typing import ClassVar, Collection, Mapping
 
-from gptmap.errors import GptmapError
 from gptmap.formats.stored import Stored
 from gptmap.model.config import ModelConfig
 from gptmap.model.conventions import Conventions, HeadTie
-from gptmap.spelling import option
 
 LAYER_MATRIX = re.compile(r"h\.[0-9]+\.(attn\.c_attn|attn\.c_proj|mlp\.c_fc|mlp\.c_proj)\.weight")
 NANOGPT_KEYS = {"block_size": "n_positions", **{key: key for key in ("n_layer", "n_head", "n_embd", "vocab_size")}}
@@ -21,13 +19,10 @@ class GPT2Conventions(Conventions):
     buffers = ("h.{n}.attn.bias", "h.{n}.attn.masked_bias")
     aliases: ClassVar = {"lm_head.decoder.weight": "lm_head.weight"}
 
-    def embedded_config(self, saved: Mapping[object, object], where: str) -> Mapping[str, object] | None:
+    def embedded_config(self, saved: Mapping[object, object]) -> Mapping[str, object] | None:
         arguments = _nanogpt_arguments(saved)
-        if not arguments:
+        if not all(key in arguments for key in NANOGPT_KEYS):  # other scripts have model_args too
             return None
-        absent = [key for key in NANOGPT_KEYS if key not in arguments]
-        if absent:
-            raise GptmapError(f"model_args in {where} lacks {', '.join(absent)}. Pass {option('config')}.")
         sizes = {key: arguments[given] for given, key in NANOGPT_KEYS.items()}
         return {**sizes, "model_type": "gpt2", "activation_function": "gelu"}
 

@@ -31,7 +31,7 @@ def enforce(what: str, found: int, limit: int) -> None:
 def whole(value: object) -> object:
     """numpy's integers, and the 2.0 that some JSON writers make of 2, as int. Anything else stays as it is."""
     if isinstance(value, Real) and not isinstance(value, bool) and value % 1 == 0:
-        return int(math.floor(value))
+        return math.floor(value)
     return value
 
 

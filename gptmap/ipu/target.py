@@ -166,7 +166,7 @@ class Target:
         check_choice("graph", self.graph, get_args(Graph))
         if self.degrees.attention_tp is not None and not architecture.table.has_axis(Axis.ATTENTION):
             raise GptmapError(
-                f"The {architecture.title} graph has no attention degree of its own. Leave out {option('attention_tp')}."
+                f"The {architecture.title} graph has no attention degree. Leave out {option('attention_tp')}."
             )
         sharding = Sharding(
             architecture,

@@ -1,17 +1,18 @@
 """What run.py starts as processes: the conventional ways of doing gptmap's work, and the set-up."""
 
-import itertools
 import os
 import shutil
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 DEGREE, GROUP = 4, 64
-ROW_SHARDED = ("wte", "wpe", "c_proj", "out_proj", "fc_out")
+ROW_SHARDED = ("wte", "wpe", "embed_tokens", "c_proj", "out_proj", "o_proj", "fc_out", "down_proj")
+EMBEDDINGS = ("wte", "wpe", "embed_tokens")
 
 
 def load(folder):
@@ -21,7 +22,11 @@ def load(folder):
 
 
 def is_transposed(model, name):
-    return model.config.model_type == "gptj" and "wte" not in name
+    return model.config.model_type != "gpt2" and not is_embedding(name)
+
+
+def is_embedding(name):
+    return any(word in name for word in EMBEDDINGS)
 
 
 def axis_of(name):
@@ -35,7 +40,7 @@ def whole_tensor_mapping(model):
         if parameter.ndim == 2:
             values = parameter.detach().numpy()
             values = np.ascontiguousarray(values.T if is_transposed(model, name) else values, np.float16)
-            if "wte" in name or "wpe" in name:
+            if is_embedding(name):
                 values = np.pad(values, [(0, -len(values) % (16 * DEGREE)), (0, 0)])
             shards[name] = np.stack(np.split(values, DEGREE, axis_of(name)))
     return shards
@@ -101,33 +106,14 @@ def live(folder):
     gptmap.load_into(session, model)
     config = {"execution": {"tensor_parallel": DEGREE}}
     print(f"A live model: the result is {gptmap.inspect(session).bytes / 1e6:.0f} MB")
-    for _ in range(3):
+    for _ in range(5):
         report("hf_mapping_lm_tp", lambda: gptmap.gptj.hf_mapping_lm_tp(config, session, model))
         report("load_lm_to_hf", lambda: gptmap.gptj.load_lm_to_hf(session, model))
         report("load_into from files", lambda: gptmap.load_into(session, folder))
-    shards = report("numpy mapping", lambda: whole_tensor_mapping(model))
-    report("numpy export", lambda: whole_tensor_export(shards, model))
-
-
-def accuracy(name):
-    import gptmap
-
-    def loaded(tp, dtype="float16", pad_rows=None):
-        session = gptmap.HostSession(name, layout="gpt2-pretraining", tp=tp, dtype=dtype)
-        gptmap.load_into(session, name, pad_rows=pad_rows)
-        return session
-
-    for dtype, tp in itertools.product(("float32", "float16"), (1, 2, 3, 4, 6, 12)):
-        r = gptmap.verify(loaded(tp, dtype), name)
-        print(f"{dtype} {tp:2} passed {r.passed} layer {max(r.layer_errors):.1e} logits {r.logit_error:.2g}", end=" ")
-        print(f"top-1 {r.top1_agreement:.1%} loss {r.source_loss:.4f} {r.checkpoint_loss:.4f} {r.padded_loss:.4f}")
-    r = gptmap.verify(loaded(4, pad_rows="zero"), name)
-    print(f"zero rows: passed {r.passed} loss {r.padded_loss:.2f}")
-    for tp, bias in itertools.product((4, 12), ("qkv.bias", "intermediate.bias")):
-        arrays = loaded(tp).get_named_tensors_data().to_dict()
-        swapped = {key: x[[1, 0, *range(2, tp)]] if key.endswith(bias) else x for key, x in arrays.items()}
-        r = gptmap.verify(gptmap.HostSession.from_arrays(swapped), name)
-        print(f"two of {tp} shards of {bias} swapped in each layer: least error {min(r.layer_errors):.1e}")
+    for _ in range(2):
+        shards = report("numpy mapping", lambda: whole_tensor_mapping(model))
+        report("numpy export", partial(whole_tensor_export, shards, model))
+        del shards
 
 
 def download(name, out):
@@ -139,14 +125,19 @@ def download(name, out):
 
 
 def save_as_bin(folder, out):
+    """One torch file, from mapped tensors, so that it may be larger than the memory."""
     import torch
 
     from gptmap.formats.safetensors import read_safetensors
+    from gptmap.formats.source_file import SourceFile
 
     os.mkdir(out)
     shutil.copy(f"{folder}/config.json", out)
-    arrays = {name: x for file in Path(folder).glob("*.safetensors") for name, x in read_safetensors(file).items()}
-    torch.save({name: torch.from_numpy(array.read()) for name, array in arrays.items()}, f"{out}/pytorch_model.bin")
+    tensors = {}
+    for file in sorted(Path(folder).glob("*.safetensors")):
+        for name, array in read_safetensors(SourceFile(file)).items():
+            tensors[name] = torch.from_numpy(np.memmap(file, array.dtype, "c", array.offset, array.shape))
+    torch.save(tensors, f"{out}/pytorch_model.bin")
 
 
 if __name__ == "__main__":

@@ -180,7 +180,11 @@ def wide():
 
 def full():
     model, checkpoint = make_pair("gptj28", GPTJ)
-    commands = {"cp": copy(model), "to-ipu": new("to-ipu", model, OUT, "--tp", 4), "to-hf": new("to-hf", checkpoint, OUT)}
+    commands = {
+        "cp": copy(model),
+        "to-ipu": new("to-ipu", model, OUT, "--tp", 4),
+        "to-hf": new("to-hf", checkpoint, OUT),
+    }
     compare("28 layers", {**commands, **verifying(model, checkpoint)}, runs=1)
     shutil.rmtree(checkpoint)
     measure([*JOB, "save_as_bin", model, "gptj28-bin"])
@@ -192,7 +196,9 @@ def full():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (to_ipu, from_ipu, flush, conventional, llama, small, live, verify, wide, full)}
+    parts = {
+        part.__name__: part for part in (to_ipu, from_ipu, flush, conventional, llama, small, live, verify, wide, full)
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("scratch")
     parser.add_argument("parts", nargs="*", default=list(parts), help=" ".join(parts))

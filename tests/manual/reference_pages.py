@@ -61,8 +61,12 @@ def described(heading, value):
         rows = []
         for name, _, meaning in entries:
             default = defaults.get(name, inspect.Parameter.empty) if title == "Args" else inspect.Parameter.empty
-            rows.append([f"`{name}`" if default is inspect.Parameter.empty else f"`{name}={default!r}`", one_line(meaning)])
-        parts.append(table([{"Args": "Argument", "Attributes": "Attribute", "Raises": "Raises"}[title], "Meaning"], rows))
+            rows.append(
+                [f"`{name}`" if default is inspect.Parameter.empty else f"`{name}={default!r}`", one_line(meaning)]
+            )
+        parts.append(
+            table([{"Args": "Argument", "Attributes": "Attribute", "Raises": "Raises"}[title], "Meaning"], rows)
+        )
     return [*parts, f"```pycon\n>>> {example}\n```"] if example else parts
 
 

@@ -11,7 +11,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|console|python|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-RUNNABLE = [page for page in PAGES if re.search(r"^```(python|console|sh\ngptmap )", page.read_text("utf-8"), re.MULTILINE)]
+RUNNABLE = [
+    page for page in PAGES if re.search(r"^```(python|console|sh\ngptmap )", page.read_text("utf-8"), re.MULTILINE)
+]
 CORPUS = "Some text to train on. " * 20
 MOST_LINES = 44
 

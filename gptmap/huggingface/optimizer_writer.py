@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Mapping, Sequence
 
 import numpy as np
@@ -15,7 +15,7 @@ from gptmap.huggingface.optimizer_groups import Grouping
 from gptmap.huggingface.optimizer_reader import parameters_of
 from gptmap.model.logical import Adam, Model
 from gptmap.running.steps import FolderPlan
-from gptmap.spelling import option
+from gptmap.spelling import command, option
 
 FILE = "optimizer.pt"
 ASSUMED = {"lr": 1e-5, "betas": (0.9, 0.999), "eps": 1e-6, "weight_decay": 0.01}
@@ -31,16 +31,31 @@ class Hyperparameters:
     eps: float | None = None
     weight_decay: float | None = None
 
-    def given(self) -> dict[str, Any]:
-        given = {name: value for name, value in asdict(self).items() if value is not None}
-        for name, value in given.items():
-            if name != "betas" and not 0 <= value < math.inf:
-                raise GptmapError(f"{option(name)} must be a number, and cannot be negative.")
+    def given(self) -> dict[str, object]:
+        """Checked, and under the keys of an optimizer's groups."""
+        numbers = {"lr": self.lr, "eps": self.eps, "weight_decay": self.weight_decay}
+        given: dict[str, object] = {name: _checked(name, value) for name, value in numbers.items() if value is not None}
         if self.betas is not None:
             if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
                 raise GptmapError(f"{option('betas')} takes two numbers from 0 up to, but not including, 1.")
             given["betas"] = tuple(map(float, self.betas))
-        return {name: value if name == "betas" else float(value) for name, value in given.items()}
+        return given
+
+
+def _checked(name: str, value: float) -> float:
+    if not 0 <= value < math.inf:
+        raise GptmapError(f"{option(name)} must be a number, and cannot be negative.")
+    return float(value)
+
+
+@dataclass(frozen=True)
+class OptimizerForm:
+    """All of an optimizer's file but its moments and step counts."""
+
+    grouping: Grouping
+    groups: Sequence[Mapping[str, object]]
+    file: str = FILE
+    has_int_steps: bool = False  # as older optimizers have, in place of tensors
 
 
 def adam_of(model: Model) -> Adam:
@@ -48,35 +63,38 @@ def adam_of(model: Model) -> Adam:
         raise GptmapError(
             f"The checkpoint has no optimizer state. Leave out {option('optimizer', True)} and {option('like')}."
         )
+    if not all(0 <= step < math.inf for step in model.adam.steps.values()):
+        raise GptmapError(f"The checkpoint has a step count that is negative or not finite. See {command('inspect')}.")
     return model.adam
 
 
 def plan_usual_optimizer(model: Model, chosen: Hyperparameters) -> FolderPlan:
     """For two groups: the matrices, then the biases and norms."""
-    settings, parameters = _usual_settings(adam_of(model), chosen.given()), parameters_of(model.config, model.layout)
+    matrix_settings, vector_settings = _usual_settings(adam_of(model), chosen.given())
+    parameters = parameters_of(model.config, model.layout)
     matrices = [name for name, parameter in parameters.items() if len(parameter.shape) == 2]
     vectors = [name for name, parameter in parameters.items() if len(parameter.shape) == 1]
-    numbers = list(range(len(parameters)))
-    groups = [{**settings[0], "params": numbers[: len(matrices)]}, {**settings[1], "params": numbers[len(matrices) :]}]
-    return plan_optimizer(model, FILE, dict(enumerate(matrices + vectors)), groups)
+    groups = [
+        {**matrix_settings, "params": list(range(len(matrices)))},
+        {**vector_settings, "params": list(range(len(matrices), len(parameters)))},
+    ]
+    return plan_optimizer(model, OptimizerForm(dict(enumerate(matrices + vectors)), groups))
 
 
-def plan_optimizer(
-    model: Model, file: str, grouping: Grouping, groups: Sequence[Mapping[str, object]], has_int_steps: bool = False
-) -> FolderPlan:
+def plan_optimizer(model: Model, form: OptimizerForm) -> FolderPlan:
     adam = adam_of(model)
     first = tensor_steps(model, adam.first, "float32", ".exp_avg")
     second = tensor_steps(model, adam.second, "float32", ".exp_avg_sq")
     counts = {name: adam.steps[weight.key] for weight in model.table for name in weight.hf}
     state = {
         key: {
-            "step": int(counts[name]) if has_int_steps else np.array(counts[name], np.float32),
+            "step": int(counts[name]) if form.has_int_steps else np.array(counts[name], np.float32),
             "exp_avg": first[name].targets[0],
             "exp_avg_sq": second[name].targets[0],
         }
-        for key, name in grouping.items()
+        for key, name in form.grouping.items()
     }
-    container = TorchContainer(file, {"state": state, "param_groups": list(groups)})
+    container = TorchContainer(form.file, {"state": state, "param_groups": list(form.groups)})
     return FolderPlan([*first.values(), *second.values()], [container])
 
 

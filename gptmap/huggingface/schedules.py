@@ -1,44 +1,57 @@
-"""Working out where a Trainer's learning-rate schedule has got to.
-
-Its files hold the present rate, but not the schedule: that is in training_args.bin, which is code. So each of the
-usual schedules is tried with every length of warm-up, and the answer counts only if all that fit agree on it.
-"""
+"""A Trainer's learning-rate schedule. The arithmetic is in transformers' order, so the rates have the same bits."""
 
 from __future__ import annotations
 
-from typing import Callable, Sequence
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Mapping
 
-import numpy as np
+from gptmap.formats.pickled_attributes import Instance, read_attributes
 
-LONGEST_WARM_UP = 10**6
-MOST_LOGGED_RATES = 16
-
-# From the share of the steps after the warm-up that are done, to the share of the full rate.
-DECAYS: tuple[Callable[[np.ndarray], np.ndarray], ...] = (
-    lambda done: np.maximum(0, 1 - done),
-    lambda done: (1 + np.cos(np.pi * done)) / 2,
-    np.ones_like,
-)
+ARGUMENTS = "training_args.bin"
+KINDS = ("linear", "cosine", "constant", "constant_with_warmup")
 
 
-def share_at(step: int, total: int, now: tuple[int, float], logged: Sequence[tuple[int, float]]) -> float | None:
-    """The share of the full rate at this step, given the present step and share, and logged ones. None if unknown."""
-    answers = []
-    for decay in DECAYS:
-        warm_ups = np.arange(min(total, LONGEST_WARM_UP) + 1)
-        warm_ups = warm_ups[_are_close(_shares(decay, now[0], total, warm_ups), now[1])]
-        for when, share in logged[:: len(logged) // MOST_LOGGED_RATES + 1]:
-            # Some releases log the rate that a step used, and others the next.
-            used, following = (_shares(decay, at, total, warm_ups) for at in (when - 1, when))
-            warm_ups = warm_ups[_are_close(used, share) | _are_close(following, share)]
-        answers += _shares(decay, step, total, warm_ups).tolist()
-    return float(answers[0]) if answers and _are_close(np.array(answers), answers[0]).all() else None
+@dataclass(frozen=True)
+class Schedule:
+    kind: str
+    warm_up: int
+    total: int
+
+    def share_at(self, step: int) -> float:
+        """Of the full rate."""
+        if step < self.warm_up and self.kind != "constant":
+            return step / self.warm_up
+        decay_steps = max(1, self.total - self.warm_up)
+        if self.kind == "linear":
+            return max(0.0, (self.total - step) / decay_steps)
+        if self.kind == "cosine":
+            progress = (step - self.warm_up) / decay_steps
+            return 0.5 * (1.0 + math.cos(math.pi * progress))
+        return 1.0
 
 
-def _shares(decay: Callable[[np.ndarray], np.ndarray], step: int, total: int, warm_ups: np.ndarray) -> np.ndarray:
-    done = (step - warm_ups) / np.maximum(1, total - warm_ups)
-    return np.where(step < warm_ups, step / np.maximum(1, warm_ups), decay(done))
+def read_schedule(folder: Path, total: object) -> Schedule | None:
+    """The one that the run's arguments name, over `total` steps. None if it is none of the usual ones."""
+    arguments = read_attributes(folder / ARGUMENTS)
+    kind = _name_of(arguments.get("lr_scheduler_type"))
+    if kind not in KINDS or arguments.get("lr_scheduler_kwargs") or not isinstance(total, int):
+        return None
+    return Schedule(kind, _warm_up(arguments, total), total)
 
 
-def _are_close(shares: np.ndarray, share: float) -> np.ndarray:
-    return np.asarray(np.abs(shares - share) <= 1e-12)
+def _name_of(kind: object) -> str:
+    """A member of an enumeration is pickled by its value or, on some Pythons, by its name."""
+    if isinstance(kind, Instance) and kind.arguments:
+        kind = kind.arguments[-1]
+    return kind.lower() if isinstance(kind, str) else ""
+
+
+def _warm_up(arguments: Mapping[object, object], total: int) -> int:
+    """transformers 5 takes a share of the run as `warmup_steps`, where 4 had `warmup_ratio`."""
+    length = arguments.get("warmup_steps") or arguments.get("warmup_ratio")
+    if not isinstance(length, (int, float)):
+        return 0
+    is_share = length < 1 or not arguments.get("warmup_steps")
+    return math.ceil(total * length) if is_share else int(length)

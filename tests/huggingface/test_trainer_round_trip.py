@@ -1,0 +1,159 @@
+"""There and back with transformers' Trainer, and with bare optimizers."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import gptmap
+
+from families import GPT2, GPTJ, LLAMA, T5
+from support import assert_refused, live_model, put_variable, succeeds, variables, write_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:The stock")
+LAYOUTS = {"gpt2": "gpt2-pretraining", "gptj": "gptj-lm", "t5": "t5-lm"}
+TINY = {**GPT2, "n_layer": 1, "n_embd": 8}
+DATA = [{"input_ids": ids, "labels": ids} for ids in torch.arange(14 * 6).reshape(14, 6) * 7 % 131]
+
+
+def train(config, folder, resume=None, **settings):
+    """Ten steps, of seven to an epoch. Returns the loss of each."""
+    usual = {"max_steps": 10, "save_steps": 3, "logging_steps": 1, "learning_rate": 3e-3, "weight_decay": 0.1}
+    arguments = transformers.TrainingArguments(
+        folder, per_device_train_batch_size=2, report_to=[], disable_tqdm=True, **{**usual, **settings}
+    )
+    losses = []
+
+    class Trainer(transformers.Trainer):
+        def training_step(self, *arguments, **options):
+            loss = super().training_step(*arguments, **options)
+            losses.append(loss.item())
+            return loss
+
+    Trainer(model=live_model(config), args=arguments, train_dataset=DATA).train(resume_from_checkpoint=resume)
+    return losses
+
+
+def to_ipu(folder, config, out="ipu"):
+    layout = LAYOUTS[config["model_type"]]
+    succeeds("to-ipu", folder, out, "--optimizer", folder, "--tp", 2, "--dtype", "float32", "--layout", layout)
+
+
+def load(file):
+    return torch.load(file, weights_only=True)
+
+
+def state(folder):
+    return json.loads(Path(folder, "trainer_state.json").read_text())
+
+
+@pytest.mark.parametrize("config", [GPT2, GPTJ, T5], ids=LAYOUTS)
+def test_the_losses_equal_an_uninterrupted_runs(config):
+    losses = train(config, "run", warmup_steps=2)
+    to_ipu("run/checkpoint-3", config)
+    assert json.loads(Path("ipu/session_info.json").read_text())["steps"] == 3
+    succeeds("reshard", "ipu", "four", "--tp", 4)
+    assert succeeds("to-hf", "four", "back", "--like", "run/checkpoint-3").err == ""
+    assert load("back/optimizer.pt")["param_groups"] == load("run/checkpoint-3/optimizer.pt")["param_groups"]
+    assert train(config, "resumed", resume="back", warmup_steps=2) == losses[3:]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "warm_up"),
+    [
+        *((schedule, steps) for schedule in ("linear", "cosine", "constant_with_warmup") for steps in (0, 4)),
+        ("constant", 4),  # which ignores the warm-up
+        ("linear", 3),
+    ],
+)
+def test_steps_on_the_ipu_move_the_run_on_as_its_own_would(schedule, warm_up):
+    """The run's own later checkpoint stands for the IPU's work."""
+    train(TINY, "run", lr_scheduler_type=schedule, warmup_steps=warm_up, logging_steps=500)
+    to_ipu("run/checkpoint-9", TINY)
+    for start in (3, 6):
+        assert succeeds("to-hf", "ipu", f"from-{start}", "--like", f"run/checkpoint-{start}").err == ""
+        back, real = Path(f"from-{start}"), Path("run/checkpoint-9")
+        assert load(back / "scheduler.pt") == load(real / "scheduler.pt")
+        assert load(back / "optimizer.pt")["param_groups"] == load(real / "optimizer.pt")["param_groups"]
+        assert [state(back)[key] for key in ("global_step", "epoch")] == [9, state(real)["epoch"]]
+
+
+def test_a_run_that_was_moved_on_continues_with_the_right_data_and_rate():
+    config = {**TINY, "attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
+    losses = train(config, "run")
+    to_ipu("run/checkpoint-6", config)
+    succeeds("to-hf", "ipu", "back", "--like", "run/checkpoint-3")
+    assert train(config, "resumed", resume="back") == losses[6:]
+
+
+def test_a_rate_that_cannot_be_known_is_warned_of_and_an_earlier_checkpoint_refused():
+    train(TINY, "run", lr_scheduler_type="polynomial", warmup_steps=4)
+    to_ipu("run/checkpoint-6", TINY)
+    assert "cannot be known" in succeeds("to-hf", "ipu", "back", "--like", "run/checkpoint-3").err
+    assert load("back/scheduler.pt")["last_epoch"] == state("back")["global_step"] == 6
+    assert "cannot be known" in succeeds("to-hf", "ipu", "bare", "--like", "run/checkpoint-3/optimizer.pt").err
+    assert_refused("to-hf", "ipu", "--like", "run/checkpoint-9", saying="3 before the run")
+    torch.save([1], "run/checkpoint-3/scheduler.pt")
+    assert_refused("to-hf", "ipu", "--like", "run/checkpoint-3", saying="scheduler")
+
+
+def test_arguments_that_do_not_explain_the_old_rate_are_not_believed():
+    train(TINY, "run", lr_scheduler_type="cosine")
+    train(TINY, "other", max_steps=3)
+    to_ipu("run/checkpoint-6", TINY)
+    arguments = Path("run/checkpoint-3/training_args.bin")
+    for content in (Path("other/checkpoint-3/training_args.bin").read_bytes(), b"damaged"):
+        arguments.write_bytes(content)
+        assert "cannot be known" in succeeds("to-hf", "ipu", "back", "--like", arguments.parent, "--overwrite").err
+
+
+def test_a_warm_up_may_be_a_share_of_the_run():
+    has_ratio = int(transformers.__version__.split(".")[0]) < 5
+    train(TINY, "run", **{"warmup_ratio" if has_ratio else "warmup_steps": 0.35})
+    to_ipu("run/checkpoint-6", TINY)
+    succeeds("to-hf", "ipu", "back", "--like", "run/checkpoint-3")
+    assert load("back/scheduler.pt") == load("run/checkpoint-6/scheduler.pt")
+
+
+def test_given_hyperparameters_replace_the_runs():
+    train(TINY, "run", weight_decay=0.0)
+    to_ipu("run/checkpoint-6", TINY)
+    succeeds("to-hf", "ipu", "back", "--like", "run/checkpoint-3", "--lr", 1, "--weight-decay", 0.5)
+    groups = load("back/optimizer.pt")["param_groups"]
+    assert [(group["lr"], group["weight_decay"]) for group in groups] == [(0.4, 0.5), (0.4, 0)]
+    assert load("back/scheduler.pt")["base_lrs"] == [1, 1]
+
+
+@pytest.mark.parametrize("wrap", [lambda saved: saved, lambda saved: {"epoch": 1, "optimizer_states": [saved]}])
+@pytest.mark.parametrize("config", [GPT2, GPTJ, T5], ids=LAYOUTS)
+def test_a_one_group_adamw_loads_again(config, wrap):
+    model = live_model(config)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.02, betas=(0.8, 0.9))
+    model(**{key: ids[None] for key, ids in DATA[1].items()}).loss.backward()
+    optimizer.step()
+    torch.save(wrap(optimizer.state_dict()), "last.ckpt")
+    gptmap.to_ipu(model, "ipu", tp=2, dtype="float32", optimizer="last.ckpt", layout=LAYOUTS[config["model_type"]])
+    assert succeeds("to-hf", "ipu", "back", "--like", "last.ckpt").err == ""
+    again = torch.optim.AdamW(live_model(config).parameters())
+    again.load_state_dict(load("back/optimizer.pt"))
+    assert again.state_dict()["param_groups"] == optimizer.state_dict()["param_groups"]
+    torch.testing.assert_close(again.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
+
+
+def test_refusals(gpt2, convert):
+    model = live_model(TINY)
+    optimizer = torch.optim.AdamW(model.parameters())
+    torch.save(optimizer.state_dict(), "tiny.pt")
+    run = convert(gpt2, tp=2, optimizer="fresh")
+    assert_refused("to-hf", run, "--like", "tiny.pt", saying="parameters")
+    assert_refused("to-hf", run, "--like", gpt2, saying="holds no optimizer")
+    assert_refused("to-hf", run, "--like", "absent.pt", saying="absent.pt")
+    assert_refused("to-hf", run, "--lr", 1, saying="need --optimizer")
+    assert_refused("to-hf", run, "--optimizer", "--betas", 0.9, 1, saying="--betas")
+    assert_refused("to-hf", convert(gpt2, tp=2), "--like", "tiny.pt", saying="no optimizer state")
+    assert_refused("to-hf", convert(write_model(Path("llama"), LLAMA), tp=2), "--optimizer", saying="does not train")
+    put_variable(run, next(name for name in variables(run) if name.endswith(".step")), np.float32("nan"))
+    assert_refused("to-hf", run, "--optimizer", saying="step")

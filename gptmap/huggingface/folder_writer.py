@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Mapping, Sequence
 
 from gptmap import limits
+from gptmap.errors import GptmapError
 from gptmap.formats.container import Container
-from gptmap.formats.documents import json_bytes
+from gptmap.formats.documents import json_bytes, read_json
 from gptmap.formats.safetensors import SafetensorsContainer
 from gptmap.formats.stored import ArraySpec
 from gptmap.formats.torch_writer import TorchContainer
+from gptmap.huggingface.companions import GENERATION
 from gptmap.huggingface.configs import CONFIG
 from gptmap.huggingface.disassembling import head_equals_embedding, may_stay_tied, tensor_steps
 from gptmap.huggingface.tokenizer import special_ids
@@ -23,42 +26,68 @@ SHARD_BYTES = 5 * 10**8  # small, since the kernel lets one thread at a time int
 
 
 def plan_folder(model: Model, dtype: str, file_format: str, companions: Mapping[str, bytes | Path]) -> FolderPlan:
-    by_name = tensor_steps(model, model.weights, dtype)
-    fields = {**model.config.to_json(model.layout), **_mended_token_ids(model), "dtype": dtype, "torch_dtype": dtype}
+    steps = tensor_steps(model, model.weights, dtype)
+    fields = {**model.config.to_json(model.layout), "dtype": dtype, "torch_dtype": dtype}
+    fields.update(_mended_token_ids(fields, model))
     if may_stay_tied(model):
-        fields["tie_word_embeddings"] = head_equals_embedding(model)
-        if fields["tie_word_embeddings"]:
-            del by_name[model.config.architecture.conventions.head]
-    steps, stem = list(by_name.values()), STEMS[file_format]
-    shards = _shards([step.targets[0] for step in steps])
-    numbers = [f"-{n + 1:05}-of-{len(shards):05}" for n in range(len(shards))] if len(shards) > 1 else [""]
-    containers = [_container(f"{stem}{number}.{file_format}", shard) for number, shard in zip(numbers, shards)]
-
+        is_tied = fields["tie_word_embeddings"] = head_equals_embedding(model)
+        if is_tied:
+            del steps[model.config.architecture.conventions.head]
     config = json_bytes(fields)
     limits.enforce(f"The size in bytes of the export's {CONFIG}", len(config), limits.HEADER_BYTES)
-    documents = {**companions, CONFIG: config}
-    if len(shards) > 1:
-        files = {spec.name: container.name for container in containers for spec in container.arrays}
-        index = {"metadata": {"total_size": sum(step.nbytes for step in steps)}, "weight_map": files}
-        documents[f"{stem}.{file_format}{INDEX}"] = json_bytes(index)
-    return FolderPlan(steps, containers, documents)
+
+    containers = _weight_files([step.targets[0] for step in steps.values()], file_format)
+    documents = {**companions, **_mended_generation_settings(model), CONFIG: config}
+    if len(containers) > 1:
+        documents[f"{STEMS[file_format]}.{file_format}{INDEX}"] = _index(containers)
+    return FolderPlan(list(steps.values()), containers, documents)
 
 
-def _mended_token_ids(model: Model) -> dict[str, object]:
+def _mended_generation_settings(model: Model) -> dict[str, bytes]:
+    """Nothing if the file can be copied as it is, or cannot be understood."""
+    settings: Mapping[str, object] = {}
+    if GENERATION in model.companions:
+        with suppress(GptmapError):
+            settings = read_json(model.companions[GENERATION])
+    mended = _mended_token_ids(settings, model)
+    return {GENERATION: json_bytes({**settings, **mended})} if mended else {}
+
+
+def _mended_token_ids(fields: Mapping[str, object], model: Model) -> dict[str, object]:
     """An id outside the vocabulary, as a family's default is in a small model, becomes the tokenizer's or the last."""
-    config, last = model.config, model.config.vocab_without_new_tokens - 1
+    config = model.config
 
     def is_inside(token: object) -> bool:
         return not isinstance(token, int) or 0 <= token < config.vocab_size
 
+    def replacement(key: str) -> int | None:
+        tokenizers_own = special_ids(model.companions).get(key)
+        if tokenizers_own is not None and is_inside(tokenizers_own):
+            return tokenizers_own
+        if key == "pad_token_id":  # padding with a real token would hide that token
+            return None
+        return config.vocab_without_new_tokens - 1
+
     mended: dict[str, object] = {}
-    for key, value in config.other.items():
+    for key, value in fields.items():
         ids = value if isinstance(value, list) else [value]
         if key.endswith("_token_id") and not all(map(is_inside, ids)):
-            known = special_ids(model.companions).get(key, -1)
-            fallback = None if key == "pad_token_id" else last  # padding with a real token would hide that token
-            mended[key] = list(filter(is_inside, ids)) or (known if is_inside(known) else fallback)
+            mended[key] = list(filter(is_inside, ids)) or replacement(key)
     return mended
+
+
+def _weight_files(arrays: Sequence[ArraySpec], file_format: str) -> list[Container]:
+    shards, containers = _shards(arrays), []
+    for number, shard in enumerate(shards, start=1):
+        numbering = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+        containers.append(_container(f"{STEMS[file_format]}{numbering}.{file_format}", shard))
+    return containers
+
+
+def _index(containers: Sequence[Container]) -> bytes:
+    files = {spec.name: container.name for container in containers for spec in container.arrays}
+    total_size = sum(spec.nbytes for container in containers for spec in container.arrays)
+    return json_bytes({"metadata": {"total_size": total_size}, "weight_map": files})
 
 
 def _container(name: str, arrays: Sequence[ArraySpec]) -> Container:

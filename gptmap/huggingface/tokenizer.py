@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Collection, Mapping
 
 from gptmap.errors import GptmapError
 from gptmap.formats.documents import read_json
@@ -45,6 +45,11 @@ def token_ids(documents: Documents) -> dict[str, int]:
     return {**vocabulary, **documents.get(VOCAB, {}), **documents.get(ADDED, {}), **added}
 
 
+def token_text(token: Any) -> Any:
+    """A special token is saved as its text, or as a dict that has flags too."""
+    return token.get("content") if isinstance(token, dict) else token
+
+
 def special_ids(companions: Mapping[str, Path]) -> dict[str, int]:
     """Such as `eos_token_id`, as far as the files show them."""
     found = {}
@@ -52,11 +57,18 @@ def special_ids(companions: Mapping[str, Path]) -> dict[str, int]:
         documents = read_documents(companions)
         ids, roles = token_ids(documents), {**documents.get(SETTINGS, {}), **documents.get(SPECIAL, {})}
         for role in ("bos_token", "eos_token", "pad_token"):
-            token = roles.get(role)
-            text = token["content"] if isinstance(token, dict) else token
+            text = token_text(roles.get(role))
             if text in ids:
                 found[f"{role}_id"] = int(ids[text])
     return found
+
+
+def count_tokens(companions: Mapping[str, Path], without: Collection[str] = ()) -> int:
+    """0 if the JSON files do not show it."""
+    with suppress(GptmapError, *DAMAGE):
+        ids = token_ids(read_documents(companions))
+        return len({number for token, number in ids.items() if token not in without})
+    return 0
 
 
 def with_counted_tokens(config: ModelConfig, companions: Mapping[str, Path]) -> ModelConfig:
@@ -64,13 +76,8 @@ def with_counted_tokens(config: ModelConfig, companions: Mapping[str, Path]) -> 
     classifier = config.architecture.classifier
     if classifier is None or config.has_new_tokens:
         return config
-    new_tokens, size = classifier.new_tokens.values(), classifier.usual_vocab
-    if has_vocabulary(companions):
-        size = 0
-        with suppress(GptmapError, *DAMAGE):
-            size = len(
-                {number for token, number in token_ids(read_documents(companions)).items() if token not in new_tokens}
-            )
+    new_tokens = classifier.new_tokens.values()
+    size = count_tokens(companions, without=new_tokens) if has_vocabulary(companions) else classifier.usual_vocab
     if size and config.vocab_size == size + len(new_tokens):
         return config.updated(vocab_size=size).with_new_tokens()
     return config

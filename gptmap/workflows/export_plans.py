@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Sequence, get_args
+from pathlib import Path
+from typing import Mapping, Sequence, get_args
 
-from gptmap.errors import GptmapError
+from gptmap.errors import GptmapError, warn
 from gptmap.huggingface.configs import CONFIG, read_config
 from gptmap.huggingface.folder_writer import plan_folder
 from gptmap.huggingface.optimizer_files import SavedAdam, open_optimizer
 from gptmap.huggingface.optimizer_writer import Hyperparameters, plan_usual_optimizer
 from gptmap.huggingface.run_folder import plan_like
+from gptmap.huggingface.tokenizer import count_tokens
 from gptmap.huggingface.tokenizer_edits import exported_companions
 from gptmap.ipu.feasibility import check_trains
 from gptmap.kinds import ExportDtype, FileFormat, PathLike, check_choice
@@ -33,38 +35,56 @@ class Export:
     like: PathLike | None
     hyperparameters: Hyperparameters
 
+    @property
+    def with_optimizer(self) -> bool:
+        return self.optimizer or self.like is not None
+
+    def check(self) -> None:
+        check_choice("dtype", self.dtype, get_args(ExportDtype))
+        check_choice("format", self.file_format, get_args(FileFormat))
+        given = ", ".join(map(option, self.hyperparameters.given()))
+        if given and not self.with_optimizer:
+            raise GptmapError(
+                f"{given} can only go into the optimizer's file, and so need {option('optimizer', True)}."
+            )
+
 
 def planned_export(checkpoint: PopxlLike, hints: Hints, export: Export, allow_mismatch: bool) -> Planned:
-    check_choice("dtype", export.dtype, get_args(ExportDtype))
-    check_choice("format", export.file_format, get_args(FileFormat))
-    with_optimizer = export.optimizer or export.like is not None
-    given = export.hyperparameters.given()
-    if given and not with_optimizer:
-        names = ", ".join(map(option, given))
-        raise GptmapError(f"{names} can only go into the optimizer's file, and so need {option('optimizer', True)}.")
+    export.check()
     like = None if export.like is None else open_optimizer(export.like)
     if like and like.folder and (like.folder / CONFIG).is_file():
         hints = replace(hints, fallback_config=read_config(like.folder))
     source = open_popxl(checkpoint, hints)
     source.check_config(allow_mismatch)
-    if with_optimizer:
+    if export.with_optimizer:
         check_trains(source.state.found.architecture)
-    model, sharding = source.read(with_optimizer)
+
+    model, sharding = source.read(export.with_optimizer)
     dtype = export.dtype or sharding.dtype
     model = without_score_bias(_labelled(model, export.labels), dtype)
+    _warn_of_surplus_tokens(hints.tokenizer, model)
     plan = plan_folder(model, dtype, _file_format(export, like), exported_companions(model))
-    description = f"{model.layout.hf_class}, {dtype}"
-    if not with_optimizer:
-        return Planned(model, plan, description)
+    planned = Planned(model, plan, f"{model.layout.hf_class}, {dtype}")
+    return _with_optimizer(planned, like, export.hyperparameters) if export.with_optimizer else planned
+
+
+def _with_optimizer(planned: Planned, like: SavedAdam | None, chosen: Hyperparameters) -> Planned:
+    model, weights = planned.model, planned.plan
     if like:
         model = replace(model, origin=model.origin.including(*like.files))
-    run = (
-        plan_like(model, like, export.hyperparameters) if like else plan_usual_optimizer(model, export.hyperparameters)
-    )
+    run = plan_like(model, like, chosen) if like else plan_usual_optimizer(model, chosen)
     both = FolderPlan(
-        [*plan.steps, *run.steps], [*plan.containers, *run.containers], {**plan.documents, **run.documents}
+        steps=[*weights.steps, *run.steps],
+        containers=[*weights.containers, *run.containers],
+        documents={**weights.documents, **run.documents},
     )
-    return Planned(model, both, f"{description}, with {run.containers[0].name}")
+    return Planned(model, both, f"{planned.description}, with {run.containers[0].name}")
+
+
+def _warn_of_surplus_tokens(tokenizer: Mapping[str, Path], model: Model) -> None:
+    count, vocab = count_tokens(tokenizer), model.config.vocab_size
+    if count > vocab:
+        warn(f"The tokenizer has {count} tokens and the model only {vocab}, so some texts will fail.")
 
 
 def _file_format(export: Export, like: SavedAdam | None) -> str:

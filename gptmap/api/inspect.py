@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import cast
 
-from gptmap.errors import GptmapError, os_errors
+from gptmap.errors import os_errors
 from gptmap.huggingface.source import Choice, Reading, open_source
 from gptmap.ipu.session import Session
 from gptmap.kinds import (
@@ -14,7 +14,6 @@ from gptmap.kinds import (
     PathLike,
     TorchLike,
 )
-from gptmap.spelling import option
 from gptmap.workflows.describing import Inspection, inspect_hugging_face, inspect_popxl
 from gptmap.workflows.popxl_sources import Hints, PopxlLike, is_popxl, open_popxl
 
@@ -70,13 +69,10 @@ def inspect(
     ('popxl', 2, ())
     """
     choice = Choice(prefix=prefix, ignore=ignore, adapter=adapter)
+    hints = Hints(config=config, app_config=app_config, preset=preset, from_tp=from_tp, from_tp2=from_tp2, graph=graph)
     if is_popxl(path_or_id):
         choice.refuse_for_popxl()
-        hints = Hints(
-            config=config, app_config=app_config, preset=preset, from_tp=from_tp, from_tp2=from_tp2, graph=graph
-        )
         return inspect_popxl(open_popxl(cast(PopxlLike, path_or_id), hints), values, jobs)
-    if app_config is not None or preset is not None:
-        raise GptmapError(f"{option('app_config')} describes a PopXL checkpoint, and this is a Hugging Face model.")
+    hints.refuse_for_hugging_face()
     reading = Reading(config, revision, choice, headers_only=not values)
     return inspect_hugging_face(open_source(cast(TorchLike, path_or_id), reading), values, jobs)

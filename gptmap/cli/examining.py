@@ -6,7 +6,7 @@ import typer
 from typing_extensions import Annotated
 
 import gptmap
-from gptmap.cli import heat_map, printing
+from gptmap.cli import health_tables, heat_map, plan_table, printing
 from gptmap.cli import options as o
 from gptmap.cli.running import messages, show
 
@@ -46,7 +46,7 @@ def plan(
             ignore=ignore,
             adapter=adapter,
         )
-    show(printing.as_json(result) if json else printing.plan(result))
+    show(printing.as_json(result) if json else plan_table.plan(result))
 
 
 def verify(
@@ -132,7 +132,8 @@ def inspect(
             graph=graph,
             jobs=jobs,
         )
-    show(printing.as_json(result) if json else printing.inspection(result))
+    as_text = health_tables.inspection_with_values if values else printing.inspection
+    show(printing.as_json(result) if json else as_text(result))
     raise typer.Exit(1 if result.faults else 0)
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from string import ascii_letters
-from typing import TYPE_CHECKING, Sequence
+from typing import TYPE_CHECKING, Iterable, Mapping, Sequence
 
 from gptmap.cli.printing import columns
 from gptmap.errors import printable
@@ -14,79 +13,111 @@ from gptmap.report import LAYER_NUMBER, fold_layers
 if TYPE_CHECKING:
     from gptmap.workflows.comparing import Difference, TensorChange
 
-EQUAL, SHADES, NOT_FINITE = "·", "░▒▓█", "!"
+SHADES = "░▒▓█"
+EQUAL, FROM_ZERO, NOT_FINITE = "·", "+", "!"
+MEANINGS = {EQUAL: "equal", FROM_ZERO: "zero in A", NOT_FINITE: "not finite"}
+CELL_WIDTH, MARGIN = 3, 4
 MOST_LISTED = 8
 
 
 def difference(result: Difference) -> str:
     changed = [change for change in result.tensors if not change.equal]
-    lines = [*_map(result.tensors), "", *_largest(changed), ""] if changed else []
-    for side, names in (("A", result.only_in_a), ("B", result.only_in_b)):
-        if names:
-            lines += [f"Only in {side}:", *(f"  {name}" for name in fold_layers(names)), ""]
-    return printable("\n".join([*lines, _verdict(result, len(changed))]))
+    paragraphs = [
+        *(_map(result.tensors) if changed else ()),
+        _largest(changed),
+        _listed("Of different shapes:", [_with_shapes(change) for change in changed if change.shapes]),
+        _listed("Not finite:", [change.name for change in changed if math.isnan(change.relative)]),
+        _listed("Only in A:", result.only_in_a),
+        _listed("Only in B:", result.only_in_b),
+        [_verdict(result)],
+    ]
+    return printable("\n\n".join("\n".join(lines) for lines in paragraphs if lines))
 
 
-def _verdict(result: Difference, changed: int) -> str:
-    total = len(result.tensors)
-    if not result.equal:
-        return f"DIFFERENT: {changed} of the {total} tensors that both have are changed."
-    if changed:
-        return f"EQUAL within {result.tolerance:g}: {changed} of {total} tensors are changed by at most that."
-    dtypes = " or ".join(sorted({change.dtype for change in result.tensors}))
-    return f"EQUAL: all {total} tensors are the same in {dtypes}."
+def _verdict(result: Difference) -> str:
+    total, changed = len(result.tensors), sum(not change.equal for change in result.tensors)
+    if result.equal and changed:
+        return f"EQUAL within {result.tolerance:g}: {changed} of {total} tensors changed, by at most that."
+    if result.equal:
+        dtypes = " or ".join(sorted({change.dtype for change in result.tensors}))
+        return f"EQUAL: all {total} tensors are the same in {dtypes}."
+    verdict = f"DIFFERENT: {changed} of {total} tensors changed"
+    if result.tolerance is not None:
+        beyond = sum(not change.is_within(result.tolerance) for change in result.tensors)
+        verdict += f", {beyond} by more than {result.tolerance:g}"
+    one_sided = len(result.only_in_a) + len(result.only_in_b)
+    return f"{verdict}, and one side lacks {one_sided} more." if one_sided else f"{verdict}."
 
 
-def _bounds(changes: Sequence[TensorChange]) -> list[float]:
-    """Where one shade ends and the next begins. They divide the changes' range evenly, on a logarithmic scale."""
-    sizes = [change.relative for change in changes if 0 < change.relative < math.inf] or [1.0]
-    low, high = min(sizes), max(sizes)
-    return [low * (high / low) ** (step / len(SHADES)) for step in range(1, len(SHADES))]
+class _Scale:
+    """The shades divide the range of the changes evenly, on a logarithmic scale."""
+
+    def __init__(self, changes: Sequence[TensorChange]) -> None:
+        sizes = [change.relative for change in changes if _is_measured(change)] or [1.0]
+        low, high = min(sizes), max(sizes)
+        self._edges = [low * (high / low) ** (step / len(SHADES)) for step in range(len(SHADES) + 1)]
+
+    def mark(self, change: TensorChange) -> str:
+        if _is_measured(change):
+            return SHADES[bisect_right(self._edges[1:-1], change.relative)]
+        if math.isnan(change.relative):
+            return NOT_FINITE
+        return FROM_ZERO if change.relative else EQUAL
+
+    def legend(self, used: set[str]) -> list[str]:
+        shades = {shade: f"up to {edge:.1e}" for shade, edge in zip(SHADES, self._edges[1:])}
+        return [
+            "   ".join(f"{mark * CELL_WIDTH} {text}" for mark, text in meanings.items() if mark in used)
+            for meanings in (shades, MEANINGS)
+            if not used.isdisjoint(meanings)
+        ]
 
 
-def _cell(change: TensorChange, bounds: Sequence[float]) -> str:
-    if change.equal:
-        return EQUAL
-    return SHADES[bisect_right(bounds, change.relative)] if math.isfinite(change.relative) else NOT_FINITE
+def _is_measured(change: TensorChange) -> bool:
+    return 0 < change.relative < math.inf
 
 
-def _map(changes: Sequence[TensorChange]) -> list[str]:
-    bounds = _bounds(changes)
+def _map(changes: Sequence[TensorChange]) -> list[list[str]]:
+    """A paragraph for each stack of layers, one for the other tensors, and the legend."""
+    scale = _Scale(changes)
     stacks: dict[str, dict[int, dict[str, str]]] = {}
-    lone = []
+    outside_layers = []
     for change in changes:
-        match = LAYER_NUMBER.match(change.name)
+        cell, match = scale.mark(change) * CELL_WIDTH, LAYER_NUMBER.match(change.name)
         if match:
-            layer = stacks.setdefault(match[1], {}).setdefault(int(match[2]), {})
-            layer[change.name[match.end() :]] = _cell(change, bounds)
+            stack, layer, weight = match[1], int(match[2]), change.name[match.end() :]
+            stacks.setdefault(stack, {}).setdefault(layer, {})[weight] = cell
         else:
-            lone.append(f"{_cell(change, bounds) * 2} {change.name}")
-    lines = [line for stack, layers in stacks.items() for line in (*_stack_map(stack, layers), "")]
-    below = [f"{shade * 2} under {bound:.1e}" for shade, bound in zip(SHADES, bounds)]
-    legend = [f"{EQUAL * 2} equal", *(below if bounds[0] < bounds[-1] else ()), f"{SHADES[-1] * 2} the largest"]
-    if any(_cell(change, bounds) == NOT_FINITE for change in changes):
-        legend.append(f"{NOT_FINITE * 2} not finite")
-    return [*lines, *lone, "", "   ".join(legend)]
+            outside_layers.append(_row("", [cell, change.name]))
+    grids = [_grid(stack, layers) for stack, layers in stacks.items()]
+    return [*grids, outside_layers, scale.legend(set(map(scale.mark, changes)))]
 
 
-def _stack_map(stack: str, layers: dict[int, dict[str, str]]) -> list[str]:
-    """The key to the columns' letters stands to the right of the map."""
+def _grid(stack: str, layers: Mapping[int, Mapping[str, str]]) -> list[str]:
+    """The weights' names descend like stairs, each with a line down to its column."""
     weights = list(dict.fromkeys(weight for cells in layers.values() for weight in cells))
-    grid = [(f"{stack}N", " ".join(f"{letter} " for letter in ascii_letters[: len(weights)]))]
-    for number, cells in layers.items():
-        grid.append((str(number).rjust(len(stack) + 1), " ".join(cells.get(weight, " ") * 2 for weight in weights)))
-    key = ["", *(f"{letter}  {weight}" for letter, weight in zip(ascii_letters, weights))]
-    grid += [("", "")] * (len(key) - len(grid))
-    key += [""] * (len(grid) - len(key))
-    return columns([(*row, " ", entry) for row, entry in zip(grid, key)])
+    lines = [f"{stack}N"]
+    for column, weight in enumerate(weights):
+        lines.append(_row("", [*["│".center(CELL_WIDTH)] * column, f"{'┌'.center(CELL_WIDTH)}{weight}"]))
+    for layer, cells in layers.items():
+        lines.append(_row(str(layer), (cells.get(weight, " " * CELL_WIDTH) for weight in weights)))
+    return lines
+
+
+def _row(label: str, cells: Iterable[str]) -> str:
+    return " ".join([label.rjust(MARGIN), *cells]).rstrip()
 
 
 def _largest(changed: Sequence[TensorChange]) -> list[str]:
-    def importance(change: TensorChange) -> float:
-        return math.inf if change.shapes or math.isnan(change.relative) else change.relative
+    ranked = sorted(filter(_is_measured, changed), key=lambda change: change.relative, reverse=True)
+    rows = [(f"  {change.relative:.1e}", change.name) for change in ranked[:MOST_LISTED]]
+    return ["The largest changes, as |B - A| / |A|:", *columns(rows)] if rows else []
 
-    rows = []
-    for change in sorted(changed, key=importance, reverse=True)[:MOST_LISTED]:
-        shapes = "shapes {} and {}".format(*change.shapes) if change.shapes else ""
-        rows.append((f"  {change.relative:.2e}", change.name, shapes))
-    return ["The largest changes, as |B - A| / |A|:", *columns(rows)]
+
+def _with_shapes(change: TensorChange) -> str:
+    in_a, in_b = (f"{height} x {width}" for height, width in change.shapes or ())
+    return f"{change.name}: {in_a} in A, {in_b} in B"
+
+
+def _listed(title: str, names: Sequence[str]) -> list[str]:
+    return [title, *(f"  {line}" for line in fold_layers(names))] if names else []

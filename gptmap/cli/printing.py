@@ -16,9 +16,8 @@ from gptmap.report import fold_layers
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
-    from gptmap import Conversion, Inspection, Plan, Verification
+    from gptmap import Conversion, Inspection, Verification
     from gptmap.verification.result import Float16Peak
-    from gptmap.workflows.health import VariableHealth
 
 KINDS = {"popxl": "PopXL checkpoint", "huggingface": "Hugging Face model"}
 
@@ -35,7 +34,8 @@ def labelled(label: str, message: str) -> str:
 
 def as_json(result: DataclassInstance) -> str:
     """JSON has no NaN or infinity, so they become null."""
-    return json.dumps(json.loads(json.dumps(asdict(result)), parse_constant=lambda _: None), indent=2)
+    finite = json.loads(json.dumps(asdict(result)), parse_constant=lambda _: None)
+    return json.dumps(finite, indent=2)
 
 
 def size(count: int) -> str:
@@ -53,11 +53,13 @@ def conversion(result: Conversion) -> str:
     if result.dry_run:
         rows = (f"{row.source}\n  -> {row.target}\n     {row.dtype} {row.shape}, {row.split}" for row in result.plan)
         return printable("\n".join([*fold_layers(rows), "", f"Would write {summary}"]))
-    lines, written = [f"Wrote {summary}"], sum(share.variables for share in result.shares)
-    if written < len(result.plan):
-        lines.append(f"  resumed: {len(result.plan) - written} tensors were finished already")
+    lines = [f"Wrote {summary}"]
+    finished_before = len(result.plan) - sum(share.variables for share in result.shares)
+    if finished_before > 0:
+        lines.append(f"  resumed: {finished_before} tensors were finished already")
     if len(result.shares) > 1:
-        lines += [f"  rank {n}: {s.variables} tensors, {size(s.bytes)}" for n, s in enumerate(result.shares)]
+        for rank, share in enumerate(result.shares):
+            lines.append(f"  rank {rank}: {share.variables} tensors, {size(share.bytes)}")
     return printable("\n".join(lines))
 
 
@@ -87,45 +89,6 @@ def inspection(result: Inspection) -> str:
     if result.bytes_per_ipu:
         degrees = [(degree, size(count)) for degree, count in result.bytes_per_ipu.items()]
         lines += ["", *columns([("degree", "float16 weights per IPU"), *degrees])]
-    if result.values is not None:
-        lines += ["", *_health(result.values), "", *(f"fault: {fault}" for fault in result.faults)]
-        lines.append("FAULTY" if result.faults else "HEALTHY: every value is finite, and no second moment is negative.")
-    return printable("\n".join(lines))
-
-
-def _health(variables: Sequence[VariableHealth]) -> list[str]:
-    def cell(value: float | None, spec: str) -> str:
-        return "" if value is None else format(value, spec)
-
-    rows = [("variable", "NaN", "infinite", "largest", "float16 headroom", "negative", "dead", "padding drift")]
-    for entry in variables:
-        counts = (cell(entry.nans, ","), cell(entry.infinities, ","))
-        headroom = "" if entry.headroom is None else f"{entry.headroom:.3g}x"
-        moments = (cell(entry.negative, ","), cell(entry.dead, ","))
-        rows.append(
-            (entry.name, *counts, cell(entry.largest, ".3g"), headroom, *moments, cell(entry.padding_drift, ".2g"))
-        )
-    filled = [column for column in zip(*rows) if any(column[1:])]
-    return columns(list(zip(*filled)))
-
-
-def plan(result: Plan) -> str:
-    if result.yaml is not None:
-        return printable("".join(f"# {obstacle}\n" for obstacle in result.obstacles) + result.yaml.rstrip())
-    rows = [("degree", "padded vocabulary", "vocab_size to set", "weights per IPU", "optimizer state per IPU")]
-    for degree in result.degrees:
-        flags = f"--tp {degree.tp}" + (f" --tp2 {degree.tp2}" if degree.tp2 > 1 else "")
-        if degree.attention_tp != degree.tp:
-            flags += f" --attention-tp {degree.attention_tp}"
-        padding, optimizer = f"{degree.padded_vocab} (+{degree.padding_rows})", degree.optimizer_bytes_per_ipu
-        state = "it does not train" if optimizer is None else size(optimizer)
-        rows.append((flags, padding, str(degree.vocab_size), size(degree.weight_bytes_per_ipu), state))
-    lines = [f"{result.layout}, {result.dtype}", "", *columns(rows), ""]
-    if result.obstacles:
-        lines += ["The stock graph does not compute this model as it is:", *(f"  {text}" for text in result.obstacles)]
-    else:
-        lines.append("The stock graph computes this model.")
-    lines.append("These are sizes only: whether they fit an IPU's memory is known only to the compiler.")
     return printable("\n".join(lines))
 
 

@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Iterator, Mapping
 
 import numpy as np
 
@@ -43,21 +43,30 @@ class AppSettings:
         return Mesh.of(self.get("tp", 1), self.get("tp2", 1), self.get("attention_tp"))
 
     def check_model(self, config: ModelConfig) -> None:
-        wrong = {}
-        for name, setting in self.application.settings.items():
-            if not setting.key or name not in self.values:
-                continue
-            value, own = self.values[name], getattr(config, setting.key)
-            if name == "vocab":  # a classifier's may be given with its new tokens or without
-                own = config.vocab_without_new_tokens
-            if setting.rule is Rule.ADVISED:
-                if not math.isclose(value, own):
-                    warn(
-                        f"{self.where} has {setting.path} = {value}, which moves the outputs slightly. Set it to {own}."
-                    )
-            elif value != own and not (setting.rule is Rule.AT_LEAST and value > own):
+        self.refuse(self.misfits(config), "the model")
+        for name, setting, own in self._beside(config):
+            if setting.rule is Rule.ADVISED and not math.isclose(self.values[name], own):
+                warn(
+                    f"{self.where} has {setting.path} = {self.values[name]}, which moves the outputs slightly. "
+                    f"Set it to {own}."
+                )
+
+    def misfits(self, config: ModelConfig) -> dict[str, object]:
+        """The model's own value of each setting that rules it out."""
+        wrong: dict[str, object] = {}
+        for name, setting, own in self._beside(config):
+            has_room = setting.rule is Rule.AT_LEAST and self.values[name] > own
+            if self.values[name] != own and not has_room and setting.rule is not Rule.ADVISED:
                 wrong[name] = own
-        self.refuse(wrong, "the model")
+        return wrong
+
+    def _beside(self, config: ModelConfig) -> Iterator[tuple[str, Setting, Any]]:
+        """Each setting that is given and describes the model, with the model's own value."""
+        for name, setting in self.application.settings.items():
+            if setting.key and name in self.values:
+                # A classifier's vocabulary may be given with its new tokens or without.
+                own = config.vocab_without_new_tokens if name == "vocab" else getattr(config, setting.key)
+                yield name, setting, own
 
     def refuse(self, wrong: Mapping[str, object], other: str) -> None:
         settings = self.application.settings
@@ -93,21 +102,27 @@ class AppConfig:
         application = architecture.application_for(has_two_degrees or self.is_two_dimensional)
         values = {}
         for name, setting in application.settings.items():
-            value = self._degree(has_two_degrees) if name == "tp" else self._value(name, setting)
+            value = self._value(name, setting, has_two_degrees)
             if value is not ABSENT and (value is not None or setting.null_is_a_value):
                 values[name] = _checked(f"{setting.path} in {self.where}", value, setting.kind)
         if not values:
             raise GptmapError(f"{self.where} has none of an application's fields, such as model.layers.")
         if self.file_name:
-            defaults = {
-                name: entry.default for name, entry in application.settings.items() if entry.default is not None
-            }
-            values = {**defaults, **values}
+            for name, setting in application.settings.items():
+                if setting.default is not None:
+                    values.setdefault(name, setting.default)
         return AppSettings(application, values, self.where)
 
     def _given(self, path: str) -> object:
         value = _lookup(self.node, path)
         return None if value is ABSENT else value
+
+    def _value(self, name: str, setting: Setting, has_two_degrees: bool) -> object:
+        if name == "tp":
+            return self._degree(has_two_degrees)
+        if name == "dtype":
+            return self._dtype(setting)
+        return _lookup(self.node, setting.path)
 
     def _degree(self, has_two_degrees: bool) -> object:
         """The two-dimensional application's one-dimensional model takes the first of its two degrees."""
@@ -115,9 +130,8 @@ class AppConfig:
         preferred, other = (first, only) if has_two_degrees else (only, first)
         return other if preferred is None else preferred
 
-    def _value(self, name: str, setting: Setting) -> object:
-        if name != "dtype":
-            return _lookup(self.node, setting.path)
+    def _dtype(self, setting: Setting) -> object:
+        """Its name, from popxl's dtype, numpy's, a member of an enumeration, or a text."""
         dtype = self._given(LIVE_DTYPE) or self._given(setting.path)
         if hasattr(dtype, "as_numpy"):
             dtype = dtype.as_numpy()

@@ -10,13 +10,14 @@ from gptmap.formats.stored import ArraySpec
 from gptmap.huggingface.disassembling import hf_tensors
 from gptmap.huggingface.key_check import check_keys, fullest_layout
 from gptmap.huggingface.regularising import Source
+from gptmap.model.architecture import Architecture
 from gptmap.model.layout import Layout, Task
 from gptmap.model.logical import Model
 from gptmap.model.rows import Role
 from gptmap.running.executor import Executor
 from gptmap.running.steps import Step
 from gptmap.tensors.matrix import Leaf, Matrix
-from gptmap.tensors.statistics import compare
+from gptmap.tensors.statistics import Comparison, compare
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class TensorChange:
     Attributes:
         name: Its Hugging Face name.
         relative: ‖B - A‖ / ‖A‖, after both are cast to `dtype`. If the shapes differ, it is of the part that both
-            have. It is NaN if either side holds a value that is not finite.
+            have. It is infinite if only A is all zeros, and NaN if they differ and either is not finite.
         equal: Whether shapes and values are the same.
         dtype: The narrower of the two sides' dtypes.
         shapes: A's and B's, as matrices, if they differ.
@@ -96,40 +97,54 @@ def side_of_model(model: Model, dtype: str, with_score_bias: bool) -> Side:
     return Side(tensors, model.layout)
 
 
-def difference_of(
-    a: Side, b: Side, saved_names: Mapping[str, str], tolerance: float | None, jobs: int | None
-) -> Difference:
+def difference_of(a: Side, b: Side, names: Mapping[str, str], tolerance: float | None, jobs: int | None) -> Difference:
     changes: dict[str, TensorChange] = {}
     shared = [name for name in a.tensors if name in b.tensors]
 
     def measure(step: Step) -> None:
         name = step.source
-        changes[name] = _change(saved_names[name], a.tensors[name], b.tensors[name])
+        changes[name] = _change(names[name], a.tensors[name], b.tensors[name])
 
     matrices = {name: a.tensors[name].matrix for name in shared}
     steps = [Step.plain(name, matrix, ArraySpec(name, matrix.shape, "float32")) for name, matrix in matrices.items()]
     Executor(jobs).run(steps, measure)
-    only_in_a = tuple(saved_names[name] for name in a.tensors if name not in b.tensors)
-    only_in_b = tuple(saved_names[name] for name in b.tensors if name not in a.tensors)
+    only_in_a = tuple(names[name] for name in a.tensors if name not in b.tensors)
+    only_in_b = tuple(names[name] for name in b.tensors if name not in a.tensors)
     tensors = tuple(changes[name] for name in shared)
     equal = not only_in_a and not only_in_b and all(change.is_within(tolerance) for change in tensors)
     return Difference(equal, tensors, only_in_a, only_in_b, tolerance)
 
 
-def has_head(side: Side) -> bool:
-    return side.layout.task is not Task.BARE
+def saved_names(architecture: Architecture, *sides: Side) -> dict[str, str]:
+    """What a Hugging Face file calls each tensor. It has the family's prefix if either side has a head."""
+    has_head = any(side.layout.task is not Task.BARE for side in sides)
+    names = {name: architecture.saved_name(name, has_head) for side in sides for name in side.tensors}
+    in_no_file = (param.ipu for side in sides for param in side.layout.head if param.role is Role.SCORE_BIAS)
+    return {**names, **{name: name for name in in_no_file}}
 
 
 def _change(name: str, a: Tensor, b: Tensor) -> TensorChange:
-    height, width = map(min, zip(a.matrix.shape, b.matrix.shape))
     shapes = None if a.matrix.shape == b.matrix.shape else (a.matrix.shape, b.matrix.shape)
-    # Neither of the two 16-bit dtypes holds the other, so a copy in either counts as equal.
-    narrowest: list[str] = [dtype for dtype in ("float16", "bfloat16") if dtype in (a.dtype, b.dtype)] or ["float32"]
+    height, width = map(min, zip(a.matrix.shape, b.matrix.shape))
     changes = []
-    for dtype in narrowest:
-        norm, difference, equal = compare(a.matrix[:height, :width], b.matrix[:height, :width], dtype)
-        relative = math.sqrt(difference / norm) if norm else difference and math.inf
-        changes.append(TensorChange(name, relative, equal and not shapes, dtype, shapes))
-        if equal:
-            return changes[-1]
+    for dtype in _narrowest_dtypes(a, b):
+        comparison = compare(a.matrix[:height, :width], b.matrix[:height, :width], dtype)
+        change = TensorChange(name, _relative(comparison), comparison.equal and not shapes, dtype, shapes)
+        if comparison.equal:
+            return change
+        changes.append(change)
     return changes[0]
+
+
+def _narrowest_dtypes(a: Tensor, b: Tensor) -> list[str]:
+    """Neither of the two 16-bit dtypes holds the other, so a copy in either counts as equal."""
+    return [dtype for dtype in ("float16", "bfloat16") if dtype in (a.dtype, b.dtype)] or ["float32"]
+
+
+def _relative(comparison: Comparison) -> float:
+    squared_norm, squared_difference, equal = comparison
+    if equal:
+        return 0.0
+    if not math.isfinite(squared_norm + squared_difference):
+        return math.nan
+    return math.sqrt(squared_difference / squared_norm) if squared_norm else math.inf

@@ -11,10 +11,11 @@ from gptmap.ipu.target import Target, or_else
 from gptmap.model.arithmetic import Severity, check_possible
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Axis
-from gptmap.model.layout import Task
+from gptmap.model.layout import Layout
 from gptmap.model.rows import Role
 from gptmap.spelling import option
 from gptmap.workflows.describing import check_body
+from gptmap.workflows.preset_entries import preset_yaml
 
 POD_SIZES = (2, 4, 8, 16, 32, 64)
 MOMENT_BYTES = 2 * 4  # two of float32 for each weight
@@ -67,38 +68,51 @@ class Plan:
 
 
 def plan_of(source: Source, target: Target, with_yaml: bool, name: str | None) -> Plan:
-    architecture, degrees = source.config.architecture, target.degrees
+    model_type = source.config.architecture.model_type
     layout = target.choose_layout(source.config, source.config.default_layout)
-    config, departures = source.config_for(layout), source.config.departures(layout)
+    departures = source.config.departures(layout)
     if with_yaml:
         check_possible(departures)
     if all(entry.severity is not Severity.REFUSE for entry in departures):  # otherwise it has other tensors
         check_body(source)
-    if architecture.classifier and layout.classifies:
-        classes = config.classes or architecture.classifier.default_classes
-        config = replace(config.with_new_tokens(), classes=classes)
 
-    shardings = []
-    for tp in _useful_degrees(config) if degrees.tp is None else [degrees.mesh().tp]:
-        best = (
-            best_attention_degree(architecture, config.sizes, tp)
-            if architecture.table.has_axis(Axis.ATTENTION)
-            else None
-        )
-        chosen = or_else(degrees, tp=tp, attention_tp=best)
-        shardings.append(replace(target, degrees=chosen).sharding(config, layout, moments=None))
-    obstacles = [entry.text for entry in departures]
+    config = _config_on_the_ipu(source, layout)
+    degrees = _useful_degrees(config) if target.degrees.tp is None else [target.degrees.mesh().tp]
+    shardings = [_at_degree(target, config, tp).sharding(config, layout, moments=None) for tp in degrees]
+    return Plan(
+        architecture=model_type,
+        layout=layout.name,
+        dtype=shardings[0].dtype,
+        degrees=tuple(map(_degree_of, shardings)),
+        obstacles=_obstacles(source, layout),
+        yaml=preset_yaml(config, shardings[0], name or f"{model_type}_tp{degrees[0]}") if with_yaml else None,
+    )
+
+
+def _config_on_the_ipu(source: Source, layout: Layout) -> ModelConfig:
+    """A classifier gets its new tokens there, and a score head if it has none."""
+    config, classifier = source.config_for(layout), source.config.architecture.classifier
+    if classifier and layout.classifies:
+        return replace(config.with_new_tokens(), classes=config.classes or classifier.default_classes)
+    return config
+
+
+def _at_degree(target: Target, config: ModelConfig, tp: int) -> Target:
+    """Unless the user has chosen, attention is cut as many ways as fit."""
+    degrees = replace(target.degrees, tp=tp)
+    if config.architecture.table.has_axis(Axis.ATTENTION):
+        degrees = or_else(degrees, attention_tp=best_attention_degree(config.architecture, config.sizes, tp))
+    return replace(target, degrees=degrees)
+
+
+def _obstacles(source: Source, layout: Layout) -> tuple[str, ...]:
+    obstacles = [entry.text for entry in source.config.departures(layout)]
     if layout.stock_graph:
-        obstacles.append(
-            f"The stock graph needs the QKV bias folded, unless it is zero: use {option('graph', 'stock')}."
-        )
+        way_out = option("graph", "stock")
+        obstacles.append(f"The stock graph needs the QKV bias folded, unless it is zero: use {way_out}.")
     if source.head_obstacle and layout.predicts_tokens:
         obstacles.append(source.head_obstacle)
-    entry = (
-        _preset_yaml(config, shardings[0], name or f"{architecture.model_type}_tp{degrees.tp}") if with_yaml else None
-    )
-    sizes = tuple(map(_degree_of, shardings))
-    return Plan(architecture.model_type, layout.name, shardings[0].dtype, sizes, tuple(obstacles), entry)
+    return tuple(obstacles)
 
 
 def _useful_degrees(config: ModelConfig) -> list[int]:
@@ -111,7 +125,7 @@ def _useful_degrees(config: ModelConfig) -> list[int]:
 def _degree_of(sharding: Sharding) -> Degree:
     embedding = next(weight for weight in sharding.table if weight.role is Role.WORD_EMBEDDING)
     padded_vocab, mesh = sharding.geometry(embedding).rows.padded, sharding.mesh
-    weights_per_ipu = replace(sharding, dtype="uint8").bytes_per_ipu()
+    weights_per_ipu = replace(sharding, dtype="uint8").bytes_per_ipu()  # at one byte each
     return Degree(
         tp=mesh.tp,
         tp2=mesh.tp2,
@@ -122,36 +136,3 @@ def _degree_of(sharding: Sharding) -> Degree:
         weight_bytes_per_ipu=sharding.bytes_per_ipu(),
         optimizer_bytes_per_ipu=MOMENT_BYTES * weights_per_ipu if sharding.architecture.training else None,
     )
-
-
-def _preset_yaml(config: ModelConfig, sharding: Sharding, name: str) -> str:
-    import yaml
-
-    layout, mesh = sharding.layout, sharding.mesh
-    chosen = {
-        "vocab": needed_vocab(sharding),
-        "dtype": sharding.dtype,
-        "tp": mesh.tp,
-        "tp2": mesh.tp2,
-        "attention_tp": mesh.attention_tp if mesh.attention_tp != mesh.tp else None,
-        "classes": sharding.sizes["classes"] or None,
-        "sequence_length": sharding.sizes.get("sequence_length"),
-    }
-    entry: dict[str, object] = {}
-    for own_name, setting in config.architecture.application_for(layout.two_dimensional).settings.items():
-        value = chosen.get(own_name, getattr(config, setting.key) if setting.key else None)
-        if value is not None or setting.null_is_a_value:
-            _put(entry, setting.path, value)
-    if layout.task in (Task.PRETRAINING, Task.CLASSIFICATION):
-        entry["training"] = {}  # it tells such a preset from one for generation
-    return yaml.safe_dump({"release": {name: entry}}, sort_keys=False, allow_unicode=True)
-
-
-def _put(tree: dict[str, object], path: str, value: object) -> None:
-    first, _, rest = path.partition(".")
-    if not rest:
-        tree[first] = value
-        return
-    branch = tree.setdefault(first, {})
-    assert isinstance(branch, dict)
-    _put(branch, rest, value)

@@ -19,7 +19,7 @@ from gptmap.model.conventions import HeadTie
 from gptmap.model.dims import Axis, Mesh
 from gptmap.model.layout import Layout, Task
 from gptmap.report import Report
-from gptmap.workflows.health import Health, VariableHealth, health_of
+from gptmap.workflows.health import Health, VariableHealth, health_of_state, health_of_tensors
 from gptmap.workflows.popxl_sources import PopxlSource
 
 
@@ -109,21 +109,36 @@ def inspect_hugging_face(source: Source, values: bool, jobs: int | None) -> Insp
             for tp in fitting_degrees(architecture, sizes)
         },
     )
-    return inspection._with(health_of(tensors, None, jobs)) if values else inspection
+    return inspection._with(health_of_tensors(tensors, jobs)) if values else inspection
 
 
 def inspect_popxl(source: PopxlSource, values: bool, jobs: int | None) -> Inspection:
-    state, config = source.state, source.config
-    if config:
+    state = source.state
+    config, sharding = _checked(source, with_optimizer=values)
+    inspection = _description(state, config, sharding)
+    if not values:
+        return inspection
+    health = health_of_state(Joiner(state, config.sizes if config else None, sharding), jobs)
+    state.origin.check_unchanged()
+    return inspection._with(health)
+
+
+def _checked(source: PopxlSource, with_optimizer: bool) -> tuple[ModelConfig | None, Sharding]:
+    """Without a config, the variables can only be held against each other."""
+    state = source.state
+    if source.config:
         source.check_possible()
-        config, sharding = state.fit(config, with_optimizer=values)
-    else:
-        sharding, report = state.found if values else replace(state.found, moments=None), Report()
-        compare(sharding, state.variables, report)
-        report.raise_any(f"{state.where} is not a whole {sharding.describe()}.")
+        return state.fit(source.config, with_optimizer)
+    sharding, report = state.found if with_optimizer else replace(state.found, moments=None), Report()
+    compare(sharding, state.variables, report)
+    report.raise_any(f"{state.where} is not a whole {sharding.describe()}.")
+    return None, sharding
+
+
+def _description(state: State, config: ModelConfig | None, sharding: Sharding) -> Inspection:
     quantization, layout, sizes = sharding.quantization, sharding.layout, sharding.sizes
     knows_dp = state.found.shows_dp or (state.manifest and layout.stock_graph)
-    inspection = Inspection(
+    return Inspection(
         kind="popxl",
         architecture=sharding.architecture.model_type,
         layout=layout.name,
@@ -145,17 +160,13 @@ def inspect_popxl(source: PopxlSource, values: bool, jobs: int | None) -> Inspec
         graph=None if state.graph_is_assumed else sharding.graph,
         sequence_length=sizes.get("sequence_length"),
     )
-    if not values:
-        return inspection
-    health = health_of(state.variables, Joiner(state, config.sizes if config else None, sharding), jobs)
-    state.origin.check_unchanged()
-    return inspection._with(health)
 
 
 def _steps(state: State) -> int | None:
+    """By the session's count or the optimizer's, whichever is further on."""
     info = read_json(state.training_files[SESSION_INFO]) if SESSION_INFO in state.training_files else {}
-    counts = (info.get("steps"), *state.step_counts())
-    return max((int(n) for n in counts if isinstance(n, (int, float)) and abs(n) < math.inf), default=None)
+    counts = [count for count in (info.get("steps"), *state.step_counts()) if isinstance(count, (int, float))]
+    return max((int(count) for count in counts if abs(count) < math.inf), default=None)
 
 
 def _parameters(config: ModelConfig, layout: Layout, counts_head_once: bool) -> int:

@@ -18,8 +18,16 @@ from gptmap.ipu.session import Session
 from gptmap.kinds import TorchLike
 from gptmap.model.config import ModelConfig
 from gptmap.model.retargeting import without_score_bias
-from gptmap.workflows.comparing import Difference, Side, difference_of, has_head, side_of_model, side_of_source
-from gptmap.workflows.popxl_sources import Hints, PopxlLike, PopxlSource, has_manifest, is_popxl, open_popxl
+from gptmap.workflows.comparing import Difference, Side, difference_of, saved_names, side_of_model, side_of_source
+from gptmap.workflows.popxl_sources import (
+    Hints,
+    PopxlLike,
+    PopxlSource,
+    has_headerless_files,
+    has_manifest,
+    is_popxl,
+    open_popxl,
+)
 
 Input = Union[TorchLike, Session]
 Opened = Union[Source, PopxlSource]
@@ -33,9 +41,7 @@ def compared(
     if other is not architecture:
         raise GptmapError(f"One side is a {architecture.title}, and the other a {other.title}.")
     sides = _side(first, second), _side(second, first)
-    is_prefixed = any(map(has_head, sides))
-    names = {name: architecture.saved_name(name, is_prefixed) for side in sides for name in side.tensors}
-    difference = difference_of(*sides, names, tolerance, jobs)
+    difference = difference_of(*sides, saved_names(architecture, *sides), tolerance, jobs)
     for opened in (first, second):
         (opened.origin if isinstance(opened, Source) else opened.state.origin).check_unchanged()
     return difference
@@ -59,50 +65,70 @@ def _side(opened: Opened, other: Opened) -> Side:
 
 
 class _Opener:
+    """Gives each option to the side that it is meant for."""
+
     def __init__(self, a: Input, b: Input, hints: Hints, reading: Reading) -> None:
         self._inputs, self._hints = (a, b), hints
-        self._reading = replace(reading, ignoring=Ignoring(reading.choice.ignore))
+        self._ignoring = Ignoring(reading.choice.ignore)
+        self._reading = replace(reading, ignoring=self._ignoring)
         self._hf_sides = [index for index, side in enumerate(self._inputs) if not is_popxl(side)]
         self._hub_sides = [index for index in self._hf_sides if _is_on_hub(self._inputs[index])]
-        self._prefix_errors: list[PrefixError] = []
+        self._prefix_errors: dict[int, PrefixError] = {}
+        self._refuse_unused_options()
+        self._given = None if hints.config is None else read_config(hints.config)
 
     def both(self) -> tuple[Opened, Opened]:
-        if not self._hf_sides:
-            self._reading.choice.refuse_for_popxl()
-        if not self._hub_sides:
-            check_no_revision(self._reading.revision)
-        given = None if self._hints.config is None else read_config(self._hints.config)
-        try:
-            first = self._open(0, given)
-            second = self._open(1, given or _lent_config(first))
-        except (NoConfigError, NoShapesError):
-            second = self._open(1, given)
-            first = self._open(0, given or _lent_config(second))
-        if isinstance(first, PopxlSource) and first.config is None:
-            first = self._open(0, _lent_config(second))
-        if self._hf_sides and len(self._prefix_errors) >= len(self._hf_sides):
-            raise self._prefix_errors[0]
-        assert self._reading.ignoring
-        self._reading.ignoring.warn_of_unused()
+        first = self._open_alone(0)
+        second = self._open(1, lender=first)
+        first = first or self._open(0, lender=second)
+        if self._hf_sides and len(self._prefix_errors) == len(self._hf_sides):
+            raise self._prefix_errors[self._hf_sides[0]]
+        self._ignoring.warn_of_unused()
         return first, second
 
-    def _open(self, index: int, fallback: FoundConfig | None) -> Opened:
-        source = self._inputs[index]
-        if index not in self._hf_sides:
-            hints = replace(self._hints, config=None, fallback_config=fallback)
-            if has_manifest(source):  # the options are for the side that needs them
-                hints = Hints(graph=hints.graph)
-            return open_popxl(cast(PopxlLike, source), hints)
-        reading = replace(self._reading, fallback_config=fallback)
-        if index != self._hf_sides[-1]:
-            reading = replace(reading, choice=replace(reading.choice, adapter=None))
-        if [index] != self._hub_sides[-1:]:
-            reading = replace(reading, revision=None)
+    def _refuse_unused_options(self) -> None:
+        if not self._hf_sides:
+            self._reading.choice.refuse_for_popxl()
+        if len(self._hf_sides) == len(self._inputs):
+            self._hints.refuse_for_hugging_face()
+        if not self._hub_sides:
+            check_no_revision(self._reading.revision)
+
+    def _open_alone(self, index: int) -> Opened | None:
+        """None if it needs the other side's config."""
         try:
-            return open_source(cast(TorchLike, source), reading)
-        except PrefixError as error:
-            self._prefix_errors.append(error)
-            return open_source(cast(TorchLike, source), replace(reading, choice=replace(reading.choice, prefix=None)))
+            opened = self._open(index, lender=None)
+        except (NoConfigError, NoShapesError):
+            return None
+        return opened if opened.config else None
+
+    def _open(self, index: int, lender: Opened | None) -> Opened:
+        lent = _lent_config(lender) if lender else None
+        if index in self._hf_sides:
+            return self._open_hugging_face(index, self._given or lent)
+        return open_popxl(cast(PopxlLike, self._inputs[index]), self._hints_for(index, lent))
+
+    def _hints_for(self, index: int, lent: FoundConfig | None) -> Hints:
+        source, other = self._inputs[index], self._inputs[1 - index]
+        if has_manifest(source):
+            return Hints(graph=self._hints.graph)
+        hints = replace(self._hints, config=self._given, fallback_config=lent)
+        if has_headerless_files(other) and not has_headerless_files(source):
+            return replace(hints, from_tp=None, from_tp2=None)
+        return hints
+
+    def _open_hugging_face(self, index: int, fallback: FoundConfig | None) -> Source:
+        source, choice = cast(TorchLike, self._inputs[index]), self._reading.choice
+        if index != self._hf_sides[-1]:
+            choice = replace(choice, adapter=None)
+        is_last_on_hub = index in self._hub_sides[-1:]
+        revision = self._reading.revision if is_last_on_hub else None
+        reading = replace(self._reading, choice=choice, revision=revision, fallback_config=fallback)
+        try:
+            return open_source(source, reading)
+        except PrefixError as error:  # the prefix may be meant for the other side
+            self._prefix_errors[index] = error
+            return open_source(source, replace(reading, choice=replace(choice, prefix=None)))
 
 
 def _is_on_hub(source: Input) -> bool:

@@ -9,18 +9,18 @@ import numpy as np
 
 from gptmap.formats.stored import FLOATS, Stored
 from gptmap.ipu.joining import Joiner
-from gptmap.ipu.sharding import MOMENTS, OPTIM
-from gptmap.model.dims import matrix_shape
+from gptmap.ipu.sharding import MOMENTS, OPTIM, STEP, Sharding
 from gptmap.model.rows import Role
-from gptmap.model.table import Weight
 from gptmap.report import listed
 from gptmap.running.executor import Executor
 from gptmap.running.steps import Step
-from gptmap.tensors.matrix import Leaf, Matrix
-from gptmap.tensors.padding import mean_row
+from gptmap.tensors.matrix import Leaf
 from gptmap.tensors.statistics import Summary, summarise
+from gptmap.workflows.padding_health import Padding
 
 LARGEST_HALF = float(np.finfo(np.float16).max)
+SECOND_MOMENT = "second moment"
+OPTIMIZER_KINDS = {MOMENTS[0]: "first moment", MOMENTS[1]: SECOND_MOMENT, STEP: "step"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class VariableHealth:
 
     Attributes:
         name: As the checkpoint or the model's file has it.
+        kind: "weight", "first moment", "second moment" or "step".
         nans: How many values are NaN.
         infinities: How many are infinite.
         largest: The largest finite magnitude.
@@ -39,6 +40,7 @@ class VariableHealth:
     """
 
     name: str
+    kind: str
     nans: int
     infinities: int
     largest: float
@@ -47,6 +49,11 @@ class VariableHealth:
     dead: int | None = None
     padding_drift: float | None = None
 
+    @property
+    def is_faulty(self) -> bool:
+        """Whether a value is not finite, or a second moment is negative."""
+        return bool(self.nans or self.infinities or self.negative)
+
 
 @dataclass(frozen=True)
 class Health:
@@ -54,99 +61,91 @@ class Health:
     faults: tuple[str, ...]
 
 
-def health_of(arrays: Mapping[str, Stored], joiner: Joiner | None, jobs: int | None) -> Health:
-    """`joiner` knows the shards and the padding of a PopXL state. A Hugging Face model has neither."""
-    floats = {name: array for name, array in arrays.items() if array.dtype in FLOATS}
-    summaries: dict[str, Summary] = {}
+def health_of_tensors(tensors: Mapping[str, Stored], jobs: int | None) -> Health:
+    """Of a Hugging Face model, which has neither shards nor padding."""
+    found = [_health(name, tensors[name], summary) for name, summary in _summaries(tensors, jobs).items()]
+    return Health(tuple(found), tuple(f"{_fault(health)}." for health in found if health.is_faulty))
 
-    def read(step: Step) -> None:
-        summaries[step.source] = summarise(floats[step.source])
 
-    Executor(jobs).run([Step.plain(name, Leaf(array), array) for name, array in floats.items()], read)
-    found = {
-        name: _plain_health(array.name, summaries[name], _is_second_moment(name)) for name, array in floats.items()
-    }
-    shards: dict[str, int] = {}
-    if joiner:
-        is_trained = any(joiner.state.step_counts())
-        for weight in joiner.sharding.table:
-            _add_padding_drift(found, weight, joiner)
-            if is_trained:
-                _add_dead_moments(found, summaries, weight, joiner)
-            specs = [*joiner.sharding.weight_specs(weight), *joiner.sharding.optimizer_specs(weight)[: len(MOMENTS)]]
-            if len(joiner.sharding.host_shape(weight)) > len(weight.dims):
-                shards.update({spec.name: spec.shape[0] for spec in specs})
-    faults = [_fault(floats[name], health, shards.get(name, 1)) for name, health in found.items() if _is_faulty(health)]
+def health_of_state(joiner: Joiner, jobs: int | None) -> Health:
+    sharding, variables = joiner.sharding, joiner.state.variables
+    summaries = _summaries({name: variables[name] for name in sharding.variables()}, jobs)
+    found = {name: _health(name, variables[name], summary) for name, summary in summaries.items()}
+    _add_padding_drift(found, joiner)
+    if any(joiner.state.step_counts()):
+        _add_dead_moments(found, summaries, joiner)
+    shard_counts = _shard_counts(sharding)
+    faults = [
+        f"{_fault(health)}, in {_faulty_shards(name, variables[name], shard_counts.get(name, 1))}."
+        for name, health in found.items()
+        if health.is_faulty
+    ]
     return Health(tuple(found.values()), tuple(faults))
 
 
-def _is_second_moment(name: str) -> bool:
-    return name.startswith(OPTIM) and name.endswith(MOMENTS[1])
+def _summaries(arrays: Mapping[str, Stored], jobs: int | None) -> dict[str, Summary]:
+    """Of the arrays of floats, in their order."""
+    steps = [Step.plain(name, Leaf(array), array) for name, array in arrays.items() if array.dtype in FLOATS]
+    summaries: dict[str, Summary] = {}
+
+    def read(step: Step) -> None:
+        summaries[step.source] = summarise(arrays[step.source])
+
+    Executor(jobs).run(steps, read)
+    return {name: summaries[name] for name in arrays if name in summaries}
 
 
-def _plain_health(name: str, summary: Summary, is_second_moment: bool) -> VariableHealth:
+def _health(name: str, array: Stored, summary: Summary) -> VariableHealth:
+    kind = OPTIMIZER_KINDS[name[name.rindex(".") :]] if name.startswith(OPTIM) else "weight"
     largest = summary.largest_magnitude
-    headroom = LARGEST_HALF / largest if largest else None
-    negative = summary.negatives if is_second_moment else None
-    return VariableHealth(name, summary.nans, summary.infinities, largest, headroom, negative)
+    return VariableHealth(
+        name=array.name,
+        kind=kind,
+        nans=summary.nans,
+        infinities=summary.infinities,
+        largest=largest,
+        headroom=LARGEST_HALF / largest if largest else None,
+        negative=summary.negatives if kind == SECOND_MOMENT else None,
+    )
 
 
-def _is_faulty(health: VariableHealth) -> bool:
-    return bool(health.nans or health.infinities or health.negative)
+def _add_padding_drift(found: dict[str, VariableHealth], joiner: Joiner) -> None:
+    for weight in joiner.sharding.table:
+        names = [spec.name for spec in joiner.sharding.weight_specs(weight) if spec.name in found]
+        if not any(found[name].is_faulty for name in names):
+            drift = Padding(weight, joiner).drift()
+            found.update({name: replace(found[name], padding_drift=drift) for name in names})
 
 
-def _fault(array: Stored, health: VariableHealth, shards: int) -> str:
-    counts = {"NaN": health.nans, "infinite": health.infinities, "negative": health.negative}
-    what = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
-    height, faulty = array.flat_shape[0] // shards, []
-    for shard in range(shards):
+def _add_dead_moments(found: dict[str, VariableHealth], summaries: Mapping[str, Summary], joiner: Joiner) -> None:
+    """Padding, and a variable that the graph never uses, are not meant to get a gradient."""
+    for weight in joiner.sharding.table:
+        _, second, _ = joiner.sharding.optimizer_specs(weight)
+        if weight.role is not Role.UNUSED and not found[second.name].is_faulty:
+            dead = summaries[second.name].zeros - Padding(weight, joiner).zeros_in(second)
+            found[second.name] = replace(found[second.name], dead=dead)
+
+
+def _shard_counts(sharding: Sharding) -> dict[str, int]:
+    """Of each variable that has a leading axis of shards."""
+    counts = {name: sharding.geometry(constant).shards for name, constant in sharding.constants.items()}
+    for weight in sharding.table:
+        if len(sharding.host_shape(weight)) > len(weight.dims):
+            specs = [*sharding.weight_specs(weight), *sharding.optimizer_specs(weight)]
+            counts.update({spec.name: spec.shape[0] for spec in specs if spec.shape})
+    return counts
+
+
+def _fault(health: VariableHealth) -> str:
+    counts = {"NaN": health.nans, "infinite": health.infinities, "negative": health.negative or 0}
+    kinds = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+    return f"{health.name} has {kinds} {'value' if sum(counts.values()) == 1 else 'values'}"
+
+
+def _faulty_shards(name: str, array: Stored, shard_count: int) -> str:
+    height, faulty = array.flat_shape[0] // shard_count, []
+    for shard in range(shard_count):
         summary = summarise(array, slice(shard * height, (shard + 1) * height))
-        if _is_faulty(_plain_health(array.name, summary, health.negative is not None)):
+        if _health(name, array, summary).is_faulty:
             faulty.append(shard)
-    return f"{array.name} has {what} values, in shard {listed(faulty, most=16)}."
-
-
-def _by_token(matrix: Matrix, weight: Weight) -> Matrix:
-    """With the padded dimension down the rows."""
-    return matrix.T if weight.dims[-1].align else matrix
-
-
-def _real_rows(weight: Weight, joiner: Joiner) -> int | None:
-    """None if the weight has no padding, or no config says where that starts."""
-    if joiner.sizes is None or not any(dim.align for dim in weight.dims):
-        return None
-    return matrix_shape(weight.dims, joiner.sizes)[1 if weight.dims[-1].align else 0]
-
-
-def _add_padding_drift(found: dict[str, VariableHealth], weight: Weight, joiner: Joiner) -> None:
-    real_rows, sharding = _real_rows(weight, joiner), joiner.sharding
-    names = [spec.name for spec in sharding.weight_specs(weight)]
-    if real_rows is None or sharding.quantization_of(weight) or any(_is_faulty(found[name]) for name in names):
-        return
-    matrix = _by_token(joiner.padded_weight(weight), weight)
-    if real_rows == matrix.shape[0]:
-        return
-    padding = matrix[real_rows:, :]
-    drifts = _distances(padding, np.float32(weight.param.fill))
-    if drifts.any() and weight.role in (Role.WORD_EMBEDDING, Role.HEAD):
-        drifts = np.minimum(drifts, _distances(padding, mean_row(matrix[:real_rows, :], sharding.dtype)))
-    for name in names:
-        found[name] = replace(found[name], padding_drift=float(drifts.max()))
-
-
-def _distances(rows: Matrix, expected: np.ndarray | np.float32) -> np.ndarray:
-    return np.concatenate([np.abs(band - expected).max(axis=1) for band in rows.bands("float32")])
-
-
-def _add_dead_moments(
-    found: dict[str, VariableHealth], summaries: Mapping[str, Summary], weight: Weight, joiner: Joiner
-) -> None:
-    specs = joiner.sharding.optimizer_specs(weight)
-    if not specs or weight.role is Role.UNUSED or _is_faulty(found[specs[1].name]):
-        return
-    second, real_rows = specs[1], _real_rows(weight, joiner)
-    zeros = summaries[second.name].zeros
-    if real_rows is not None:
-        padding = _by_token(joiner.padded_moment(weight, second), weight)[real_rows:, :]
-        zeros -= sum(int(np.count_nonzero(band == 0)) for band in padding.bands("float32"))
-    found[second.name] = replace(found[second.name], dead=zeros)
+    return f"shard {faulty[0]}" if len(faulty) == 1 else f"shards {listed(faulty, most=16)}"

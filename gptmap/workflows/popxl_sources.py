@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Callable, Mapping, Union, get_args
 
@@ -16,7 +17,6 @@ from gptmap.huggingface.regularising import warn_of_odd_labels
 from gptmap.huggingface.tokenizer import special_ids, with_counted_tokens
 from gptmap.ipu.app_config import AppConfig, read_preset, read_presets
 from gptmap.ipu.checkpoint_reader import find_checkpoint, read_checkpoint, warn_if_stale
-from gptmap.ipu.fitting import fit
 from gptmap.ipu.joining import joined_model
 from gptmap.ipu.manifest import MANIFEST, Manifest
 from gptmap.ipu.session import Session, read_session
@@ -29,6 +29,7 @@ from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Mesh
 from gptmap.model.logical import Model
 from gptmap.spelling import option
+from gptmap.workflows.preset_choice import Fit, best_fitting, fit_of
 
 PopxlLike = Union[PathLike, Session]
 
@@ -41,8 +42,17 @@ def is_popxl(source: object) -> bool:
 
 
 def has_manifest(source: object) -> bool:
-    folders = find_checkpoint(Path(os.path.expanduser(source))) if isinstance(source, (str, os.PathLike)) else None
+    folders = _folders(source)
     return folders is not None and (folders[0] / MANIFEST).exists()
+
+
+def has_headerless_files(source: object) -> bool:
+    folders = _folders(source)
+    return folders is not None and any(folders[1].glob("*.npy"))
+
+
+def _folders(source: object) -> tuple[Path, Path] | None:
+    return find_checkpoint(Path(os.path.expanduser(source))) if isinstance(source, (str, os.PathLike)) else None
 
 
 @dataclass(frozen=True)
@@ -58,6 +68,12 @@ class Hints:
     tokenizer: Mapping[str, Path] = field(default_factory=dict)  # in place of the checkpoint's own
     fallback_config: FoundConfig | None = None
     option_prefix: str = ""  # "from_" where `graph` and `preset` themselves describe a destination
+
+    def refuse_for_hugging_face(self) -> None:
+        names = ("app_config", "preset", "from_tp", "from_tp2", "graph")
+        given = " and ".join(option(name) for name in names if getattr(self, name) is not None)
+        if given:
+            raise GptmapError(f"{given} can only describe a PopXL checkpoint, and this is a Hugging Face model.")
 
     def mesh(self) -> Mesh | None:
         if self.from_tp is None and self.from_tp2 is None:
@@ -119,32 +135,36 @@ class _Unread:
 
 
 def open_popxl(source: PopxlLike, hints: Hints) -> PopxlSource:
-    check_choice(hints.option_prefix + "graph", hints.graph, get_args(Graph))
+    graph_option = hints.option_prefix + "graph"
+    check_choice(graph_option, hints.graph, get_args(Graph))
     given = None if hints.config is None else read_config(hints.config)
-    unread, mesh = _unread(source), hints.mesh()
-    manifest = unread.manifest
-    if not (given or manifest or hints.app_config):
+    unread = _unread(source)
+    if not (given or unread.manifest or hints.app_config):
         given = hints.fallback_config
-    beside = given or hints.fallback_config
-    companions = preferring(companions_in(unread.folder), beside.companions if beside else {})
-    companions = preferring(hints.tokenizer, companions)
-    config = given.config if given else manifest.config if manifest else None
+    companions = _companions(unread, hints, given)
+    config, mesh = _Describer(unread, hints, companions, given).model_and_mesh()
 
-    preset, preset_mesh = _preset(unread, hints, config, companions), None
-    if preset:
-        architecture = config.architecture if config else unread.architecture()
-        settings = preset.settings(architecture)
-        config = config or settings.model_config(architecture).updated(**special_ids(companions))
-        settings.check_model(config)
-        preset_mesh = None if manifest else settings.mesh
-    state = unread.state(config, mesh or preset_mesh)
-    if mesh and (mesh.tp, mesh.tp2) != (state.found.mesh.tp, state.found.mesh.tp2):
-        found = state.found.mesh
-        raise GptmapError(f"{state.where} has tp {found.tp} and tp2 {found.tp2}, not {mesh.tp} and {mesh.tp2}.")
-    state = state.with_graph(hints.graph, hints.option_prefix + "graph")
+    state = unread.state(config, mesh)
+    _check_mesh(state, hints.mesh())
+    state = state.with_graph(hints.graph, graph_option)
     state = replace(state, companions=companions, origin=state.origin.including(*(given.files if given else ())))
     warn_if_stale(state)
-    return PopxlSource(state, config and _as_held(config, state), config_is_recorded=bool(manifest) and not given)
+    return PopxlSource(
+        state, config and _as_held(config, state), config_is_recorded=bool(unread.manifest) and not given
+    )
+
+
+def _companions(unread: _Unread, hints: Hints, given: FoundConfig | None) -> dict[str, Path]:
+    """A tokenizer that was named wins over the checkpoint's own, and that over one beside the config."""
+    found = given or hints.fallback_config
+    beside_config = found.companions if found else {}
+    return preferring(hints.tokenizer, preferring(companions_in(unread.folder), beside_config))
+
+
+def _check_mesh(state: State, stated: Mesh | None) -> None:
+    found = state.found.mesh
+    if stated and (stated.tp, stated.tp2) != (found.tp, found.tp2):
+        raise GptmapError(f"{state.where} has tp {found.tp} and tp2 {found.tp2}, not {stated.tp} and {stated.tp2}.")
 
 
 def _unread(source: PopxlLike) -> _Unread:
@@ -169,39 +189,56 @@ def _as_held(config: ModelConfig, state: State) -> ModelConfig:
     return config
 
 
-def _preset(
-    unread: _Unread, hints: Hints, config: ModelConfig | None, companions: Mapping[str, Path]
-) -> AppConfig | None:
-    preset_option = hints.option_prefix + "preset"
-    if hints.app_config is None or hints.preset is not None:
-        return read_preset(hints.app_config, hints.preset, preset_option)
-    presets = read_presets(hints.app_config)
-    if unread.manifest:
-        return None
-    architecture = config.architecture if config else unread.architecture()
-    fits = {name: _fit_of(preset, architecture, unread, hints.mesh(), companions) for name, preset in presets.items()}
-    best = [name for name, score in fits.items() if score and score == max(fits.values())]
-    if len(best) == 1:
-        return presets[best[0]]
-    problem = f"Several presets in {hints.app_config} fit" if best else f"No preset in {hints.app_config} fits"
-    raise GptmapError(
-        f"{problem} the shapes of {unread.where}.\nName one with {option(preset_option)}: {', '.join(best or presets)}."
-    )
+class _Describer:
+    """Says which model a checkpoint holds: the given config, else the recorded one, else a preset's."""
 
+    def __init__(
+        self, unread: _Unread, hints: Hints, companions: Mapping[str, Path], given: FoundConfig | None
+    ) -> None:
+        self._unread, self._hints, self._companions = unread, hints, companions
+        described = given or unread.manifest
+        self._config = described.config if described else None
 
-def _fit_of(
-    preset: AppConfig, architecture: Architecture, unread: _Unread, mesh: Mesh | None, companions: Mapping[str, Path]
-) -> int:
-    """0 if the preset's model does not have these shapes, 1 if it does, and 2 if the preset has their degrees too."""
-    try:
-        settings = preset.settings(architecture)
-        config = settings.model_config(architecture)
-        state = replace(unread.state(config, mesh or settings.mesh), companions=companions)
-        config = state.held_config(_as_held(config, state))
-        sharding = fit(replace(state.found, moments=None), state.variables, config, state.where)
-    except GptmapError:
-        return 0
-    if any(sharding.sizes[name] != size for name, size in config.sizes.items()):
-        return 0
-    tp2 = settings.mesh.tp2 if sharding.layout.two_dimensional else 1
-    return 2 if sharding.mesh == replace(settings.mesh, tp2=tp2) else 1
+    def model_and_mesh(self) -> tuple[ModelConfig | None, Mesh | None]:
+        """The mesh is for headerless files."""
+        mesh, preset = self._hints.mesh(), self._preset()
+        if preset is None:
+            return self._config, mesh
+        settings = preset.settings(self._architecture)
+        config = self._config or settings.model_config(self._architecture).updated(**special_ids(self._companions))
+        settings.check_model(config)
+        if mesh is None and self._unread.manifest is None:
+            mesh = settings.mesh
+        return config, mesh
+
+    @cached_property
+    def _architecture(self) -> Architecture:
+        return self._config.architecture if self._config else self._unread.architecture()
+
+    def _preset(self) -> AppConfig | None:
+        file, name, option_name = self._hints.app_config, self._hints.preset, self._hints.option_prefix + "preset"
+        if file is None or name is not None:
+            return read_preset(file, name, option_name)
+        presets = read_presets(file)
+        if self._unread.manifest:
+            return None
+        fitting = best_fitting({name: self._fit(preset) for name, preset in presets.items()})
+        if len(fitting) == 1:
+            return presets[fitting[0]]
+        problem = f"Several presets in {file} fit" if fitting else f"No preset in {file} fits"
+        raise GptmapError(
+            f"{problem} the shapes of {self._unread.where}.\n"
+            f"Name one with {option(option_name)}: {', '.join(fitting or presets)}."
+        )
+
+    def _fit(self, preset: AppConfig) -> Fit:
+        try:
+            settings = preset.settings(self._architecture)
+            if self._config and settings.misfits(self._config):
+                return Fit.NONE
+            config = settings.model_config(self._architecture)
+            state = self._unread.state(config, self._hints.mesh() or settings.mesh)
+        except GptmapError:
+            return Fit.NONE
+        state = replace(state, companions=self._companions)
+        return fit_of(settings, state.held_config(_as_held(config, state)), state)

@@ -12,6 +12,7 @@ def finetune(
     recipe: Annotated[str, o.argument("RECIPE", "A YAML file, its name in --recipes, or a name with -f=NAME.")],
     overrides: Annotated[Optional[List[str]], o.argument("KEY=VALUE", "Such as optimizer.lr=1e-4.")] = None,
     recipes: Annotated[str, o.option("FOLDER", "Where recipes are found by name. Default: here.")] = ".",
+    no_sync: o.NoSync = False,
 ) -> None:
     """Fine-tune with PyTorch, and write epoch folders.
 
@@ -20,7 +21,10 @@ def finetune(
     with messages():
         from gptmap.training import get_finetuner, prepare_finetune_configs
 
-        folders = get_finetuner(prepare_finetune_configs(recipe, overrides or (), recipes), _print_epochs).train()
+        settings = prepare_finetune_configs(recipe, overrides or (), recipes)
+        if no_sync:
+            settings.trainer.sync = False
+        folders = get_finetuner(settings, _print_epochs).train()
     announce(f"Wrote {folders[-1]}")
 
 

@@ -16,7 +16,6 @@ class Container:
         self.name, self.arrays = name, arrays
         *starts, self.end = accumulate((spec.nbytes for spec in arrays), initial=header_bytes)
         self.offsets = dict(zip((spec.name for spec in arrays), starts))
-        self.scratch_bytes = 0  # disk space that sealing needs for a while
 
     def seal(self, path: Path, checksums: Mapping[str, int]) -> Path:
         """Turn the filled file into its format, and return it. Sealing again must give the same result."""

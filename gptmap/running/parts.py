@@ -34,7 +34,7 @@ class Parts:
     def bytes_needed(self) -> int:
         """The disk space that is still to be taken."""
         containers, documents = self._plan.containers, self._plan.documents.values()
-        total = sum(container.end + container.scratch_bytes for container in containers)
+        total = sum(container.end for container in containers)
         total += sum(len(content) if isinstance(content, bytes) else content.stat().st_size for content in documents)
         taken = sum(_bytes_taken(path.stat()) for path in self._paths if path.exists())
         return total + FILE_OVERHEAD_BYTES * (len(containers) + len(documents)) - taken

@@ -1,11 +1,12 @@
-"""The inner loop: cast, check and transpose. The compiled kernel does it if it can, and numpy otherwise.
+"""The inner loop: cast, check and transpose. The compiled kernel does it if it can, and numpy or numkong otherwise.
 
-The kernel gives up at a value that is not finite, so the bits of a NaN are always numpy's.
+The kernel and numkong give up at a value that is not finite, so the bits of a NaN are always numpy's.
 """
 
 from __future__ import annotations
 
 import math
+import sys
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Iterator
@@ -22,6 +23,8 @@ TILE_ELEMENTS = 2**18
 # A row length that is a power of two would put a whole column into one cache set.
 TRANSPOSE_TILE = (512, 480)
 KINDS = {np.dtype(np.float16): 0, BFLOAT16: 1, np.dtype(np.float32): 2}  # as kernel.c numbers them
+HALF_AND_SINGLE = {np.dtype(np.float16), np.dtype(np.float32)}
+HAS_NUMKONG = sys.version_info >= (3, 10)  # it has no wheels for earlier ones
 
 _is_tolerant = ContextVar("tolerates values that are not finite", default=False)
 
@@ -128,8 +131,18 @@ def cast_into(source: np.ndarray, out: np.ndarray) -> None:
             source = widen_bfloat16(source)
         if out.dtype == BFLOAT16:
             out.view(np.uint16)[...] = _round_to_bfloat16(source.astype(np.float32, copy=False))
-        else:
+        elif not _cast_with_numkong(source, out):
             np.copyto(out, source, casting="same_kind")
+
+
+def _cast_with_numkong(source: np.ndarray, out: np.ndarray) -> bool:
+    """Between float16 and float32, ten times as fast as numpy. False if it cannot, or a result is not finite."""
+    if not HAS_NUMKONG or {source.dtype, out.dtype} != HALF_AND_SINGLE or not source.size:
+        return False
+    import numkong
+
+    numkong.astype(np.require(source, requirements="CA"), out.dtype.name, out=out)
+    return all_finite(out)
 
 
 def _round_to_bfloat16(values: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from gptmap.formats.checksum import postponed_checks
 from gptmap.formats.stored import ALL, BFLOAT16, Stored
-from gptmap.tensors.kernels import aligned_empty, cast, copy_checked, tolerating_non_finite
+from gptmap.tensors.kernels import aligned_empty, cast, cast_into, tolerating_non_finite
 from gptmap.tensors.matrix import Matrix
 
 TILE_ELEMENTS = 2**17
@@ -46,7 +46,7 @@ def compare(first: Matrix, second: Matrix, dtype: str) -> Comparison:
     if first.shape != second.shape:
         raise ValueError(f"Cannot compare shapes {first.shape} and {second.shape}.")
     norm, difference, equal = 0.0, 0.0, True
-    comparer = _TileComparer()
+    comparer = _TileComparer(dtype)
     with postponed_checks(), tolerating_non_finite(), np.errstate(all="ignore"):
         for tiles in _tile_pairs(first.built(), second.built(), "float32" if dtype == "bfloat16" else dtype):
             part = comparer.compare(*(cast(tile, dtype) if dtype == "bfloat16" else tile for tile in tiles))
@@ -79,9 +79,9 @@ def _tile_pairs(first: Matrix, second: Matrix, dtype: str) -> Iterator[tuple[np.
 class _TileComparer:
     """Keeps its memory from tile to tile, since fresh pages would cost more than the arithmetic."""
 
-    def __init__(self) -> None:
-        self._singles = np.empty(TILE_ELEMENTS, np.float32)
-        self._first, self._second = np.empty((2, TILE_ELEMENTS), np.float64)
+    def __init__(self, dtype: str) -> None:
+        wide = np.float32 if dtype == "float16" else np.float64  # in which no square overflows or vanishes
+        self._first, self._second = np.empty((2, TILE_ELEMENTS), wide)
 
     def compare(self, first: np.ndarray, second: np.ndarray) -> Comparison:
         values = self._widen(first, self._first)
@@ -96,12 +96,9 @@ class _TileComparer:
         return Comparison(norm, difference, bool(agrees.all()))
 
     def _widen(self, tile: np.ndarray, memory: np.ndarray) -> np.ndarray:
-        singles, doubles = tile, memory[: len(tile)]
-        if tile.dtype != np.float32:
-            singles = self._singles[: len(tile)]
-            copy_checked(tile[None], singles[None])
-        doubles[...] = singles
-        return doubles
+        wide = memory[: len(tile)]
+        cast_into(tile, wide)
+        return wide
 
 
 def _have_same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
@@ -112,7 +109,7 @@ def _have_same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
 def _squared_norm(values: np.ndarray) -> float:
     whole = len(values) - len(values) % DOT_ELEMENTS
     rows, rest = values[:whole].reshape(-1, 1, DOT_ELEMENTS), values[whole:]
-    return float((rows @ rows.swapaxes(1, 2)).sum() + rest @ rest)
+    return float((rows @ rows.swapaxes(1, 2)).sum(dtype=np.float64) + rest @ rest)
 
 
 def _bits(values: np.ndarray) -> np.ndarray:

@@ -33,6 +33,8 @@ def save_epoch_checkpoint(
     run_folder: PathLike,
     epoch: int,
     tokenizer: PreTrainedTokenizerBase | None = None,
+    *,
+    sync: bool = True,
 ) -> Path:
     """Write `run_folder/epoch_N`, whole or not at all.
 
@@ -43,6 +45,7 @@ def save_epoch_checkpoint(
         run_folder: The folder of the run.
         epoch: The N of the folder's name.
         tokenizer: Saved too, if it is given.
+        sync: Flush the folder to the disk, so that it survives a power cut.
 
     Returns:
         The epoch's folder.
@@ -53,7 +56,7 @@ def save_epoch_checkpoint(
     folder = Path(os.path.expanduser(run_folder), f"epoch_{epoch}")
     if folder.exists():
         raise GptmapError(f"{folder} exists. Choose another run folder, or remove it.")
-    staging = Staging(folder.absolute())
+    staging = Staging(folder.absolute(), sync)
     staging.lock()
     try:
         files = staging.folder / "files"

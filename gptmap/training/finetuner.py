@@ -75,7 +75,8 @@ class Finetuner:
                 self._log({"epoch": epoch, "step": step, "train_loss": self._step(batch)})
             self._log({"epoch": epoch, "step": step, **self.evaluate()})
             parts = self.model, self.optimizer, self.scheduler
-            folders.append(save_epoch_checkpoint(*parts, self.recipe.run_folder, epoch, self.tokenizer))
+            run_folder, sync = self.recipe.run_folder, self.recipe.trainer.sync
+            folders.append(save_epoch_checkpoint(*parts, run_folder, epoch, self.tokenizer, sync=sync))
         return folders
 
     def evaluate(self) -> dict[str, float]:

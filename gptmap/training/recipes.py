@@ -62,6 +62,7 @@ class Trainer:
     seed: int = 42
     gradient_checkpointing: bool = False
     initial_eval: bool = False
+    sync: bool = True
 
 
 @dataclass

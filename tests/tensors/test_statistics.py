@@ -29,7 +29,8 @@ def test_norms_in_every_orientation(monkeypatch, flips, dtype):
     matrices = [from_array("x", x.T.copy()).T if flip else from_array("x", x) for x, flip in zip(arrays, flips)]
     first, second = arrays.astype(dtype).astype(np.float64)
     expected = (first**2).sum(), ((first - second) ** 2).sum()
-    assert compare(*matrices, dtype) == (*(pytest.approx(norm, rel=1e-12) for norm in expected), False)
+    precision = 1e-6 if dtype == "float16" else 1e-12  # halves are summed in float32
+    assert compare(*matrices, dtype) == (*(pytest.approx(norm, rel=precision) for norm in expected), False)
 
 
 @pytest.mark.parametrize(("dtype", "half_step"), [("float16", 2**-11), ("bfloat16", 2**-8), ("float32", 2**-24)])
@@ -49,6 +50,12 @@ def test_zeros_and_values_that_are_not_finite(engine, dtype):
     assert math.isnan(both.squared_norm_of_first)
     assert both.equal
     assert not compare(row(np.nan, 1), row(np.nan, 2), dtype).equal
+
+
+def test_the_extremes_of_float16_neither_vanish_nor_overflow(engine):
+    assert compare(row(2.0**-24), row(0), "float16") == (2.0**-48, 2.0**-48, False)
+    largest = compare(Full((512, 256), 65504), Full((512, 256), -65504), "float16")
+    assert largest.squared_norm_of_difference == pytest.approx(2**17 * 131008.0**2, rel=1e-5)
 
 
 def test_overflow_shows_and_is_refused_again_afterwards():

@@ -120,3 +120,12 @@ def test_a_classifier_learns_and_goes_to_the_ipu():
     config = json.loads((checkpoint / "gptmap.json").read_text())["config"]
     assert (config["vocab_size"], config["pad_token_id"], config["id2label"]) == (260, 257, {"0": "x", "1": "y"})
     assert gptmap.verify(checkpoint, folders[-1]).passed
+
+
+@pytest.mark.parametrize(("flags", "flushes"), [([], True), (["--no-sync"], False)])
+def test_epoch_folders_are_flushed_unless_that_is_turned_off(monkeypatch, flags, flushes):
+    write_tokenizer(write_model("base", {**GPT2, **BYTES}))
+    flushed = []
+    monkeypatch.setattr("os.fsync", flushed.append)
+    succeeds("finetune", "quick", "trainer.epochs=1", *flags)
+    assert bool(flushed) is flushes

@@ -124,7 +124,7 @@ def test_a_classifier_learns_and_goes_to_the_ipu():
 
 @pytest.mark.parametrize(("flags", "flushes"), [([], True), (["--no-sync"], False)])
 def test_epoch_folders_are_flushed_unless_that_is_turned_off(monkeypatch, flags, flushes):
-    write_tokenizer(write_model("base", {**GPT2, **BYTES}))
+    write_tokenizer(write_model(Path("base"), {**GPT2, **BYTES}))
     flushed = []
     monkeypatch.setattr("os.fsync", flushed.append)
     succeeds("finetune", "quick", "trainer.epochs=1", *flags)

@@ -8,7 +8,12 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 INFO = re.compile(r"/api/models/(?P<name>[^/]+/[^/]+)(/revision/(?P<revision>[^/]+))?")
+TREE = re.compile(r"/api/models/(?P<name>[^/]+/[^/]+)/tree/(?P<revision>[^/]+)")
 FILE = re.compile(r"/(?P<name>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<file>.+)")
+
+
+def digest(content):
+    return hashlib.sha1(content).hexdigest()
 
 
 class MockHub(ThreadingHTTPServer):
@@ -26,7 +31,7 @@ class MockHub(ThreadingHTTPServer):
 
     def push(self, name, folder, branch="main"):
         files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-        commit = hashlib.sha1(b"".join(files.values())).hexdigest()
+        commit = digest(b"".join(files.values()))
         self.revisions.setdefault(name, {}).update({branch: (commit, files), commit: (commit, files)})
         return commit
 
@@ -40,7 +45,7 @@ class MockHub(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
-        match = INFO.fullmatch(path) or FILE.fullmatch(path)
+        match = INFO.fullmatch(path) or TREE.fullmatch(path) or FILE.fullmatch(path)
         if not match:
             return self.answer(404)
         hub.requests.append(path)
@@ -58,6 +63,9 @@ class Handler(BaseHTTPRequestHandler):
             info = {"id": name, "sha": commit, "siblings": [{"rfilename": file} for file in files]}
             info.update(private=False, downloads=0, likes=0, tags=[])
             return self.answer(200, body=json.dumps(info).encode())
+        if match.re is TREE:
+            tree = [{"type": "file", "path": file, "size": len(x), "oid": digest(x)} for file, x in files.items()]
+            return self.answer(200, body=json.dumps(tree).encode())
         if name in hub.gated:
             return self.answer(401, {"X-Error-Code": "GatedRepo"})
         if match["file"] not in files:
@@ -67,7 +75,7 @@ class Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def send_file(self, file, content, commit):
-        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(content).hexdigest()}"'}
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{digest(content)}"'}
         span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if span:
             return self.answer(206, headers, content[int(span[1]) : int(span[2]) + 1])

@@ -13,7 +13,7 @@ from gptmap.errors import GptmapError
 from gptmap.formats.documents import read_json
 from gptmap.formats.source_file import SourceFile
 from gptmap.huggingface.companions import companions_in
-from gptmap.huggingface.folders import Folder, locate
+from gptmap.huggingface.folders import Folder, Place, locate
 from gptmap.kinds import ConfigLike, TransformersConfig
 from gptmap.model.config import ModelConfig
 from gptmap.presets import PRESETS, get_preset
@@ -34,12 +34,7 @@ def read_config(source: ConfigLike | FoundConfig) -> FoundConfig:
     if isinstance(source, FoundConfig):
         return source
     if isinstance(source, (str, os.PathLike)):
-        folder, file = locate(source)
-        name = file or next(filter(folder.has, (CONFIG, MANIFEST)), None)
-        if name is None:
-            folder.check_reached()
-            raise GptmapError(f"{os.fspath(source)} has no {CONFIG}.")
-        return config_in(folder, name)
+        return _config_at(locate(source))
     if isinstance(source, TransformersConfig):
         # transformers 4 leaves a true tie_word_embeddings out, whatever the family's own default is.
         source = {"tie_word_embeddings": getattr(source, "tie_word_embeddings", None), **source.to_diff_dict()}
@@ -48,6 +43,14 @@ def read_config(source: ConfigLike | FoundConfig) -> FoundConfig:
             f"A config is a path, a Hub id, a dict or a transformers config, not {type(source).__name__}."
         )
     return FoundConfig(parse_config(_as_json(source), "The config"))
+
+
+def _config_at(place: Place) -> FoundConfig:
+    name = place.file or next(filter(place.folder.has, (CONFIG, MANIFEST)), None)
+    if name is None:
+        place.folder.check_reached()
+        raise GptmapError(f"{place.folder} has no {CONFIG}.")
+    return config_in(place.folder, name)
 
 
 def config_in(folder: Folder, name: str = CONFIG) -> FoundConfig:

@@ -6,7 +6,7 @@ import re
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from itertools import takewhile
-from typing import Iterable, NamedTuple, Sequence, cast
+from typing import Iterable, NamedTuple, Sequence
 
 from gptmap.errors import GptmapError, warn
 from gptmap.kinds import Globs
@@ -101,14 +101,18 @@ def _any_of(templates: Iterable[str]) -> str:
     return "|".join(re.escape(template).replace(r"\{n\}", "[0-9]{1,18}") for template in dict.fromkeys(templates))
 
 
+def _as_tuple(globs: object) -> tuple[str, ...]:
+    given = tuple(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else (globs,)
+    if not all(isinstance(glob, str) for glob in given):
+        raise GptmapError(f"{option('ignore')} takes globs as text, such as 'v_head.*'.")
+    return given
+
+
 class Ignoring:
     """The user's globs, and which of them have matched."""
 
     def __init__(self, globs: Globs | None) -> None:
-        is_several = isinstance(globs, Iterable) and not isinstance(globs, str)
-        self.globs = tuple(globs or ()) if is_several or globs is None else (cast(str, globs),)
-        if not all(isinstance(glob, str) for glob in self.globs):
-            raise GptmapError(f"{option('ignore')} takes globs as text, such as 'v_head.*'.")
+        self.globs = _as_tuple(globs or ())
         self._unused = list(self.globs)
 
     def matches(self, *spellings: str) -> bool:

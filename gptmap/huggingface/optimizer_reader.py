@@ -33,6 +33,9 @@ class ParameterState(NamedTuple):
     exp_avg_sq: Stored
     step: float
 
+    def flipped(self) -> ParameterState:
+        return ParameterState(Flipped(self.exp_avg), Flipped(self.exp_avg_sq), self.step)
+
 
 @dataclass(frozen=True)
 class NamedAdam:
@@ -65,6 +68,7 @@ def with_optimizer(model: Model, source: Source, optimizer: TorchLike) -> Model:
 
 
 def _own_parameters(source: Source, layout: Layout) -> Parameters:
+    """Those that the source was trained with, in the shapes in which it stores them."""
     config, architecture = source.config, source.config.architecture
     head = architecture.conventions.head
     parameters = parameters_of(config, own_layout(source))
@@ -80,23 +84,26 @@ def _own_parameters(source: Source, layout: Layout) -> Parameters:
 
 
 def _states(saved: SavedAdam, grouping: Grouping, parameters: Parameters, source: Source) -> dict[str, ParameterState]:
-    report, states = Report(), {}
-    for name in source.implied:
-        unmoved = zeros(name, source.tensors[name].shape)
-        states[name] = ParameterState(unmoved, unmoved, 0.0)
+    report, states = Report(), {name: _unmoved(name, source.tensors[name].shape) for name in source.implied}
     for key, name in grouping.items():
-        state = saved.state.get(key)
-        if not state:
+        if not saved.state.get(key):
             report.missing.append(name)
             continue
-        first, second = (_moment(f"{kind} of {name}", state[kind]) for kind in MOMENTS)
-        for moment in (first, second):
+        state = _parameter_state(name, saved.state[key])
+        for moment in (state.exp_avg, state.exp_avg_sq):
             report.compare(moment.name, moment.shape, parameters[name].shape)
-        if name in source.flipped:
-            first, second = Flipped(first), Flipped(second)
-        states[name] = ParameterState(first, second, number(state["step"]))
+        states[name] = state.flipped() if name in source.flipped else state
     report.raise_any("The optimizer state does not fit the model's parameters.")
     return states
+
+
+def _unmoved(name: str, shape: tuple[int, ...]) -> ParameterState:
+    return ParameterState(zeros(name, shape), zeros(name, shape), step=0.0)
+
+
+def _parameter_state(name: str, state: Mapping[str, object]) -> ParameterState:
+    first, second = (_moment(f"{kind} of {name}", state[kind]) for kind in MOMENTS)
+    return ParameterState(first, second, number(state["step"]))
 
 
 def _moment(name: str, value: object) -> Stored:

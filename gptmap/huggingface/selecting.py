@@ -51,28 +51,33 @@ class _FoundModel:
 
 
 def select(contents: Contents, names: Names, prefix: str | None, ignoring: Ignoring) -> Selected:
-    entries = list(entries_of(contents.saved))
-    limits.enforce(f"The number of tensors in {contents.where}", len(entries), limits.VARIABLES)
     scope = "" if prefix else wrapper_scope(contents)
-    entries = [entry for entry in entries if entry.container.startswith(scope) and not entry.is_optimizer_state]
+    entries = _entries_in(contents, scope)
     if prefix:
         entries = under_prefix(entries, prefix, contents.where)
+    # Globs are tried twice: now, so that they can drop a whole model, and again once the model's prefix is known.
     entries = [entry for entry in entries if not ignoring.matches(entry.key, entry.path, *peeled(entry.path))]
-
     model = _find_model(entries, names, contents.where)
     if not prefix and not scope:  # what lies beside an unusual wrapper is the training script's
         entries = [entry for entry in entries if entry.container.startswith(model.container)]
-    container, selected = model.container or scope, Selected()
+
+    selected = Selected()
     for entry in entries:
         own_name, spellings = model.names.get(entry.path), shortenings(cleaned(entry.path), model.prefix)
         if ignoring.matches(*spellings, own_name or entry.path):
             continue
-        stored_name = shortenings(entry.path, container)[-1]
+        stored_name = shortenings(entry.path, model.container or scope)[-1]
         if own_name and not names.is_buffer(own_name):
             selected.add_weight(own_name, _as_tensor(stored_name, entry.value, contents.where))
         elif not own_name and is_tensor(entry.value):
             selected.add_extra(stored_name, spellings[-1])
     return selected
+
+
+def _entries_in(contents: Contents, scope: str) -> list[Entry]:
+    entries = list(entries_of(contents.saved))
+    limits.enforce(f"The number of tensors in {contents.where}", len(entries), limits.VARIABLES)
+    return [entry for entry in entries if entry.container.startswith(scope) and not entry.is_optimizer_state]
 
 
 def _find_model(entries: Sequence[Entry], names: Names, where: str) -> _FoundModel:

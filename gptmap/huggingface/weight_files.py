@@ -21,6 +21,7 @@ ANY_INDEX = re.compile(r".+\.(safetensors|bin)\.index(\.[^.]+)?\.json")  # a var
 NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{1,9})-of-(?P<count>[0-9]{1,9})(?P<suffix>\..+)")
 STANDARD_FILES = ("model.safetensors", f"model.safetensors{INDEX}", "pytorch_model.bin", f"pytorch_model.bin{INDEX}")
 TRAINING_FILES = ("latest_student.pt", "ckpt.pt")
+FOREIGN_CONFIG = "params.json"  # goes with torch files that have other names for their tensors
 SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl")
 NOT_WEIGHTS = re.compile(
     "optimizer|scheduler|training_args|training_state|rng_state|random_states|scaler|dataloader|adapter_model"
@@ -70,10 +71,10 @@ def _usual_file(folder: Folder) -> str | None:
 
 def _unusual_files(folder: Folder) -> list[str]:
     """The only weights file or index, or the only set of numbered shards."""
-    foreign = foreign_folder(str(folder), folder.names)
-    if foreign:
+    found, foreign = _candidates(folder), foreign_folder(str(folder), folder.names)
+    is_only_beside = found and folder.has(CONFIG) and not folder.has(FOREIGN_CONFIG)  # as an ONNX export may be
+    if foreign and not is_only_beside:
         raise GptmapError(foreign)
-    found = _candidates(folder)
     if not found:
         folder.check_reached()
         raise _no_weights(folder)

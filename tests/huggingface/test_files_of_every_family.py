@@ -97,6 +97,16 @@ def test_a_file_that_is_passed_over_is_mentioned():
     assert_refused("to-ipu", "model", "--tp", 2, saying="with_optimizer.pt, name that file")
 
 
+def test_another_format_beside_the_weights_does_not_hide_them():
+    folder = write_config(Path("model"), LLAMA)
+    (folder / "model.onnx").write_text("an export")
+    assert_refused("to-ipu", folder, "--tp", 2, saying="ONNX")
+    save_tensors(weights(LLAMA), folder / "consolidated.00.pth")
+    assert_clean("llama", folder)
+    (folder / "params.json").write_text("{}")
+    assert_refused("to-ipu", folder, "--tp", 2, saying="Meta's own format")
+
+
 def test_another_scripts_model_args_are_no_config():
     content = {"model": weights(LLAMA), "model_args": {"dim": 64, "vocab_size": 131}}
     assert_clean("llama", save_torch(content, write_config(Path("model"), LLAMA) / "ckpt.pt"))

@@ -8,6 +8,7 @@ import pytest
 import gptmap
 from gptmap import GptmapError, GptmapWarning, HostSession
 from gptmap.formats.stored import ALL, MemoryArray
+from gptmap.huggingface.source import Choice, Reading, open_source
 from gptmap.tensors import low_rank
 
 from families import FAMILIES, GPT2, LLAMA, T5, seeded, weights
@@ -194,6 +195,14 @@ def test_a_score_head_makes_a_classifier(gpt2, convert):
     checkpoint = convert(adapter, tp=2, dtype="float32", sync=False)
     assert np.array_equal(variables(checkpoint)["head.head.score.weight"], score.T)
     refuses(["Unknown", "score.weight"], {"score.weight": score}, task_type="SEQ_CLS")
+
+
+def test_such_a_classifier_pads_with_its_own_tokenizers_token(gpt2):
+    adapter = write_adapter({"score.weight": seeded("score", (2, 64))}, task_type="SEQ_CLS")
+    (adapter / "vocab.json").write_text('{"a": 0, "[PAD]": 7}')
+    (adapter / "special_tokens_map.json").write_text('{"pad_token": "[PAD]"}')
+    config = open_source(gpt2, Reading(choice=Choice(adapter=adapter))).config
+    assert (config.classes, config.other["pad_token_id"]) == (2, 7)
 
 
 def test_every_way_to_name_an_adapter_rounds_once(convert):

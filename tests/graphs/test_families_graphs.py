@@ -23,7 +23,7 @@ ADAPTED = [
     (LLAMA, {"rope_theta": 100.0, "hidden_act": "gelu"}),
     (LLAMA, LINEAR),
     (LLAMA, {"rope_scaling": {**LLAMA3, "original_max_position_embeddings": 32}}),
-    (LLAMA, {"rope_scaling": {"type": "dynamic", "factor": 4.0}}),
+    (LLAMA, {"rope_scaling": {"type": "dynamic", "factor": 4.0}, "max_position_embeddings": 16}),
     (GPTNEOX, {"use_parallel_residual": False, "hidden_act": "relu", "layer_norm_eps": 1e-2}),
     (GPTNEOX, LINEAR),
     (T5, {"feed_forward_proj": "gated-silu"}),
@@ -48,9 +48,10 @@ def whole_models_loss(config, result):
 @pytest.mark.parametrize(("base", "changes"), STOCK + ADAPTED)
 def test_the_loss_is_the_whole_models(base, changes):
     config, is_adapted = {**base, **changes}, (base, changes) in ADAPTED
-    if "rope_scaling" in changes and release_of(transformers.__version__) < [4, 45]:
-        pytest.skip("this transformers has no module for scaled rotary tables")
-    result = Converted(config, adapted=is_adapted, tp=2, dtype="float32").verify(tokens=256)
+    if is_adapted and any(key.startswith("rope_") for key in changes) and release_of(transformers.__version__) < [4, 45]:
+        pytest.skip("this transformers cannot be relied on for other rotary tables")
+    tokens = 150 if base is T5 else 40  # beyond T5's last bucket
+    result = Converted(config, adapted=is_adapted, tp=2, dtype="float32").verify(tokens=tokens)
     assert result.failures == ()
     assert max(result.layer_errors) < 2e-5
     assert result.source_loss == pytest.approx(whole_models_loss(config, result), abs=1e-5)

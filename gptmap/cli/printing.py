@@ -130,4 +130,4 @@ def _layers(result: Verification) -> list[str]:
 
 def _largest(peaks: Sequence[Float16Peak]) -> str:
     peak = max(peaks, key=lambda peak: peak.value)
-    return f"{peak.value:,.0f} ({peak.place})"
+    return f"{peak.value:{',.0f' if peak.value >= 100 else '.3g'}} ({peak.place})"

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Callable, Iterator, Mapping, NamedTuple
 
 import numpy as np
 import torch
 
 from gptmap.errors import GptmapError
-from gptmap.formats.stored import ALL, Stored
+from gptmap.formats.stored import ALL, ArraySpec, Stored
 from gptmap.graphs.places import Place, PooledThirds
 from gptmap.graphs.variables import Variable, as_tensor
 from gptmap.tensors.kernels import all_finite
@@ -17,7 +18,24 @@ from gptmap.verification.elements import Comparison, blocks_of
 from gptmap.verification.tolerances import near
 from gptmap.verification.weights import HeldWeights
 
-KINDS = FIRST, SECOND, STEP = "first_order", "second_order", "step"
+
+@dataclass(frozen=True)
+class OptimizerState:
+    """A state's `optim.` variables, and those that a session of its form has."""
+
+    variables: Mapping[str, Stored]
+    specs: Mapping[str, ArraySpec]
+
+    def form_fault(self, name: str) -> str | None:
+        if name not in self.variables:
+            return f"The optimizer state lacks {name}."
+        found, spec = self.variables[name], self.specs[name]
+        if (found.shape, found.dtype) != (spec.shape, spec.dtype):
+            return f"{name} is {found}, and the session's is {spec}."
+        return None
+
+    def strangers(self) -> list[str]:
+        return [f"The graph has no variable {name}." for name in self.variables if name not in self.specs]
 
 
 class SourceOptimizer(NamedTuple):
@@ -37,25 +55,23 @@ class TrainedVariable:
     place: Place | None  # None if the source lacks it
     feature_blocks: int
 
-    def faults(self, state: Mapping[str, Stored], source: SourceOptimizer | None) -> Iterator[str]:
+    def faults(self, state: OptimizerState, source: SourceOptimizer) -> Iterator[str]:
         checks: dict[str, Callable[[Stored], str | None]] = {
-            FIRST: lambda found: self._moment_fault(found, source.first if source else {}, may_be_negative=True),
-            SECOND: lambda found: self._moment_fault(found, source.second if source else {}, may_be_negative=False),
-            STEP: lambda found: self._step_fault(found, source.steps if source else {}),
+            "first_order": partial(self._moment_fault, source=source.first, may_be_negative=True),
+            "second_order": partial(self._moment_fault, source=source.second, may_be_negative=False),
+            "step": partial(self._step_fault, steps=source.steps),
         }
         for kind, check in checks.items():
             name = f"optim.{self.name}.{kind}"
             try:
-                fault = check(state[name]) if name in state else f"The optimizer state lacks {name}."
+                fault = state.form_fault(name) or check(state.variables[name])
             except GptmapError as error:  # a wrong CRC, for one
                 fault = str(error)
             if fault:
                 yield fault
 
     def _moment_fault(self, found: Stored, source: Mapping[str, Stored], may_be_negative: bool) -> str | None:
-        copies = self._copies(found)
-        if not copies or found.dtype not in ("float16", "float32"):
-            return f"{found.name} is {found}, which does not fit its weight's {self.weight}."
+        copies = found.flat_shape[0] // self.weight.flat_shape[0]  # data parallelism repeats some sharded vectors
         for block in blocks_of(found):
             if not all_finite(block):
                 return f"{found.name} holds NaN or infinity."
@@ -66,15 +82,6 @@ class TrainedVariable:
         if self.place is None or not all(name in source for name in self.place.sources):
             return None
         return self._difference(found, self.place, source, copies)
-
-    def _copies(self, moment: Stored) -> int:
-        """Data parallelism repeats the entries of some sharded vectors. Zero if the shape is no such repetition."""
-        if moment.shape == self.weight.shape:
-            return 1
-        if len(moment.shape) != 2 or len(self.weight.shape) != 2 or moment.shape[1] != self.weight.shape[1]:
-            return 0
-        copies, rest = divmod(moment.shape[0], self.weight.shape[0])
-        return 0 if rest else copies
 
     def _difference(self, found: Stored, place: Place, source: Mapping[str, Stored], copies: int) -> str | None:
         moments = HeldWeights(source)
@@ -89,14 +96,15 @@ class TrainedVariable:
         return fault and f"In the optimizer's state, {fault}"
 
     def _step_fault(self, found: Stored, steps: Mapping[str, float]) -> str | None:
-        if found.flat_shape != (1, 1):
-            return f"{found.name} is {found}, and not one number."
         step = float(found.read().item())
         if not 0 <= step < np.inf:
             return f"{found.name} is {step:g}, which is no count of steps."
-        for name in self.place.sources if self.place else ():
-            if name in steps and step != np.float32(steps[name]):
-                return f"{found.name} is {step:g}, and the optimizer file's step for {name} is {steps[name]:g}."
+        own = [steps[name] for name in self.place.sources if name in steps] if self.place else []
+        if any(step != count for count in own):
+            return f"{found.name} is {step:g}, and the optimizer file's step is {own[0]:g}."
+        # A weight that the file lacks is new, or has been stepped along with the rest.
+        if steps and step not in (0, *steps.values()):
+            return f"{found.name} is {step:g}, which is no step count of the optimizer file."
         return None
 
 

@@ -7,11 +7,12 @@ from typing import Any, Iterator, Mapping, Sequence
 
 import torch
 
+from gptmap.formats.checksum import postponed_checks
 from gptmap.formats.stored import Stored
 from gptmap.graphs.stages import Graph, Stage
 from gptmap.spelling import option
 from gptmap.verification.heads import Logits, check_head
-from gptmap.verification.moments import KINDS, SourceOptimizer, TrainedVariable
+from gptmap.verification.moments import OptimizerState, SourceOptimizer, TrainedVariable
 from gptmap.verification.result import Findings, Verification
 from gptmap.verification.side_by_side import TOLERANCE, SideBySide
 from gptmap.verification.tokens import Tokens
@@ -25,7 +26,7 @@ class Subject:
     """The checkpoint or session that is on trial."""
 
     graph: Graph[Any]
-    optimizer: Mapping[str, Stored]  # its `optim.` variables
+    optimizer: OptimizerState
     dtype: str
     session_vocab: int
     description: str
@@ -43,7 +44,7 @@ def prove(
     stages = list(graph.stages(ids))
     graph.twin  # noqa: B018 (a transformers that cannot compute the model is refused before anything is read)
     outputs = SideBySide(ids, graph.variables, graph.peaks, source, subject.dtype, findings)
-    with torch.no_grad():
+    with torch.no_grad(), postponed_checks():
         for stage in stages:
             outputs.advance(stage)
     if graph.head:
@@ -86,7 +87,7 @@ def _overflow(findings: Findings) -> Iterator[str]:
 def _check_optimizer(
     subject: Subject, stages: Sequence[Stage], source: SourceOptimizer | None, findings: Findings
 ) -> None:
-    if not subject.optimizer:
+    if not subject.optimizer.variables:
         if source:
             findings.failures.append(f"The checkpoint has no optimizer state to compare with {option('optimizer')}.")
         return
@@ -98,11 +99,10 @@ def _check_optimizer(
     places = {place.variable: place for stage in reversed(stages) for place in stage.places}  # the first of each
     constants = {name for stage in stages for name in stage.constants}
     trained = {name: weight for name, weight in graph.variables.stored.items() if name not in constants}
-    expected = {f"optim.{graph.state_names[name]}.{kind}" for name in trained for kind in KINDS}
-    findings.failures += [f"The graph has no variable {name}." for name in subject.optimizer if name not in expected]
+    findings.failures += subject.optimizer.strangers()
     for name, weight in trained.items():
         variable = TrainedVariable(graph.state_names[name], weight, places.get(name), graph.variables.feature_blocks)
-        findings.failures += variable.faults(subject.optimizer, source)
+        findings.failures += variable.faults(subject.optimizer, source or SourceOptimizer({}, {}, {}))
 
 
 def _result(subject: Subject, tokens: Tokens, findings: Findings) -> Verification:

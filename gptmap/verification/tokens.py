@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Mapping, NamedTuple
+from typing import Callable, Mapping, NamedTuple
 
 import numpy as np
 
@@ -52,8 +52,7 @@ def _tokens_of_file(files: Mapping[str, Path], text: str | os.PathLike[str], voc
         raise GptmapError(f"{os.fspath(text)} is too short: a loss needs at least two tokens.")
     if ids is None or max(ids) >= vocab:
         raise GptmapError(
-            f"{option('text')} needs the model's tokenizer, as tokenizer.json or as vocab.json and merges.txt. "
-            "Neither the source nor the checkpoint has one that fits."
+            f"{option('text')} needs the model's tokenizer, but neither the source nor the checkpoint has it."
         )
     return Tokens(np.array(ids[:most]), os.fspath(text))
 
@@ -67,20 +66,41 @@ def _read_text(text: str | os.PathLike[str]) -> str:
 
 
 def _encode(files: Mapping[str, Path], text: str) -> list[int] | None:
-    """Old releases of the library cannot read every tokenizer.json, so the older pair of files is tried next."""
-    from tokenizers import ByteLevelBPETokenizer, Tokenizer
-
-    readers = {("tokenizer.json",): Tokenizer.from_file, ("vocab.json", "merges.txt"): ByteLevelBPETokenizer}
-    failure = None
-    for names, read in readers.items():
+    """An old library cannot read every tokenizer.json, so each older form is tried next. None if there is no form."""
+    forms: dict[tuple[str, ...], Callable[..., list[int]]] = {
+        ("tokenizer.json",): _with_tokenizer_json,
+        ("vocab.json", "merges.txt"): _with_merges,
+        **{(name,): _with_sentencepiece for name in files if name.endswith(".model")},
+    }
+    failures = []
+    for names, encode in forms.items():
         if all(name in files for name in names):
             try:
-                tokenizer = read(*(str(files[name]) for name in names))
-                tokenizer.no_padding()
-                tokenizer.no_truncation()
-                return list(tokenizer.encode(text).ids)
-            except Exception as error:  # the library raises nothing more specific
-                failure = GptmapError(f"The tokenizer in {files[names[0]].parent} cannot be read: {error}")
-    if failure:
-        raise failure
+                return encode(text, *(str(files[name]) for name in names))
+            except Exception as error:  # the libraries raise nothing more specific
+                failures.append(f"The tokenizer {files[names[0]]} cannot be read: {error}")
+    if failures:
+        raise GptmapError("\n".join(failures))
     return None
+
+
+def _with_tokenizer_json(text: str, path: str) -> list[int]:
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(path)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return list(tokenizer.encode(text).ids)
+
+
+def _with_merges(text: str, vocab: str, merges: str) -> list[int]:
+    from tokenizers import ByteLevelBPETokenizer
+
+    return list(ByteLevelBPETokenizer.from_file(vocab, merges).encode(text).ids)
+
+
+def _with_sentencepiece(text: str, path: str) -> list[int]:
+    from sentencepiece import SentencePieceProcessor
+
+    processor = SentencePieceProcessor(model_file=path)
+    return list(processor.encode(text, add_bos=processor.bos_id() >= 0))

@@ -11,6 +11,7 @@ import numpy as np
 from gptmap.formats.stored import MemoryArray
 from gptmap.graphs.stages import Setting
 from gptmap.huggingface.assembling import check_ties
+from gptmap.huggingface.companions import preferring
 from gptmap.huggingface.configs import FoundConfig
 from gptmap.huggingface.key_check import check_keys
 from gptmap.huggingface.optimizer_reader import read_named_adam
@@ -29,7 +30,7 @@ from gptmap.model.layout import Layout, Task
 from gptmap.model.logical import Model
 from gptmap.tensors.kernels import tolerating_non_finite
 from gptmap.verification.library_loader import LibraryLoader
-from gptmap.verification.moments import SourceOptimizer
+from gptmap.verification.moments import OptimizerState, SourceOptimizer
 from gptmap.verification.proof import Subject, prove
 from gptmap.verification.records import config_faults, session_info_faults
 from gptmap.verification.result import Findings, Verification
@@ -63,9 +64,8 @@ def verified(checkpoint: PopxlLike, hints: Hints, model: TorchLike, reading: Rea
     loader.forget()
 
     subject = _subject(state, held, replace(sharding, moments=state.found.moments), source)
-    tokens = choose_tokens(
-        source.companions or state.companions, trial.text, source.config.vocab_size, subject.graph.most_tokens
-    )
+    tokenizer = preferring(source.companions, state.companions)
+    tokens = choose_tokens(tokenizer, trial.text, source.config.vocab_size, subject.graph.most_tokens)
     findings = Findings(list(_record_faults(state, held)), list(_notes(source, held, sharding, trial)))
     result = prove(subject, source.tensors, optimizer, tokens, findings)
     for origin in (source.origin, state.origin):
@@ -107,8 +107,10 @@ def _source_optimizer(source: Source, layout: Layout, optimizer: TorchLike) -> S
 
 
 def _subject(state: State, config: ModelConfig, sharding: Sharding, source: Source) -> Subject:
-    optimizer = {name: stored for name, stored in state.variables.items() if name.startswith(OPTIM)}
-    weights = {name: stored for name, stored in state.variables.items() if name not in optimizer}
+    weights = {name: stored for name, stored in state.variables.items() if not name.startswith(OPTIM)}
+    optimizer = OptimizerState(
+        {name: stored for name, stored in state.variables.items() if name not in weights}, sharding.variables()
+    )
     setting = Setting(weights, frozenset(source.tensors), sharding.mesh.tp2, is_stock=sharding.graph == STOCK)
     graph = config.architecture.load_graph()(config, setting)
     return Subject(graph, optimizer, sharding.dtype, _session_vocab(state, config, sharding), sharding.summary())

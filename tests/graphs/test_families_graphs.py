@@ -48,7 +48,11 @@ def whole_models_loss(config, result):
 @pytest.mark.parametrize(("base", "changes"), STOCK + ADAPTED)
 def test_the_loss_is_the_whole_models(base, changes):
     config, is_adapted = {**base, **changes}, (base, changes) in ADAPTED
-    if is_adapted and any(key.startswith("rope_") for key in changes) and release_of(transformers.__version__) < [4, 45]:
+    if (
+        is_adapted
+        and any(key.startswith("rope_") for key in changes)
+        and release_of(transformers.__version__) < [4, 45]
+    ):
         pytest.skip("this transformers cannot be relied on for other rotary tables")
     tokens = 150 if base is T5 else 40  # beyond T5's last bucket
     result = Converted(config, adapted=is_adapted, tp=2, dtype="float32").verify(tokens=tokens)

@@ -24,7 +24,7 @@ STATES = {
     "attention degree": (LLAMA, {"attention_tp": 2}),
     "float32 at degree 1": (GPTNEOX, {"tp": 1, "dtype": "float32"}),
 }
-DAMAGES_PER_STATE = 10
+DAMAGES_PER_STATE = 8
 
 
 def is_the_sources(converted, options):

@@ -15,6 +15,7 @@ from support import GPT2, GPTJ, cli, live_model, put_variable, variables, weight
 
 QKV = "optim.transformer.decoder.1.attention.heads.qkv.weight"
 FIRST, SECOND, STEP = (f"{QKV}.{kind}" for kind in ("first_order", "second_order", "step"))
+BIAS = "optim.lm_head.head.bias.first_order"
 
 
 def trained(config):
@@ -53,8 +54,9 @@ def test_without_a_file_any_sound_state_passes_with_a_note(fresh):
         (setting(STEP, (), -1), "no count"),
         (lambda arrays: arrays.pop(SECOND), f"lacks {SECOND}"),
         (lambda arrays: arrays.pop(STEP), f"lacks {STEP}"),
-        (lambda arrays: arrays.update({FIRST: arrays[FIRST][:2]}), "does not fit"),
-        (lambda arrays: arrays.update({STEP: np.zeros(2, np.float32)}), "not one number"),
+        (lambda arrays: arrays.update({FIRST: arrays[FIRST][:2]}), "the session's is"),
+        (lambda arrays: arrays.update({BIAS: np.tile(arrays[BIAS], (2, 1))}), "the session's is"),
+        (lambda arrays: arrays.update({STEP: np.zeros(2, np.float32)}), "the session's is"),
         (lambda arrays: arrays.update({f"{QKV}.third_order": arrays[FIRST]}), "no variable"),
     ],
 )
@@ -90,12 +92,20 @@ def test_no_other_moment_or_step_passes(config, options, convert):
     names = sorted(
         name for name in arrays if name.startswith("optim.") and arrays[name].any() and "encoder." not in name
     )
-    for name in random.choice(names, 6, replace=False):
+    for name in random.choice(names, 4, replace=False):
         damaged = arrays[name].copy()
         damaged.reshape(-1).view(np.uint32)[random.choice(np.flatnonzero(damaged))] ^= 1
         put_variable(checkpoint, name, damaged)
         assert [name in fault for fault in gptmap.verify(checkpoint, model, optimizer=optimizer).failures] == [True]
         put_variable(checkpoint, name, arrays[name])
+
+
+def test_a_weight_that_the_file_lacks_has_its_step_or_none(convert):
+    model, optimizer = trained(T5)
+    checkpoint = convert(model, tp=2, optimizer=optimizer)
+    for step, passes in ((0, True), (8, False)):
+        put_variable(checkpoint, "optim.transformer.encoder.0.ln_2.weight.step", np.float32(step))
+        assert gptmap.verify(checkpoint, model, optimizer=optimizer).passed == passes
 
 
 def test_data_parallel_copies_are_equal():

@@ -1,5 +1,7 @@
 """The command line: it parses, calls the API and prints."""
 
+import atexit
+import gc
 from typing import Optional
 
 import typer
@@ -43,4 +45,7 @@ def _root(
 
 def main() -> None:
     prepare_process()
+    # Collecting garbage while torch and transformers are imported, and again at exit, takes over a second.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     app(prog_name="gptmap")

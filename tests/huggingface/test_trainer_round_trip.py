@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import gptmap
+from gptmap.huggingface import folder_writer
 
 from families import GPT2, GPTJ, LLAMA, T5
 from support import assert_refused, live_model, put_variable, succeeds, variables, write_model
@@ -59,6 +60,20 @@ def test_the_losses_equal_an_uninterrupted_runs(config):
     assert succeeds("to-hf", "four", "back", "--like", "run/checkpoint-3").err == ""
     assert load("back/optimizer.pt")["param_groups"] == load("run/checkpoint-3/optimizer.pt")["param_groups"]
     assert train(config, "resumed", resume="back", warmup_steps=2) == losses[3:]
+
+
+def test_a_sessions_own_save_needs_no_config_and_may_come_back_in_several_files(monkeypatch):
+    losses = train(TINY, "run")
+    to_ipu("run/checkpoint-3", TINY)
+    session = gptmap.HostSession(TINY, tp=2, layout="gpt2-pretraining", dtype="float32", optimizer=True)
+    session.load_checkpoint("ipu")
+    assert session.session_state["steps"] == 3
+    session.save_checkpoint("saved")
+    assert not Path("saved/gptmap.json").exists()
+    monkeypatch.setattr(folder_writer, "SHARD_BYTES", 5000)
+    succeeds("to-hf", "saved", "back", "--like", "run/checkpoint-3")
+    assert list(Path("back").glob("*.index.json"))
+    assert train(TINY, "resumed", resume="back") == losses[3:]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ def _positions(default: int) -> Setting:
 
 
 def _task_of(preset: PresetFacts, config: ModelConfig) -> Task | None:
+    """A preset does not name its script, but its file, its `training` section and its vocabulary show it."""
     if "mnli" in preset.file_name.lower():
         return Task.CLASSIFICATION
     if not preset.trains:

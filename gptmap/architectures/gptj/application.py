@@ -18,7 +18,7 @@ SETTINGS = {
 
 
 def _complete_config(fields: dict[str, object]) -> None:
-    del fields["rotary_base"]
+    del fields["rotary_base"]  # transformers has no key for it
 
 
 APPLICATIONS = (Application(SETTINGS, complete_config=_complete_config),)

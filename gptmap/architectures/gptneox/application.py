@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from gptmap.architectures.gptneox.config import GPTNeoXConfig
 from gptmap.model.application import ATTENTION_DEGREE, ONE_DEGREE, Application, Setting, model_settings
 from gptmap.model.arithmetic import ROTARY_BASE
@@ -18,13 +20,16 @@ SETTINGS = {
 
 
 def _complete_config(fields: dict[str, object]) -> None:
-    hidden, heads, rotated = (int(str(fields[key])) for key in ("hidden_size", "num_attention_heads", "rotary_dim"))
-    head_size = max(1, hidden // heads)
+    hidden, heads = cast(int, fields["hidden_size"]), cast(int, fields["num_attention_heads"])
+    rotated = cast(int, fields.pop("rotary_dim"))
+    fields["rotary_pct"] = _rotated_share(rotated, head_size=max(1, hidden // heads))
+    fields.update(intermediate_size=4 * hidden, hidden_act="gelu_new")
+
+
+def _rotated_share(rotated: int, head_size: int) -> float:
+    """transformers multiplies it by the head size and truncates, which must give `rotated` again."""
     share = rotated / head_size
-    if int(head_size * share) != rotated:  # transformers truncates this product
-        share = (rotated + 0.5) / head_size
-    del fields["rotary_dim"]
-    fields.update(rotary_pct=share, intermediate_size=4 * hidden, hidden_act="gelu_new")
+    return share if int(head_size * share) == rotated else (rotated + 0.5) / head_size
 
 
 APPLICATIONS = (Application(SETTINGS, complete_config=_complete_config),)

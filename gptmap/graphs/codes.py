@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Callable, Iterator, Mapping
 
 import numpy as np
@@ -12,8 +13,13 @@ from gptmap.formats.stored import ALL, Stored
 from gptmap.graphs.variables import Band, Variable, Variables, as_tensor, band_spans
 
 SUFFIXES = ("_compressed", "_decompression_scale", "_decompression_bias")
-# The four codes of every 16-bit word. The first is in the top nibble.
-CODES_OF_WORD = np.stack([(np.arange(2**16) >> shift) & 0xF for shift in (12, 8, 4, 0)], axis=1).astype(np.uint8)
+
+
+@lru_cache(maxsize=None)
+def _codes_of_words(dtype: str) -> np.ndarray:
+    """The four codes of every 16-bit word. The first is in the top nibble."""
+    words = np.arange(2**16)
+    return np.stack([(words >> shift) & 0xF for shift in (12, 8, 4, 0)], axis=1).astype(dtype)
 
 
 class CodedVariable(Variable):
@@ -38,11 +44,8 @@ class CodedVariable(Variable):
         first = replica * self._lines
         groups = slice((first + lines.start) * self._groups, (first + lines.stop) * self._groups)
         words, scale, bias = (part.block(groups, ALL) for part in self._parts)
-        codes = torch.from_numpy(CODES_OF_WORD.take(words, axis=0)).reshape(-1, self.group)
-        # The product and the sum are each rounded to the session's dtype.
-        dtype = getattr(torch, self.dtype)
-        product = (codes.float() * as_tensor(scale).float()).to(dtype)
-        values = (product.float() + as_tensor(bias).float()).to(dtype)
+        codes = torch.from_numpy(_codes_of_words(self.dtype).take(words, axis=0)).reshape(-1, self.group)
+        values = codes.mul_(as_tensor(scale)).add_(as_tensor(bias))  # each step is rounded to the session's dtype
         return values.reshape(lines.stop - lines.start, -1)
 
 

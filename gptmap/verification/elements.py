@@ -15,7 +15,7 @@ from gptmap.graphs.places import Place
 from gptmap.graphs.twin import Weights
 from gptmap.graphs.variables import Band, Variable, as_tensor, band_spans
 from gptmap.tensors.kernels import all_finite
-from gptmap.verification.tolerances import near, same_bits, within_step
+from gptmap.verification.tolerances import copy_across, near, same_bits, within_step
 
 
 class Tile(NamedTuple):
@@ -109,12 +109,12 @@ class Comparison:
         decoded = band.values
         expected = decoded.to(torch.float32, copy=True)  # padding is its own standard
         for tile in tiles:
-            expected[tile.in_band] = self._matrix(tile.source)[tile.in_source]
+            copy_across(self._matrix(tile.source)[tile.in_source], expected[tile.in_band])
         grouped_last = (decoded.T, expected.T) if variable.groups_inputs else (decoded, expected)
         if not within_step(*grouped_last, variable.group):
             return f"{variable.name} is further from {' and '.join(self.place.sources)} than the quantisation step."
         for tile in tiles:
-            self._matrix(tile.source)[tile.in_source] = decoded[tile.in_band]
+            copy_across(decoded[tile.in_band], self._matrix(tile.source)[tile.in_source])
         return None
 
     def _describe(self, tile: Tile, found: Tensor, expected: Tensor, agrees: np.ndarray) -> str:

@@ -15,16 +15,22 @@ CODE_STEPS, CODE_OF_VALUE, CODE_ABSOLUTE = 0.55, 2**-10, 1e-6
 LARGEST_CODE = 15
 
 
+def copy_across(source: Tensor, out: Tensor) -> None:
+    """`out[...] = source` for matrices, without rounding. torch is slow at that if one is transposed."""
+    with tolerating_non_finite():
+        copy_checked(source.numpy(), out.numpy())
+
+
 def same_bits(found: Tensor, expected: Tensor) -> np.ndarray:
     """For each element of two matrices, after the expected one is cast. The two zeros differ."""
-    values, wanted = found.numpy(), expected.to(found.dtype).numpy()
+    wanted = expected.to(found.dtype).numpy()
     if not wanted.flags.c_contiguous and wanted.strides[0] < wanted.strides[1]:
         # Comparing across a transpose takes several times as long as transposing first.
-        values = aligned_empty(wanted.T.shape, wanted.dtype).T
-        with tolerating_non_finite():
-            copy_checked(found.numpy(), values)
-    bits = f"i{values.itemsize}"
-    return np.asarray(values.view(bits) == wanted.view(bits))
+        in_wanted_order = torch.from_numpy(aligned_empty(wanted.T.shape, wanted.dtype)).T
+        copy_across(found, in_wanted_order)
+        found = in_wanted_order
+    bits = f"i{wanted.itemsize}"
+    return np.asarray(found.numpy().view(bits) == wanted.view(bits))
 
 
 def near(found: Tensor, expected: Tensor, is_merged: bool, is_computed: Tensor) -> np.ndarray:

@@ -67,6 +67,10 @@ def test_release_1s_api_is_all_there():
     ]
 
 
+def test_inspect_takes_degrees_for_any_input(gpt2):
+    assert gptmap.inspect(gpt2, from_tp=2, from_tp2=2) == gptmap.inspect(gpt2)
+
+
 def test_every_public_docstring_names_each_argument_and_attribute():
     values = [getattr(module, name) for module in public_modules() for name in module.__all__]
     classes = [value for value in values if inspect.isclass(value)]

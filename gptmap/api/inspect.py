@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import cast
 
 from gptmap.errors import os_errors
@@ -73,6 +74,6 @@ def inspect(
     if is_popxl(path_or_id):
         choice.refuse_for_popxl()
         return inspect_popxl(open_popxl(cast(PopxlLike, path_or_id), hints), values, jobs)
-    hints.refuse_for_hugging_face()
+    replace(hints, from_tp=None, from_tp2=None).refuse_for_hugging_face()  # released programs pass these for any input
     reading = Reading(config, revision, choice, headers_only=not values)
     return inspect_hugging_face(open_source(cast(TorchLike, path_or_id), reading), values, jobs)

@@ -109,7 +109,11 @@ def inspect_hugging_face(source: Source, values: bool, jobs: int | None) -> Insp
             for tp in fitting_degrees(architecture, sizes)
         },
     )
-    return inspection._with(health_of_tensors(tensors, jobs)) if values else inspection
+    if not values:
+        return inspection
+    health = health_of_tensors(tensors, jobs)
+    source.origin.check_unchanged()
+    return inspection._with(health)
 
 
 def inspect_popxl(source: PopxlSource, values: bool, jobs: int | None) -> Inspection:

@@ -96,11 +96,10 @@ class Identifier:
         fitting = best_fitting({name: self._fit(preset) for name, preset in presets.items()})
         if len(fitting) == 1:
             return presets[fitting[0]]
-        problem = f"Several presets in {file} fit" if fitting else f"No preset in {file} fits"
-        raise GptmapError(
-            f"{problem} the shapes of {self._unread.where}.\n"
-            f"Name one with {option(option_name)}: {', '.join(fitting or presets)}."
-        )
+        shapes, name_one = f"the shapes of {self._unread.where}", f"Name one with {option(option_name)}"
+        if fitting:
+            raise GptmapError(f"Several presets in {file} fit {shapes}.\n{name_one}: {', '.join(fitting)}.")
+        raise GptmapError(f"No preset in {file} fits {shapes}.\n{name_one} to see why: {', '.join(presets)}.")
 
     def _fit(self, preset: AppConfig) -> Fit:
         try:

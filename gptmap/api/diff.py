@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from gptmap.errors import GptmapError, os_errors
+from gptmap.huggingface.hub import waiting_once
 from gptmap.huggingface.source import Choice, Reading
 from gptmap.ipu.session import Session
 from gptmap.kinds import (
@@ -17,10 +18,11 @@ from gptmap.kinds import (
 from gptmap.spelling import option
 from gptmap.workflows.comparing import Difference
 from gptmap.workflows.diff_sides import compared
-from gptmap.workflows.popxl_sources import Hints
+from gptmap.workflows.identifying import Hints
 
 
 @os_errors()
+@waiting_once()
 def diff(
     a: TorchLike | Session,
     b: TorchLike | Session,

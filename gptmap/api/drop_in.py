@@ -23,7 +23,8 @@ from gptmap.model.arithmetic import check_arithmetic
 from gptmap.model.retargeting import retarget
 from gptmap.model.rows import Role
 from gptmap.report import Report
-from gptmap.workflows.popxl_sources import Hints, open_popxl
+from gptmap.workflows.identifying import Hints
+from gptmap.workflows.popxl_sources import open_popxl
 from gptmap.workflows.session_loading import SessionLoader
 
 if TYPE_CHECKING:

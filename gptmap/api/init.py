@@ -17,9 +17,9 @@ from gptmap.kinds import (
 )
 from gptmap.model.arithmetic import check_arithmetic
 from gptmap.model.fresh_model import initial_model
-from gptmap.running.job import Progress
 from gptmap.running.output import Output, Planned
 from gptmap.running.results import Conversion
+from gptmap.running.share_writer import Progress
 from gptmap.spelling import option
 from gptmap.tensors.sampling import DEFAULT_SEED, check_seed
 from gptmap.workflows.checkpoint_plans import planned_checkpoint, warn_of_hidden_optimizer

@@ -16,7 +16,8 @@ from gptmap.kinds import (
     TorchLike,
 )
 from gptmap.workflows.describing import Inspection, inspect_hugging_face, inspect_popxl
-from gptmap.workflows.popxl_sources import Hints, PopxlLike, is_popxl, open_popxl
+from gptmap.workflows.identifying import Hints
+from gptmap.workflows.popxl_sources import PopxlLike, is_popxl, open_popxl
 
 
 @os_errors()

@@ -16,7 +16,8 @@ from gptmap.kinds import (
     TorchLike,
 )
 from gptmap.tensors.sampling import DEFAULT_SEED
-from gptmap.workflows.popxl_sources import Hints, PopxlLike, is_popxl, open_popxl
+from gptmap.workflows.identifying import Hints
+from gptmap.workflows.popxl_sources import PopxlLike, is_popxl, open_popxl
 from gptmap.workflows.session_loading import SessionLoader
 
 

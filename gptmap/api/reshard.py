@@ -11,11 +11,12 @@ from gptmap.kinds import (
     PadRows,
     PathLike,
 )
-from gptmap.running.job import Progress
 from gptmap.running.output import Output, Planned
 from gptmap.running.results import Conversion
+from gptmap.running.share_writer import Progress
 from gptmap.workflows.checkpoint_plans import planned_reshard
-from gptmap.workflows.popxl_sources import Hints, PopxlLike, has_manifest, open_popxl
+from gptmap.workflows.identifying import Hints
+from gptmap.workflows.popxl_sources import PopxlLike, has_manifest, open_popxl
 from gptmap.workflows.replaceable import why_no_checkpoint
 
 

@@ -13,11 +13,12 @@ from gptmap.kinds import (
     Graph,
     PathLike,
 )
-from gptmap.running.job import Progress
 from gptmap.running.output import Output, Planned
 from gptmap.running.results import Conversion
+from gptmap.running.share_writer import Progress
 from gptmap.workflows.export_plans import Export, planned_export
-from gptmap.workflows.popxl_sources import Hints, PopxlLike
+from gptmap.workflows.identifying import Hints
+from gptmap.workflows.popxl_sources import PopxlLike
 from gptmap.workflows.replaceable import why_no_checkpoint
 
 

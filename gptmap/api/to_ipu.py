@@ -15,9 +15,9 @@ from gptmap.kinds import (
     PathLike,
     TorchLike,
 )
-from gptmap.running.job import Progress
 from gptmap.running.output import Output, Planned
 from gptmap.running.results import Conversion
+from gptmap.running.share_writer import Progress
 from gptmap.spelling import command
 from gptmap.workflows.checkpoint_plans import planned_checkpoint, warn_of_hidden_optimizer
 from gptmap.workflows.hf_sources import model_for_ipu

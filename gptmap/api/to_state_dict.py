@@ -14,7 +14,8 @@ from gptmap.kinds import (
     PathLike,
     check_choice,
 )
-from gptmap.workflows.popxl_sources import Hints, PopxlLike, open_popxl
+from gptmap.workflows.identifying import Hints
+from gptmap.workflows.popxl_sources import PopxlLike, open_popxl
 
 if TYPE_CHECKING:
     import torch

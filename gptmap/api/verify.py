@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from gptmap.errors import GptmapError, os_errors
 from gptmap.extras import require
+from gptmap.huggingface.hub import waiting_once
 from gptmap.huggingface.source import Choice, Reading
 from gptmap.kinds import ConfigLike, Globs, Graph, PathLike, TorchLike
 from gptmap.verification.result import Verification
-from gptmap.workflows.popxl_sources import Hints, PopxlLike, is_popxl
+from gptmap.workflows.identifying import Hints
+from gptmap.workflows.popxl_sources import PopxlLike, is_popxl
 
 
 @os_errors()
+@waiting_once()
 def verify(
     checkpoint: PopxlLike,
     source: TorchLike,

@@ -22,9 +22,9 @@ from gptmap.kinds import (
     check_choice,
 )
 from gptmap.model.logical import Model
-from gptmap.running.job import Progress
 from gptmap.running.output import Output, Planned
 from gptmap.running.results import Conversion
+from gptmap.running.share_writer import Progress
 from gptmap.spelling import command, option
 from gptmap.workflows.popxl_sources import is_popxl
 from gptmap.workflows.replaceable import why_no_checkpoint

@@ -9,7 +9,7 @@ from gptmap.cli import options as o
 from gptmap.cli.running import convert
 
 if TYPE_CHECKING:
-    from gptmap.running.job import Progress
+    from gptmap.running.share_writer import Progress
 
 
 def to_ipu(

@@ -20,8 +20,8 @@ from gptmap.running.team import MpiTeam
 from gptmap.spelling import spelled_by
 
 if TYPE_CHECKING:
-    from gptmap.running.job import Progress
     from gptmap.running.results import Conversion
+    from gptmap.running.share_writer import Progress
 
 BAD_INPUT, INTERRUPTED = 2, 130
 

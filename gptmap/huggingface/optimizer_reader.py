@@ -20,8 +20,6 @@ from gptmap.model.logical import Adam, Model
 from gptmap.model.rows import Role
 from gptmap.report import Report
 
-__all__ = ["NamedAdam", "ParameterState", "as_adam_state", "parameters_of", "read_named_adam", "with_optimizer"]
-
 RATES = ("lr", "initial_lr", "eps", "weight_decay")
 LARGEST_STEP = 2**24  # that float32 counts exactly
 

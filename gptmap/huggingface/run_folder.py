@@ -12,9 +12,9 @@ from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import Stored
 from gptmap.formats.torch_reader import Placeholder, read_torch
 from gptmap.formats.torch_writer import torch_bytes
-from gptmap.huggingface.optimizer_files import OPTIMIZER_FILES, TRAINER_STATE, SavedAdam, number
+from gptmap.huggingface.optimizer_files import OPTIMIZER_FILES, TRAINER_STATE, SavedAdam, as_adam_state, number
 from gptmap.huggingface.optimizer_groups import Grouping, Parameters, name_parameters
-from gptmap.huggingface.optimizer_reader import as_adam_state, parameters_of
+from gptmap.huggingface.optimizer_reader import parameters_of
 from gptmap.huggingface.optimizer_writer import FILE, Hyperparameters, OptimizerForm, adam_of, plan_optimizer
 from gptmap.huggingface.schedules import ARGUMENTS, read_schedule
 from gptmap.model.logical import Model

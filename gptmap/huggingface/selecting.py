@@ -13,11 +13,9 @@ from gptmap.formats.torch_reader import Placeholder
 from gptmap.formats.torch_tensors import as_stored
 from gptmap.huggingface.headers import Contents, Entry, entries_of, is_tensor, whole_object
 from gptmap.huggingface.naming import WRAPPERS, Ignoring, Names, cleaned, common_prefix, peeled, shortenings
-from gptmap.huggingface.scoping import PrefixError, under_prefix, wrapper_scope
+from gptmap.huggingface.scoping import under_prefix, wrapper_scope
 from gptmap.report import LAYER_NUMBER, listed
 from gptmap.spelling import option
-
-__all__ = ["PrefixError", "Selected", "select"]
 
 QUANTIZED = re.compile(r"\.(qweight|qzeros|g_idx|SCB|absmax|quant_map|quant_state)\b")
 

@@ -15,13 +15,11 @@ from gptmap.huggingface.folders import Place, check_no_revision, locate
 from gptmap.huggingface.headers import SafetensorsReader
 from gptmap.huggingface.hub import waiting_once
 from gptmap.huggingface.naming import Ignoring, names_of
-from gptmap.huggingface.opening import NoConfigError, Opened, Opener
+from gptmap.huggingface.opening import Opened, Opener
 from gptmap.huggingface.regularising import Source, regularise, sized_by_tensors
 from gptmap.huggingface.selecting import select
 from gptmap.kinds import ConfigLike, Globs, PathLike, TorchLike
 from gptmap.spelling import option
-
-__all__ = ["Choice", "NoConfigError", "Reading", "open_source"]
 
 
 @dataclass(frozen=True)

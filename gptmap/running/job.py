@@ -20,8 +20,6 @@ from gptmap.running.steps import FolderPlan
 from gptmap.running.team import Team
 from gptmap.spelling import option
 
-__all__ = ["FolderJob", "Progress"]
-
 
 @dataclass
 class FolderJob:

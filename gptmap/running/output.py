@@ -12,8 +12,9 @@ from gptmap.formats.source_file import SourceFile
 from gptmap.model.logical import Model, Origin
 from gptmap.running import signals
 from gptmap.running.executor import Executor
-from gptmap.running.job import FolderJob, Progress
+from gptmap.running.job import FolderJob
 from gptmap.running.results import Conversion, PlanRow
+from gptmap.running.share_writer import Progress
 from gptmap.running.staging import Staging
 from gptmap.running.steps import FolderPlan
 from gptmap.running.team import MpiTeam, Team

@@ -141,7 +141,8 @@ def _cast_with_numkong(source: np.ndarray, out: np.ndarray) -> bool:
         return False
     import numkong
 
-    numkong.astype(np.require(source, requirements="CA"), out.dtype.name, out=out)
+    contiguous = np.require(source, requirements=["C", "A"])
+    numkong.astype(contiguous, "f16" if out.dtype == np.float16 else "f32", out=out)
     return all_finite(out)
 
 

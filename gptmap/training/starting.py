@@ -21,7 +21,8 @@ from gptmap.model.logical import Model
 from gptmap.model.retargeting import retarget
 from gptmap.training.components import build_model
 from gptmap.training.recipes import Recipe
-from gptmap.workflows.popxl_sources import Hints, is_popxl, open_popxl
+from gptmap.workflows.identifying import Hints
+from gptmap.workflows.popxl_sources import is_popxl, open_popxl
 
 
 def read_start(recipe: Recipe, task: Task) -> Model:

@@ -10,17 +10,18 @@ from gptmap.errors import GptmapError
 from gptmap.huggingface.configs import FoundConfig, read_config
 from gptmap.huggingface.folders import check_no_revision, local_path
 from gptmap.huggingface.naming import Ignoring
+from gptmap.huggingface.opening import NoConfigError
 from gptmap.huggingface.regularising import Source
-from gptmap.huggingface.selecting import PrefixError
-from gptmap.huggingface.source import NoConfigError, Reading, open_source
+from gptmap.huggingface.scoping import PrefixError
+from gptmap.huggingface.source import Reading, open_source
 from gptmap.ipu.checkpoint_reader import NoShapesError
 from gptmap.ipu.session import Session
 from gptmap.kinds import TorchLike
 from gptmap.model.config import ModelConfig
 from gptmap.model.retargeting import without_score_bias
 from gptmap.workflows.comparing import Difference, Side, difference_of, saved_names, side_of_model, side_of_source
+from gptmap.workflows.identifying import Hints
 from gptmap.workflows.popxl_sources import (
-    Hints,
     PopxlLike,
     PopxlSource,
     has_headerless_files,

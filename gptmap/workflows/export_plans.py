@@ -21,7 +21,8 @@ from gptmap.model.retargeting import without_score_bias
 from gptmap.running.output import Planned
 from gptmap.running.steps import FolderPlan
 from gptmap.spelling import option
-from gptmap.workflows.popxl_sources import Hints, PopxlLike, open_popxl
+from gptmap.workflows.identifying import Hints
+from gptmap.workflows.popxl_sources import PopxlLike, open_popxl
 
 
 @dataclass(frozen=True)

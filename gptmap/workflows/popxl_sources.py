@@ -26,8 +26,6 @@ from gptmap.model.logical import Model
 from gptmap.spelling import option
 from gptmap.workflows.identifying import Hints, Identifier, Unread, as_held
 
-__all__ = ["Hints", "PopxlLike", "PopxlSource", "has_headerless_files", "has_manifest", "is_popxl", "open_popxl"]
-
 PopxlLike = Union[PathLike, Session]
 
 

@@ -36,7 +36,8 @@ from gptmap.verification.records import config_faults, session_info_faults
 from gptmap.verification.result import Findings, Verification
 from gptmap.verification.tokens import choose_tokens
 from gptmap.workflows.hf_sources import check_not_adapted, is_fresh
-from gptmap.workflows.popxl_sources import Hints, PopxlLike, open_popxl
+from gptmap.workflows.identifying import Hints
+from gptmap.workflows.popxl_sources import PopxlLike, open_popxl
 
 
 @dataclass(frozen=True)

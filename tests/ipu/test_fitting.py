@@ -47,6 +47,14 @@ def test_only_more_rows_than_padding_explains_make_a_larger_session(tokens, sess
     assert fitted(specs_of(GPT2), {**GPT2, "vocab_size": tokens}).sizes["vocab"] == session_vocab
 
 
+def test_a_size_that_the_shapes_do_not_show_is_the_models():
+    specs = specs_of(GPT2)
+    sizes = recognise(specs, "It").sizes
+    assert fitted(specs, GPT2, sizes={**sizes, "inner": 0}).sizes["inner"] == 256
+    with pytest.raises(GptmapError, match="It has 1 feed-forward units"):
+        fitted(specs, GPT2, sizes={**sizes, "inner": 1})
+
+
 def test_a_size_that_only_the_session_has_is_kept():
     assert fitted(specs_of(BLOOM, sequence_length=3), BLOOM).sizes["sequence_length"] == 3
 

@@ -69,13 +69,26 @@ def test_a_second_run_is_refused_and_disturbs_nothing():
     assert listing() == []
 
 
+def test_each_folder_made_on_the_way_is_flushed_into_its_parent(monkeypatch):
+    flushed = []
+    monkeypatch.setattr(staging_module, "flush_folder", flushed.append)
+    staging = Staging(Path("made/for/out").absolute())
+    staging.lock()
+    staging.unlock()
+    assert sorted(flushed) == [Path.cwd(), Path.cwd() / "made"]
+    assert not staging.is_locked
+
+
 def test_clearing_keeps_the_lock():
     staging = locked()
     before = files(PARTIAL)
-    put(PARTIAL / "0.part", "half")
+    for name in ("0.part", "stop", f"{'0' * 16}.lock"):
+        put(PARTIAL / name, "half")
     staging.clear()
     assert files(PARTIAL) == before
+    put(PARTIAL / "0.part", "half")
     staging.remove()
+    assert listing() == []
 
 
 def test_a_run_that_has_lost_its_claim_neither_commits_nor_deletes():
@@ -103,6 +116,12 @@ def test_what_the_next_run_makes_of_a_stopped_commit(left, has_output, expected)
         put(Path("out/weights"), "output")
     locked().unlock()
     assert files(Path()) == expected
+
+
+def test_by_default_any_folder_that_release_1_0_moved_aside_is_put_back():
+    put(PARTIAL / "old" / "weights", "old")
+    locked().unlock()
+    assert files(Path()) == {"out/weights": b"old"}
 
 
 def test_an_old_output_that_cannot_be_put_back_is_kept_for_the_next_run(monkeypatch):
@@ -142,7 +161,8 @@ def test_a_deletion_that_succeeds_at_the_second_attempt_is_no_failure(monkeypatc
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux swaps two folders")
 def test_an_output_is_replaced_without_being_moved_aside(monkeypatch):
     put(Path("out/stale"), "old")
-    staging = locked()
+    staging = Staging(Path("out"), sync=False)
+    staging.lock()
     staging.arrange({"weights": put(PARTIAL / "0.part", "new")})
     monkeypatch.setattr(Path, "rename", denied)
     staging.swap()
@@ -166,3 +186,21 @@ def test_an_output_is_replaced_where_the_file_system_cannot_swap(monkeypatch):
     monkeypatch.setattr(staging_module, "RENAME_EXCHANGE", 2**30)  # the kernel refuses a flag that it does not know
     commit(locked())
     assert files(Path()) == {"out/weights": b"new"}
+
+
+@pytest.mark.parametrize("failing", ["old", "out"])
+def test_a_rename_that_fails_leaves_the_old_output_in_place(monkeypatch, failing):
+    put(Path("out/weights"), "old")
+    staging, rename = locked(), Path.rename
+    staging.arrange({"weights": put(PARTIAL / "0.part", "new")})
+
+    def fail(path, target):
+        is_refused = target.name.startswith(failing) and not path.name.startswith("old")
+        return denied(path) if is_refused else rename(path, target)
+
+    monkeypatch.setattr(staging_module, "_exchange", lambda *_: False)
+    monkeypatch.setattr(Path, "rename", fail)
+    with pytest.raises(PermissionError):
+        staging.swap()
+    staging.remove()
+    assert files(Path()) == {"out/weights": b"old"}

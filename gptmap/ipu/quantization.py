@@ -16,7 +16,7 @@ CODES_PER_WORD = 4
 @dataclass(frozen=True)
 class Quantization:
     group: int
-    dim: int = -1
+    dim: int
 
     def applies_to(self, weight: Weight) -> bool:
         return weight.role in (Role.MATRIX, Role.HEAD)

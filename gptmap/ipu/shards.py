@@ -6,7 +6,7 @@ from gptmap.model.geometry import Geometry
 from gptmap.tensors.matrix import Deferred, Matrix, concat
 
 
-def split(padded: Matrix, geometry: Geometry, transposed: bool = False) -> Matrix:
+def split(padded: Matrix, geometry: Geometry, transposed: bool) -> Matrix:
     """The shards one under another, as a variable's bytes lie."""
     rows, columns = geometry.rows, geometry.columns
 

@@ -1,4 +1,9 @@
+import os
+
 import pytest
+
+# The tests already run on every core, where the threads of torch and numpy would only spin against each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(autouse=True)

@@ -34,9 +34,10 @@ def test_the_figures(is_next, skips_zero):
     rounded, own = EXACT.clone(), EXACT.clone()
     rounded[1, 0] -= 0.5
     own[2, 1] -= 3
+    own[0, 2] -= 2.5
     padded = with_padding(own, -203.0)
     head = Head(labels_are_next_tokens=is_next, loss_skips_zero=skips_zero, loss_covers_padding=True)
-    expected = {"logit_error": 3, "top1_agreement": 0.75, "rounding_logit_error": 0.5}
+    expected = {"logit_error": 3, "top1_agreement": 0.5, "rounding_logit_error": 0.5}
     expected.update(source_loss=loss(EXACT), checkpoint_loss=loss(own), padded_loss=loss(padded))
     expected.update(rounding_loss=loss(rounded) - loss(EXACT))
     assert checked(head, padded, rounded=rounded).figures == pytest.approx(expected, abs=1e-5)

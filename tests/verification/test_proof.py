@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gptmap import GptmapError
-from gptmap.formats.stored import MemoryArray
+from gptmap.formats.stored import ArraySpec, MemoryArray
 from gptmap.graphs.stages import Head, Reading, Stage
 from gptmap.verification.moments import OptimizerState
 from gptmap.verification.proof import Subject, prove
@@ -36,7 +36,9 @@ def proved(*stages, stored=(), peaks=(), dtype="float16", source_dtype="float32"
     variables = SimpleNamespace(stored={array.name: array for array in stored})
     graph = SimpleNamespace(stages=lambda _: [EMBEDDING, *stages], twin=None, variables=variables, head=head)
     graph.peaks = SimpleNamespace(take=lambda: next(taken, {}))
-    source = {"w": MemoryArray("w", np.full(3, 2, source_dtype))}
+    source = {"w": MemoryArray("w", np.full(3, 2, np.float16 if source_dtype == "float16" else np.float32))}
+    if source_dtype == "bfloat16":  # numpy has none, and no stage reads it
+        source = {"w": ArraySpec("w", (3,), source_dtype)}
     subject = Subject(graph, OptimizerState({}, {}), dtype, 3, "a toy")
     return prove(subject, source, optimizer, SimpleNamespace(ids=[0, 1, 2], source="three"), Findings())
 
@@ -96,6 +98,11 @@ def test_the_largest_value_of_float16(peak, dtype, passes):
     assert proved(layer(0), peaks=[peak], dtype=dtype).passed == passes
 
 
+def test_after_a_fault_the_peaks_of_the_run_on_sound_input_are_not_the_graphs():
+    result = proved(layer(0, own=3), layer(1), peaks=[1, 7e4, 2])
+    assert [peak.value for peak in result.float16_peaks] == [1, 2]
+
+
 def test_the_first_overflow_and_the_largest_are_named():
     (failure,) = proved(layer(0), layer(1), layer(2), peaks=[1, 7e4, 9e4]).failures
     assert "first in layer 1: 70,000" in failure
@@ -108,6 +115,7 @@ def test_the_first_overflow_and_the_largest_are_named():
         ("float32", "float16", "float32", True),
         ("float16", "float16", "float16", True),
         ("float16", "float32", "float16", False),
+        ("float16", "bfloat16", "float16", False),
         ("float32", "float32", "uint16", False),
     ],
 )
@@ -121,6 +129,17 @@ def test_rounding_is_blamed_only_where_there_is_any(dtype, source_dtype, stored_
 def test_twenty_faults_are_listed(count, last):
     failures = proved(layer(None, read=saying(faults=list(map(str, range(count)))))).failures
     assert (len(failures), failures[-1]) == (count, last)
+
+
+def test_a_model_that_transformers_cannot_compute_is_refused_before_any_stage_runs():
+    class Uncomputable(SimpleNamespace):
+        @property
+        def twin(self):
+            raise GptmapError("This transformers is too old.")
+
+    subject = Subject(Uncomputable(stages=lambda _: []), OptimizerState({}, {}), "float16", 3, "a toy")
+    with pytest.raises(GptmapError, match="too old"):
+        prove(subject, {}, None, SimpleNamespace(ids=[0]), Findings())
 
 
 def test_an_optimizer_file_needs_optimizer_state():

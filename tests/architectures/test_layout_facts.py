@@ -55,7 +55,7 @@ def test_mapped_files(layout, variable, file):
 
 
 def test_padding_is_zero_but_for_the_bias_of_a_head():
-    arrays = Converted({**GPTJ, "vocab_size": 130}).arrays
+    arrays = Converted({**GPTJ, "vocab_size": 130}, dtype="float32").arrays
     assert arrays["lm_head.head.bias"].ravel()[130:].tolist() == [-1e4, -1e4]
     assert not arrays["lm_head.head.weight"][-1, :, -2:].any()
     assert not arrays["transformer.embeddings.word.weight"].reshape(-1, 64)[130:].any()

@@ -5,6 +5,7 @@
 
 It works on a copy in SCRATCH. A mutant meets the tests that reach its line, quickest first, for `--seconds` at most.
 Run it again with the same SCRATCH, and each survivor meets the tests that it has not met yet, new ones among them.
+After a change to the source, start with an empty SCRATCH.
 """
 
 import argparse
@@ -22,6 +23,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from collections import Counter
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -167,7 +169,8 @@ def run_area(area, scratch, seconds, deadline):
     files = [str(file) for pattern in AREAS[area]["tests"] for file in Path("tests").glob(pattern)]
     tests, imported, record = {}, set(), scratch / f"{area}.json"
     for file in files:
-        tests.update(remembered(scratch / f"{Path(file).stem}.json", lambda file=file: forked(survey, file)))
+        version = zlib.crc32(Path(file).read_bytes())
+        tests.update(remembered(scratch / f"{Path(file).stem}.{version}.json", lambda file=file: forked(survey, file)))
         imported |= {(path, line) for path, lines in tests[""]["lines"].items() for line in lines}
     mutants = remembered(record, lambda: list(make_mutants(area)))
     for mutant in mutants:

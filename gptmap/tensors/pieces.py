@@ -7,10 +7,12 @@ from typing import Iterator, NamedTuple, Sequence
 
 import numpy as np
 
+from gptmap.compiled import library
 from gptmap.formats.stored import Stored
 from gptmap.tensors.kernels import copy_or_refuse
 
 TRANSPOSED_ROWS = 64  # a tile's height is the length of each run that it writes
+TALLEST_ROWS = 512  # also what numpy needs, whose calls cost more than the kernel's
 NARROW_COLUMNS = 2**10  # narrower pieces get taller tiles, so that the work outweighs the call
 NEAR_COLUMNS = 2**10
 
@@ -50,10 +52,11 @@ def _neighbours(pieces: Sequence[Piece]) -> Iterator[Sequence[Piece]]:
 def _copy_together(pieces: Sequence[Piece]) -> None:
     stored, top, left, out = pieces[0]
     columns = range(left, max(piece.right for piece in pieces))
-    least_rows = 1 if out.strides[1] == out.itemsize else TRANSPOSED_ROWS
+    short_rows = TRANSPOSED_ROWS if library.kernel else TALLEST_ROWS
+    least_rows = 1 if out.strides[1] == out.itemsize else short_rows
     if len(pieces) > 1:
         narrowness = NARROW_COLUMNS * len(pieces) // len(columns)
-        least_rows = TRANSPOSED_ROWS * min(max(1, narrowness), 8)
+        least_rows = min(short_rows * max(1, narrowness), TALLEST_ROWS)
 
     def copy(done: int, tile: np.ndarray) -> None:
         for piece in pieces:

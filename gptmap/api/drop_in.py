@@ -98,10 +98,15 @@ def map_pretrained(
         MismatchError: The model's tensors or the session's variables are not those that the config describes.
         GptmapError: The application's config, the session and the model do not fit each other.
     """
-    loader = SessionLoader(SessionVariables.of(session), graph, pad_rows, seed, allow_mismatch=allow_config_mismatch)
-    mapping = _mapping(loader, config, pretrained)
-    fetch(session)
-    return mapping
+    return map_hf_model(
+        config,
+        session,
+        pretrained,
+        graph=graph,
+        pad_rows=pad_rows,
+        seed=seed,
+        allow_config_mismatch=allow_config_mismatch,
+    )
 
 
 def map_variables(

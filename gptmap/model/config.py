@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Mapping
 
 from typing_extensions import Self
 
-from gptmap.model.arithmetic import Departure, Severity
+from gptmap.model.arithmetic import Departure
 from gptmap.model.conventions import HeadTie
 from gptmap.model.dims import Sizes
 from gptmap.model.layout import Layout
@@ -61,11 +61,6 @@ class ModelConfig(ABC):
     @abstractmethod
     def departures(self, layout: Layout | None = None) -> list[Departure]:
         """Where the config asks for other arithmetic than the application's graph does."""
-
-    def differences(self) -> dict[str, object]:
-        """The graph's value of each key in which a model that can be converted differs."""
-        ignored = (Severity.ADVICE, Severity.REFUSE)
-        return {entry.key: entry.graph_value for entry in self.departures() if entry.severity not in ignored}
 
     def derived_sizes(self) -> Sizes:
         return {}

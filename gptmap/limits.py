@@ -21,6 +21,7 @@ YAML_BYTES = 2**20  # 6 kB
 YAML_VALUES = 2**16  # with aliases and merges expanded
 YAML_CHARACTERS = 2**15  # of one value
 RECIPE_VALUES = 2**10  # a recipe has under 100
+CHARACTERS_PER_VALUE = 64  # a long text counts as several values
 
 
 def enforce(what: str, found: int, limit: int) -> None:

@@ -13,7 +13,6 @@ from gptmap.formats.torch_views import lazy_tensor
 
 __all__ = ["Placeholder", "Unpickled", "read_torch"]
 
-CHARACTERS_PER_VALUE = 64  # a long text counts as several values
 INTEGER_BITS = 256  # twice a random generator's state
 
 
@@ -67,7 +66,7 @@ class _Tree:
         return unfolded
 
     def _count(self, value: object) -> None:
-        self._values += 1 + (len(value) // CHARACTERS_PER_VALUE if isinstance(value, str) else 0)
+        self._values += 1 + (len(value) // limits.CHARACTERS_PER_VALUE if isinstance(value, str) else 0)
         if self._values > limits.PICKLE_VALUES:
             limits.enforce(f"The number of values in {self._where}", self._values, limits.PICKLE_VALUES)
 

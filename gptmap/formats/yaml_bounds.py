@@ -11,7 +11,6 @@ import yaml
 from gptmap import limits
 from gptmap.errors import GptmapError
 
-CHARACTERS_PER_VALUE = 64  # a long text counts as several values
 REASON_CHARACTERS = 400
 
 
@@ -43,7 +42,7 @@ def check_yaml(content: bytes | str, where: str, most_values: int = limits.YAML_
             count, depth = 0, 0
             if isinstance(event, yaml.ScalarEvent):
                 limits.enforce(f"The length of a value in {where}", len(event.value), limits.YAML_CHARACTERS)
-                count = 1 + len(event.value) // CHARACTERS_PER_VALUE
+                count = 1 + len(event.value) // limits.CHARACTERS_PER_VALUE
                 anchored[event.anchor] = count, 0
             elif isinstance(event, yaml.CollectionStartEvent):
                 unfinished.append(_Collection(event.anchor, values))

@@ -27,7 +27,11 @@ class Converted:
         self.options = {"config": config, "graph": options.get("graph"), "allow_config_mismatch": adapted}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", gptmap.GptmapWarning)
-            session = HostSession(config, **{"tp": 4, **options})
+            options = {"tp": 4, **options}
+            if "vocab_size" not in options:
+                degrees = {name: options[name] for name in ("tp", "tp2", "attention_tp", "layout") if name in options}
+                options["vocab_size"] = gptmap.plan(self.tensors, config=config, **degrees).degrees[0].vocab_size
+            session = HostSession(config, **options)
             gptmap.load_into(session, self.tensors, pad_rows=pad_rows, **self.options)
         self.arrays = {name[4:] if name.startswith("fwd.") else name: x for name, x in session_arrays(session).items()}
 

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import re
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ DATA = ROOT / "tests" / "data"
 GPTMAP = [sys.executable, "-m", "gptmap"]
 
 WTE = "transformer.wte.weight"
+PATCHED = {"allow_config_mismatch": True}  # GPT-2's scripts need a patch to load optimizer state
 
 
 def torch_weights(config):
@@ -140,7 +142,9 @@ def cli(*arguments):
             app([str(argument) for argument in arguments], prog_name="gptmap")
         except SystemExit as stop:
             status = stop.code
-    return SimpleNamespace(status=status, out=out.getvalue(), err=err.getvalue())
+    # Few small models have a tokenizer, so that warning is kept apart from the others.
+    others, count = re.subn("warning: The export has no tokenizer.*\n", "", err.getvalue())
+    return SimpleNamespace(status=status, out=out.getvalue(), err=others, lacks_tokenizer=bool(count))
 
 
 def succeeds(*arguments):

@@ -54,23 +54,6 @@ def test_the_public_api_is_the_recorded_one():
     assert public_api() == RECORD.read_text().splitlines()
 
 
-def test_release_1s_api_is_all_there():
-    """But for the names that HostSession now takes as TaskSession does. It takes the old ones as keywords."""
-    now = set(public_api())
-    moved = [line for line in (DATA / "public_api_1.0.txt").read_text().splitlines() if line not in now]
-    assert [line.replace("gptmap.HostSession.", "") for line in moved] == [
-        "get_tensor_data: variable (position 1)",
-        "write_variable_data: variable (position 1)",
-        "write_variable_data: data (position 2)",
-        "save_checkpoint: path (position 1)",
-        "load_checkpoint: path (position 1)",
-    ]
-
-
-def test_inspect_takes_degrees_for_any_input(gpt2):
-    assert gptmap.inspect(gpt2, from_tp=2, from_tp2=2) == gptmap.inspect(gpt2)
-
-
 def test_every_public_docstring_names_each_argument_and_attribute():
     values = [getattr(module, name) for module in public_modules() for name in module.__all__]
     classes = [value for value in values if inspect.isclass(value)]

@@ -50,9 +50,9 @@ def map_hf_model(
         config: The application's own config.
         session: Its session. It is fetched, so that writing the result reverts nothing that was trained.
         hf_model: The transformers model.
-        graph: Which two-dimensional graph the session runs, where its shapes do not show that. Default: "corrected".
-        pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean where the graph can choose
-            them.
+        graph: Which two-dimensional graph the session runs, where its variables do not show that.
+        pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean, in the weight that gives
+            the logits.
         seed: Seeds a classifier's new tokens. Default: `config.model.seed`, or 42.
         allow_config_mismatch: Accept a config that only an adapted graph computes.
 
@@ -85,9 +85,9 @@ def map_pretrained(
         config: The application's own config.
         session: Its session. It is fetched, so that writing the result reverts nothing that was trained.
         pretrained: The transformers model.
-        graph: Which two-dimensional graph the session runs, where its shapes do not show that. Default: "corrected".
-        pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean where the graph can choose
-            them.
+        graph: Which two-dimensional graph the session runs, where its variables do not show that.
+        pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean, in the weight that gives
+            the logits.
         seed: Seeds a classifier's new tokens. Default: `config.model.seed`, or 42.
         allow_config_mismatch: Accept a config that only an adapted graph computes.
 
@@ -125,9 +125,9 @@ def map_variables(
         config: The application's own config.
         variables: `session.state`.
         hf_model: The transformers model.
-        graph: Which two-dimensional graph the session runs, where its shapes do not show that. Default: "corrected".
-        pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean where the graph can choose
-            them.
+        graph: Which two-dimensional graph the session runs, where its variables do not show that.
+        pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean, in the weight that gives
+            the logits.
         seed: Seeds a classifier's new tokens. Default: `config.model.seed`, or 42.
         allow_config_mismatch: Accept a config that only an adapted graph computes.
 
@@ -155,6 +155,7 @@ def load_to_hf(
     hf_model: LiveModel,
     *,
     graph: Graph | None = None,
+    salvage: bool = False,
     allow_config_mismatch: bool = False,
 ) -> LiveModel:
     """Fill a transformers model from a session, in the model's own dtype.
@@ -164,7 +165,8 @@ def load_to_hf(
     Args:
         session: The session. Optimizer variables in its state are passed over.
         hf_model: The model to fill.
-        graph: Which two-dimensional graph the session runs, where its shapes do not show that. Default: "corrected".
+        graph: Which two-dimensional graph the session runs, where its variables do not show that.
+        salvage: Take a session that is mixed or larger than the model, which is otherwise refused.
         allow_config_mismatch: Accept a config that only an adapted graph computes.
 
     Returns:
@@ -180,7 +182,7 @@ def load_to_hf(
     target = open_source(hf_model)
     layout, config = own_layout(target), target.config
     check_keys(target, layout)
-    source = open_popxl(session, Hints(config=FoundConfig(config), graph=graph))
+    source = open_popxl(session, Hints(config=FoundConfig(config), graph=graph, salvage=salvage))
     held = source.state.found.layout
     if layout.classifies and not held.classifies:
         score = [str(config.architecture.table.hf_name(Role.SCORE))]

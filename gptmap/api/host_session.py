@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import os
 import warnings
@@ -11,21 +12,19 @@ from typing import Any, Iterable, Literal, Mapping, get_args
 import numpy as np
 
 from gptmap import limits
-from gptmap.errors import GptmapError, warn
+from gptmap.errors import GptmapError
 from gptmap.huggingface.configs import preset_or_config
 from gptmap.ipu.checkpoint_reader import DATALOADER, MODEL, SESSION_INFO
-from gptmap.ipu.feasibility import warn_of_unbuildable_vocab
-from gptmap.ipu.saved_folders import DataLoader, Rotation, named_folder, save_folder
+from gptmap.ipu.feasibility import needed_vocab, unbuildable_vocab
+from gptmap.ipu.saved_folders import DataLoader, Rotation, check_is_text, save_folder
 from gptmap.ipu.session import Session
-from gptmap.ipu.stand_ins import HostDtype, HostTree, HostVariable, named_variable
+from gptmap.ipu.stand_ins import HostDtype, HostGrouping, HostTree, HostVariable
 from gptmap.ipu.target import Degrees, Filling, FourBit, Room, Target
-from gptmap.kinds import ConfigLike, Dtype, Graph, PathLike
-from gptmap.model.layout import Task
+from gptmap.kinds import ConfigLike, Dtype, Graph
 from gptmap.spelling import option
 from gptmap.workflows.blank_sessions import blank_variables
 
 ReportMissing = Literal["warn", "error", "none"]
-TOTAL_STEPS = "total_steps"
 
 
 class IncompleteError(GptmapError, ValueError):
@@ -35,8 +34,8 @@ class IncompleteError(GptmapError, ValueError):
 class HostSession:
     """The state of popxl-addons' TaskSession, with its methods and its checks. It runs no graph.
 
-    A script that works with one works with the other. Where a call works here but would fail or delete a folder on an
-    IPU, it gives a `GptmapWarning`. Weights start at zero, but for a score head.
+    It raises where TaskSession does, so a script that works with one works with the other. Where TaskSession would
+    delete an older folder, this keeps it and gives a `GptmapWarning`. Weights start at zero, but for a score head.
 
     Args:
         config: A preset's name, or the model's config: a path, a Hub id, a dict or a transformers config.
@@ -45,7 +44,7 @@ class HostSession:
         attention_tp: How many ways attention is cut, where the family's graph can differ from `tp`.
         dp: The data-parallel degree, which changes the shapes of some moments on a two-dimensional mesh.
         layout: The name of the application's layout. Default: follows the model.
-        graph: Which two-dimensional graph's shapes to have. Default: "corrected".
+        graph: Which two-dimensional graph's shapes to have. Default: "stock".
         dtype: Of the weights.
         sequence_length: The session's, for a family whose variables depend on it. Default: 2048.
         classes: Of a classifier's score head. Default: as the config has labels, or 3.
@@ -100,17 +99,17 @@ class HostSession:
             room=Room(vocab=vocab_size, positions=positions, sequence_length=sequence_length),
         )
         sharding, arrays = blank_variables(preset_or_config(config), target, optimizer)
-        warn_of_unbuildable_vocab(sharding)
-        self._hold(arrays)
+        if obstacle := unbuildable_vocab(sharding):
+            raise GptmapError(f"{obstacle}\nHere, pass {option('vocab_size', needed_vocab(sharding))}.")
+        grouping = HostGrouping(sharding.entry_assignment() * sharding.dp)
+        with_entries = filter(sharding.may_have_entries, sharding.table)
+        self._hold(arrays, {sharding.state_name(weight.variable): grouping for weight in with_entries})
         training = sharding.architecture.training
         if max_checkpoints is not None:
             limit = limits.check_size(option("max_checkpoints"), max_checkpoints, limits.DIMENSION)
             self._rotation = Rotation(limit, deletes=True)
         elif training and optimizer:
             self._rotation = Rotation(training.kept_checkpoints, deletes=False)
-        if sharding.layout.task is Task.PRETRAINING:
-            self.session_state[TOTAL_STEPS] = 0
-            self._unlike_task_session.add(TOTAL_STEPS)
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> HostSession:
@@ -123,15 +122,17 @@ class HostSession:
             The session.
         """
         session = cls.__new__(cls)
-        session._hold({name: np.array(array, order="C") for name, array in arrays.items()})
+        session._hold({name: np.array(array, order="C") for name, array in arrays.items()}, {})
         return session
 
-    def _hold(self, arrays: Mapping[str, np.ndarray]) -> None:
-        variables = {name: HostVariable(name, a.shape, HostDtype(a.dtype.name)) for name, a in arrays.items()}
+    def _hold(self, arrays: Mapping[str, np.ndarray], groupings: Mapping[str, HostGrouping]) -> None:
+        variables = {
+            name: HostVariable(name, array.shape, HostDtype(array.dtype.name), groupings.get(name))
+            for name, array in arrays.items()
+        }
         self._arrays = {variables[name]: array for name, array in arrays.items()}
         self.state = HostTree(variables)
         self.session_state: dict[str, Any] = {"steps": 0}
-        self._unlike_task_session: set[str] = set()  # keys that a real session has only once its script adds them
         self._rotation = Rotation(1, deletes=False)
         self._dataloader: DataLoader | None = None
         self._attachments = 0
@@ -154,24 +155,21 @@ class HostSession:
         return self._dataloader
 
     @dataloader.setter
-    def dataloader(self, loader: DataLoader | None) -> None:
-        if loader is not None and not (hasattr(loader, "save") and hasattr(loader, "resume")):
+    def dataloader(self, loader: DataLoader) -> None:
+        if not (hasattr(loader, "save") and hasattr(loader, "resume")):
             raise ValueError("A session's data loader needs the methods save and resume.")
         self._dataloader = loader
 
-    def get_tensor_data(
-        self, tensor: HostVariable | None = None, *, variable: HostVariable | None = None
-    ) -> np.ndarray:
+    def get_tensor_data(self, tensor: HostVariable) -> np.ndarray:
         """Fetch one variable.
 
         Args:
             tensor: The variable.
-            variable: Another name for `tensor`, which TaskSession does not have.
 
         Returns:
             A read-only view of its live buffer.
         """
-        view = self._arrays[named_variable(tensor, variable)].view()
+        view = self._arrays[tensor].view()
         view.flags.writeable = False
         return view
 
@@ -194,25 +192,17 @@ class HostSession:
         """
         return HostTree({name: self.get_tensor_data(tensor) for name, tensor in self.state.to_dict().items()})
 
-    def write_variable_data(
-        self,
-        tensor: HostVariable | None = None,
-        data: np.ndarray | float | None = None,
-        *,
-        variable: HostVariable | None = None,
-    ) -> None:
+    def write_variable_data(self, tensor: HostVariable, data: np.ndarray | float) -> None:
         """Copy values into one variable.
 
         Args:
             tensor: The variable.
             data: An array of its dtype and host shape, or a number if it is a scalar.
-            variable: Another name for `tensor`, which TaskSession does not have.
 
         Raises:
             TypeError: The dtype is another.
             ValueError: The shape is another.
         """
-        tensor = named_variable(tensor, variable)
         array = self._arrays[tensor]
         values = np.asarray(data, array.dtype if type(data) in (int, float) else None)
         if values.dtype != array.dtype:
@@ -241,70 +231,55 @@ class HostSession:
             info: Keys and values that JSON can hold.
         """
         self.session_state.update(info)
-        self._unlike_task_session -= set(info)
 
-    def save_checkpoint(self, checkpoint_dir: PathLike | None = None, *, path: PathLike | None = None) -> None:
+    def save_checkpoint(self, checkpoint_dir: str) -> None:
         """Save the state, `session_state` and the data loader. As on an IPU, this writes no gptmap.json.
 
         Args:
-            checkpoint_dir: The folder. TaskSession needs a str.
-            path: Another name for `checkpoint_dir`, which TaskSession does not have.
+            checkpoint_dir: The folder.
 
         Raises:
-            OSError: The folder could not be written.
+            AttributeError: The folder is not a str.
+            FileNotFoundError: It is the folder that is next to be deleted.
+            OSError: It could not be written.
         """
-        folder = Path(os.path.expanduser(named_folder(checkpoint_dir, path))).absolute()
+        check_is_text(checkpoint_dir)
+        folder = Path(os.path.abspath(os.path.expanduser(checkpoint_dir)))
+        self._rotation.check(folder)
         files = save_folder(folder, self.get_named_tensors_data().to_dict(), self.session_state, self._dataloader)
         self._rotation.add(folder, files)
 
     def load_checkpoint(
-        self,
-        checkpoint_dir: PathLike | None = None,
-        report_missing: ReportMissing = "warn",
-        skip_memmap: bool = False,
-        *,
-        path: PathLike | None = None,
+        self, checkpoint_dir: str, report_missing: ReportMissing = "warn", skip_memmap: bool = False
     ) -> None:
         """Load the variables that both the state and the folder have, and replace `session_state`.
 
         Args:
-            checkpoint_dir: The folder. TaskSession needs a str, does not expand `~`, and reads the name as a glob.
+            checkpoint_dir: The folder. As in TaskSession, `~` is not expanded, and the name is read as a glob.
             report_missing: What follows if only one side has a variable, or a key of `session_state`.
             skip_memmap: It has no effect, as in TaskSession.
-            path: Another name for `checkpoint_dir`, which TaskSession does not have.
 
         Raises:
             GptmapError: The sides differ, and `report_missing` is "error". It is a ValueError too.
+            AttributeError: The folder is not a str.
             TypeError: A variable has another dtype.
             ValueError: A variable has another shape.
         """
-        folder = Path(named_folder(checkpoint_dir, path))
-        if any(character in str(folder) for character in "[*?"):
-            warn(f"On an IPU this would find no variable: TaskSession reads {folder} as a glob. Rename the folder.")
-        files, variables = {file.stem: file for file in (folder / MODEL).glob("*.npz")}, self.state.to_dict()
+        check_is_text(checkpoint_dir)
+        folder, variables = Path(checkpoint_dir), self.state.to_dict()
+        matches = map(Path, glob.glob(os.path.join(checkpoint_dir, MODEL, "*.npz")))
+        files = {file.stem: file for file in matches if file.parent == folder / MODEL}
         _report(report_missing, folder, set(files) ^ set(variables))
         for name in sorted(set(files) & set(variables)):
             with np.load(files[name]) as archive:
                 self.write_variable_data(variables[name], archive[name])
-        info_file = folder / SESSION_INFO
-        self._load_info(
-            json.loads(info_file.read_bytes()) if info_file.exists() else {"steps": 0}, report_missing, folder
-        )
-        if self._dataloader is not None and (folder / DATALOADER).exists():
+        if self._dataloader is not None:
             self._dataloader.resume(filename=str(folder / DATALOADER))
             self._dataloader.get_state()
-        elif self._dataloader is not None:
-            _report(report_missing, folder, {DATALOADER})
-
-    def _load_info(self, info: dict[str, object], report_missing: ReportMissing, folder: Path) -> None:
-        excused = self._unlike_task_session
-        _report(report_missing, folder, (set(info) ^ set(self.session_state)) - excused)
-        if report_missing == "error" and excused.intersection(info):
-            warn(
-                f"On an IPU this would raise ValueError: a new TaskSession has no {TOTAL_STEPS}. "
-                "Add it with add_session_state_info first, as the pretraining scripts do."
-            )
-        self.session_state, self._unlike_task_session = info, set()
+        info_file = folder / SESSION_INFO
+        info = json.loads(info_file.read_bytes()) if info_file.exists() else {"steps": 0}
+        _report(report_missing, folder, set(info) ^ set(self.session_state))
+        self.session_state = info
 
     def load_from_session(self, src: Session, report_missing: ReportMissing = "none") -> None:
         """Copy the variables whose state names match from another session.

@@ -22,7 +22,7 @@ from gptmap.running.results import Conversion
 from gptmap.running.share_writer import Progress
 from gptmap.spelling import option
 from gptmap.tensors.sampling import DEFAULT_SEED, check_seed
-from gptmap.workflows.checkpoint_plans import planned_checkpoint, warn_of_hidden_optimizer
+from gptmap.workflows.checkpoint_plans import check_scripts_load, planned_checkpoint
 from gptmap.workflows.hf_sources import FRESH, is_fresh
 from gptmap.workflows.replaceable import why_no_checkpoint
 
@@ -64,16 +64,17 @@ def init(
         attention_tp: Cut attention fewer ways than the rest, where the family's graph can. Default: `tp`.
         dp: The run's data-parallel degree, which changes the shapes of some moments on a two-dimensional mesh.
         layout: Whose variables to write: the name of one application's layout. Default: follows the model.
-        graph: Which two-dimensional graph to write for. "stock" folds the QKV bias. Default: "corrected".
+        graph: Which two-dimensional graph to write for. "stock" folds the QKV bias. Default: "stock".
         dtype: Of the weights. Default: "float16".
-        sequence_length: The session's, for a family whose variables depend on it. Default: 2048.
-        pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean where the graph can choose
-            them.
+        sequence_length: The session's, for a family whose variables depend on it. Default: 2048, but not with `memmap`.
+        pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean, in the weight that gives
+            the logits.
         seed: The same seed gives the same model at every degree.
-        classes: The classes of a new score head. Default: 3.
+        classes: The classes of a new score head. Default: as the config has labels, or 3.
         memmap: Write the flat, headerless folder that a two-dimensional application maps.
         optimizer: "fresh" adds Adam's state, all zero.
-        allow_config_mismatch: Accept a config that only an adapted graph computes.
+        allow_config_mismatch: Accept a config that only an adapted graph computes, or optimizer state that only a
+            patched script loads.
         overwrite: Replace `out` if it is one checkpoint, or empty.
         dry_run: Make every check that needs no weights, and write nothing.
         resume: Continue an interrupted run with the same source and options.
@@ -115,7 +116,7 @@ def init(
         model = replace(model, companions=found.companions, origin=model.origin.including(*found.files))
         if optimizer:
             model = model.with_fresh_adam()
-        warn_of_hidden_optimizer(model)
+        check_scripts_load(model, target, allow_config_mismatch, f"without {option('optimizer')}")
         return planned_checkpoint(model, chosen, target)
 
     output = Output(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import cast
 
 from gptmap.errors import os_errors
@@ -57,8 +56,7 @@ def inspect(
         jobs: How many threads to use. Default: one for each core, up to 16.
 
     Returns:
-        The description. With `values`, its `faults` name each variable that is not finite and each negative second
-        moment.
+        The description. With `values`, its `faults` say what is wrong with the run.
 
     Raises:
         MismatchError: The tensors are not those that the config describes.
@@ -75,6 +73,6 @@ def inspect(
     if is_popxl(path_or_id):
         choice.refuse_for_popxl()
         return inspect_popxl(open_popxl(cast(PopxlLike, path_or_id), hints), values, jobs)
-    replace(hints, from_tp=None, from_tp2=None).refuse_for_hugging_face()  # released programs pass these for any input
+    hints.refuse_for_hugging_face()
     reading = Reading(config, revision, choice, headers_only=not values)
     return inspect_hugging_face(open_source(cast(TorchLike, path_or_id), reading), values, jobs)

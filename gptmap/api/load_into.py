@@ -39,13 +39,14 @@ def load_into(
     from_tp: int | None = None,
     from_tp2: int | None = None,
     from_graph: Graph | None = None,
+    salvage: bool = False,
     allow_config_mismatch: bool = False,
     jobs: int | None = None,
 ) -> None:
     """Write a model into a session, in the session's own layout, degrees and dtype.
 
-    Names and shapes are checked first. The session is then fetched, and written once, with one variable in memory at a
-    time. It keeps its score head unless the source has one, and its optimizer state unless one is given.
+    Names, shapes and values are checked first. The session is then fetched, and written once, with one variable in
+    memory at a time. It keeps its score head unless the source has one, and its optimizer state unless one is given.
 
     Args:
         session: A `TaskSession` or a `HostSession`.
@@ -58,21 +59,22 @@ def load_into(
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
         optimizer: "fresh" for zero state, or a torch optimizer, its state dict, its file or a Trainer's checkpoint
             folder. A PopXL source brings its own.
-        graph: Which two-dimensional graph the session runs, where its shapes do not show that. Default: "corrected".
-        pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean where the graph can choose
-            them.
+        graph: Which two-dimensional graph the session runs, where its variables do not show that.
+        pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean, in the weight that gives
+            the logits.
         seed: Seeds a classifier's new tokens.
         requantize: Accept the loss of decoding 4-bit weights that do not have the session's form.
         from_tp: The degree of headerless files that come without gptmap.json.
         from_tp2: Their second degree.
-        from_graph: The same of a PopXL source.
+        from_graph: Which two-dimensional graph a PopXL source is for, where nothing in it shows that.
+        salvage: Take a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
         allow_config_mismatch: Accept a config that only an adapted graph computes.
         jobs: How many threads to use. Default: one for each core, up to 16.
 
     Raises:
         MismatchError: The source's tensors or the session's variables are not those that the config describes.
-        GptmapError: The input or an option is wrong. If a bad value is met midway, the message says that the session is
-            partly written.
+        GptmapError: The input or an option is wrong. The session is then as it was, unless the message says that the
+            source's files changed while it was written.
 
     >>> import gptmap
     >>> start = gptmap.init("demo_model", "start", tp=2).path
@@ -86,7 +88,9 @@ def load_into(
     choice = Choice(prefix=prefix, ignore=ignore, adapter=adapter)
     if is_popxl(source):
         choice.refuse_for_popxl()
-        hints = Hints(config=config, from_tp=from_tp, from_tp2=from_tp2, graph=from_graph, option_prefix="from_")
+        hints = Hints(
+            config=config, from_tp=from_tp, from_tp2=from_tp2, graph=from_graph, salvage=salvage, option_prefix="from_"
+        )
         steps, origin = loader.from_popxl(open_popxl(cast(PopxlLike, source), hints), optimizer, requantize)
     else:
         opened = open_source(cast(TorchLike, source), Reading(config, revision, choice))

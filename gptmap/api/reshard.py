@@ -47,6 +47,7 @@ def reshard(
     from_tp: int | None = None,
     from_tp2: int | None = None,
     from_graph: Graph | None = None,
+    salvage: bool = False,
     allow_config_mismatch: bool = False,
     overwrite: bool = False,
     dry_run: bool = False,
@@ -72,10 +73,10 @@ def reshard(
         graph: Which two-dimensional graph to write for. "stock" folds the QKV bias.
         dtype: Of the weights.
         sequence_length: The session's, for a family whose variables depend on it.
-        pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean where the graph can choose
-            them.
+        pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean, in the weight that gives
+            the logits.
         seed: Seeds a classifier's new tokens and a new score head. Default: 42.
-        classes: The classes of a new score head. Default: 3.
+        classes: The classes of a new score head. Default: as the config has labels, or 3.
         quantize_group: Quantise to 4 bits in groups of this size, where the family's graph can. 0 means not at all.
         quantize_dim: Group along the outputs (-1, the default) or the inputs (0).
         requantize: Accept the loss of decoding 4-bit weights, and perhaps of quantising them again.
@@ -90,6 +91,7 @@ def reshard(
         from_tp2: Their second degree.
         from_graph: Which two-dimensional graph the checkpoint is for, where neither its shapes nor gptmap.json show
             that.
+        salvage: Take a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
         allow_config_mismatch: Accept a config that only an adapted graph computes.
         overwrite: Replace `out` if it is one checkpoint, or empty.
         dry_run: Make every check that needs no weights, and write nothing.
@@ -136,11 +138,18 @@ def reshard(
             from_tp=from_tp,
             from_tp2=from_tp2,
             graph=from_graph,
+            salvage=salvage,
             option_prefix="from_",
         )
         source = open_popxl(checkpoint, hints)
         source.check_config(allow_config_mismatch)
-        return planned_reshard(source, target, with_optimizer=not drop_optimizer, requantize=requantize)
+        return planned_reshard(
+            source,
+            target,
+            with_optimizer=not drop_optimizer,
+            requantize=requantize,
+            allow_mismatch=allow_config_mismatch,
+        )
 
     output = Output(
         out,

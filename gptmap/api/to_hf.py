@@ -42,6 +42,7 @@ def to_hf(
     from_tp: int | None = None,
     from_tp2: int | None = None,
     graph: Graph | None = None,
+    salvage: bool = False,
     allow_config_mismatch: bool = False,
     overwrite: bool = False,
     dry_run: bool = False,
@@ -56,7 +57,7 @@ def to_hf(
     Args:
         checkpoint: A PopXL checkpoint's folder, or a live session.
         out: The folder to create.
-        dtype: Of the weights. Default: the checkpoint's.
+        dtype: Of the weights. Default: that of the run that `like` names, or else the checkpoint's.
         format: "bin" writes torch files, which transformers 4.18 needs.
         tokenizer: A tokenizer to put into the folder: a path or a Hub id.
         labels: The names of a classifier's classes, in order: a list, or one text with commas.
@@ -64,7 +65,7 @@ def to_hf(
         like: Write the optimizer as this earlier run has it: a Trainer's checkpoint folder, or an optimizer's file.
             From a folder, the scheduler and the Trainer's state come too, moved on by the steps made since, and the
             weights are torch files if its own are.
-        lr: The optimizer's learning rate. Default: as recorded, or 1e-5.
+        lr: The optimizer's learning rate. Default: as recorded. Without any, the export is refused.
         betas: Its two betas. Default: as recorded, or 0.9 and 0.999.
         eps: Its epsilon. Default: as recorded, or 1e-6.
         weight_decay: Its decay of the matrices. Default: as recorded, or 0.01.
@@ -75,6 +76,7 @@ def to_hf(
         from_tp: The degree of headerless files that come without gptmap.json.
         from_tp2: Their second degree.
         graph: Which two-dimensional graph the checkpoint is for, where neither its shapes nor gptmap.json show that.
+        salvage: Take a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
         allow_config_mismatch: Accept a config that only an adapted graph computes.
         overwrite: Replace `out` if it is one checkpoint, or empty.
         dry_run: Make every check that needs no weights, and write nothing.
@@ -106,6 +108,7 @@ def to_hf(
             from_tp=from_tp,
             from_tp2=from_tp2,
             graph=graph,
+            salvage=salvage,
             tokenizer={} if tokenizer is None else read_tokenizer(tokenizer),
         )
         export = Export(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gptmap.errors import GptmapError
+from gptmap.huggingface.assembling import check_no_head_is_lost
 from gptmap.huggingface.source import Choice, Reading, open_source
 from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.target import Degrees, Filling, FourBit, Room, Target
@@ -18,8 +19,8 @@ from gptmap.kinds import (
 from gptmap.running.output import Output, Planned
 from gptmap.running.results import Conversion
 from gptmap.running.share_writer import Progress
-from gptmap.spelling import command
-from gptmap.workflows.checkpoint_plans import planned_checkpoint, warn_of_hidden_optimizer
+from gptmap.spelling import command, option
+from gptmap.workflows.checkpoint_plans import check_scripts_load, planned_checkpoint
 from gptmap.workflows.hf_sources import model_for_ipu
 from gptmap.workflows.popxl_sources import is_popxl
 from gptmap.workflows.replaceable import why_no_checkpoint
@@ -70,13 +71,13 @@ def to_ipu(
         attention_tp: Cut attention fewer ways than the rest, where the family's graph can. Default: `tp`.
         dp: The run's data-parallel degree, which changes the shapes of some moments on a two-dimensional mesh.
         layout: Whose variables to write: the name of one application's layout. Default: follows the model.
-        graph: Which two-dimensional graph to write for. "stock" folds the QKV bias. Default: "corrected".
+        graph: Which two-dimensional graph to write for. "stock" folds the QKV bias. Default: "stock".
         dtype: Of the weights. Default: "float16".
-        sequence_length: The session's, for a family whose variables depend on it. Default: 2048.
-        pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean where the graph can choose
-            them.
+        sequence_length: The session's, for a family whose variables depend on it. Default: 2048, but not with `memmap`.
+        pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean, in the weight that gives
+            the logits.
         seed: Seeds a classifier's new tokens and a new score head. Default: 42.
-        classes: The classes of a new score head. Default: 3.
+        classes: The classes of a new score head. Default: as the config has labels, or 3.
         quantize_group: Quantise to 4 bits in groups of this size, where the family's graph can. 0 means not at all.
         quantize_dim: Group along the outputs (-1, the default) or the inputs (0).
         memmap: Write the flat, headerless folder that a two-dimensional application maps.
@@ -89,7 +90,8 @@ def to_ipu(
         prefix: Take the model whose tensors lie under this name, out of several.
         ignore: Globs of tensors to drop, such as a value head's.
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
-        allow_config_mismatch: Accept a config that only an adapted graph computes.
+        allow_config_mismatch: Accept a config that only an adapted graph computes, or optimizer state that only a
+            patched script loads.
         overwrite: Replace `out` if it is one checkpoint, or empty.
         dry_run: Make every check that needs no weights, and write nothing.
         resume: Continue an interrupted run with the same source and options.
@@ -131,7 +133,9 @@ def to_ipu(
         opened = open_source(source, Reading(config, revision, choice, headers_only=dry_run))
         chosen = target.choose_layout(opened.config, opened.config.default_layout)
         model = model_for_ipu(opened, chosen, optimizer, allow_config_mismatch)
-        warn_of_hidden_optimizer(model)
+        if layout is None:
+            check_no_head_is_lost(opened, chosen)
+        check_scripts_load(model, target, allow_config_mismatch, f"without {option('optimizer')}")
         return planned_checkpoint(model, chosen, target.with_preset(model.config, chosen))
 
     output = Output(

@@ -32,6 +32,7 @@ def to_state_dict(
     from_tp: int | None = None,
     from_tp2: int | None = None,
     graph: Graph | None = None,
+    salvage: bool = False,
     allow_config_mismatch: bool = False,
 ) -> dict[str, torch.Tensor]:
     """Read a session or a checkpoint into the state dict of its transformers class.
@@ -46,6 +47,7 @@ def to_state_dict(
         from_tp: The degree of headerless files that come without gptmap.json.
         from_tp2: Their second degree.
         graph: Which two-dimensional graph the checkpoint is for, where neither its shapes nor gptmap.json show that.
+        salvage: Take a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
         allow_config_mismatch: Accept a config that only an adapted graph computes.
 
     Returns:
@@ -62,7 +64,15 @@ def to_state_dict(
     """
     require("to_state_dict", "torch")
     check_choice("dtype", dtype, get_args(ExportDtype))
-    hints = Hints(config=config, app_config=app_config, preset=preset, from_tp=from_tp, from_tp2=from_tp2, graph=graph)
+    hints = Hints(
+        config=config,
+        app_config=app_config,
+        preset=preset,
+        from_tp=from_tp,
+        from_tp2=from_tp2,
+        graph=graph,
+        salvage=salvage,
+    )
     source = open_popxl(session_or_checkpoint, hints)
     source.check_config(allow_config_mismatch)
     model, sharding = source.read()

@@ -30,6 +30,7 @@ def verify(
     from_tp: int | None = None,
     from_tp2: int | None = None,
     graph: Graph | None = None,
+    salvage: bool = False,
     allow_config_mismatch: bool = False,
 ) -> Verification:
     """Prove a checkpoint against its source, without an IPU.
@@ -53,6 +54,7 @@ def verify(
         from_tp: The degree of headerless files that come without gptmap.json.
         from_tp2: Their second degree.
         graph: Which two-dimensional graph the checkpoint is for, where neither its shapes nor gptmap.json show that.
+        salvage: Pass a checkpoint that is stale, mixed or larger than its config, which otherwise fails.
         allow_config_mismatch: Accept a config that only an adapted graph computes, and check that graph.
 
     Returns:
@@ -71,7 +73,9 @@ def verify(
     require("verify", "torch", "transformers")
     if is_popxl(source):
         raise GptmapError("The source is in a PopXL layout. Give the checkpoint first, then the Hugging Face model.")
-    hints = Hints(app_config=app_config, preset=preset, from_tp=from_tp, from_tp2=from_tp2, graph=graph)
+    hints = Hints(
+        app_config=app_config, preset=preset, from_tp=from_tp, from_tp2=from_tp2, graph=graph, salvage=salvage
+    )
     reading = Reading(config, revision, Choice(prefix=prefix, ignore=ignore, adapter=adapter))
     from gptmap.workflows.proving import Trial, verified  # which imports torch
 

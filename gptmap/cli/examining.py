@@ -66,6 +66,7 @@ def verify(
     from_tp: o.FromTp = None,
     from_tp2: o.FromTp2 = None,
     graph: o.InputGraph = None,
+    salvage: o.Salvage = False,
     allow_config_mismatch: o.AllowMismatch = False,
     json: o.Json = False,
 ) -> None:
@@ -90,6 +91,7 @@ def verify(
             from_tp=from_tp,
             from_tp2=from_tp2,
             graph=graph,
+            salvage=salvage,
             allow_config_mismatch=allow_config_mismatch,
         )
     show(printing.as_json(result) if json else printing.verification(result))
@@ -114,7 +116,7 @@ def inspect(
 ) -> None:
     """Say what a model or checkpoint is, from its headers.
 
-    With --values, the exit status is 1 if a value is not finite or a second moment is negative.
+    With --values, the exit status is 1 if a value is not finite, or the optimizer's state is not sound.
     """
     with messages():
         result = gptmap.inspect(

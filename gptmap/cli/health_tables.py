@@ -34,7 +34,7 @@ def inspection_with_values(result: Inspection) -> str:
 
 def _verdict(faults: Sequence[str]) -> list[str]:
     if not faults:
-        return ["HEALTHY: every value is finite, and no second moment is negative."]
+        return ["HEALTHY: every value is finite, and the optimizer's state, if there is any, is sound."]
     lines = [f"fault: {fault}" for fault in faults[:MOST_FAULTS]]
     if len(faults) > MOST_FAULTS:
         lines.append(f"and {len(faults) - MOST_FAULTS} more, which --json lists")

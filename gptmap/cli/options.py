@@ -49,7 +49,7 @@ Tp2 = Annotated[Optional[int], option("N", "The second degree, of a two-dimensio
 AttentionTp = Annotated[Optional[int], option("N", "Cut attention fewer ways than --tp, where the graph can.")]
 Dp = Annotated[
     Optional[int],
-    option("N", "The run's data-parallel degree. Default: the preset's, else the input's, else 1."),
+    option("N", "The run's data-parallel degree. Default: the preset's, else the input's, else 1 where that is safe."),
 ]
 Layout = Annotated[
     Optional[str],
@@ -62,20 +62,24 @@ Layout = Annotated[
 ]
 NewGraph = Annotated[
     Optional[GraphName],
-    choice(GRAPHS, "The two-dimensional graph to write for. Default: the input's, else corrected."),
+    choice(GRAPHS, "The two-dimensional graph to write for. Default: the input's, else stock."),
 ]
 NewDtype = Annotated[Optional[Dtype], choice(DTYPES, "Of the weights. Default: float16.")]
 KeptDtype = Annotated[Optional[Dtype], choice(DTYPES, "Of the weights. Default: the checkpoint's.")]
 SequenceLength = Annotated[
     Optional[int],
-    option("N", "The session's, where variables depend on it. Default: the input's, else 2048."),
+    option("N", "The session's, where variables depend on it. Default: the input's, else 2048 without --memmap."),
 ]
 PadRows = Annotated[
     Optional[PadRowsName],
-    choice(get_args(kinds.PadRows), "What padding tokens hold. Default: the mean where the graph can choose them."),
+    choice(
+        get_args(kinds.PadRows), "What padding tokens hold. Default: the mean, in the weight that gives the logits."
+    ),
 ]
 Seed = Annotated[Optional[int], option("N", "Seeds new tokens and a new score head. Default: 42.")]
-Classes = Annotated[Optional[int], option("N", "The classes of a new score head. Default: 3.")]
+Classes = Annotated[
+    Optional[int], option("N", "The classes of a new score head. Default: as the config has labels, or 3.")
+]
 QuantizeGroup = Annotated[
     Optional[int], option("G", "Quantise to 4 bits in groups of G, where the graph can; 0 for not.")
 ]
@@ -86,11 +90,12 @@ Preset = Annotated[Optional[str], option("NAME", "The preset in --app-config tha
 
 # The form of a Hugging Face model.
 HfDtype = Annotated[
-    Optional[ExportDtype], choice(get_args(kinds.ExportDtype), "Of the weights. Default: the checkpoint's.")
+    Optional[ExportDtype],
+    choice(get_args(kinds.ExportDtype), "Of the weights. Default: that of --like, else the checkpoint's."),
 ]
 WideDtype = Annotated[ExportDtype, choice(get_args(kinds.ExportDtype), "Of the weights. Default: float32.")]
 Format = Annotated[FileFormat, choice(get_args(kinds.FileFormat), "transformers 4.18 needs bin. Default: safetensors.")]
-Lr = Annotated[Optional[float], option("X", "The optimizer's learning rate. Default: as recorded, or 1e-5.")]
+Lr = Annotated[Optional[float], option("X", "The optimizer's learning rate. Default: as recorded.")]
 Betas = Annotated[Optional[Tuple[float, float]], option("X Y", "Its betas. Default: as recorded, or 0.9 0.999.")]
 Eps = Annotated[Optional[float], option("X", "Its epsilon. Default: as recorded, or 1e-6.")]
 WeightDecay = Annotated[Optional[float], option("X", "Its decay of the matrices. Default: as recorded, or 0.01.")]
@@ -113,7 +118,10 @@ InputGraph = Annotated[
     Optional[GraphName],
     choice(GRAPHS, "The two-dimensional graph that the checkpoint is for, where its files do not show that."),
 ]
-AllowMismatch = Annotated[bool, flag("--allow-config-mismatch", "Accept a config that only an adapted graph computes.")]
+Salvage = Annotated[bool, flag("--salvage", "Take a checkpoint that is stale, mixed or larger than its config.")]
+AllowMismatch = Annotated[
+    bool, flag("--allow-config-mismatch", "Say that your graph or script is adapted to what the stock one lacks.")
+]
 
 # Running.
 Overwrite = Annotated[bool, flag("--overwrite", "Replace OUT if it is one checkpoint, or empty.")]

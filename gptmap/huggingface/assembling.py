@@ -12,9 +12,11 @@ from gptmap.huggingface.key_check import check_keys, convert_the_body
 from gptmap.huggingface.regularising import Source
 from gptmap.model.conventions import HeadTie
 from gptmap.model.dims import Sizes
-from gptmap.model.layout import Layout
+from gptmap.model.layout import Layout, Task
 from gptmap.model.logical import Model
+from gptmap.model.rows import Role
 from gptmap.model.table import Weight
+from gptmap.spelling import option
 from gptmap.tensors.matrix import Leaf, Matrix
 
 
@@ -39,6 +41,21 @@ def assembled_model(source: Source, layout: Layout) -> Model:
 
 def assemble(weight: Weight, tensors: Mapping[str, Stored], sizes: Sizes) -> Matrix:
     return weight.param.form.assemble([Leaf(tensors[name]) for name in weight.hf], sizes)
+
+
+def check_no_head_is_lost(source: Source, layout: Layout) -> None:
+    """For a layout that only the config's class has chosen. A head that is the embedding again is no loss."""
+    architecture, tensors = source.config.architecture, source.tensors
+    if layout.predicts_tokens:
+        return
+    for name in sorted(architecture.head_names - {architecture.table.hf_name(Role.SCORE)}):
+        if name in tensors and not are_equal(tensors[name], tensors[architecture.embedding_name]):
+            with_head = architecture.layout_for(Task.GENERATION).name
+            raise GptmapError(
+                f"The config names {layout.hf_class}, and yet the weights have a head of their own, "
+                f"{tensors[name].name}.\nKeep it with {option('layout', with_head)}, "
+                f"or drop it with {option('layout', layout.name)}."
+            )
 
 
 def check_ties(source: Source, layout: Layout) -> None:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Mapping
 
 GENERATION, TEMPLATES = "generation_config.json", "additional_chat_templates"
-TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("merges.txt", "vocab.*", "*.model", "chat_template.*"),
+# Exact names, since a user's own file must neither travel into an output nor be replaced with one.
+VOCABULARIES = (
+    *("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model", "encoder.model"),
+    *("sentencepiece.model", "sentencepiece.bpe.model", "spm.model", "spm_char.model", "tiktoken.model"),
 )
-VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model")
+TOKENIZER_FILES = (
+    *VOCABULARIES,
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json"),
+)
 
 
 def is_companion(name: str) -> bool:
@@ -20,8 +24,8 @@ def is_companion(name: str) -> bool:
     if file.startswith("."):
         return False
     if folder:
-        return folder == TEMPLATES
-    return file == GENERATION or any(fnmatchcase(file, pattern) for pattern in TOKENIZER_FILES)
+        return folder == TEMPLATES and file.endswith(".jinja")
+    return file == GENERATION or file in TOKENIZER_FILES
 
 
 def companions_in(folder: Path | None) -> dict[str, Path]:
@@ -33,7 +37,7 @@ def companions_in(folder: Path | None) -> dict[str, Path]:
 
 
 def has_vocabulary(companions: Mapping[str, Path]) -> bool:
-    return any(fnmatchcase(name, pattern) for name in companions for pattern in VOCABULARIES)
+    return any(name in companions for name in VOCABULARIES)
 
 
 def preferring(first: Mapping[str, Path], second: Mapping[str, Path]) -> dict[str, Path]:

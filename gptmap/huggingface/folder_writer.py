@@ -54,7 +54,7 @@ def _mended_generation_settings(model: Model) -> dict[str, bytes]:
 
 
 def _mended_token_ids(fields: Mapping[str, object], model: Model) -> dict[str, object]:
-    """An id outside the vocabulary, as a family's default is in a small model, becomes the tokenizer's or the last."""
+    """An id outside the vocabulary, as a family's default is in a small model, becomes the tokenizer's or null."""
     config = model.config
 
     def is_inside(token: object) -> bool:
@@ -62,11 +62,7 @@ def _mended_token_ids(fields: Mapping[str, object], model: Model) -> dict[str, o
 
     def replacement(key: str) -> int | None:
         tokenizers_own = special_ids(model.companions).get(key)
-        if tokenizers_own is not None and is_inside(tokenizers_own):
-            return tokenizers_own
-        if key == "pad_token_id":  # padding with a real token would hide that token
-            return None
-        return config.vocab_without_new_tokens - 1
+        return tokenizers_own if is_inside(tokenizers_own) else None
 
     mended: dict[str, object] = {}
     for key, value in fields.items():

@@ -10,9 +10,10 @@ import numpy as np
 from gptmap import limits
 from gptmap.errors import GptmapError, warn
 from gptmap.formats.diagnosis import weights_format
+from gptmap.formats.inert_pickle import Placeholder
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import ArraySpec, Stored
-from gptmap.formats.torch_reader import Placeholder, Unpickled, read_torch
+from gptmap.formats.torch_reader import Unpickled, read_torch
 from gptmap.report import listed
 from gptmap.tensors.matrix import Leaf, same_values
 

@@ -114,8 +114,4 @@ def _check_values(model: Model, dtypes: Mapping[str, str], executor: Executor) -
             matrix = model.weights[weight.key]
             steps.append(Step.plain(weight.key, matrix, ArraySpec(weight.key, matrix.shape, dtype)))
 
-    def read(step: Step) -> None:
-        for _ in executor.bands(step):
-            pass
-
-    executor.run(steps, read)
+    executor.check(steps)

@@ -18,7 +18,7 @@ from gptmap.running.steps import FolderPlan
 from gptmap.spelling import command, option
 
 FILE = "optimizer.pt"
-ASSUMED = {"lr": 1e-5, "betas": (0.9, 0.999), "eps": 1e-6, "weight_decay": 0.01}
+ASSUMED = {"betas": (0.9, 0.999), "eps": 1e-6, "weight_decay": 0.01}
 SWITCHES = {"amsgrad": False, "maximize": False, "foreach": None, "capturable": False, "differentiable": False}
 
 
@@ -101,6 +101,11 @@ def plan_optimizer(model: Model, form: OptimizerForm) -> FolderPlan:
 def _usual_settings(adam: Adam, given: Mapping[str, object]) -> Sequence[dict[str, Any]]:
     """load_state_dict overwrites an optimizer's hyperparameters, so they must all be there."""
     kept: Sequence[Mapping[str, object]] = adam.groups or [{}, {"weight_decay": 0.0}]
+    if "lr" not in given and not all("lr" in group for group in kept):
+        raise GptmapError(
+            f"Loading {FILE} replaces your optimizer's learning rate, and the checkpoint records none.\n"
+            f"Give it with {option('lr')}, or name the run that it continues with {option('like')}."
+        )
     assumed = {key: value for key, value in ASSUMED.items() if key not in given and key not in kept[0]}
     if assumed:
         values = ", ".join(f"{key} = {value}" for key, value in assumed.items())

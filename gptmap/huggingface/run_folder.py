@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import math
+import re
 from pathlib import Path
-from typing import Any, Dict, Mapping
+from typing import Any, Dict, Mapping, get_args
 
-from gptmap.errors import GptmapError, warn
+from gptmap.errors import GptmapError
 from gptmap.formats.documents import json_bytes
+from gptmap.formats.inert_pickle import Placeholder
+from gptmap.formats.safetensors import read_safetensors
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import Stored
-from gptmap.formats.torch_reader import Placeholder, read_torch
+from gptmap.formats.torch_reader import read_torch
 from gptmap.formats.torch_writer import torch_bytes
+from gptmap.huggingface.folders import LocalFolder, Place
+from gptmap.huggingface.headers import read_contents
 from gptmap.huggingface.optimizer_files import OPTIMIZER_FILES, TRAINER_STATE, SavedAdam, as_adam_state, number
 from gptmap.huggingface.optimizer_groups import Grouping, Parameters, name_parameters
 from gptmap.huggingface.optimizer_reader import parameters_of
 from gptmap.huggingface.optimizer_writer import FILE, Hyperparameters, OptimizerForm, adam_of, plan_optimizer
-from gptmap.huggingface.schedules import ARGUMENTS, read_schedule
+from gptmap.huggingface.schedules import ARGUMENTS, KINDS, Schedule, read_schedule
+from gptmap.huggingface.weight_files import STANDARD_FILES, weight_files
+from gptmap.kinds import ExportDtype
 from gptmap.model.logical import Model
 from gptmap.model.rows import Role
 from gptmap.report import Report
@@ -24,7 +31,8 @@ from gptmap.running.steps import FolderPlan
 from gptmap.spelling import option
 
 SCHEDULER_FILES = ("scheduler.pt", "scheduler.bin", "latest_scheduler.pt")
-COPIED_FILES = (ARGUMENTS, "rng_state*.pth", "random_states_*.pkl", "scaler.pt")
+# The run's arguments are not among them: they may hold its Hub token, and a Trainer resumes without them.
+COPIED_FILE = re.compile(r"rng_state(_[0-9]+)?\.pth|random_states_[0-9]+\.pkl|scaler\.pt")
 
 Group = Dict[str, Any]  # one of an optimizer's param_groups
 
@@ -35,19 +43,24 @@ def plan_like(model: Model, like: SavedAdam, chosen: Hyperparameters) -> FolderP
         grouping = name_parameters(like, parameters, model.config.architecture)
         _check_shapes(like, grouping, parameters)
         old_steps = [state["step"] for state in like.state.values() if state]
-        steps_made = _steps_between(int(max(map(number, old_steps), default=0)), step)
+        old_step = int(max(map(number, old_steps), default=0))
+        steps_made = _steps_between(old_step, step)
         matrices = {key for key, name in grouping.items() if parameters[name].role is Role.MATRIX}
         groups = [_with_given(group, chosen, not matrices.isdisjoint(group["params"])) for group in like.groups]
 
     documents = _run_documents(like, steps_made)
     scheduler = _scheduler_file(like)
     if scheduler and (steps_made or chosen.lr is not None):
-        documents[scheduler.name] = _scheduler_moved_on(scheduler, like, groups, steps_made)
+        documents[scheduler.name] = _scheduler_moved_on(scheduler, like, groups, old_step, steps_made)
     elif scheduler:
         documents[scheduler.name] = scheduler
     elif steps_made and any("initial_lr" in group for group in groups):
-        _warn_of_unknown_rate(steps_made)
-
+        if chosen.lr is None:
+            raise GptmapError(
+                f"A schedule sets the learning rate of {like.files[0].path}, and its rate after {steps_made} more "
+                f"steps is unknown.\nName the Trainer's whole folder, or give the rate with {option('lr')}."
+            )
+        groups = [{**group, "lr": chosen.lr} for group in groups]
     has_int_steps = any(isinstance(step, int) for step in old_steps)
     optimizer = plan_optimizer(model, OptimizerForm(grouping, groups, _optimizer_file(like), has_int_steps))
     return FolderPlan(optimizer.steps, optimizer.containers, documents)
@@ -105,9 +118,8 @@ def _with_given(old: Mapping[str, object], chosen: Hyperparameters, has_matrices
 def _run_documents(like: SavedAdam, steps_made: int) -> dict[str, bytes | Path]:
     if like.folder is None:
         return {}
-    documents: dict[str, bytes | Path] = {}
-    for pattern in COPIED_FILES:
-        documents.update({path.name: path for path in sorted(like.folder.glob(pattern))})
+    copied = (path for path in sorted(like.folder.iterdir()) if COPIED_FILE.fullmatch(path.name))
+    documents: dict[str, bytes | Path] = {path.name: path for path in copied}
     if like.trainer_state and steps_made:
         documents[TRAINER_STATE] = json_bytes(_state_moved_on(like.trainer_state, steps_made))
     elif like.trainer_state:
@@ -126,41 +138,57 @@ def _state_moved_on(state: Mapping[str, Any], steps_made: int) -> dict[str, obje
     return moved
 
 
-def _scheduler_moved_on(path: Path, like: SavedAdam, groups: list[Group], steps_made: int) -> bytes:
+def _scheduler_moved_on(path: Path, like: SavedAdam, groups: list[Group], old_step: int, steps_made: int) -> bytes:
     """The groups get the new rate too, since the first step takes its rate from them."""
     scheduler = _writable(read_torch(SourceFile(path)).content, f"The contents of {path}")
     try:
-        share = _new_share(scheduler, like, steps_made)
+        if "lr_lambdas" not in scheduler:
+            raise _unknown_rates(like, f"{path.name} builds each rate on the one before, or holds other schedulers")
+        if steps_made:
+            share = _known_schedule(scheduler, like, old_step).share_at(old_step + steps_made)
+            for group in groups:
+                group["lr"] = number(group["initial_lr"]) * share
         scheduler["last_epoch"] += steps_made
         if "_step_count" in scheduler:
             scheduler["_step_count"] += steps_made
-        if share is not None:
-            for group in groups:
-                group["lr"] = number(group["initial_lr"]) * share
-        if "base_lrs" in scheduler:
-            scheduler["base_lrs"] = [group["initial_lr"] for group in groups]
-            scheduler["_last_lr"] = [group["lr"] for group in groups]
+        scheduler["base_lrs"] = [group["initial_lr"] for group in groups]
+        scheduler["_last_lr"] = [group["lr"] for group in groups]
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise GptmapError(f"{path} is not the state of a torch learning-rate scheduler ({error!r}).") from error
-    if share is None and steps_made:
-        _warn_of_unknown_rate(steps_made)
     return torch_bytes(scheduler)
 
 
-def _new_share(scheduler: Mapping[str, Any], like: SavedAdam, steps_made: int) -> float | None:
-    """Of the full rate. The arguments must explain the old rate: a Trainer given a scheduler ignores them."""
-    if not (like.folder and like.trainer_state and "lr_lambdas" in scheduler):
-        return None
+def _known_schedule(scheduler: Mapping[str, Any], like: SavedAdam, old_step: int) -> Schedule:
+    """The run's arguments must explain its last rates, since a Trainer that is given a scheduler ignores them."""
+    if not (like.folder and like.trainer_state):
+        raise _unknown_rates(like, f"only a Trainer's folder, with its {TRAINER_STATE}, records a schedule")
+    if not (like.folder / ARGUMENTS).is_file():
+        raise _unknown_rates(like, f"there is no {ARGUMENTS}. If this folder is an export, name the original run's")
+    if scheduler["last_epoch"] != old_step:
+        raise _unknown_rates(like, "the scheduler has not made one step for each of the optimizer's")
     schedule = read_schedule(like.folder, like.trainer_state.get("max_steps"))
     if schedule is None:
-        return None
-    old_step, group = scheduler["last_epoch"], like.groups[0]
-    expected_rate = number(group["initial_lr"]) * schedule.share_at(old_step)
-    return schedule.share_at(old_step + steps_made) if math.isclose(number(group["lr"]), expected_rate) else None
+        raise _unknown_rates(like, f"{ARGUMENTS} names none of the schedules {', '.join(KINDS)}")
+    for group in like.groups:
+        if not math.isclose(number(group["lr"]), number(group["initial_lr"]) * schedule.share_at(old_step)):
+            raise _unknown_rates(like, f"the run did not follow the schedule that {ARGUMENTS} names")
+    return schedule
 
 
-def _warn_of_unknown_rate(steps_made: int) -> None:
-    warn(
-        f"The schedule's learning rate after {steps_made} more steps cannot be known from the run's files. "
-        "The first step will use the run's old rate, and its scheduler sets the later ones."
+def _unknown_rates(like: SavedAdam, reason: str) -> GptmapError:
+    return GptmapError(
+        f"The later learning rates of the schedule in {like.folder} cannot be known: {reason}.\n"
+        f"To write the optimizer alone and set the schedule up yourself, pass "
+        f"{option('like', str(like.files[0].path))} and give the rate with {option('lr')}."
     )
+
+
+def dtype_of_run(like: SavedAdam) -> str | None:
+    """That of the weights in the run's folder, or else of its moments, which torch keeps in the weights' dtype."""
+    arrays = [state.get("exp_avg") for state in like.state.values() if state]
+    folder = LocalFolder(like.folder) if like.folder else None
+    if folder and any(map(folder.has, STANDARD_FILES)):
+        first_file = SourceFile(folder.fetch(weight_files(Place(folder)).names[0]))
+        arrays = list(read_contents([first_file], str(folder), read_safetensors).saved.values())
+    floats = [array for array in arrays if isinstance(array, Stored) and array.dtype in get_args(ExportDtype)]
+    return max(floats, key=lambda array: math.prod(array.shape)).dtype if floats else None

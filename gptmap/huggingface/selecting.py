@@ -8,8 +8,8 @@ from typing import Sequence
 
 from gptmap import limits
 from gptmap.errors import GptmapError
+from gptmap.formats.inert_pickle import Placeholder
 from gptmap.formats.stored import Stored
-from gptmap.formats.torch_reader import Placeholder
 from gptmap.formats.torch_tensors import as_stored
 from gptmap.huggingface.headers import Contents, Entry, entries_of, is_tensor, whole_object
 from gptmap.huggingface.naming import WRAPPERS, Ignoring, Names, cleaned, common_prefix, peeled, shortenings

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, replace
 
-from gptmap.errors import GptmapError, warn
+from gptmap.errors import GptmapError
 from gptmap.formats.safetensors import read_safetensors
 from gptmap.huggingface.adapter_merge import merge_adapter
 from gptmap.huggingface.adapter_reader import Adapter, has_adapter, is_adapter, read_adapter
@@ -18,6 +18,7 @@ from gptmap.huggingface.naming import Ignoring, names_of
 from gptmap.huggingface.opening import Opened, Opener
 from gptmap.huggingface.regularising import Source, regularise, sized_by_tensors
 from gptmap.huggingface.selecting import select
+from gptmap.huggingface.weight_files import weight_files
 from gptmap.kinds import ConfigLike, Globs, PathLike, TorchLike
 from gptmap.spelling import option
 
@@ -75,18 +76,32 @@ def _open(source: TorchLike, reading: Reading) -> tuple[Opened, Adapter | None]:
 
 def _base_and_adapter(place: Place, reading: Reading) -> tuple[Place, Adapter | None]:
     """A source that is an adapter brings its own base model."""
-    folder, has_chosen = place.folder, reading.choice.adapter is not None
-    if is_adapter(place):
-        if has_chosen:
-            raise GptmapError(f"{folder} is an adapter itself. With {option('adapter')}, the source is the base model.")
+    if not is_adapter(place):
+        adapter = _chosen_adapter(reading)
+    elif reading.choice.adapter is None:
         adapter = read_adapter(place, reading.read_safetensors)
-        return adapter.locate_base(reading.cache_dir), adapter
-    if has_adapter(folder) and not has_chosen:
-        warn(
-            f"{folder} holds an adapter beside its full weights, which may have it merged already. They are read as "
-            f"they are. To merge it, pass {option('adapter', str(folder))}."
+        place = adapter.locate_base(reading.cache_dir)
+    else:
+        raise GptmapError(
+            f"{place.folder} is an adapter itself. With {option('adapter')}, the source is the base model."
         )
-    return place, _chosen_adapter(reading)
+    _check_no_adapter_beside(place, adapter)
+    return place, adapter
+
+
+def _check_no_adapter_beside(place: Place, adapter: Adapter | None) -> None:
+    """transformers applies an adapter that lies beside full weights, and yet they may hold it already."""
+    folder = place.folder
+    is_chosen = adapter is not None and adapter.files[0].path.parent.samefile(folder.path)
+    if has_adapter(folder) and not place.file and not is_chosen:
+        weights = weight_files(place)
+        file = weights.index_file.path if weights.index_file else folder.path / weights.names[0]
+        once_fetched = "" if file.exists() else ", once it is downloaded"
+        raise GptmapError(
+            f"{folder} holds an adapter beside full weights, which may have it merged already.\n"
+            f"To merge it, pass {option('adapter', str(folder))}. For the weights alone, name {file} as the "
+            f"source{once_fetched}."
+        )
 
 
 def _chosen_adapter(reading: Reading) -> Adapter | None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 from gptmap.errors import GptmapError, warn
 from gptmap.huggingface.companions import has_vocabulary
@@ -20,19 +22,34 @@ from gptmap.huggingface.tokenizer import (
     token_ids,
     token_text,
 )
+from gptmap.model.config import ModelConfig
 from gptmap.model.logical import Model
+from gptmap.spelling import option
 
 FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
 END_OF_TEXT = "<|endoftext|>"
 
 
-def exported_companions(model: Model) -> dict[str, bytes | Path]:
+def with_exported_tokenizer(model: Model, salvage: bool) -> tuple[Model, dict[str, bytes | Path]]:
+    """The files that go into an export, and the model with the pad token that they have."""
     config, files, classifier = model.config, model.companions, model.config.architecture.classifier
     if classifier is None or not config.has_new_tokens or not has_vocabulary(files):
-        return dict(files)
-    documents = dict(read_documents(files))
+        return model, dict(files)
+    documents, roles = dict(read_documents(files)), dict(classifier.new_tokens)
     try:
-        _edit(documents, model, classifier.new_tokens)
+        new_ids = _new_ids(documents, list(roles.values()))
+        if not _has_rows_for(new_ids, documents, model, salvage):
+            return model, dict(files)
+        _add_tokens(documents, new_ids)
+        if _pads_as_the_application(config):
+            model = replace(model, config=config.updated(pad_token_id=new_ids[roles["pad_token"]]))
+        else:
+            del roles["pad_token"]
+        _give_roles(documents, roles)
+        if _reads_at_cls(model, config):
+            if FAST not in documents:
+                documents[FAST] = _byte_level_tokenizer(documents, files[MERGES])
+            documents[FAST]["post_processor"] = _template(roles["sep_token"], roles["cls_token"], new_ids)
     except DAMAGE as error:
         raise GptmapError(
             f"The tokenizer files in {next(iter(files.values())).parent} are not as transformers writes them "
@@ -40,35 +57,50 @@ def exported_companions(model: Model) -> dict[str, bytes | Path]:
         ) from error
     before = read_documents(files)
     edited = [name for name in documents if documents[name] != before.get(name)]
-    return {**files, **{name: json.dumps(documents[name]).encode() for name in edited}}
+    return model, {**files, **{name: json.dumps(documents[name]).encode() for name in edited}}
 
 
-def _edit(documents: dict[str, Any], model: Model, new_tokens: Mapping[str, str]) -> None:
-    first_id = model.config.vocab_without_new_tokens
-    new_ids = {token: number for number, token in enumerate(new_tokens.values(), start=first_id)}
+def _pads_as_the_application(config: ModelConfig) -> bool:
+    """A classifier that was trained elsewhere keeps its own pad token, or has none."""
+    return config.other.get("pad_token_id") == config.vocab_without_new_tokens
+
+
+def _reads_at_cls(model: Model, config: ModelConfig) -> bool:
+    return model.layout.classifies and _pads_as_the_application(config)
+
+
+def _new_ids(documents: Mapping[str, Any], tokens: Sequence[str]) -> dict[str, int]:
+    """As in the application, a token that the tokenizer lacks gets its next id, whatever rows the model has."""
     known = token_ids(documents)
-    if any(known.get(token) != number for token, number in new_ids.items()):
-        size = len(set(known.values()))
-        if size != first_id or not (FAST in documents or VOCAB in documents):
-            warn(
-                f"The tokenizer's JSON files have {size} tokens, so PAD, SEP and CLS would not get the model's ids "
-                f"{first_id} to {max(new_ids.values())}. It is copied without them."
-            )
-            return
-        _add_tokens(documents, new_ids)
+    next_ids = itertools.count(len(set(known.values())))
+    return {token: known[token] if token in known else next(next_ids) for token in tokens}
 
-    roles = dict(new_tokens)
-    has_own_pad = model.config.other.get("pad_token_id") != first_id
-    if has_own_pad:
-        del roles["pad_token"]
-    _give_roles(documents, roles)
-    if model.layout.classifies and not has_own_pad:
-        if FAST not in documents:
-            documents[FAST] = _byte_level_tokenizer(documents, model.companions[MERGES])
-        documents[FAST]["post_processor"] = _template(roles["sep_token"], roles["cls_token"], new_ids)
+
+def _has_rows_for(new_ids: Mapping[str, int], documents: Mapping[str, Any], model: Model, salvage: bool) -> bool:
+    """A model that does not read CLS gets the tokens only if they are its last three. One that does must get them."""
+    config, is_readable = model.config, FAST in documents or VOCAB in documents
+    if not _reads_at_cls(model, config):
+        return is_readable and list(new_ids.values()) == list(range(config.vocab_without_new_tokens, config.vocab_size))
+    if is_readable and max(new_ids.values()) < config.vocab_size:
+        return True
+    fault = (
+        f"The classifier reads its score at CLS, but the tokenizer's JSON files give no id below the model's "
+        f"{config.vocab_size} for each of PAD, SEP and CLS."
+    )
+    if not salvage:
+        raise GptmapError(
+            f"{fault}\nName the run's own with {option('tokenizer')}, or copy it as it is with "
+            f"{option('salvage', True)}."
+        )
+    warn(f"{fault} It is copied without them.")
+    return False
 
 
 def _add_tokens(documents: dict[str, Any], new_ids: Mapping[str, int]) -> None:
+    known = token_ids(documents)
+    new_ids = {token: number for token, number in new_ids.items() if token not in known}
+    if not new_ids:
+        return
     documents.setdefault(ADDED, {}).update(new_ids)
     if "added_tokens_decoder" in documents.get(SETTINGS, {}):
         decoder = {str(number): {"content": token, **FLAGS} for token, number in new_ids.items()}

@@ -15,16 +15,18 @@ from gptmap import limits
 from gptmap.architectures import parse_config
 from gptmap.errors import GptmapError, warn
 from gptmap.formats.documents import read_yaml
+from gptmap.ipu.sharding import Sharding
 from gptmap.kinds import PathLike
 from gptmap.model.application import ONE_DEGREE, TWO_DEGREES, Application, PresetFacts, Rule, Setting
 from gptmap.model.architecture import Architecture
 from gptmap.model.config import ModelConfig
-from gptmap.model.dims import Mesh
+from gptmap.model.dims import ROOMY_SIZES, Mesh
 from gptmap.model.layout import Layout
 from gptmap.spelling import option
 
 ABSENT = object()
 LIVE_DTYPE = "model.dtype"
+LARGEST_USUAL_EPSILON = 1e-5  # Graphcore's presets and their models have this one, or 1e-6
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,36 @@ class AppSettings:
         wrong: dict[str, object] = {}
         for name, setting, own in self._beside(config):
             has_room = setting.rule is Rule.AT_LEAST and self.values[name] > own
-            if self.values[name] != own and not has_room and setting.rule is not Rule.ADVISED:
+            is_slight = setting.rule is Rule.ADVISED and max(self.values[name], own) <= LARGEST_USUAL_EPSILON
+            if self.values[name] != own and not has_room and not is_slight:
                 wrong[name] = own
         return wrong
+
+    def misfits_of_form(self, sharding: Sharding) -> dict[str, object]:
+        """The state's own value of each setting that would give a session other variables."""
+        quantization, layout, mesh = sharding.quantization, sharding.layout, sharding.mesh
+        own: dict[str, object] = {
+            "dtype": sharding.dtype,
+            "tp": mesh.tp,
+            "attention_tp": mesh.attention_tp,
+            "sequence_length": sharding.sizes.get("sequence_length"),
+            "quantize_group": quantization.group if quantization else 0,
+        }
+        if layout.two_dimensional:
+            own["tp2"] = mesh.tp2
+        if layout.classifies:
+            own["classes"] = sharding.sizes["classes"]
+        wrong = {name: value for name, value in own.items() if self.get(name, value) != value}
+        if quantization and (self.get("quantize_dim", quantization.dim) == 0) != (quantization.dim == 0):
+            wrong["quantize_dim"] = quantization.dim
+        for name in ROOMY_SIZES:
+            if name in self.values and sharding.resized(**{name: self.get(name)}).variables() != sharding.variables():
+                wrong[name] = f"shapes for {sharding.sizes[name]}"
+        return wrong
+
+    def describe(self, wrong: Mapping[str, object], other: str) -> list[str]:
+        settings = self.application.settings
+        return [f"{settings[name].path} is {self.get(name)}; {other} has {own}" for name, own in wrong.items()]
 
     def _beside(self, config: ModelConfig) -> Iterator[tuple[str, Setting, Any]]:
         """Each setting that is given and describes the model, with the model's own value."""
@@ -69,9 +98,8 @@ class AppSettings:
                 yield name, setting, own
 
     def refuse(self, wrong: Mapping[str, object], other: str) -> None:
-        settings = self.application.settings
-        lines = [f"  {settings[name].path} is {self.get(name)}; {other} has {own}" for name, own in wrong.items()]
-        if lines:
+        if wrong:
+            lines = [f"  {line}" for line in self.describe(wrong, other)]
             raise GptmapError("\n".join([f"{self.where} does not fit {other}:", *lines]))
 
     def model_config(self, architecture: Architecture) -> ModelConfig:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Iterator, Mapping
 
 from gptmap import limits
-from gptmap.errors import GptmapError, warn
+from gptmap.errors import GptmapError
 from gptmap.formats.npz_reader import read_npz
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import Stored
@@ -113,18 +113,3 @@ def read_checkpoint(path: Path) -> CheckpointFiles:
     with_headers = without_fwd({file.path.stem: read_npz(file) for file in files if file.path.suffix == ".npz"})
     headerless = {file.path.name: file for file in files if file.path.suffix == ".npy"}
     return CheckpointFiles(root, folder == root, manifest, with_headers, headerless, origin)
-
-
-def warn_if_stale(state: State) -> None:
-    """A session reads the unevenly shared weights of a memory-mapped folder when it starts, and never writes them."""
-    if not state.is_mapped_folder:
-        return
-    untrained = {0, state.manifest.step if state.manifest else 0}
-    copied = {
-        weight.variable.rpartition(".")[2] for weight in state.found.table if state.found.is_unevenly_shared(weight)
-    }
-    if copied and not untrained.issuperset(state.step_counts()):
-        warn(
-            f"{state.where} has been trained. With data parallelism popxl copies {' and '.join(sorted(copied))} "
-            "instead of mapping them, so those files are stale. Read the checkpoint that the run saved instead."
-        )

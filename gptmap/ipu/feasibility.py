@@ -7,7 +7,7 @@ from functools import reduce
 from typing import Iterable, get_args
 
 from gptmap.architectures import ARCHITECTURES
-from gptmap.errors import GptmapError, warn
+from gptmap.errors import GptmapError
 from gptmap.ipu.quantization import CODES_PER_WORD, Quantization
 from gptmap.ipu.sharding import Sharding
 from gptmap.kinds import Dtype
@@ -63,13 +63,15 @@ def needed_vocab(sharding: Sharding) -> int:
     return Cut.of(dim, sharding.sizes, sharding.mesh).padded if dim else sharding.sizes["vocab"]
 
 
-def warn_of_unbuildable_vocab(sharding: Sharding) -> None:
+def unbuildable_vocab(sharding: Sharding) -> str | None:
+    """Why the application cannot build its graph for this vocabulary, if it cannot."""
     vocab, needed = sharding.sizes["vocab"], needed_vocab(sharding)
-    if needed != vocab:
-        warn(
-            f"The stock {sharding.architecture.title} graph cannot be built for {vocab} tokens at degree "
-            f"{sharding.mesh.tp}. Set the application's model.embedding.vocab_size to {needed}."
-        )
+    if needed == vocab:
+        return None
+    return (
+        f"The stock {sharding.architecture.title} graph cannot be built for {vocab} tokens at degree "
+        f"{sharding.mesh.tp}. Set the application's model.embedding.vocab_size to {needed}."
+    )
 
 
 def _gcd(numbers: Iterable[int]) -> int:

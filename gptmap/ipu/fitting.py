@@ -8,7 +8,7 @@ from typing import Mapping
 from gptmap.errors import GptmapError
 from gptmap.formats.stored import ArraySpec
 from gptmap.ipu.feasibility import check_feasible
-from gptmap.ipu.sharding import CORRECTED, OPTIM, Sharding
+from gptmap.ipu.sharding import OPTIM, STOCK, Sharding
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import ROOMY_SIZES, counted
 from gptmap.report import Report
@@ -54,11 +54,11 @@ def compare(sharding: Sharding, specs: Mapping[str, ArraySpec], report: Report) 
 
 
 def settle_graph(found: Sharding, given: str | None, option_name: str, where: str, recorded: str | None) -> Sharding:
-    """The shapes decide which graph a state is for, then the user, then the record."""
+    """The variables decide which graph a state is for, then the user, then the record. The default is stock."""
     if found.layout.stock_graph is None:
         return found
     if found.graph and given and found.graph != given:
         raise GptmapError(
-            f"{where} has the shapes of the {found.graph} graph, which contradicts {option(option_name, given)}."
+            f"{where} has the variables of the {found.graph} graph, which contradicts {option(option_name, given)}."
         )
-    return replace(found, graph=found.graph or given or recorded or CORRECTED)
+    return replace(found, graph=found.graph or given or recorded or STOCK)

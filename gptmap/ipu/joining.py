@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import partial
 
-from gptmap.errors import GptmapError, warn
+from gptmap.errors import GptmapError
 from gptmap.formats.stored import ArraySpec
 from gptmap.ipu.sharding import STOCK, Sharding
 from gptmap.ipu.shards import join
@@ -14,7 +13,6 @@ from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Sizes, matrix_shape
 from gptmap.model.logical import Adam, Model
 from gptmap.model.table import Weight
-from gptmap.report import listed
 from gptmap.tensors.four_bit import Decoded
 from gptmap.tensors.matrix import Leaf, Matrix, concat
 
@@ -33,29 +31,13 @@ def joined_model(state: State, config: ModelConfig, sharding: Sharding, keep_ent
         adam=joiner.adam(table),
         companions=state.companions,
         training_files=state.training_files,
-        checks=(partial(_warn_if_steps_differ, state),),
     )
     stock_graph = sharding.layout.stock_graph
-    if stock_graph is None:
+    if stock_graph is None or sharding.graph != STOCK:
         return model
-    if sharding.graph == STOCK:
-        return (
-            replace(model, has_trained_entries=True)
-            if keep_entries
-            else stock_graph.without_entries(model, sharding.mesh)
-        )
-    if state.graph_is_assumed:
-        return model.with_check(partial(stock_graph.warn_of_assumption, model, sharding.mesh))
-    return model
-
-
-def _warn_if_steps_differ(state: State) -> None:
-    counts = [count for count in state.step_counts() if count != 0]
-    if len(counts) > 1:
-        warn(
-            f"The step counts in {state.where} differ: {listed(f'{count:.0f}' for count in counts)}. "
-            "A session saves in place, so an interrupted save may have left variables of two saves."
-        )
+    if keep_entries:
+        return replace(model, has_trained_entries=True)
+    return stock_graph.without_entries(model, sharding.mesh)
 
 
 @dataclass(frozen=True)

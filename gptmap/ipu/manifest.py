@@ -19,8 +19,8 @@ from gptmap.model.logical import Model
 from gptmap.spelling import option
 
 MANIFEST = "gptmap.json"
-# Version 2 is version 1, but for a reader that knows the stock graph.
-FIRST_VERSION, STOCK_ENTRIES_VERSION = 1, 2
+FORMAT_VERSION = 2
+READABLE_VERSIONS = (1, 2)  # they have the same keys
 SIZE_OPTIONS = {"vocab": "vocab_size", "positions": "positions", "sequence_length": "sequence_length"}
 
 
@@ -34,6 +34,8 @@ class Manifest:
     sizes: Sizes  # those of the session that may differ from the model's
     dp: int
     graph: str
+    pad_rows: str | None
+    has_optimizer: bool
     step: int
     groups: Sequence[Mapping[str, object]]
 
@@ -75,7 +77,7 @@ def manifest_bytes(model: Model, sharding: Sharding, options: Mapping[str, objec
         recorded["dp"] = sharding.dp
     content = json_bytes(
         {
-            "format_version": STOCK_ENTRIES_VERSION if _misleads_version_1(model, sharding) else FIRST_VERSION,
+            "format_version": FORMAT_VERSION,
             "layout": sharding.layout.name,
             "tp": sharding.mesh.tp,
             "tp2": sharding.mesh.tp2,
@@ -89,24 +91,13 @@ def manifest_bytes(model: Model, sharding: Sharding, options: Mapping[str, objec
     return content
 
 
-def _misleads_version_1(model: Model, sharding: Sharding) -> bool:
-    """With equal degrees, entries that differ look like the corrected graph's bias. Only training makes those."""
-    if sharding.mesh.tp != sharding.mesh.tp2 or not model.has_trained_entries:
-        return False
-    for weight in filter(sharding.has_entries, sharding.table):
-        entries = model.weights[weight.key].read(sharding.dtype)
-        if (entries != entries[0]).any():
-            return True
-    return False
-
-
 def read_manifest(path: Path) -> Manifest:
     raw = read_json(path)
     version = raw.get("format_version")
-    if version not in (FIRST_VERSION, STOCK_ENTRIES_VERSION):
+    if version not in READABLE_VERSIONS:
         way_out = "Upgrade gptmap." if isinstance(version, int) else f"Remove it and pass {option('config')}."
         raise GptmapError(
-            f"{path} has format version {version!r}, and this gptmap reads up to {STOCK_ENTRIES_VERSION}. {way_out}"
+            f"{path} has format version {version!r}, and this gptmap reads up to {FORMAT_VERSION}. {way_out}"
         )
     try:
         return _parse(raw, path)
@@ -140,6 +131,8 @@ def _parse(raw: Mapping[str, Any], path: Path) -> Manifest:
         sizes={name: size(key, options[key]) for name, key in SIZE_OPTIONS.items() if name in session_sizes},
         dp=size("dp", options.get("dp", 1)),
         graph=graph,
+        pad_rows=options.get("pad_rows"),
+        has_optimizer=bool(raw["optimizer"]),
         step=int(optimizer["step"]),
         groups=groups,
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Mapping, Protocol
@@ -12,7 +11,6 @@ import numpy as np
 
 from gptmap.errors import warn
 from gptmap.ipu.checkpoint_reader import DATALOADER, MODEL, SESSION_INFO
-from gptmap.kinds import PathLike
 
 
 class DataLoader(Protocol):
@@ -23,16 +21,9 @@ class DataLoader(Protocol):
     def get_state(self) -> object: ...
 
 
-def named_folder(checkpoint_dir: PathLike | None, path: PathLike | None) -> str:
-    """The folder that a call names, with a warning for each way in which it would fail on an IPU."""
-    folder = path if checkpoint_dir is None else checkpoint_dir
-    if folder is None or (checkpoint_dir is not None and path is not None):
-        raise TypeError("Give the folder once, as checkpoint_dir.")
-    if path is not None:
-        warn("On an IPU this would raise TypeError: TaskSession calls the argument checkpoint_dir, not path.")
-    if not isinstance(folder, str):
-        warn("On an IPU this would raise AttributeError: TaskSession needs the folder as a str, not a Path.")
-    return os.fspath(folder)
+def check_is_text(checkpoint_dir: object) -> None:
+    if not isinstance(checkpoint_dir, str):
+        raise AttributeError(f"TaskSession needs checkpoint_dir as a str, not a {type(checkpoint_dir).__name__}.")
 
 
 def save_folder(
@@ -59,14 +50,19 @@ class Rotation:
         self._limit, self._deletes = limit, deletes
         self._saved: list[tuple[Path, list[Path]]] = []
 
+    def check(self, folder: Path) -> None:
+        if len(self._saved) >= self._limit and self._saved[0][0] == folder:
+            raise FileNotFoundError(
+                f"TaskSession would delete {folder} and then fail to save into it, since it keeps only its last "
+                f"{self._limit} (max_checkpoints). Save to another folder."
+            )
+
     def add(self, folder: Path, files: list[Path]) -> None:
         self._saved.append((folder, files))
         if len(self._saved) <= self._limit:
             return
         oldest, its_files = self._saved.pop(0)
-        if oldest == folder:
-            warn(f"On an IPU this would delete {folder} and raise FileNotFoundError: it is the next folder to go.")
-        elif not self._deletes:
+        if not self._deletes:
             warn(
                 f"On an IPU this would delete {oldest}: TaskSession keeps its last {self._limit} (max_checkpoints). "
                 "Pass max_checkpoints= to HostSession to do the same."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, Callable, Iterator, Mapping, Protocol, Sequence
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from gptmap.errors import GptmapError, os_errors
 from gptmap.formats.stored import ArraySpec, MemoryArray
 from gptmap.ipu.recognition import recognise, without_fwd
+from gptmap.ipu.sharding import CORRECTED, STOCK, Sharding
 from gptmap.ipu.state import State
 from gptmap.model.logical import Origin
 from gptmap.running.executor import Executor
@@ -68,7 +70,22 @@ def read_session(session: Session) -> State:
     check_has(session, "get_named_tensors_data")
     arrays = session.get_named_tensors_data().to_dict()
     variables = without_fwd({name: MemoryArray(name, np.asarray(array)) for name, array in arrays.items()})
-    return State(WHERE, variables, recognise(variables, WHERE), Origin(in_memory=True))
+    named = without_fwd(session.state.to_dict()) if hasattr(session, "state") else {}
+    return State(WHERE, variables, _with_shown_graph(recognise(variables, WHERE), named), Origin(in_memory=True))
+
+
+def _with_shown_graph(found: Sharding, variables: Mapping[str, Variable]) -> Sharding:
+    """A live variable says which of its entries each replica gets, and so shows the graph where its shape does not."""
+    weight = next(filter(found.may_have_entries, found.table), None)
+    if weight is None or found.graph or found.mesh.tp == 1:
+        return found
+    grouping = getattr(variables.get(weight.variable), "replica_grouping", None)
+    assignment = list(getattr(grouping, "assignment", ()))
+    for graph in (STOCK, CORRECTED):
+        expected = replace(found, graph=graph).entry_assignment()
+        if assignment[: len(expected)] == expected:
+            return replace(found, graph=graph)
+    return found
 
 
 def fetch(session: Session) -> None:
@@ -87,7 +104,7 @@ class SessionVariables:
         named: Mapping[str, Variable] = state.to_dict()
         self._variables = without_fwd(named)
         self.specs = without_fwd({name: _spec(name, variable) for name, variable in named.items()})
-        self.found = recognise(self.specs, WHERE)
+        self.found = _with_shown_graph(recognise(self.specs, WHERE), self._variables)
 
     @classmethod
     def of(cls, session: Session) -> SessionVariables:
@@ -98,8 +115,13 @@ class SessionVariables:
         return {self._variables[name]: array for name, array in Executor().to_arrays(steps).items()}
 
     def write(self, session: Session, steps: Sequence[Step], origin: Origin, jobs: int | None) -> None:
-        """One call, since each uploads the whole state, but with one variable in memory at a time."""
+        """Write in one call, since each uploads the whole state, but with one variable in memory at a time.
+
+        Every value is read once beforehand, so that a bad one leaves the session as it was.
+        """
         executor, written = Executor(jobs), 0
+        Executor(jobs, memory_bytes=max(step.nbytes for step in steps)).check(steps)
+        origin.check_unchanged()
 
         def items() -> Iterator[tuple[Variable, np.ndarray]]:
             nonlocal written

@@ -58,6 +58,10 @@ class Sharding:
     def has_entries(self, weight: Weight) -> bool:
         return self.graph == STOCK and self.may_have_entries(weight)
 
+    def entry_assignment(self) -> list[int]:
+        """The row of such a weight that each replica (i, j) adds: j in the stock graph, and i in the corrected one."""
+        return [j if self.graph == STOCK else i for i in range(self.mesh.tp) for j in range(self.mesh.tp2)]
+
     def is_unevenly_shared(self, weight: Weight) -> bool:
         """Whether data-parallel replicas that hold the same shard are not evenly spaced, which popxl cannot map."""
         is_split_by_tp_alone = {dim.axis for dim in weight.dims} == {Axis.TP}

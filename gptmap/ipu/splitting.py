@@ -20,15 +20,11 @@ from gptmap.tensors.matrix import Full, Matrix, concat, from_array
 from gptmap.tensors.padding import padded, with_mean_rows
 
 
-def for_graph(model: Model, sharding: Sharding, graph_is_assumed: bool) -> Model:
+def for_graph(model: Model, sharding: Sharding) -> Model:
     """The model as the destination's graph must hold it."""
     stock_graph = sharding.layout.stock_graph
-    if stock_graph is None or model.has_trained_entries:
-        return model
-    if sharding.graph == STOCK:
+    if stock_graph and sharding.graph == STOCK and not model.has_trained_entries:
         return stock_graph.with_entries(model, sharding.mesh)
-    if graph_is_assumed:
-        return model.with_check(partial(stock_graph.warn_of_correction, model, sharding.mesh))
     return model
 
 
@@ -65,7 +61,7 @@ def constant_steps(sharding: Sharding) -> list[Step]:
 
 
 def _with_mean_tokens(model: Model, weight: Weight, sharding: Sharding, pad_rows: str | None) -> Matrix:
-    """A zero logit beats a trained model's real ones, so padding that the graph can choose gets their mean."""
+    """A zero logit beats a trained model's real ones, so the padding of the weight that gives them gets their mean."""
     matrix, layout, geometry = model.weights[weight.key], sharding.layout, sharding.geometry(weight)
     if weight.role is Role.WORD_EMBEDDING:
         by_token, all_tokens = matrix, geometry.rows.padded
@@ -76,8 +72,7 @@ def _with_mean_tokens(model: Model, weight: Weight, sharding: Sharding, pad_rows
         return matrix
     if pad_rows == "zero" or not (pad_rows or gives_logits):
         return matrix
-    end = sharding.sizes["vocab"] if layout.cuts_logits and not pad_rows else all_tokens
-    grown = with_mean_rows(by_token, end, sharding.dtype)
+    grown = with_mean_rows(by_token, all_tokens, sharding.dtype)
     return grown.T if weight.role is Role.HEAD else grown
 
 

@@ -7,8 +7,6 @@ from typing import Any, Mapping
 
 import numpy as np
 
-from gptmap.errors import warn
-
 
 @dataclass(frozen=True)
 class HostDtype:
@@ -18,11 +16,17 @@ class HostDtype:
         return np.dtype(self.name).type
 
 
+@dataclass(frozen=True)
+class HostGrouping:
+    assignment: list[int]  # the row of the variable that each replica gets
+
+
 @dataclass(frozen=True, eq=False)
 class HostVariable:
     name: str
     shape_on_host: tuple[int, ...]
     dtype: HostDtype
+    replica_grouping: HostGrouping | None = None  # only where it shows the graph
 
 
 class HostTree:
@@ -51,13 +55,3 @@ class HostTree:
         if key.startswith("_") or key not in self:
             raise AttributeError(key)
         return self[key]
-
-
-def named_variable(tensor: HostVariable | None, variable: HostVariable | None) -> HostVariable:
-    """The variable that a call names, with a warning if it would fail on an IPU."""
-    if tensor is None and variable is not None:
-        warn("On an IPU this would raise TypeError: TaskSession calls the argument tensor, not variable.")
-        return variable
-    if tensor is None or variable is not None:
-        raise TypeError("Give the variable once, as tensor.")
-    return tensor

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Mapping
 
-from gptmap.errors import warn
-from gptmap.formats.stored import FLOATS, Stored
+from gptmap.errors import GptmapError
+from gptmap.formats.stored import ALL, FLOATS, Stored
 from gptmap.ipu.fitting import fit, settle_graph
 from gptmap.ipu.manifest import Manifest
-from gptmap.ipu.sharding import OPTIM, STEP, Sharding
+from gptmap.ipu.sharding import CORRECTED, OPTIM, STEP, STOCK, Sharding
 from gptmap.model.config import ModelConfig
-from gptmap.model.dims import ROOMY_SIZES, counted
 from gptmap.model.logical import Origin
+from gptmap.spelling import option
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class State:
     companions: Mapping[str, Path] = field(default_factory=dict)
     training_files: Mapping[str, Path] = field(default_factory=dict)
     is_mapped_folder: bool = False  # a session trains such a folder in place, and leaves its gptmap.json as it was
-    graph_is_assumed: bool = False
+    graph_is_assumed: bool = False  # nothing has told it
 
     def with_graph(self, given: str | None, option_name: str) -> State:
         """Decide what the shapes leave open: the graph, and the data-parallel degree."""
@@ -50,18 +50,27 @@ class State:
         found = self.found if with_optimizer else replace(self.found, moments=None)
         config = self.held_config(config)
         sharding = fit(found, self.variables, config, self.where)
-        if self.manifest:
-            return config, self.manifest.confirm(config, sharding)
-        roomy = [name for name in ROOMY_SIZES if name in config.sizes]
-        if any(sharding.sizes[name] > config.sizes[name] for name in roomy):
-            left = " and ".join(counted(config.sizes, name) for name in roomy)
-            warn(
-                f"{self.where} has more embedding rows than this config needs. "
-                f"They are dropped as padding, leaving {left}."
-            )
-        return config, sharding
+        return config, self.manifest.confirm(config, sharding) if self.manifest else sharding
 
-    def step_counts(self) -> list[float]:
-        """The distinct values of the optimizer's step variables, in rising order."""
-        steps = (array for name, array in self.variables.items() if name.startswith(OPTIM) and name.endswith(STEP))
-        return sorted({float(step.read()) for step in steps if not step.shape and step.dtype in FLOATS})
+    def check_graph_is_known(self, option_name: str) -> None:
+        """Both graphs compute the same while the entries are equal. Once they differ, a guess may be another model."""
+        if not self.graph_is_assumed:
+            return
+        for weight in filter(self.found.has_entries, self.found.table):
+            variable = self.variables[weight.variable]
+            entries = variable.block(ALL, ALL)
+            if (entries[1:] != entries[0]).any():
+                raise GptmapError(
+                    f"{self.where} does not show which graph it is for, and the two read {variable.name} as different "
+                    f"models.\nPass {option(option_name, STOCK)} if Graphcore's published graph ran it, or "
+                    f"{option(option_name, CORRECTED)} if you have corrected that graph."
+                )
+
+    def steps(self) -> dict[str, float]:
+        """The optimizer's step count for each weight's variable."""
+        steps = {}
+        for weight in self.found.table:
+            count = self.variables.get(OPTIM + weight.variable + STEP)
+            if count is not None and not count.shape and count.dtype in FLOATS:
+                steps[weight.variable] = float(count.read())
+        return steps

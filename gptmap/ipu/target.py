@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeVar, get_args
 
 from gptmap import limits
-from gptmap.errors import GptmapError
+from gptmap.errors import GptmapError, warn
 from gptmap.ipu.app_config import AppConfig
-from gptmap.ipu.feasibility import check_feasible, warn_of_unbuildable_vocab
+from gptmap.ipu.feasibility import check_feasible, unbuildable_vocab
 from gptmap.ipu.manifest import Manifest
 from gptmap.ipu.memmap import mapped_layouts
 from gptmap.ipu.quantization import Quantization
-from gptmap.ipu.sharding import CORRECTED, STOCK, Sharding
+from gptmap.ipu.sharding import STOCK, Sharding
 from gptmap.kinds import Graph, check_choice
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Axis, Mesh, Sizes
@@ -135,7 +135,9 @@ class Target:
             return self
         settings = self.preset.settings(config.architecture, layout)
         settings.check_model(config)
-        get = settings.get
+        get, labelled = settings.get, config.labelled_classes
+        if layout.classifies and self.filling.classes is None and labelled not in (None, get("classes", labelled)):
+            settings.refuse({"classes": labelled}, "the model")
         tp2 = get("tp2") if layout.two_dimensional else None
         return replace(
             or_else(self, dtype=get("dtype")),
@@ -149,7 +151,8 @@ class Target:
 
     def inheriting(self, old: Sharding, layout: Layout, manifest: Manifest | None) -> Target:
         """Fill what is still open from the checkpoint that is resharded."""
-        degrees = or_else(self.degrees, dp=old.dp, tp2=old.mesh.tp2 if layout.two_dimensional else None)
+        known_dp = old.dp if old.shows_dp or old.dp > 1 else None
+        degrees = or_else(self.degrees, dp=known_dp, tp2=old.mesh.tp2 if layout.two_dimensional else None)
         if degrees.tp is None:
             has_own_degree = old.mesh.attention_tp != old.mesh.tp
             degrees = or_else(degrees, tp=old.mesh.tp, attention_tp=old.mesh.attention_tp if has_own_degree else None)
@@ -158,8 +161,9 @@ class Target:
             room = or_else(room, vocab=manifest.sizes["vocab"], positions=manifest.sizes.get("positions"))
         if old.quantization:
             four_bit = or_else(four_bit, group=old.quantization.group, dim=old.quantization.dim)
-        inherited = or_else(self, dtype=old.dtype, graph=STOCK if old.graph == STOCK else None)
-        return replace(inherited, degrees=degrees, room=room, four_bit=four_bit)
+        filling = or_else(self.filling, pad_rows=manifest.pad_rows if manifest else None)
+        inherited = or_else(self, dtype=old.dtype, graph=old.graph)
+        return replace(inherited, degrees=degrees, room=room, four_bit=four_bit, filling=filling)
 
     def sharding(self, config: ModelConfig, layout: Layout, moments: tuple[str, str] | None) -> Sharding:
         architecture = config.architecture
@@ -177,12 +181,29 @@ class Target:
             quantization=self.four_bit.quantization(),
             moments=moments,
             dp=_size("dp", self.degrees.dp, 1, limits.REPLICAS),
-            graph=(self.graph or CORRECTED) if layout.stock_graph else None,
+            graph=(self.graph or STOCK) if layout.stock_graph else None,
         )
         check_feasible(sharding)
         return sharding
 
     def warn_of_vocab(self, sharding: Sharding) -> None:
         """A graph that cuts its logits off hides the padding, so there only a preset's size needs a warning."""
-        if self.preset or not sharding.layout.cuts_logits:
-            warn_of_unbuildable_vocab(sharding)
+        obstacle = unbuildable_vocab(sharding)
+        if obstacle and (self.preset or not sharding.layout.cuts_logits):
+            warn(obstacle)
+
+    def check_mappable(self, sharding: Sharding, has_trained_moments: bool) -> None:
+        """A session maps files without checking their length, so no size that shapes them may be assumed."""
+        if not self.memmap:
+            return
+        unchecked = f"A session maps the files of {option('memmap', True)} without checking their length, and"
+        if "sequence_length" in sharding.sizes and self.room.sequence_length is None:
+            raise GptmapError(
+                f"{unchecked} some depend on its sequence length.\nGive that with {option('sequence_length')}, "
+                "or with a preset."
+            )
+        if has_trained_moments and sharding.shows_dp and self.degrees.dp is None:
+            raise GptmapError(
+                f"{unchecked} some moments have a copy for each data-parallel replica.\nGive the run's "
+                f"execution.data_parallel with {option('dp')}, or with a preset."
+            )

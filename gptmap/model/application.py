@@ -17,7 +17,7 @@ class Rule(Enum):
 
     EQUAL = auto()
     AT_LEAST = auto()
-    ADVISED = auto()  # a difference moves the outputs slightly
+    ADVISED = auto()  # a norm's epsilon, whose usual values give nearly the same outputs
 
 
 @dataclass(frozen=True)

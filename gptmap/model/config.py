@@ -96,6 +96,15 @@ class ModelConfig(ABC):
         return [str(labels[str(number)]) for number in range(len(labels))]
 
     @property
+    def labelled_classes(self) -> int | None:
+        """How many classes the labels ask of a new score head. A language model's placeholders ask for nothing."""
+        labels = self.labels or []
+        are_placeholders = labels == [f"LABEL_{number}" for number in range(len(labels))]
+        if self.classes or not labels or (are_placeholders and not self.default_layout.classifies):
+            return None
+        return len(labels)
+
+    @property
     def has_new_tokens(self) -> bool:
         """Whether the last rows of the embedding are the tokens that the IPU's classifier adds."""
         return False

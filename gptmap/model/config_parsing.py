@@ -60,6 +60,9 @@ def _read_labels(given: dict[str, object]) -> None:
         given["id2label"] = {str(number): label for number, label in labels.items()}
     elif labels is None and isinstance(numbers, Mapping):
         given["id2label"] = {str(limits.whole(number)): label for label, number in numbers.items()}
+    elif labels is None and "num_labels" in given:
+        count = limits.check_size("num_labels", given["num_labels"] or 1, limits.CLASSES)
+        given["id2label"] = {str(number): f"LABEL_{number}" for number in range(count)}
 
 
 def _check_probability(what: str, value: object) -> None:

@@ -21,12 +21,6 @@ class StockGraph(Protocol):
     def without_entries(self, model: Model, mesh: Mesh) -> Model:
         """The ordinary model that is nearest to what this graph computes with these entries."""
 
-    def warn_of_correction(self, model: Model, mesh: Mesh) -> None:
-        """If this model, written as it is, needs the corrected graph."""
-
-    def warn_of_assumption(self, model: Model, mesh: Mesh) -> None:
-        """If this model, read as the corrected graph's, would be another one as this graph's."""
-
 
 class Classifier(Protocol):
     """How a language model becomes the IPU's classifier, and that one Hugging Face's."""

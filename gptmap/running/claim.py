@@ -18,13 +18,12 @@ from pathlib import Path
 
 CLAIM = re.compile(r"(?P<token>[0-9a-f]{16})\.(?P<process>[0-9]{1,9})\.(?P<host>.*)\.claim")
 LOCK = re.compile(r"[0-9a-f]{16}\.lock")
-FORMER_LOCK = "lock"  # all that release 1.0 held
 ATTEMPTS, LONGEST_PAUSE_MS = 5, 50
 
 
 class Claim:
-    def __init__(self, folder: Path) -> None:
-        self.token = secrets.token_hex(8)
+    def __init__(self, folder: Path, mode: int = 0o777) -> None:
+        self.token, self._mode = secrets.token_hex(8), mode
         self._folder, self._host = folder, re.sub(r"[^A-Za-z0-9.-]", "_", socket.gethostname())
         self._path = folder / f"{self.token}.{os.getpid()}.{self._host}.claim"
         self.lock_path = folder / f"{self.token}.lock"
@@ -52,7 +51,7 @@ class Claim:
         self.lock_path.unlink(missing_ok=True)
 
     def _try(self) -> Path | None:
-        self._folder.mkdir(exist_ok=True)
+        self._folder.mkdir(self._mode, exist_ok=True)
         self.lock_path.touch()
         self._has_lock = _lock(self.lock_path, self._locks)
         if not self._has_lock:
@@ -69,8 +68,6 @@ class Claim:
         return None
 
     def _is_living_rival(self, path: Path) -> bool:
-        if path.name == FORMER_LOCK:
-            return self._has_lock and _is_locked(path)
         rival = CLAIM.fullmatch(path.name)
         if not rival:
             return False

@@ -24,10 +24,12 @@ MOST_DEFAULT_JOBS = 16  # more than these wait for the disk
 
 
 class Executor:
-    def __init__(self, jobs: int | None = None) -> None:
+    def __init__(self, jobs: int | None = None, memory_bytes: int = ALL_BANDS_BYTES) -> None:
+        """`memory_bytes` is for the bands of all threads together."""
         if jobs is not None:
             jobs = limits.check_size(option("jobs"), jobs, limits.JOBS)
         self.jobs = jobs or min(_cores(), MOST_DEFAULT_JOBS)
+        self._band_bytes = min(BAND_BYTES, memory_bytes // self.jobs)
         self._stopping, self._thread = threading.Event(), threading.local()
 
     def run(self, steps: Sequence[Step], work: Callable[[Step], None]) -> None:
@@ -68,9 +70,18 @@ class Executor:
                     arrays = step.finish(band[top : top + count])
                 yield arrays
 
+    def check(self, steps: Sequence[Step]) -> None:
+        """Raise whatever running the steps would, and keep none of their values."""
+
+        def read(step: Step) -> None:
+            for _ in self.bands(step):
+                pass
+
+        self.run(steps, read)
+
     def _memory(self, least_bytes: int) -> np.ndarray:
         """Kept from step to step, since fresh pages must be zeroed."""
-        size = max(least_bytes, min(BAND_BYTES, ALL_BANDS_BYTES // self.jobs))
+        size = max(least_bytes, self._band_bytes)
         if len(getattr(self._thread, "memory", ())) < size:
             self._thread.memory = aligned_empty((size,), np.dtype(np.uint8))
         memory: np.ndarray = self._thread.memory

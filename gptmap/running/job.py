@@ -44,17 +44,7 @@ class FolderJob:
         self._keep_on_error = True  # until this run has taken the leftovers over
 
     def check_space(self) -> None:
-        existing = next(folder for folder in self.destination.parents if folder.exists())
-        try:
-            disk = shutil.disk_usage(existing)
-        except OSError:
-            return
-        needed = self._writer.parts.bytes_needed()
-        if disk.total and needed > disk.free:  # a mount that does not know its size gives zeros
-            raise GptmapError(
-                f"Not enough free space for {self.destination}: "
-                f"it needs {needed / 1e6:,.1f} MB, and the disk has {disk.free / 1e6:,.1f} MB."
-            )
+        check_free_space(self.destination, self._writer.parts.bytes_needed())
 
     def run(self) -> list[Share]:
         """Return what each rank wrote, with the new output in place; or raise, with the old one."""
@@ -137,3 +127,16 @@ class FolderJob:
         self.check_destination()
         self.staging.swap()
         self.staging.remove()
+
+
+def check_free_space(destination: Path, needed: int) -> None:
+    existing = next(folder for folder in destination.parents if folder.exists())
+    try:
+        disk = shutil.disk_usage(existing)
+    except OSError:
+        return
+    if disk.total and needed > disk.free:  # a mount that does not know its size gives zeros
+        raise GptmapError(
+            f"Not enough free space for {destination}: "
+            f"it needs {needed / 1e6:,.1f} MB, and the disk has {disk.free / 1e6:,.1f} MB."
+        )

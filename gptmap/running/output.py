@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Callable, NamedTuple
@@ -63,7 +64,7 @@ class Output:
             self._check_replaceable(destination)
 
         check()
-        staging = Staging(destination, self.sync, is_output=lambda folder: not self.why_no_checkpoint(folder))
+        staging = Staging(destination, self.sync, private_mode(destination, origin))
         if held := _input_within(staging.folder, origin):
             raise GptmapError(
                 f"The output is built in {staging.folder}, but that holds the input {held.name}.\n"
@@ -99,6 +100,27 @@ class Output:
         )
         total = sum(step.nbytes for step in steps)
         return Conversion(job.destination, planned.description, rows, total, (), self.dry_run)
+
+
+def private_mode(destination: Path, origin: Origin) -> int:
+    """The widest permissions that open the output's folder to nobody who cannot enter its inputs' or the old one.
+
+    Files are not asked, since `save_pretrained` makes its own private whatever their folder is.
+    """
+    files = [file.path for file in origin.files]
+    folders = {destination, *(file.parent for file in files), *(file.resolve().parent for file in files)}
+    mode, group = 0o777, _group_of_new(destination)
+    for folder in filter(Path.is_dir, folders | {origin.folder or destination}):
+        status = folder.stat()
+        # Members of another group were strangers to that folder.
+        group_bits = 0o070 if status.st_gid == group else (status.st_mode & 0o007) << 3
+        mode &= 0o700 | (status.st_mode & (group_bits | 0o007))
+    return mode
+
+
+def _group_of_new(path: Path) -> int:
+    parent = next(folder for folder in path.parents if folder.exists()).stat()
+    return parent.st_gid if parent.st_mode & stat.S_ISGID or not hasattr(os, "getegid") else os.getegid()
 
 
 def _with_copied_files(origin: Origin, plan: FolderPlan) -> Origin:

@@ -6,10 +6,11 @@ import ctypes
 import hashlib
 import os
 import shutil
+import stat
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import Callable, Iterable, Mapping
+from typing import Iterable, Mapping
 
 from gptmap.errors import GptmapError, GptmapWarning, warn
 from gptmap.running.claim import Claim
@@ -24,17 +25,15 @@ class Staging:
     """The hidden folder in which one destination is built: `lock`, fill `folder`, `commit`, and `remove`.
 
     Files get their real names only at the commit, so that leftovers never look like a checkpoint.
-    `is_output` says whether a folder that an earlier run seems to have left holds only what such a run writes.
+    Both folders are made with `mode`, less the umask.
     """
 
-    def __init__(
-        self, destination: Path, sync: bool = True, is_output: Callable[[Path], bool] = lambda folder: True
-    ) -> None:
+    def __init__(self, destination: Path, sync: bool = True, mode: int = 0o777) -> None:
         name = os.fsencode(destination.name)
         stem = destination.name if len(name) <= LONGEST_NAME else hashlib.sha256(name).hexdigest()
-        self.destination, self.sync, self._is_output = destination, sync, is_output
+        self.destination, self.sync, self._mode = destination, sync, mode
         self.folder = destination.with_name(f".{stem}.gptmap-partial")
-        self._claim = Claim(self.folder)
+        self._claim = Claim(self.folder, mode)
         # Named after the run, so that what an earlier one could not delete is not in the way.
         self._new, self._old = (self.folder / f"{age}.{self._claim.token}" for age in ("new", "old"))
         self.is_locked = False
@@ -69,9 +68,23 @@ class Staging:
                 )
             self._restore()
             self._delete_folders()
+            self._narrow()
         except BaseException:
             self.unlock()
             raise
+
+    def _narrow(self) -> None:
+        """An earlier run may have left the folder more open than this run's files may be."""
+        mode = stat.S_IMODE(self.folder.stat().st_mode)
+        if mode & 0o777 & ~self._mode:
+            with suppress(OSError):  # some file systems have no permissions to change
+                self.folder.chmod(mode & (self._mode | 0o7000))
+
+    def new_scratch_folder(self) -> Path:
+        """For a caller that has other programs write its files."""
+        folder = self.folder / f"files.{self._claim.token}"
+        folder.mkdir()
+        return folder
 
     def check_still_locked(self) -> None:
         """Locks that hold on one host only, as some mounts have them, let another host take a run for dead."""
@@ -122,7 +135,7 @@ class Staging:
     def arrange(self, files: Mapping[str, Path]) -> None:
         """Give the files their names, in a folder that is still hidden."""
         self.check_still_locked()
-        self._new.mkdir()
+        self._new.mkdir(self._mode)
         for name, staged in files.items():
             (self._new / name).parent.mkdir(parents=True, exist_ok=True)
             staged.rename(self._new / name)
@@ -152,7 +165,7 @@ class Staging:
                 flush_folder(folder)
 
     def _leftovers(self) -> Leftovers:
-        return sort_leftovers(self.folder, self.destination, self._is_output)
+        return sort_leftovers(self.folder)
 
     def _delete_folders(self) -> OSError | None:
         """Delete as much as can be, and return a failure if there is one."""
@@ -171,7 +184,7 @@ class Staging:
         if not self.destination.exists():
             for folder in self._leftovers().folders:
                 age, _, token = folder.name.partition(".")
-                if age == "old" and (not token or folder.with_name(f"new.{token}").exists()):
+                if age == "old" and folder.with_name(f"new.{token}").exists():
                     return folder
         return None
 

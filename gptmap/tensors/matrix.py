@@ -46,7 +46,7 @@ class Matrix(ABC):
         height, width = self.shape
         row_bytes = width * np.dtype(dtype).itemsize
         if memory is None or memory.nbytes < row_bytes:
-            memory = np.empty(max(row_bytes, SMALL_BAND_BYTES), np.uint8)
+            memory = np.empty(max(row_bytes, min(height * row_bytes, SMALL_BAND_BYTES)), np.uint8)
         step = memory.nbytes // row_bytes
         buffer = np.ndarray((step, width), dtype, memory.data)
         for top in range(0, height, step):

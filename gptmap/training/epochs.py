@@ -59,8 +59,7 @@ def save_epoch_checkpoint(
     staging = Staging(folder.absolute(), sync)
     staging.lock()
     try:
-        files = staging.folder / "files"
-        files.mkdir(exist_ok=True)
+        files = staging.new_scratch_folder()
         for name, part in {STUDENT: model, WEIGHTS: model, OPTIMIZER: optimizer, SCHEDULER: scheduler}.items():
             torch.save(part.state_dict(), files / name)
         config = {**model.config.to_diff_dict(), "architectures": [type(model).__name__]}

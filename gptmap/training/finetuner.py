@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import random
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Iterator, Mapping, Sequence
@@ -12,6 +13,9 @@ import torch
 
 from gptmap.errors import GptmapError, os_errors
 from gptmap.model.layout import Task
+from gptmap.model.logical import Origin
+from gptmap.running.job import check_free_space
+from gptmap.running.output import private_mode
 from gptmap.training import data, starting
 from gptmap.training.components import initialize_optimizer, initialize_scheduler, shifted_cross_entropy
 from gptmap.training.data import Example
@@ -157,10 +161,25 @@ def get_finetuner(recipe: Recipe, logger: Logger | None = None) -> Finetuner:
         splits = list(data.hold_out(splits[0], dataset.validation_fraction, trainer.seed))
     if not splits or not all(splits):
         raise GptmapError("There is too little data: training and validation need at least one example each.")
-    model = starting.torch_model(start, task, classes, trainer.seed).to(device)
+    model = starting.torch_model(start, task, classes, trainer.seed, tokenizer.pad_token_id).to(device)
+    _prepare_run_folder(recipe, model, start.origin)
     if trainer.gradient_checkpointing:
         getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()  # renamed in 5
     return Finetuner(recipe, model, tokenizer, splits[0], splits[1], logger)
+
+
+def _prepare_run_folder(recipe: Recipe, model: PreTrainedModel, origin: Origin) -> None:
+    """Find out now, and not after an epoch, whether the epochs' folders can be written."""
+    folder = recipe.run_folder.absolute()
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    # Each epoch saves the weights twice, and two moments of each.
+    weight_bytes = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters())
+    check_free_space(folder / "epoch_1", 4 * weight_bytes * recipe.trainer.epochs)
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise GptmapError(f"{folder} cannot be written: {error.strerror}. Set another trainer.output_dir.") from error
+    folder.mkdir(private_mode(folder, origin), parents=True, exist_ok=True)
 
 
 def _device(name: str | None) -> torch.device:

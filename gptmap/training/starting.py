@@ -61,13 +61,13 @@ def class_numbers(labels: Sequence[str | int | None], config: ModelConfig) -> di
     return classes
 
 
-def torch_model(model: Model, task: Task, classes: Mapping[str, int], seed: int) -> PreTrainedModel:
+def torch_model(model: Model, task: Task, classes: Mapping[str, int], seed: int, pad_id: int) -> PreTrainedModel:
     layout, is_new = model.config.architecture.layout_for(task), not model.config.classes
     if classes and is_new:
         names = {str(number): name for name, number in classes.items()}
         model = replace(model, config=model.config.updated(id2label=names))
     model = retarget(model, layout, len(set(classes.values())) if classes and is_new else None, seed)
-    module = build_model(model.config, layout)
+    module = build_model(model.config.updated(pad_token_id=pad_id) if classes else model.config, layout)
     live.fill(module, open_source(module), model)
     return module
 
@@ -84,8 +84,8 @@ def load_tokenizer(recipe: Recipe, model: Model, task: Task) -> GPT2TokenizerFas
     if task is Task.CLASSIFICATION:
         for role, token in NEW_TOKENS.items():  # one at a time, since some releases sort them
             tokenizer.add_special_tokens({role: token})
-        # A trained classifier may pad with a token of its own.
-        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(config.other.get("pad_token_id"))
+        if model.config.classes:  # a trained classifier may pad with a token of its own
+            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(config.other.get("pad_token_id"))
     if len(tokenizer) > config.vocab_size or (task is Task.CLASSIFICATION and len(tokenizer) != config.vocab_size):
         raise GptmapError(f"The tokenizer has {len(tokenizer)} tokens, and the model {config.vocab_size}.")
     return tokenizer

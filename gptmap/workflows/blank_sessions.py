@@ -23,9 +23,8 @@ def blank_variables(found: FoundConfig, target: Target, with_optimizer: bool) ->
     check_possible(config.departures(layout))
     model = Model(config, layout, {})
     if classifier and layout.classifies:
-        labelled = len(config.labels or ()) if config.default_layout.classifies else 0
         model = Model(with_counted_tokens(config, found.companions), layout, {})
-        model = classifier.from_model(model, target.filling.classes or labelled or None, DEFAULT_SEED)
+        model = classifier.from_model(model, target.filling.classes, DEFAULT_SEED)
     sharding = target.sharding(model.config, layout, ("float32", "float32") if with_optimizer else None)
     arrays = {name: np.zeros(spec.shape, spec.dtype) for name, spec in sharding.variables().items()}
     offsets = [step for weight in sharding.table for step in offset_steps(weight, sharding)]

@@ -13,7 +13,6 @@ from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Axis
 from gptmap.model.layout import Layout
 from gptmap.model.rows import Role
-from gptmap.spelling import option
 from gptmap.workflows.describing import check_body
 from gptmap.workflows.preset_entries import preset_yaml
 
@@ -93,7 +92,9 @@ def _config_on_the_ipu(source: Source, layout: Layout) -> ModelConfig:
     """A classifier gets its new tokens there, and a score head if it has none."""
     config, classifier = source.config_for(layout), source.config.architecture.classifier
     if classifier and layout.classifies:
-        return replace(config.with_new_tokens(), classes=config.classes or classifier.default_classes)
+        return replace(
+            config.with_new_tokens(), classes=config.classes or config.labelled_classes or classifier.default_classes
+        )
     return config
 
 
@@ -107,9 +108,6 @@ def _at_degree(target: Target, config: ModelConfig, tp: int) -> Target:
 
 def _obstacles(source: Source, layout: Layout) -> tuple[str, ...]:
     obstacles = [entry.text for entry in source.config.departures(layout)]
-    if layout.stock_graph:
-        way_out = option("graph", "stock")
-        obstacles.append(f"The stock graph needs the QKV bias folded, unless it is zero: use {way_out}.")
     if source.head_obstacle and layout.predicts_tokens:
         obstacles.append(source.head_obstacle)
     return tuple(obstacles)

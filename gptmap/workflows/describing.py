@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 
+from gptmap.errors import warn
 from gptmap.formats.documents import read_json
 from gptmap.huggingface.key_check import check_keys
 from gptmap.huggingface.regularising import Source
@@ -13,6 +14,7 @@ from gptmap.ipu.feasibility import fitting_degrees
 from gptmap.ipu.fitting import compare
 from gptmap.ipu.joining import Joiner
 from gptmap.ipu.sharding import Sharding
+from gptmap.ipu.soundness import mixture_fault, stale_fault
 from gptmap.ipu.state import State
 from gptmap.model.config import ModelConfig
 from gptmap.model.conventions import HeadTie
@@ -50,7 +52,8 @@ class Inspection:
         graph: Which two-dimensional graph the checkpoint is for.
         sequence_length: The session's, if variables depend on it.
         values: The health of each variable, if the values were read.
-        faults: A sentence for each variable that is not finite, and each negative second moment.
+        faults: A sentence for each variable that is not finite, each negative second moment or step count, and for
+            step counts that show two saves.
     """
 
     kind: str
@@ -120,6 +123,8 @@ def inspect_popxl(source: PopxlSource, values: bool, jobs: int | None) -> Inspec
     state = source.state
     config, sharding = _checked(source, with_optimizer=values)
     inspection = _description(state, config, sharding)
+    for fault in filter(None, (stale_fault(state), None if values else mixture_fault(state))):
+        warn(fault)
     if not values:
         return inspection
     health = health_of_state(Joiner(state, config.sizes if config else None, sharding), jobs)
@@ -169,7 +174,7 @@ def _description(state: State, config: ModelConfig | None, sharding: Sharding) -
 def _steps(state: State) -> int | None:
     """By the session's count or the optimizer's, whichever is further on."""
     info = read_json(state.training_files[SESSION_INFO]) if SESSION_INFO in state.training_files else {}
-    counts = [count for count in (info.get("steps"), *state.step_counts()) if isinstance(count, (int, float))]
+    counts = [count for count in (info.get("steps"), *state.steps().values()) if isinstance(count, (int, float))]
     return max((int(count) for count in counts if abs(count) < math.inf), default=None)
 
 

@@ -112,8 +112,8 @@ class _Opener:
     def _hints_for(self, index: int, lent: FoundConfig | None) -> Hints:
         source, other = self._inputs[index], self._inputs[1 - index]
         if has_manifest(source):
-            return Hints(graph=self._hints.graph)
-        hints = replace(self._hints, config=self._given, fallback_config=lent)
+            return Hints(graph=self._hints.graph, salvage=True)
+        hints = replace(self._hints, config=self._given, fallback_config=lent, salvage=True)
         if has_headerless_files(other) and not has_headerless_files(source):
             return replace(hints, from_tp=None, from_tp2=None)
         return hints

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Mapping, Sequence, get_args
+from functools import partial
+from typing import Sequence, get_args
 
 from gptmap.errors import GptmapError, warn
+from gptmap.huggingface.companions import has_vocabulary
 from gptmap.huggingface.configs import CONFIG, read_config
 from gptmap.huggingface.folder_writer import plan_folder
 from gptmap.huggingface.optimizer_files import SavedAdam, open_optimizer
 from gptmap.huggingface.optimizer_writer import Hyperparameters, plan_usual_optimizer
-from gptmap.huggingface.run_folder import plan_like
+from gptmap.huggingface.run_folder import dtype_of_run, plan_like
 from gptmap.huggingface.tokenizer import count_tokens
-from gptmap.huggingface.tokenizer_edits import exported_companions
+from gptmap.huggingface.tokenizer_edits import with_exported_tokenizer
 from gptmap.ipu.feasibility import check_trains
 from gptmap.kinds import ExportDtype, FileFormat, PathLike, check_choice
 from gptmap.model.logical import Model
@@ -61,10 +62,11 @@ def planned_export(checkpoint: PopxlLike, hints: Hints, export: Export, allow_mi
         check_trains(source.state.found.architecture)
 
     model, sharding = source.read(export.with_optimizer)
-    dtype = export.dtype or sharding.dtype
+    dtype = export.dtype or (dtype_of_run(like) if like else None) or sharding.dtype
     model = without_score_bias(_labelled(model, export.labels), dtype)
-    _warn_of_surplus_tokens(hints.tokenizer, model)
-    plan = plan_folder(model, dtype, _file_format(export, like), exported_companions(model))
+    model, companions = with_exported_tokenizer(model, hints.salvage)
+    plan = plan_folder(model, dtype, _file_format(export, like), companions)
+    model = model.with_check(partial(_warn_of_tokenizer, model, is_named=bool(hints.tokenizer)))
     planned = Planned(model, plan, f"{model.layout.hf_class}, {dtype}")
     return _with_optimizer(planned, like, export.hyperparameters) if export.with_optimizer else planned
 
@@ -82,10 +84,14 @@ def _with_optimizer(planned: Planned, like: SavedAdam | None, chosen: Hyperparam
     return Planned(model, both, f"{planned.description}, with {run.containers[0].name}")
 
 
-def _warn_of_surplus_tokens(tokenizer: Mapping[str, Path], model: Model) -> None:
-    count, vocab = count_tokens(tokenizer), model.config.vocab_size
-    if count > vocab:
-        warn(f"The tokenizer has {count} tokens and the model only {vocab}, so some texts will fail.")
+def _warn_of_tokenizer(model: Model, is_named: bool) -> None:
+    if not has_vocabulary(model.companions):
+        warn(
+            "The export has no tokenizer, and transformers would make up an empty one. Add the model's own with "
+            f"{option('tokenizer')}, or with {option('config')} and the checkpoint that the run began from."
+        )
+    elif is_named and (count := count_tokens(model.companions)) > model.config.vocab_size:
+        warn(f"The tokenizer has {count} tokens and the model only {model.config.vocab_size}, so some texts will fail.")
 
 
 def _file_format(export: Export, like: SavedAdam | None) -> str:

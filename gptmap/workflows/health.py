@@ -10,6 +10,7 @@ import numpy as np
 from gptmap.formats.stored import FLOATS, Stored
 from gptmap.ipu.joining import Joiner
 from gptmap.ipu.sharding import MOMENTS, OPTIM, STEP, Sharding
+from gptmap.ipu.soundness import mixture_fault
 from gptmap.model.rows import Role
 from gptmap.report import listed
 from gptmap.running.executor import Executor
@@ -34,7 +35,7 @@ class VariableHealth:
         infinities: How many are infinite.
         largest: The largest finite magnitude.
         headroom: How many times that fits into float16's largest value. None if it is zero.
-        negative: How many values of a second moment are below zero, which Adam never makes.
+        negative: How many values of a second moment or a step count are below zero, which Adam never makes.
         dead: How many values of a second moment are zero after training, because they never had a gradient.
         padding_drift: How far the padding is, at most, from what a conversion would write there.
     """
@@ -51,7 +52,7 @@ class VariableHealth:
 
     @property
     def is_faulty(self) -> bool:
-        """Whether a value is not finite, or a second moment is negative."""
+        """Whether a value is not finite, or is negative where it cannot be."""
         return bool(self.nans or self.infinities or self.negative)
 
 
@@ -72,7 +73,7 @@ def health_of_state(joiner: Joiner, jobs: int | None) -> Health:
     summaries = _summaries({name: variables[name] for name in sharding.variables()}, jobs)
     found = {name: _health(name, variables[name], summary) for name, summary in summaries.items()}
     _add_padding_drift(found, joiner)
-    if any(joiner.state.step_counts()):
+    if any(joiner.state.steps().values()):
         _add_dead_moments(found, summaries, joiner)
     shard_counts = _shard_counts(sharding)
     faults = [
@@ -80,7 +81,8 @@ def health_of_state(joiner: Joiner, jobs: int | None) -> Health:
         for name, health in found.items()
         if health.is_faulty
     ]
-    return Health(tuple(found.values()), tuple(faults))
+    mixture = mixture_fault(joiner.state)
+    return Health(tuple(found.values()), (*faults, mixture) if mixture else tuple(faults))
 
 
 def _summaries(arrays: Mapping[str, Stored], jobs: int | None) -> dict[str, Summary]:
@@ -105,7 +107,7 @@ def _health(name: str, array: Stored, summary: Summary) -> VariableHealth:
         infinities=summary.infinities,
         largest=largest,
         headroom=LARGEST_HALF / largest if largest else None,
-        negative=summary.negatives if kind == SECOND_MOMENT else None,
+        negative=summary.negatives if kind in (SECOND_MOMENT, "step") else None,
     )
 
 

@@ -21,6 +21,8 @@ from gptmap.model.dims import Mesh
 from gptmap.spelling import option
 from gptmap.workflows.preset_choice import Fit, best_fitting, fit_of
 
+NEW_TOKEN_KEYS = ("pad_token_id", "sep_token_id", "cls_token_id")
+
 
 @dataclass(frozen=True)
 class Hints:
@@ -34,6 +36,7 @@ class Hints:
     graph: str | None = None
     tokenizer: Mapping[str, Path] = field(default_factory=dict)  # in place of the checkpoint's own
     fallback_config: FoundConfig | None = None
+    salvage: bool = False  # read a state that is stale, mixed or larger than its config
     option_prefix: str = ""  # "from_" where `graph` and `preset` themselves describe a destination
 
     def refuse_for_hugging_face(self) -> None:
@@ -121,5 +124,6 @@ def as_held(config: ModelConfig, state: State) -> ModelConfig:
         return with_counted_tokens(config, state.companions) if state.found.layout.classifies else config
     base_vocab = recorded.vocab_without_new_tokens
     if recorded.has_new_tokens and not config.has_new_tokens and config.vocab_size in (base_vocab, recorded.vocab_size):
-        return config.updated(vocab_size=base_vocab).with_new_tokens()
+        marks = {key: recorded.other[key] for key in NEW_TOKEN_KEYS if key in recorded.other}
+        return config.updated(vocab_size=recorded.vocab_size, **marks)
     return config

@@ -7,22 +7,25 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Union, get_args
 
-from gptmap.errors import GptmapError
+from gptmap.errors import GptmapError, warn
 from gptmap.huggingface.companions import companions_in, preferring
 from gptmap.huggingface.configs import FoundConfig, read_config
 from gptmap.huggingface.folders import local_path
 from gptmap.huggingface.regularising import warn_of_odd_labels
-from gptmap.ipu.checkpoint_reader import find_checkpoint, read_checkpoint, warn_if_stale
+from gptmap.huggingface.tokenizer import count_tokens
+from gptmap.ipu.checkpoint_reader import find_checkpoint, read_checkpoint
 from gptmap.ipu.joining import joined_model
 from gptmap.ipu.manifest import MANIFEST
 from gptmap.ipu.session import Session, read_session
 from gptmap.ipu.sharding import Sharding
+from gptmap.ipu.soundness import dropped_rows_fault, mixture_fault, stale_fault
 from gptmap.ipu.state import State
 from gptmap.kinds import Graph, PathLike, check_choice
 from gptmap.model.arithmetic import Departure, Severity, check_arithmetic, check_possible
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Mesh
 from gptmap.model.logical import Model
+from gptmap.model.rows import Role
 from gptmap.spelling import option
 from gptmap.workflows.identifying import Hints, Identifier, Unread, as_held
 
@@ -55,6 +58,11 @@ class PopxlSource:
     state: State
     config: ModelConfig | None
     config_is_recorded: bool
+    hints: Hints
+
+    @property
+    def salvage(self) -> bool:
+        return self.hints.salvage
 
     def known_config(self) -> ModelConfig:
         if self.config is None:
@@ -86,7 +94,38 @@ class PopxlSource:
     def read(self, with_optimizer: bool = False, stock_mesh: Mesh | None = None) -> tuple[Model, Sharding]:
         """`stock_mesh` is the destination's, if that is for the stock graph."""
         config, sharding = self.state.fit(self.known_config(), with_optimizer)
+        self.check_graph_is_known()
+        for fault in self.faults(config, sharding):
+            if not self.salvage:
+                raise GptmapError(f"{fault}\nTo take it as it is all the same, pass {option('salvage', True)}.")
+            warn(fault)
         return joined_model(self.state, config, sharding, keep_entries=stock_mesh == sharding.mesh), sharding
+
+    def check_graph_is_known(self) -> None:
+        self.state.check_graph_is_known(self.hints.option_prefix + "graph")
+
+    def faults(self, config: ModelConfig, sharding: Sharding) -> list[str]:
+        """Why this may not be the model that was trained. The arguments are what `state.fit` gives."""
+        state = self.state
+        faults = [stale_fault(state), mixture_fault(state)]
+        # gptmap.json shows what is padding, unless a session has trained the files beside it.
+        may_have_grown = state.manifest is None or state.is_mapped_folder
+        if may_have_grown:
+            faults.append(dropped_rows_fault(state, config, sharding))
+        if state.manifest is None or self.hints.tokenizer:
+            faults.append(_dropped_tokens_fault(state, config, sharding))
+        return [fault for fault in faults if fault]
+
+
+def _dropped_tokens_fault(state: State, config: ModelConfig, sharding: Sharding) -> str | None:
+    embedding = next(weight for weight in sharding.table if weight.role is Role.WORD_EMBEDDING)
+    tokens, vocab = count_tokens(state.companions), config.vocab_size
+    if min(tokens, sharding.geometry(embedding).rows.padded) <= vocab:
+        return None
+    return (
+        f"The tokenizer has {tokens} tokens and the config {vocab}, so rows of {state.where} that the tokenizer names "
+        "would be dropped as padding. Give the run's own tokenizer, and a config with its vocab_size."
+    )
 
 
 def open_popxl(source: PopxlLike, hints: Hints) -> PopxlSource:
@@ -103,8 +142,8 @@ def open_popxl(source: PopxlLike, hints: Hints) -> PopxlSource:
     _check_mesh(state, hints.mesh())
     state = state.with_graph(hints.graph, graph_option)
     state = replace(state, companions=companions, origin=state.origin.including(*(given.files if given else ())))
-    warn_if_stale(state)
-    return PopxlSource(state, config and as_held(config, state), config_is_recorded=bool(unread.manifest) and not given)
+    is_recorded = bool(unread.manifest) and not given
+    return PopxlSource(state, config and as_held(config, state), is_recorded, hints)
 
 
 def _companions(unread: Unread, hints: Hints, given: FoundConfig | None) -> dict[str, Path]:

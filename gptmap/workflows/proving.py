@@ -17,18 +17,17 @@ from gptmap.huggingface.key_check import check_keys
 from gptmap.huggingface.optimizer_reader import read_named_adam
 from gptmap.huggingface.regularising import Source
 from gptmap.huggingface.source import Reading, open_source
+from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint_reader import SESSION_INFO
 from gptmap.ipu.feasibility import check_trains
-from gptmap.ipu.joining import Joiner
 from gptmap.ipu.sharding import OPTIM, STOCK, Sharding
 from gptmap.ipu.state import State
+from gptmap.ipu.target import Degrees, Target
 from gptmap.kinds import PathLike, TorchLike
 from gptmap.model.arithmetic import Severity, check_arithmetic
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import TOKENS
 from gptmap.model.layout import Layout, Task
-from gptmap.model.logical import Model
-from gptmap.tensors.kernels import tolerating_non_finite
 from gptmap.verification.library_loader import LibraryLoader
 from gptmap.verification.moments import OptimizerState, SourceOptimizer
 from gptmap.verification.proof import Subject, prove
@@ -60,7 +59,7 @@ def verified(checkpoint: PopxlLike, hints: Hints, model: TorchLike, reading: Rea
     check_arithmetic(source.config.departures(layout), trial.allow_config_mismatch)
     held, sharding = state.fit(popxl.known_config(), with_optimizer=False)
     _check_source(source, layout)
-    _warn_of_assumed_graph(state, held, sharding)
+    popxl.check_graph_is_known()
     optimizer = None if trial.optimizer is None else _source_optimizer(source, layout, trial.optimizer)
     loader.forget()
 
@@ -68,6 +67,8 @@ def verified(checkpoint: PopxlLike, hints: Hints, model: TorchLike, reading: Rea
     tokenizer = preferring(source.companions, state.companions)
     tokens = choose_tokens(tokenizer, trial.text, source.config.vocab_size, subject.graph.most_tokens)
     findings = Findings(list(_record_faults(state, held)), list(_notes(source, held, sharding, trial)))
+    findings.failures += _preset_faults(hints, source, sharding)
+    (findings.notes if hints.salvage else findings.failures).extend(popxl.faults(held, sharding))
     result = prove(subject, source.tensors, optimizer, tokens, findings)
     for origin in (source.origin, state.origin):
         origin.check_unchanged()
@@ -81,13 +82,19 @@ def _check_source(source: Source, layout: Layout) -> None:
     check_ties(source, architecture.layout_for(Task.BARE) if architecture.head_is_tied else layout)
 
 
-def _warn_of_assumed_graph(state: State, config: ModelConfig, sharding: Sharding) -> None:
-    stock_graph = sharding.layout.stock_graph
-    if stock_graph and state.graph_is_assumed:
-        joiner = Joiner(state, config.sizes, sharding)
-        weights = {weight.key: joiner.weight(weight) for weight in filter(sharding.may_have_entries, sharding.table)}
-        with tolerating_non_finite():  # the proof reports those
-            stock_graph.warn_of_assumption(Model(config, sharding.layout, weights), sharding.mesh)
+def _preset_faults(hints: Hints, source: Source, sharding: Sharding) -> Iterator[str]:
+    """A preset that is named must build a session that has the checkpoint's variables."""
+    preset = read_preset(hints.app_config, hints.preset) if hints.preset else None
+    if preset is None:
+        return
+    layout = sharding.layout
+    wanted = Target(Degrees(), preset=preset).choose_layout(source.config, layout)
+    # The two-dimensional application generates with a one-dimensional model.
+    if wanted.name != layout.name and not (preset.is_two_dimensional and layout.task is Task.GENERATION):
+        yield f"{preset.where} is for {wanted.name}, so its session would not load all of this {layout.name}."
+    settings = preset.settings(sharding.architecture, layout)
+    for misfit in settings.describe(settings.misfits_of_form(sharding), "the checkpoint"):
+        yield f"{preset.where} does not fit: {misfit}."
 
 
 def _source_optimizer(source: Source, layout: Layout, optimizer: TorchLike) -> SourceOptimizer:

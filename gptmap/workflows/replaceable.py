@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Callable, Collection, Iterator
 
@@ -11,7 +10,8 @@ from gptmap.errors import GptmapError
 from gptmap.huggingface.companions import TEMPLATES, is_companion
 from gptmap.huggingface.configs import CONFIG
 from gptmap.huggingface.optimizer_files import OPTIMIZER_FILES, TRAINER_STATE
-from gptmap.huggingface.run_folder import COPIED_FILES, SCHEDULER_FILES
+from gptmap.huggingface.run_folder import COPIED_FILE, SCHEDULER_FILES
+from gptmap.huggingface.schedules import ARGUMENTS
 from gptmap.huggingface.weight_files import INDEX, NUMBERED, STANDARD_FILES
 from gptmap.ipu.checkpoint_reader import DATALOADER, MODEL, SESSION_INFO
 from gptmap.ipu.manifest import MANIFEST
@@ -20,7 +20,7 @@ from gptmap.ipu.recognition import as_in_first_layer, first_layer_names, recogni
 from gptmap.report import in_first_layer
 
 POPXL_FILES = (MANIFEST, SESSION_INFO, DATALOADER)
-HF_FILES = (CONFIG, TRAINER_STATE, *OPTIMIZER_FILES, *SCHEDULER_FILES, *COPIED_FILES)
+HF_FILES = (CONFIG, TRAINER_STATE, *OPTIMIZER_FILES, *SCHEDULER_FILES, ARGUMENTS)
 VARIABLE_FILE = re.compile(r"(?:optim\.(?P<state>.+)\.(?:first_order|second_order|step)|(?:fwd\.)?(?P<weight>.+))\.npz")
 
 
@@ -30,10 +30,10 @@ def why_no_checkpoint(folder: Path) -> str:
     arrays = [name for name in names if name.endswith((".npz", ".npy"))]
     variables, weights = _variables(arrays), _hf_weights(names)
     own = variables or weights
-    patterns = (() if variables else HF_FILES) + (() if weights and not variables else POPXL_FILES)
+    usual = (() if variables else HF_FILES) + (() if weights and not variables else POPXL_FILES)
     for name in names:
-        travels = is_companion(name) and name not in arrays
-        if not (name in own or travels or any(fnmatchcase(name, pattern) for pattern in patterns)):
+        is_of_the_run = not variables and COPIED_FILE.fullmatch(name)
+        if not (name in own or name in usual or is_companion(name) or is_of_the_run):
             return f"holds {name}, which is no part of its checkpoint"
     return "holds no weights" if names and not own else ""
 

@@ -100,36 +100,15 @@ class SessionLoader:
         return model, sharding
 
     def _steps(self, model: Model, sharding: Sharding) -> Loading:
-        model = for_graph(model, sharding, graph_is_assumed=not (self.graph or self.variables.found.graph))
+        model = for_graph(model, sharding)
         steps = variable_steps(model, sharding, self.pad_rows)
         model.run_checks()
         return Loading(steps, model.origin)
 
 
 def _checked_against(settings: AppSettings, sharding: Sharding, config: ModelConfig) -> Sharding:
-    quantization, layout, mesh = sharding.quantization, sharding.layout, sharding.mesh
-    own: dict[str, object] = {
-        "dtype": sharding.dtype,
-        "tp": mesh.tp,
-        "attention_tp": mesh.attention_tp,
-        "sequence_length": sharding.sizes.get("sequence_length"),
-        "quantize_group": quantization.group if quantization else 0,
-    }
-    if layout.two_dimensional:
-        own["tp2"] = mesh.tp2
-    if layout.classifies:
-        own["classes"] = sharding.sizes["classes"]
-    wrong = {name: value for name, value in own.items() if settings.get(name, value) != value}
-    if quantization and (settings.get("quantize_dim", quantization.dim) == 0) != (quantization.dim == 0):
-        wrong["quantize_dim"] = quantization.dim
-    for name in ROOMY_SIZES:
-        if name in settings.values:
-            resized = sharding.resized(**{name: settings.get(name)})
-            if resized.variables() == sharding.variables():
-                sharding = resized
-            else:
-                wrong[name] = f"shapes for {sharding.sizes[name]}"
-    settings.refuse(wrong, "the session")
+    settings.refuse(settings.misfits_of_form(sharding), "the session")
+    sharding = sharding.resized(**{name: settings.get(name) for name in ROOMY_SIZES if name in settings.values})
     if sharding.sizes["vocab"] < config.vocab_size:
         settings.refuse({"vocab": config.vocab_size}, "the model with PAD, SEP and CLS")
     return sharding

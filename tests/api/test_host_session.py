@@ -1,4 +1,4 @@
-"""HostSession does what TaskSession does, and warns where it allows more."""
+"""HostSession does what TaskSession does, and raises where it does."""
 
 import json
 from pathlib import Path
@@ -28,19 +28,18 @@ def loaded(*arguments, **options):
 def test_the_folder_is_a_str_called_checkpoint_dir(session):
     session.save_checkpoint(checkpoint_dir="saved")
     assert_same(loaded(checkpoint_dir="saved", report_missing="error", skip_memmap=True), session_arrays(session))
-    with pytest.warns(GptmapWarning, match="TypeError.*checkpoint_dir"):
-        assert_same(loaded(path="saved"), session_arrays(session))
-    with pytest.warns(GptmapWarning, match="AttributeError.*Path"):
-        assert_same(loaded(Path("saved")), session_arrays(session))
-    with pytest.raises(TypeError):
-        loaded("saved", path="saved")
+    for call in (loaded, session.save_checkpoint):
+        with pytest.raises(TypeError):
+            call(path="saved")
+        with pytest.raises(AttributeError, match="str"):
+            call(Path("saved"))
 
 
 def test_only_saving_expands_a_tilde_and_loading_reads_a_glob(session, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     session.save_checkpoint("~/run[1]")
-    with pytest.warns(GptmapWarning, match="glob"):
-        assert_same(loaded("run[1]"), session_arrays(session))
+    with pytest.raises(ValueError, match="Only one"):
+        loaded("run[1]", report_missing="error")
     Path("run[1]").rename("run")
     with pytest.raises(ValueError, match="Only one"):
         loaded("~/run", report_missing="error")
@@ -64,7 +63,7 @@ def test_with_a_limit_the_oldest_folders_own_files_are_deleted():
     session.save_checkpoint("d")
     assert sorted(path.name for path in Path().iterdir()) == ["b", "c", "d"]
     assert [path.name for path in Path("b").iterdir()] == ["notes.txt"]
-    with pytest.warns(GptmapWarning, match="FileNotFoundError"):
+    with pytest.raises(FileNotFoundError, match="max_checkpoints"):
         session.save_checkpoint("c")
     assert gptmap.inspect("c").layout == "gptj-lm"
 
@@ -105,8 +104,8 @@ def test_without_its_file_the_session_state_starts_afresh(session):
 
 def test_a_real_pretraining_session_has_total_steps_only_once_its_script_adds_them(gpt2, convert):
     checkpoint, options = convert(gpt2, tp=1, layout="gpt2-pretraining"), {"layout": "gpt2-pretraining"}
-    assert HostSession(GPT2, **options).session_state == {"steps": 0, "total_steps": 0}
-    with pytest.warns(GptmapWarning, match="ValueError.*total_steps"):
+    assert HostSession(GPT2, **options).session_state == {"steps": 0}
+    with pytest.raises(ValueError, match="total_steps"):
         HostSession(GPT2, **options).load_checkpoint(str(checkpoint), "error")
     session = HostSession(GPT2, **options)
     session.add_session_state_info({"total_steps": 9})
@@ -141,6 +140,8 @@ def test_the_data_loader_saves_and_resumes(session):
     assert calls == []
     other.load_checkpoint("with", "error")
     assert calls == ["place", "state"]
+    with pytest.raises(FileNotFoundError):
+        other.load_checkpoint("without")
 
 
 def test_a_new_state_tree_decides_the_names_and_the_rest_lives_on():
@@ -159,10 +160,10 @@ def test_a_new_state_tree_decides_the_names_and_the_rest_lives_on():
 
 def test_the_argument_is_called_tensor(session):
     bias = session.state.fwd.lm_head.ln_f.bias
-    with pytest.warns(GptmapWarning, match="tensor, not variable"):
-        session.write_variable_data(variable=bias, data=np.ones(64, np.float16))
-    with pytest.warns(GptmapWarning, match="tensor, not variable"):
-        assert session.get_tensor_data(variable=bias).tolist() == [1] * 64
+    session.write_variable_data(tensor=bias, data=np.ones(64, np.float16))
+    assert session.get_tensor_data(tensor=bias).tolist() == [1] * 64
+    with pytest.raises(TypeError):
+        session.get_tensor_data(variable=bias)
     with pytest.raises(ValueError, match="shape"):
         session.write_variable_data(bias, 1.0)
 
@@ -186,8 +187,8 @@ def test_blocks_nest(session):
     assert [*states, session.is_attached] == [False, True, True, False]
 
 
-def test_a_vocabulary_that_the_graph_cannot_be_built_for_is_warned_of():
-    with pytest.warns(GptmapWarning, match="vocab_size to 132"):
+def test_no_session_has_a_vocabulary_that_the_graph_cannot_be_built_for():
+    with pytest.raises(GptmapError, match="vocab_size=132"):
         HostSession({**GPTJ, "vocab_size": 129}, tp=4)
     Path("app.yml").write_text(
         "release: {odd: {model: {layers: 2, hidden_size: 64, attention: {heads: 4, rotary_dim: 8}, "

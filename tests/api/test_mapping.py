@@ -38,15 +38,17 @@ WORD = "transformer.embeddings.word.weight"
     [
         ("gpt2-pretraining", None, True),
         ("gpt2-pretraining", "zero", False),
-        ("gpt2-generation", None, False),
-        ("gpt2-generation", "mean", True),
+        ("gpt2-generation", None, True),
+        ("gpt2-model", None, False),
+        ("gpt2-model", "mean", True),
     ],
 )
 def test_padding_rows(gpt2, convert, layout, pad_rows, is_mean):
     found = variables(convert(gpt2, tp=4, layout=layout, pad_rows=pad_rows))
     mean = weights(GPT2)[WTE].astype(np.float16).astype(np.float64).mean(axis=0).astype(np.float16)
-    assert np.array_equal(found[WORD].reshape(-1, 64)[131:], np.tile(mean * is_mean, (61, 1)))
-    assert not found["transformer.embeddings.positional.weight"].reshape(-1, 64)[40:].any()
+    found = {name.replace("transformer.", ""): array for name, array in found.items()}
+    assert np.array_equal(found["embeddings.word.weight"].reshape(-1, 64)[131:], np.tile(mean * is_mean, (61, 1)))
+    assert not found["embeddings.positional.weight"].reshape(-1, 64)[40:].any()
 
 
 def test_gptj_head_is_padded_so_that_padding_is_never_chosen(convert):
@@ -83,7 +85,8 @@ def test_new_tokens_follow_the_seed_and_not_the_degree(gpt2, convert):
 )
 @pytest.mark.filterwarnings("ignore:The config is a classifier")
 def test_default_layout_follows_the_config(convert, config, architecture, layout):
-    checkpoint = convert(weights(config), config={**config, "architectures": [architecture]}, tp=2)
+    tensors = {name: array for name, array in weights(config).items() if "LM" in architecture or "lm_head" not in name}
+    checkpoint = convert(tensors, config={**config, "architectures": [architecture]}, tp=2)
     manifest = json.loads((checkpoint / "gptmap.json").read_text())
     assert (manifest["layout"], manifest["tp"], manifest["dtype"]) == (layout, 2, "float16")
 

@@ -111,7 +111,7 @@ def test_reshard_between_one_and_two_dimensions(convert, model, tp2):
     flat = convert(weights(config), config=config, layout=layout, **first)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The QKV bias")
-        options = {"layout": "gpt2-pretraining-2d", **second, "tp2": tp2}
+        options = {"layout": "gpt2-pretraining-2d", **second, "tp2": tp2, "graph": "corrected"}
         meshed, fresh = convert(flat, gptmap.reshard, **options), convert(weights(config), config=config, **options)
     assert files(meshed) == files(fresh)
     assert files(convert(meshed, gptmap.reshard, layout=layout, **first)) == files(flat)

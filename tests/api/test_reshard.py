@@ -77,11 +77,9 @@ def test_a_head_cannot_be_made_up(gptj, convert):
     assert_refused("reshard", bare, "--tp", 2, "--layout", "gptj-lm", saying="lm_head.weight")
 
 
-def test_rows_beyond_a_given_config_are_dropped_aloud(convert):
+def test_padding_beyond_a_given_config_is_dropped(convert):
     session = HostSession(GPTJ, tp=2, vocab_size=300)
     gptmap.load_into(session, weights(GPTJ), config=GPTJ)
-    with pytest.warns(GptmapWarning, match="leaving 132 tokens"):
-        assert gptmap.to_state_dict(session, config=GPTJ)["lm_head.bias"].shape == (132,)
-    with pytest.warns(GptmapWarning, match="leaving 132 tokens"):
-        moved = convert(session, gptmap.reshard, tp=4, config=GPTJ)
+    assert gptmap.to_state_dict(session, config=GPTJ)["lm_head.bias"].shape == (132,)
+    moved = convert(session, gptmap.reshard, tp=4, config=GPTJ)
     assert files(moved) == files(convert(weights(GPTJ), config=GPTJ, tp=4))

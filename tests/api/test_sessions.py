@@ -74,9 +74,8 @@ def test_rows_that_generation_can_choose_get_the_mean():
     mapping = gpt2.hf_mapping_lm_gen_inference_TP(config, session, live_model(GPT2))
     rows = mapping[session.state.transformer.embeddings.word.weight].reshape(-1, 64)
     mean = rows[:131].astype(np.float64).mean(axis=0).astype(np.float16)
-    assert (rows[131:200] == mean).all()
-    assert not rows[200:].any()
-    gptmap.load_into(session, live_model(GPT2))  # without the application's config, any row may be chosen
+    assert (rows[131:] == mean).all()
+    gptmap.load_into(session, live_model(GPT2))
     assert (session_arrays(session)["transformer.embeddings.word.weight"].reshape(-1, 64)[131:] == mean).all()
 
 
@@ -190,11 +189,13 @@ def test_to_state_dict_gives_copies_that_transformers_loads(convert):
     assert_same({name: tensor.numpy() for name, tensor in from_files.items()}, weights(GPTJ))
 
 
-def test_a_bad_value_midway_says_that_the_session_is_partly_written():
-    tensors = weights(GPT2)
-    tensors["transformer.h.1.mlp.c_fc.weight"][0, 0] = np.nan
-    with pytest.raises(GptmapError, match=r"(?s)h\.1\.mlp\.c_fc\.weight holds NaN.*partly written"):
-        gptmap.load_into(HostSession(GPT2, tp=4), tensors, config=GPT2)
+@pytest.mark.parametrize(("value", "words"), [(np.nan, "holds NaN"), (1e6, "beyond the range")])
+def test_a_bad_value_leaves_the_session_as_it_was(value, words):
+    tensors, session = weights(GPT2), HostSession(GPT2, tp=4)
+    tensors["transformer.ln_f.bias"][0], before = value, session_arrays(session)
+    with pytest.raises(GptmapError, match=words):
+        gptmap.load_into(session, tensors, config=GPT2)
+    assert_same(session_arrays(session), before)
 
 
 def test_load_into_holds_one_variable_at_a_time():

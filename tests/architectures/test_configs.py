@@ -134,7 +134,8 @@ def test_a_scaled_t5_has_a_body(convert):
 )
 def test_the_default_layout_follows_the_class(convert, base, class_name, layout):
     assert gptmap.inspect(convert(model(base), tp=1)).layout == f"{layout}-lm"
-    bare = convert(model(base, architectures=[class_name]), tp=1)
+    body = {name: array for name, array in weights(base).items() if not name.startswith(("lm_head", "embed_out"))}
+    bare = convert(body, config={**base, "architectures": [class_name]}, tp=1)
     assert files(bare) == files(convert(model(base), tp=1, layout=f"{layout}-model"))
 
 

@@ -130,14 +130,12 @@ def test_the_attention_degree(convert):
 
 def test_padding_of_a_head_that_the_graph_cuts_off(convert):
     mean = mean_of(weights(LLAMA)["lm_head.weight"])
-    assert not head_rows(variables(converted(convert, LLAMA, tp=4)))[131:].any()
-    assert (head_rows(variables(converted(convert, LLAMA, tp=4, pad_rows="mean")))[131:] == mean).all()
+    assert not head_rows(variables(converted(convert, LLAMA, tp=4, pad_rows="zero")))[131:].any()
     session = HostSession(LLAMA, tp=4, vocab_size=141)
     application = {"model": {"embedding": {"vocab_size": 141}}}
     mapping = gptmap.llama.hf_mapping_lm_tp(application, session, write_model(Path("llama"), LLAMA))
     arrays = {variable.name: array for variable, array in mapping.items()}
-    assert (head_rows(arrays)[131:141] == mean).all()
-    assert not head_rows(arrays)[141:].any()
+    assert (head_rows(arrays)[131:] == mean).all()
     assert not arrays["fwd.transformer.embeddings.word.weight"].reshape(-1, 64)[131:].any()
 
 

@@ -12,6 +12,7 @@ from gptmap import GptmapError, GptmapWarning, HostSession
 from support import (
     DATA,
     GPT2,
+    PATCHED,
     application,
     assert_refused,
     assert_same,
@@ -30,7 +31,7 @@ from support import (
     write_model,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:The QKV bias", "ignore:The stock GPT-2 scripts")
+pytestmark = pytest.mark.filterwarnings("ignore:The QKV bias")
 BIAS, HF_BIAS = "decoder.0.attention.heads.qkv_bias", "transformer.h.0.attn.c_attn.bias"
 HF_WEIGHT = "transformer.h.0.attn.c_attn.weight"
 STOCK = {"tp": 2, "tp2": 2, "graph": "stock", "dtype": "float32"}
@@ -54,7 +55,7 @@ def test_a_fold_gives_every_entry_one_power_of_two_for_queries_alone(convert, tp
     entries = variables(checkpoint)[BIAS]
     assert entries.shape == shape
     assert (entries.reshape(-1, 3, 64 // tp) == np.float32([[0.125], [0], [0]])).all()
-    assert (manifest(checkpoint)["options"]["graph"], manifest(checkpoint)["format_version"]) == ("stock", 1)
+    assert (manifest(checkpoint)["options"]["graph"], manifest(checkpoint)["format_version"]) == ("stock", 2)
 
 
 def test_the_folded_weights_do_not_depend_on_the_degrees_and_are_not_folded_again(convert, gpt2):
@@ -112,27 +113,25 @@ def test_a_bias_that_cannot_be_lifted_is_refused():
     assert_refused("to-ipu", source, *options, saying=["layer 0", "head 2", "--graph corrected"])
 
 
-def test_the_default_is_the_corrected_graph_and_its_warning_names_the_option(gpt2):
-    assert "--graph stock" in succeeds("to-ipu", gpt2, "a", "--tp", 2, "--tp2", 2).err
-    assert not succeeds("to-ipu", gpt2, "b", "--tp", 2, "--tp2", 2, "--graph", "corrected").err
-    assert files(Path("a")) == files(Path("b"))
-    assert not succeeds("to-ipu", gpt2, "c", "--tp", 2, "--graph", "stock").err
-    assert "graph" not in manifest(Path("c"))["options"]
-    assert_refused("to-ipu", gpt2, "--tp", 2, "--graph", "fixed", saying="corrected or stock")
-
-
 def test_adams_state_does_not_survive_a_fold(gpt2, convert):
     arguments = ("--tp", 2, "--graph", "stock", "--config", RUNS)
     trained = RUNS / "corrected-2x2-dp2"
     assert_refused("reshard", trained, *arguments, saying=["second moments", "--optimizer fresh", "--drop-optimizer"])
     succeeds("reshard", trained, "bare", *arguments, "--drop-optimizer")
-    fresh = variables(convert(convert(gpt2, tp=2, tp2=2, optimizer="fresh"), gptmap.reshard, graph="stock"))
+    fresh = variables(
+        convert(
+            convert(gpt2, tp=2, tp2=2, optimizer="fresh", graph="corrected", **PATCHED), gptmap.reshard, graph="stock"
+        )
+    )
     assert not fresh[f"optim.{BIAS}.second_order"].any()
 
 
 def test_moments_stay_where_no_layer_is_folded(convert):
     tensors = {name: x * 0 if name.endswith("c_attn.bias") else x for name, x in weights(GPT2).items()}
-    checkpoint, name = convert(tensors, config=GPT2, tp=4, tp2=2, optimizer="fresh"), f"optim.{BIAS}.second_order"
+    checkpoint, name = (
+        convert(tensors, config=GPT2, tp=4, tp2=2, optimizer="fresh", graph="corrected", **PATCHED),
+        f"optim.{BIAS}.second_order",
+    )
     moment = np.arange(192, dtype=np.float32).reshape(4, 48)
     put_variable(checkpoint, name, moment)
     found = variables(convert(checkpoint, gptmap.reshard, graph="stock"))[name]
@@ -177,20 +176,20 @@ def test_query_entries_that_differ_give_the_nearest_model_with_a_warning(convert
     assert np.allclose(state[HF_BIAS][:64], np.tile(entries.mean(axis=0)[:32], 2))
 
 
-def test_from_stock_to_stock_the_entries_are_copied_as_format_2(convert):
+def test_from_stock_to_stock_the_entries_are_copied(convert):
     checkpoint, entries = with_entries_apart(convert, 0)
     moved = convert(checkpoint, gptmap.reshard, tp=2, memmap=True)
     assert (moved / "decoder.0.fwd.attention.heads.qkv_bias.npy").read_bytes() == entries.tobytes()
-    assert manifest(moved)["format_version"] == 2
     session = HostSession(GPT2, **STOCK)
     gptmap.load_into(session, moved, graph="stock")
     assert_same(session_arrays(session), variables(checkpoint))
-    assert manifest(convert(convert(weights(GPT2), config=GPT2, **STOCK), gptmap.reshard))["format_version"] == 1
 
 
 def test_the_shapes_decide_the_graph_then_the_user_then_the_record(convert, gpt2):
     uneven = convert(gpt2, **{**STOCK, "tp": 4})
-    assert_refused("to-hf", uneven, "--graph", "corrected", saying=["shapes of the stock graph", "--graph corrected"])
+    assert_refused(
+        "to-hf", uneven, "--graph", "corrected", saying=["variables of the stock graph", "--graph corrected"]
+    )
     assert_refused("reshard", uneven, "--from-graph", "corrected", saying="--from-graph corrected")
     record = manifest(uneven)
     del record["options"]["graph"]
@@ -202,8 +201,7 @@ def test_the_shapes_decide_the_graph_then_the_user_then_the_record(convert, gpt2
     assert np.array_equal(as_corrected.reshape(3, 2, 32).swapaxes(0, 1).reshape(2, 96), entries)
     assert gptmap.inspect(even).graph == "stock"
     (even / "gptmap.json").unlink()
-    assert "--graph stock" in succeeds("to-hf", even, "assumed", "--config", gpt2).err
-    assert np.array_equal(exported(Path("assumed"))[HF_BIAS], as_corrected)
+    assert_refused("to-hf", even, "--config", gpt2, saying="--graph stock")
     agreeing = convert(gpt2, **STOCK)
     (agreeing / "gptmap.json").unlink()
     assert not succeeds("to-hf", agreeing, "either", "--config", gpt2).err
@@ -217,4 +215,4 @@ def test_a_mapped_folder_may_have_been_trained_by_another_graph_than_its_record_
 
 def test_a_session_of_the_other_graph_is_refused(gpt2):
     with pytest.raises(GptmapError, match=r'corrected graph, which contradicts graph="stock"'):
-        gptmap.load_into(HostSession(GPT2, tp=4, tp2=2), gpt2, graph="stock")
+        gptmap.load_into(HostSession(GPT2, tp=4, tp2=2, graph="corrected"), gpt2, graph="stock")

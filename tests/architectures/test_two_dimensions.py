@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import gptmap
-from gptmap import GptmapWarning, HostSession
+from gptmap import HostSession
 
 from support import (
     GPT2,
+    PATCHED,
     assert_refused,
     assert_same,
     exported,
@@ -23,13 +24,12 @@ from support import (
     weights,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:The QKV bias", "ignore:The stock GPT-2 scripts")
+pytestmark = pytest.mark.filterwarnings("ignore:The QKV bias")
 BIAS = "decoder.0.attention.heads.qkv_bias"
 
 
 def test_replicas_of_an_uneven_mesh(gpt2, convert):
-    with pytest.warns(GptmapWarning, match="wrong shard"):
-        found = variables(convert(gpt2, tp=4, tp2=2, dtype="float32"))
+    found = variables(convert(gpt2, tp=4, tp2=2, dtype="float32", graph="corrected"))
     source = weights(GPT2)
     fused = source["transformer.h.0.attn.c_attn.weight"].reshape(2, 32, 3, 4, 16)
     assert np.array_equal(found["decoder.0.attention.heads.qkv.weight"][3 * 2 + 1], fused[1, :, :, 3].reshape(32, 48))
@@ -50,11 +50,11 @@ def test_the_state_of_graphcores_layer_tests(gpt2, convert):
 
 @pytest.fixture
 def mapped(gpt2):
-    return gptmap.to_ipu(gpt2, "mapped", tp=4, tp2=2, memmap=True, optimizer="fresh").path
+    return gptmap.to_ipu(gpt2, "mapped", tp=4, tp2=2, dp=2, graph="corrected", memmap=True, optimizer="fresh").path
 
 
 def test_memmap_files_are_the_variables_bytes(mapped, gpt2, convert):
-    expected = variables(convert(gpt2, tp=4, tp2=2, optimizer="fresh"))
+    expected = variables(convert(gpt2, tp=4, tp2=2, dp=2, optimizer="fresh", graph="corrected", **PATCHED))
     assert len(list(mapped.glob("*.npy"))) == len(expected)
     for file, name in {
         "decoder.1.fwd.attention.heads.qkv.weight": "fwd.decoder.1.attention.heads.qkv.weight",
@@ -84,7 +84,7 @@ def test_every_files_size_is_checked(mapped):
 def test_a_trained_flat_folder_is_stale_and_its_saved_checkpoint_is_not(mapped, gpt2, convert):
     for step in mapped.glob("*.step.npy"):
         np.float32(5).tofile(step)
-    assert "intermediate_bias" in succeeds("to-hf", mapped, "stale").err
+    assert "intermediate_bias" in succeeds("to-hf", mapped, "stale", "--salvage").err
     saved = Path("saved")
     shutil.copytree(mapped, saved / "model", ignore=shutil.ignore_patterns("*.json"))
     put_variable(saved, "fwd.decoder.0.feed_forward.intermediate_bias", np.ones((4, 64), np.float16))

@@ -61,12 +61,12 @@ def copy(folder):
 
 
 def new(*arguments):
-    """Without flushing, since neither cp nor release 1.0 flushes."""
+    """Without flushing, since cp does not flush."""
     return [*GPTMAP, *arguments, "--no-sync"]
 
 
 def with_release(name, *arguments):
-    return {name: new(*arguments), f"{name}, release": [settings.release, *arguments]}
+    return {name: new(*arguments), f"{name}, release": [settings.release, *arguments, "--no-sync"]}
 
 
 def make_model(name, config):
@@ -203,7 +203,7 @@ if __name__ == "__main__":
     parser.add_argument("scratch")
     parser.add_argument("parts", nargs="*", default=list(parts), help=" ".join(parts))
     parser.add_argument("--runs", type=int, default=7)
-    parser.add_argument("--release", help="the gptmap command of release 1.0, to take turns too")
+    parser.add_argument("--release", help="the gptmap command of release 1.1, to take turns too")
     parser.add_argument("--old-python", help="a Python 3.8 in which this gptmap is installed")
     settings = parser.parse_args()
     os.chdir(settings.scratch)

@@ -14,7 +14,7 @@ import torch
 from torch_files import FORMS, from_instructions, members_of, plain, read, save, zipped
 
 from gptmap import GptmapError, limits
-from gptmap.formats.torch_reader import Placeholder
+from gptmap.formats.inert_pickle import Placeholder
 
 MARK = "open('marker', 'w').close()"
 MKDIR, MARKER = b"cos\nmkdir\n", plain("marker")

@@ -34,8 +34,8 @@ from torch_files import (
 
 from gptmap import GptmapError
 from gptmap.formats import torch_views
+from gptmap.formats.inert_pickle import Placeholder
 from gptmap.formats.stored import FileArray
-from gptmap.formats.torch_reader import Placeholder
 from gptmap.formats.torch_tensors import as_stored
 from gptmap.tensors.matrix import Leaf
 

@@ -97,7 +97,7 @@ def test_special_ids_lie_inside_the_vocabulary(tokenizer, convert):
         config = config_of(convert(checkpoint, gptmap.to_hf, **options))
         return [config[f"{role}_token_id"] for role in ("bos", "eos", "pad")]
 
-    assert ids() == [299, [299], None]
+    assert ids() == [None, [299], None]
     (tokenizer / "special_tokens_map.json").write_text('{"bos_token": "<|endoftext|>"}')
     assert ids(tokenizer=tokenizer) == [256, [299], None]
 
@@ -107,7 +107,7 @@ def test_so_do_those_of_the_generation_settings(gpt2, convert):
         (gpt2 / "generation_config.json").write_text(text)
         return (convert(convert(gpt2, tp=2), gptmap.to_hf) / "generation_config.json").read_text()
 
-    assert json.loads(exported('{"eos_token_id": 131, "top_k": 500}')) == {"eos_token_id": 130, "top_k": 500}
+    assert json.loads(exported('{"eos_token_id": 131, "top_k": 500}')) == {"eos_token_id": None, "top_k": 500}
     assert exported('{"eos_token_id":130}') == '{"eos_token_id":130}'
 
 

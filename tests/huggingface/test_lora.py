@@ -230,8 +230,10 @@ def test_the_file_that_is_named_is_merged():
 
 def test_an_adapter_beside_full_weights_is_merged_only_on_request():
     folder = write_adapter(PAIR, write_model(Path("both"), LLAMA))
-    with pytest.warns(GptmapWarning, match="adapter="):
-        assert_clean("llama", folder)
+    for other in (None, write_adapter(PAIR, "other")):
+        with pytest.raises(GptmapError, match=r'adapter="both".*both/model\.safetensors'):
+            logical(folder, adapter=other)
+    assert_clean("llama", folder / "model.safetensors")
     assert_same(logical(folder, adapter=folder), logical({**weights(LLAMA), **plus("llama", KEYS, PAIR)}, LLAMA))
 
 

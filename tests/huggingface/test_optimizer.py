@@ -10,9 +10,7 @@ import transformers
 import gptmap
 from gptmap import GptmapError, GptmapWarning, HostSession, training
 
-from support import GPT2, GPTJ, assert_refused, assert_same, live_model, session_arrays, succeeds, variables
-
-pytestmark = pytest.mark.filterwarnings("ignore:The stock GPT-2 scripts")
+from support import GPT2, GPTJ, PATCHED, assert_refused, assert_same, live_model, session_arrays, succeeds, variables
 
 
 def train(model, optimizer, scheduler, steps):
@@ -35,19 +33,8 @@ def test_a_run_that_visits_the_ipu_layout_has_exactly_the_same_losses(preset, la
     folder = training.save_epoch_checkpoint(*run, "run", 1)
     uninterrupted = train(*run, range(4, 8))
 
-    succeeds(
-        "to-ipu",
-        folder,
-        "four",
-        "--tp",
-        4,
-        "--layout",
-        layout,
-        "--dtype",
-        "float32",
-        "--optimizer",
-        folder / "latest_optimizer.pt",
-    )
+    options = {"tp": 4, "layout": layout, "dtype": "float32", "optimizer": folder / "latest_optimizer.pt"}
+    gptmap.to_ipu(folder, "four", **options, **PATCHED)
     succeeds("reshard", "four", "two", "--tp", 2)
     assert not succeeds("to-hf", "two", "hf", "--optimizer").err
     assert gptmap.inspect("two").steps == 4
@@ -93,8 +80,8 @@ def test_each_moment_lies_where_its_weight_does(convert, order, config, layout):
     model, options = live_model(config), {"tp": 4, "layout": layout}
     optimizer = marked(model, ORDERS[order])
     found, exact = (
-        variables(convert(model, optimizer=optimizer, **options)),
-        variables(convert(model, dtype="float32", **options)),
+        variables(convert(model, optimizer=optimizer, **options, **PATCHED)),
+        variables(convert(model, dtype="float32", pad_rows="zero", **options)),
     )
     for name, weight in exact.items():
         name = name[len("fwd.") :] if name.startswith("fwd.") else name
@@ -109,7 +96,9 @@ def test_each_moment_lies_where_its_weight_does(convert, order, config, layout):
 
 def test_new_tokens_and_a_new_head_start_with_zero_moments(convert):
     model = live_model(GPT2)
-    checkpoint = convert(model, tp=2, layout="gpt2-classification", optimizer=marked(model, ORDERS["one group"]))
+    checkpoint = convert(
+        model, tp=2, layout="gpt2-classification", optimizer=marked(model, ORDERS["one group"]), **PATCHED
+    )
     found = variables(checkpoint)
     rows = found["optim.transformer.embeddings.word.weight.first_order"].reshape(-1, 64)
     assert rows.any(axis=1).tolist() == [True] * 131 + [False] * 29
@@ -142,11 +131,6 @@ def test_what_is_no_adam_state_is_refused(gpt2, convert):
     assert_refused("to-hf", convert(gpt2, tp=2), "--optimizer", saying="no optimizer state")
     with pytest.raises(GptmapError, match="no optimizer variables"):
         gptmap.load_into(HostSession(GPT2), gpt2, optimizer="fresh")
-
-
-def test_gpt2_is_warned_about_its_scripts(gpt2, gptj):
-    assert "session.state" in succeeds("to-ipu", gpt2, "a", "--tp", 2, "--optimizer", "fresh").err
-    assert not succeeds("to-ipu", gptj, "b", "--tp", 2, "--optimizer", "fresh").err
 
 
 def test_hyperparameters_are_given_or_assumed_aloud(gptj, convert):

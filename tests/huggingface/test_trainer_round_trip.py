@@ -12,9 +12,8 @@ import gptmap
 from gptmap.huggingface import folder_writer
 
 from families import GPT2, GPTJ, LLAMA, T5
-from support import assert_refused, live_model, put_variable, succeeds, variables, write_model
+from support import PATCHED, assert_refused, files, live_model, put_variable, succeeds, variables, write_model
 
-pytestmark = pytest.mark.filterwarnings("ignore:The stock")
 LAYOUTS = {"gpt2": "gpt2-pretraining", "gptj": "gptj-lm", "t5": "t5-lm"}
 TINY = {**GPT2, "n_layer": 1, "n_embd": 8}
 DATA = [{"input_ids": ids, "labels": ids} for ids in torch.arange(14 * 6).reshape(14, 6) * 7 % 131]
@@ -40,7 +39,7 @@ def train(config, folder, resume=None, **settings):
 
 def to_ipu(folder, config, out="ipu"):
     layout = LAYOUTS[config["model_type"]]
-    succeeds("to-ipu", folder, out, "--optimizer", folder, "--tp", 2, "--dtype", "float32", "--layout", layout)
+    gptmap.to_ipu(folder, out, optimizer=folder, tp=2, dtype="float32", layout=layout, **PATCHED)
 
 
 def load(file):
@@ -104,15 +103,36 @@ def test_a_run_that_was_moved_on_continues_with_the_right_data_and_rate():
     assert train(config, "resumed", resume="back") == losses[6:]
 
 
-def test_a_rate_that_cannot_be_known_is_warned_of_and_an_earlier_checkpoint_refused():
+def test_a_rate_that_cannot_be_known_is_refused_and_so_is_an_earlier_checkpoint():
     train(TINY, "run", lr_scheduler_type="polynomial", warmup_steps=4)
     to_ipu("run/checkpoint-6", TINY)
-    assert "cannot be known" in succeeds("to-hf", "ipu", "back", "--like", "run/checkpoint-3").err
-    assert load("back/scheduler.pt")["last_epoch"] == state("back")["global_step"] == 6
-    assert "cannot be known" in succeeds("to-hf", "ipu", "bare", "--like", "run/checkpoint-3/optimizer.pt").err
+    file = "run/checkpoint-3/optimizer.pt"
+    assert_refused("to-hf", "ipu", "--like", "run/checkpoint-3", saying=["cannot be known", f"--like {file}"])
+    assert_refused("to-hf", "ipu", "--like", file, saying=["schedule", "--lr"])
+    succeeds("to-hf", "ipu", "bare", "--like", file, "--lr", 0.5)
+    assert {group["lr"] for group in load("bare/optimizer.pt")["param_groups"]} == {0.5}
+    succeeds("to-hf", "ipu", "same-step", "--like", "run/checkpoint-6")
     assert_refused("to-hf", "ipu", "--like", "run/checkpoint-9", saying="3 before the run")
     torch.save([1], "run/checkpoint-3/scheduler.pt")
     assert_refused("to-hf", "ipu", "--like", "run/checkpoint-3", saying="scheduler")
+
+
+@pytest.mark.parametrize("changes", [{"last_epoch": 6}, {"lr_lambdas": None}], ids=["for each process", "recursive"])
+def test_a_scheduler_that_is_not_the_trainers_own_is_refused(changes):
+    train(TINY, "run", lr_scheduler_type="constant")
+    to_ipu("run/checkpoint-6", TINY)
+    changed = {**load("run/checkpoint-3/scheduler.pt"), **changes}
+    torch.save({key: value for key, value in changed.items() if value is not None}, "run/checkpoint-3/scheduler.pt")
+    assert_refused("to-hf", "ipu", "--like", "run/checkpoint-3", saying="cannot be known")
+
+
+def test_the_runs_hub_token_stays_behind():
+    train(TINY, "run", hub_token="hf_placeholder")
+    to_ipu("run/checkpoint-3", TINY)
+    succeeds("to-hf", "ipu", "back", "--like", "run/checkpoint-3")
+    assert [name for name, content in files(Path("back")).items() if b"hf_placeholder" in content] == []
+    to_ipu("run/checkpoint-6", TINY, "later")
+    assert_refused("to-hf", "later", "--like", "back", saying="the original run")
 
 
 def test_arguments_that_do_not_explain_the_old_rate_are_not_believed():
@@ -122,7 +142,7 @@ def test_arguments_that_do_not_explain_the_old_rate_are_not_believed():
     arguments = Path("run/checkpoint-3/training_args.bin")
     for content in (Path("other/checkpoint-3/training_args.bin").read_bytes(), b"damaged"):
         arguments.write_bytes(content)
-        assert "cannot be known" in succeeds("to-hf", "ipu", "back", "--like", arguments.parent, "--overwrite").err
+        assert_refused("to-hf", "ipu", "--like", arguments.parent, saying="cannot be known")
 
 
 def test_a_warm_up_may_be_a_share_of_the_run():
@@ -150,7 +170,8 @@ def test_a_one_group_adamw_loads_again(config, wrap):
     model(**{key: ids[None] for key, ids in DATA[1].items()}).loss.backward()
     optimizer.step()
     torch.save(wrap(optimizer.state_dict()), "last.ckpt")
-    gptmap.to_ipu(model, "ipu", tp=2, dtype="float32", optimizer="last.ckpt", layout=LAYOUTS[config["model_type"]])
+    layout = LAYOUTS[config["model_type"]]
+    gptmap.to_ipu(model, "ipu", tp=2, dtype="float32", optimizer="last.ckpt", layout=layout, **PATCHED)
     assert succeeds("to-hf", "ipu", "back", "--like", "last.ckpt").err == ""
     again = torch.optim.AdamW(live_model(config).parameters())
     again.load_state_dict(load("back/optimizer.pt"))
@@ -162,7 +183,7 @@ def test_refusals(gpt2, convert):
     model = live_model(TINY)
     optimizer = torch.optim.AdamW(model.parameters())
     torch.save(optimizer.state_dict(), "tiny.pt")
-    run = convert(gpt2, tp=2, optimizer="fresh")
+    run = convert(gpt2, tp=2, optimizer="fresh", **PATCHED)
     assert_refused("to-hf", run, "--like", "tiny.pt", saying="parameters")
     assert_refused("to-hf", run, "--like", gpt2, saying="holds no optimizer")
     assert_refused("to-hf", run, "--like", "absent.pt", saying="absent.pt")

@@ -44,7 +44,7 @@ def test_companions_pass_byte_for_byte(family):
 def test_auto_map_is_warned_of_and_not_exported():
     with pytest.warns(GptmapWarning, match="auto_map") as caught:
         back = round_trip(write_model(Path("model"), {**LLAMA, "auto_map": {"AutoModel": "own.Model"}}))
-    assert len(caught) == 1
+    assert sum("auto_map" in str(warning.message) for warning in caught) == 1
     assert "auto_map" not in document(back)
 
 

@@ -63,9 +63,7 @@ def test_the_session_may_be_larger_than_the_model(gpt2, convert):
     checkpoint = convert(gpt2, app_config="app.yml", preset="small")
     found = variables(checkpoint)
     assert found["transformer.embeddings.positional.weight"].shape == (4, 32, 64)
-    assert (
-        found["transformer.embeddings.word.weight"].reshape(-1, 64).any(axis=1).tolist() == [True] * 200 + [False] * 56
-    )
+    assert found["transformer.embeddings.word.weight"].shape == (4, 64, 64)
     assert gptmap.to_state_dict(checkpoint)["transformer.wte.weight"].shape == (131, 64)
     classifier = convert(
         checkpoint, gptmap.reshard, app_config="app.yml", preset="single", layout="gpt2-classification"

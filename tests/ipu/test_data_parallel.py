@@ -13,6 +13,7 @@ from gptmap import HostSession
 from support import (
     DATA,
     GPT2,
+    PATCHED,
     assert_refused,
     assert_same,
     exported,
@@ -23,9 +24,7 @@ from support import (
     variables,
 )
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:The QKV bias", "ignore:The stock GPT-2 scripts", "ignore:The export is approximate"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:The QKV bias", "ignore:The export is approximate")
 RUNS = DATA / "checkpoints" / "data-parallel"
 FORMS = {
     "corrected-2x2-dp2": {"tp": 2, "tp2": 2, "dp": 2, "graph": "corrected"},
@@ -71,7 +70,8 @@ def test_a_runs_mapped_folder_has_the_sizes_that_gptmap_writes(convert, run):
         path.name: path.stat().st_size for path in mapped.iterdir()
     }
     hints = ("--config", RUNS, "--from-tp", form["tp"], "--from-tp2", 2)
-    message = succeeds("reshard", mapped, "out", "--tp", form["tp"], *hints).err
+    assert_refused("reshard", mapped, *hints, saying="stale")
+    message = succeeds("reshard", mapped, "out", "--tp", form["tp"], *hints, "--salvage").err
     assert "intermediate_bias" in message
     assert ("qkv_bias" in message) == (form["graph"] == "corrected")
     found, saved = variables(Path("out")), variables(RUNS / run)
@@ -89,7 +89,7 @@ def test_reshard_keeps_the_degree_unless_told(convert, dp, copies):
 
 def test_only_a_mesh_of_three_real_axes_changes_shapes(gpt2, convert):
     for mesh in ({"tp": 2}, {"tp": 1, "tp2": 2}, {"tp": 2, "layout": "gpt2-pretraining-2d"}):
-        single, several = (variables(convert(gpt2, optimizer="fresh", dp=dp, **mesh)) for dp in (1, 4))
+        single, several = (variables(convert(gpt2, optimizer="fresh", **PATCHED, dp=dp, **mesh)) for dp in (1, 4))
         assert_same(several, single)
 
 
@@ -100,7 +100,7 @@ def test_the_degree_comes_from_the_flag_the_preset_or_the_input(gpt2, convert):
         f"release:\n  three: {{model: {model}, execution: {{{mesh}, data_parallel: 3}}}}\n"
         f"  silent: {{model: {model}, execution: {{{mesh}}}}}"
     )
-    options = {"optimizer": "fresh", "app_config": "app.yml"}
+    options = {"optimizer": "fresh", "app_config": "app.yml", **PATCHED}
     three = convert(gpt2, preset="three", **options)
     assert variables(three)[MOMENT].shape == (6, 128)
     assert gptmap.inspect(convert(gpt2, preset="three", dp=2, **options)).dp == 2
@@ -108,7 +108,10 @@ def test_the_degree_comes_from_the_flag_the_preset_or_the_input(gpt2, convert):
     assert gptmap.inspect(convert(three, gptmap.reshard, app_config="app.yml", preset="silent")).dp == 3
     flat = convert(three, gptmap.reshard, tp2=1)  # whose shapes do not show it
     assert files(convert(flat, gptmap.reshard, tp2=2)) == files(three)
-    assert variables(convert(GPT2, gptmap.init, tp=2, tp2=2, dp=5, optimizer="fresh"))[MOMENT].shape == (10, 128)
+    assert variables(convert(GPT2, gptmap.init, tp=2, tp2=2, dp=5, optimizer="fresh", **PATCHED))[MOMENT].shape == (
+        10,
+        128,
+    )
     assert_refused("to-ipu", gpt2, "--tp", 2, "--dp", 0, saying="--dp is 0")
 
 
@@ -121,13 +124,3 @@ def test_a_length_that_is_no_multiple_or_that_the_others_contradict_is_refused(r
     file = mapped / "decoder.0.optim.feed_forward.intermediate_bias.first_order.npy"
     file.write_bytes(bytes(file.stat().st_size // 4 * rows))
     assert_refused("to-hf", mapped, "--config", RUNS, "--from-tp", 2, "--from-tp2", 2, saying=file.name)
-
-
-def test_step_counts_of_two_saves_are_warned_of():
-    run = Path(shutil.copytree(RUNS / "corrected-2x2-dp2", "run"))
-    name = "optim.decoder.1.attention.ln_1.bias.step"
-    put_variable(run, name, np.float32(0))
-    assert not succeeds("to-hf", run, "a", "--config", RUNS).err
-    put_variable(run, name, np.float32(200))
-    assert "differ: 7, 200" in succeeds("to-hf", run, "b", "--config", RUNS).err
-    assert "differ: 7, 200" in succeeds("reshard", run, "c", "--config", RUNS, "--graph", "corrected").err

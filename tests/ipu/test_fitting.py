@@ -83,7 +83,7 @@ def test_a_stray_optimizer_variable_matters_only_if_the_optimizer_is_wanted():
         ("stock", None, "corrected", "stock"),
         (None, "corrected", "stock", "corrected"),
         (None, None, "stock", "stock"),
-        (None, None, None, "corrected"),
+        (None, None, None, "stock"),
     ],
 )
 def test_the_shapes_decide_the_graph_then_the_user_then_the_record(shown, given, recorded, expected):
@@ -94,5 +94,5 @@ def test_the_shapes_decide_the_graph_then_the_user_then_the_record(shown, given,
 @pytest.mark.parametrize(("shown", "given"), [("stock", "corrected"), ("corrected", "stock")])
 def test_a_graph_that_the_shapes_contradict_is_refused(shown, given):
     found = recognise(specs_of(GPT2, tp=4, tp2=2, graph=shown), "It")
-    with pytest.raises(GptmapError, match=f"shapes of the {shown} graph"):
+    with pytest.raises(GptmapError, match=f"variables of the {shown} graph"):
         settle_graph(found, given, "graph", "It", None)

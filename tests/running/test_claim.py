@@ -1,7 +1,6 @@
 """Two runs never mix, and a killed run does not block the next. Other systems are simulated, by taking calls away."""
 
 import errno
-import fcntl
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -76,14 +75,6 @@ def test_a_run_that_is_taken_for_dead_stops_and_leaves_the_folder_to_its_success
     assert {path.name: path.read_bytes() for path in PARTIAL.glob("*.part")} == left
     assert successor.stands
     assert not Path("out").exists()
-
-
-def test_a_run_of_release_1_0_keeps_this_one_out(gpt2):
-    PARTIAL.mkdir()
-    with open(PARTIAL / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        assert "Another gptmap run" in cli("to-ipu", gpt2, "out", "--tp", 2).err
-    succeeds("to-ipu", gpt2, "out", "--tp", 2)
 
 
 @pytest.mark.parametrize("has_locks", [True, False])

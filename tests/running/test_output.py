@@ -166,6 +166,7 @@ def test_overwrite_replaces_only_a_checkpoint_or_an_empty_folder(gpt2):
 
 @pytest.mark.parametrize("umask", [0o027, 0o002])
 def test_permissions_follow_the_umask(gpt2, umask):
+    gpt2.chmod(0o777)
     previous = os.umask(umask)
     try:
         succeeds("to-ipu", gpt2, "new/ipu", "--tp", 2)

@@ -40,14 +40,14 @@ def test_a_file(gpt2):
 
 @pytest.mark.parametrize("place", [".", "model", "new", "old"])
 def test_the_source_in_it(gpt2, place):
-    put(PARTIAL / "lock")
+    put(PARTIAL / "fingerprint")
     assert_untouched(shutil.copytree(gpt2, PARTIAL / place, dirs_exist_ok=True), "holds the input")
 
 
 @pytest.mark.parametrize(
     "name", ["thesis.tex", "notes/0.part", "new/thesis.tex", "old/thesis.tex", "files/a", "0.part/a"]
 )
-@pytest.mark.parametrize("beside", [[], ["lock", "fingerprint", "1.part"]])
+@pytest.mark.parametrize("beside", [[], ["fingerprint", "1.part"]])
 def test_a_users_file_in_it(gpt2, name, beside):
     for each in [name, *beside]:
         put(PARTIAL / each)
@@ -78,27 +78,18 @@ def test_a_file_that_is_put_into_the_output_during_the_run_stays(gpt2):
     assert files(Path("out")) == expected
 
 
-def test_leftovers_of_release_1_0_are_cleared(gpt2, convert):
-    for name in ("lock", "fingerprint", "stop", "journal.0", "journal.11", "7.part", "7.sealed", "document-0.part"):
+def test_scratch_files_are_cleared(gpt2, convert):
+    for name in ("fingerprint", "stop", "journal.0", "journal.11", "7.part", "7.sealed", "document-0.part"):
         put(PARTIAL / name)
-    for folder in (PARTIAL / "new", PARTIAL / "old", "out"):
-        shutil.copytree(convert(gpt2, tp=1), folder)
-    succeeds("to-ipu", gpt2, "out", "--tp", 2, "--overwrite")
+    succeeds("to-ipu", gpt2, "out", "--tp", 2)
     assert files(Path("out")) == files(convert(gpt2, tp=2))
     assert listing() == ["gpt2", "out"]
-
-
-def test_an_output_that_release_1_0_moved_aside_is_put_back(gpt2, convert):
-    old = convert(gpt2, tp=4)
-    shutil.copytree(old, PARTIAL / "old")
-    assert "Pass --overwrite" in cli("to-ipu", gpt2, "out", "--tp", 1).err
-    assert files(Path("out")) == files(old)
 
 
 def test_files_may_lie_in_subfolders():
     staging = Staging(Path("out").absolute())
     staging.lock()
-    staging.commit({"templates/chat/a.jinja": put(staging.folder / "files" / "a")})
+    staging.commit({"templates/chat/a.jinja": put(staging.new_scratch_folder() / "a")})
     staging.remove()
     assert files(Path()) == {"out/templates/chat/a.jinja": b"mine"}
     assert listing() == ["out"]

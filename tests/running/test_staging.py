@@ -118,12 +118,6 @@ def test_what_the_next_run_makes_of_a_stopped_commit(left, has_output, expected)
     assert files(Path()) == expected
 
 
-def test_by_default_any_folder_that_release_1_0_moved_aside_is_put_back():
-    put(PARTIAL / "old" / "weights", "old")
-    locked().unlock()
-    assert files(Path()) == {"out/weights": b"old"}
-
-
 def test_an_old_output_that_cannot_be_put_back_is_kept_for_the_next_run(monkeypatch):
     for age in ("new", "old"):
         put(PARTIAL / f"{age}.{TOKEN}" / "weights", age)

@@ -105,7 +105,16 @@ def test_a_language_model_learns_from_a_popxl_checkpoint(config):
     folders, log = finetuned("trainer.gradient_checkpointing=true")
     assert [entry["epoch"] for entry in log] == [0, 1, 2]
     assert log[-1]["validation_loss"] < log[0]["validation_loss"] - 1
-    succeeds("to-ipu", folders[-1], "back", "--tp", 4, "--optimizer", folders[-1] / "latest_optimizer.pt")
+    succeeds(
+        "to-ipu",
+        folders[-1],
+        "back",
+        "--tp",
+        4,
+        "--optimizer",
+        folders[-1] / "latest_optimizer.pt",
+        "--allow-config-mismatch",
+    )
     assert gptmap.inspect("back").steps == log[-1]["step"]
     assert "earlier run" in cli("finetune", "quick").err
 
@@ -129,3 +138,14 @@ def test_epoch_folders_are_flushed_unless_that_is_turned_off(monkeypatch, flags,
     monkeypatch.setattr("os.fsync", flushed.append)
     succeeds("finetune", "quick", "trainer.epochs=1", *flags)
     assert bool(flushed) is flushes
+
+
+@pytest.mark.parametrize("output_dir", ["a-file", "a-file/runs"])
+def test_an_output_that_cannot_be_written_is_refused_before_the_first_step(output_dir):
+    write_tokenizer(write_model(Path("model"), {**GPT2, "vocab_size": 257}))
+    Path("corpus.txt").write_text("the cat sat\n" * 30)
+    Path("a-file").touch()
+    Path("recipe.yaml").write_text("model: {source: model}\ndataset: {train: corpus.txt, max_length: 16}\n")
+    result = cli("finetune", "recipe.yaml", f"trainer.output_dir={output_dir}", "trainer.initial_eval=true")
+    assert (result.status, result.out) == (2, "")
+    assert "trainer.output_dir" in result.err

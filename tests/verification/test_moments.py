@@ -11,7 +11,7 @@ from gptmap import GptmapError
 
 from families import LLAMA, T5
 from spoiling import Converted, setting
-from support import GPT2, GPTJ, cli, live_model, put_variable, variables, weights
+from support import GPT2, GPTJ, PATCHED, cli, live_model, put_variable, variables, weights
 
 QKV = "optim.transformer.decoder.1.attention.heads.qkv.weight"
 FIRST, SECOND, STEP = (f"{QKV}.{kind}" for kind in ("first_order", "second_order", "step"))
@@ -35,7 +35,8 @@ def fresh():
 
 def test_without_a_file_any_sound_state_passes_with_a_note(fresh):
     def spoil(arrays):
-        arrays[FIRST][0, 0, 0], arrays[SECOND][0, 0, :2], arrays[STEP][()] = -3, (4, -0.0), 9
+        arrays[FIRST][0, 0, 0], arrays[SECOND][0, 0, :2] = -3, (4, -0.0)
+        arrays.update({name: np.float32(9) for name in arrays if name.endswith(".step")})
 
     result = fresh.verify(spoil)
     assert result
@@ -78,14 +79,14 @@ def test_a_moments_crc_is_read(gptj, convert):
     ("config", "options"),
     [
         (GPT2, {"layout": "gpt2-classification"}),
-        (GPT2, {"tp2": 2, "dp": 3}),
+        (GPT2, {"tp2": 2, "dp": 3, "graph": "corrected"}),
         (GPTJ, {}),
         (T5, {}),
     ],
 )
 def test_no_other_moment_or_step_passes(config, options, convert):
     (model, optimizer), random = trained(config), np.random.RandomState(0)
-    checkpoint = convert(model, tp=2, optimizer=optimizer, **options)
+    checkpoint = convert(model, tp=2, optimizer=optimizer, **options, **PATCHED)
     assert gptmap.verify(checkpoint, model, optimizer=optimizer).failures == ()
     arrays = variables(checkpoint)
     # What the file lacks is zero, and may be anything.
@@ -96,7 +97,8 @@ def test_no_other_moment_or_step_passes(config, options, convert):
         damaged = arrays[name].copy()
         damaged.reshape(-1).view(np.uint32)[random.choice(np.flatnonzero(damaged))] ^= 1
         put_variable(checkpoint, name, damaged)
-        assert [name in fault for fault in gptmap.verify(checkpoint, model, optimizer=optimizer).failures] == [True]
+        failures = gptmap.verify(checkpoint, model, optimizer=optimizer, salvage=True).failures
+        assert [name in fault for fault in failures] == [True]
         put_variable(checkpoint, name, arrays[name])
 
 
@@ -120,7 +122,7 @@ def test_the_stock_graphs_entries_have_the_mean_moment(convert):
     model, optimizer = trained(GPT2)
     for block in model.transformer.h:
         block.attn.c_attn.bias.data.zero_()
-    checkpoint = convert(model, tp=4, tp2=2, graph="stock", optimizer=optimizer)
+    checkpoint = convert(model, tp=4, tp2=2, graph="stock", optimizer=optimizer, **PATCHED)
     assert gptmap.verify(checkpoint, model, optimizer=optimizer).failures == ()
     optimizer.state[model.transformer.h[1].attn.c_attn.bias]["exp_avg"][100] += 1e-4
     assert "mean entry" in gptmap.verify(checkpoint, model, optimizer=optimizer).failures[0]

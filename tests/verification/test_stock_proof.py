@@ -65,12 +65,6 @@ def test_each_graph_fails_the_others_checkpoint():
     assert not Converted(GPT2, tp=2, tp2=2, graph="corrected").verify(graph="stock")
 
 
-def test_an_assumed_graph_is_named():
-    session = gptmap.HostSession.from_arrays(Converted(GPT2, tp=2, tp2=2, graph="corrected").arrays)
-    with pytest.warns(gptmap.GptmapWarning, match='graph="stock"'):
-        assert gptmap.verify(session, weights(GPT2), config=GPT2)
-
-
 @pytest.mark.parametrize(("apart", "passes"), [(2**-9, True), (2**-4, False)])
 def test_each_replica_adds_its_own_entry(apart, passes):
     """The entries keep their mean, so only the layer's error can show it."""
@@ -91,7 +85,7 @@ def test_one_changed_entry_fails():
 @pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning")
 @pytest.mark.parametrize("name", ["corrected-2x2-dp2", "stock-2x2-dp2", "stock-4x2-dp2"])
 def test_a_trained_run_passes_against_its_export(name, convert):
-    export = convert(RUNS / name, gptmap.to_hf, config=RUNS / "config.json", optimizer=True)
+    export = convert(RUNS / name, gptmap.to_hf, config=RUNS / "config.json", optimizer=True, lr=1)
     result = gptmap.verify(RUNS / name, export, optimizer=export)
     assert result.failures == ()
     assert f"This checks the {name.partition('-')[0]} 2D graph." in result.notes

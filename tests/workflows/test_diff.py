@@ -12,7 +12,7 @@ import pytest
 import gptmap
 
 from families import BLOOM, CLASSIFIER, FAMILIES, GPT2, GPTJ, LLAMA, T5, weights
-from support import WTE, cli, live_model, put_variable, succeeds, variables, write_model
+from support import PATCHED, WTE, cli, live_model, put_variable, succeeds, variables, write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:The stock")
 FC = "transformer.h.1.mlp.c_fc.weight"
@@ -55,12 +55,12 @@ def test_every_pair_of_kinds(family, convert):
     ("config", "options"),
     [
         (GPT2, {"layout": "gpt2-model"}),
-        (GPT2, {"layout": "gpt2-pretraining", "optimizer": "fresh"}),
+        (GPT2, {"layout": "gpt2-pretraining", "optimizer": "fresh", **PATCHED}),
         (GPT2, {"tp2": 2, "graph": "corrected"}),
         (GPT2, {"tp2": 2, "graph": "corrected", "memmap": True}),
         (LLAMA, {"tp": 8, "attention_tp": 2}),
         ({**LLAMA, "tie_word_embeddings": True}, {}),
-        (BLOOM, {"tp2": 2, "memmap": True}),
+        (BLOOM, {"tp2": 2, "sequence_length": 8, "memmap": True}),
         (CLASSIFIER, {}),
     ],
 )
@@ -75,7 +75,7 @@ def test_the_degrees_of_headerless_files_are_not_held_against_the_other_side(gpt
     sides = convert(gpt2, tp=2, tp2=2, graph="corrected", memmap=True), convert(gpt2, tp=4)
     for side in sides:
         (side / "gptmap.json").unlink()
-    succeeds("diff", *sides, "--config", gpt2, "--from-tp", 2, "--from-tp2", 2)
+    succeeds("diff", *sides, "--config", gpt2, "--from-tp", 2, "--from-tp2", 2, "--graph", "corrected")
 
 
 def test_four_bit_weights_are_decoded(gptj, convert):

@@ -9,7 +9,7 @@ import pytest
 import gptmap
 
 from families import BLOOM, FAMILIES, GPT2, GPTJ, LAYOUTS, LLAMA, weights
-from support import cli, put_variable, succeeds, variables, write_model
+from support import PATCHED, cli, put_variable, succeeds, variables, write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:The stock")
 QKV = "transformer.decoder.1.attention.heads.qkv.weight"
@@ -28,7 +28,7 @@ def health(checkpoint):
 
 @pytest.fixture
 def run(gpt2, convert):
-    return convert(gpt2, tp=4, layout="gpt2-pretraining", optimizer="fresh")
+    return convert(gpt2, tp=4, layout="gpt2-pretraining", optimizer="fresh", **PATCHED)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
@@ -37,9 +37,9 @@ def run(gpt2, convert):
     [
         *(({**config, "vocab_size": 131}, {"layout": layout}) for layout, config in LAYOUTS.items()),
         (GPT2, {"layout": "gpt2-pretraining", "pad_rows": "zero"}),
-        (GPT2, {"tp2": 2, "graph": "stock", "optimizer": "fresh", "dp": 2}),
+        (GPT2, {"tp2": 2, "graph": "stock", "optimizer": "fresh", "dp": 2, **PATCHED}),
         (GPTJ, {"quantize_group": 16}),
-        ({**BLOOM, "vocab_size": 131}, {"tp2": 2, "memmap": True}),
+        ({**BLOOM, "vocab_size": 131}, {"tp2": 2, "memmap": True, "sequence_length": 8}),
     ],
 )
 @pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning")
@@ -90,7 +90,9 @@ def test_only_a_second_moment_may_not_be_negative(run):
 def test_moments_are_dead_only_after_training_and_outside_the_padding(run):
     moment = f"optim.{EMBEDDING}.second_order"
     assert health(run)[moment].dead is None
-    put_variable(run, f"optim.{EMBEDDING}.step", np.float32(7))
+    for name in variables(run):
+        if name.endswith(".step"):
+            put_variable(run, name, np.float32(7))
     put(run, moment, 0, 1)
     rows_of_a_shard = variables(run)[moment].shape[1]
     assert health(run)[moment].dead == (131 - rows_of_a_shard) * 64

@@ -10,7 +10,7 @@ import gptmap
 from gptmap.formats.stored import FileArray
 
 from families import BLOOM, FAMILIES, GPT2, GPTJ, GPTNEOX, LAYOUTS, LLAMA, T5
-from support import cli, succeeds, variables, write_model
+from support import PATCHED, cli, succeeds, variables, write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:The stock")
 TRAINED = ("gpt2", "gptj", "t5")
@@ -26,7 +26,7 @@ def first_shards(checkpoint, is_wanted):
 def test_sizes_are_those_of_a_real_checkpoint(family, convert):
     source = write_model(Path("model"), FAMILIES[family])
     (degree,) = gptmap.plan(source, tp=4).degrees
-    checkpoint = convert(source, tp=4, optimizer="fresh" if family in TRAINED else None)
+    checkpoint = convert(source, tp=4, optimizer="fresh" if family in TRAINED else None, **PATCHED)
 
     def is_weight(name):
         return not name.startswith("optim.") and not name.endswith(("alibi", "causal_mask"))

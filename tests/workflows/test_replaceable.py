@@ -26,7 +26,7 @@ def old_output(form):
         config, options = FORMS[form]
         return write_tokenizer(gptmap.to_ipu(weights(config), "out", config=config, tp=2, **options).path)
     checkpoint = gptmap.to_ipu(weights(GPTJ), "ipu", config=GPTJ, tp=2, optimizer="fresh").path
-    return gptmap.to_hf(checkpoint, "out", format=form, optimizer=True).path
+    return gptmap.to_hf(checkpoint, "out", format=form, optimizer=True, lr=1).path
 
 
 @pytest.mark.parametrize("form", [*FORMS, "safetensors", "bin"])

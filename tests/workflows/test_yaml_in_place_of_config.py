@@ -83,7 +83,9 @@ def test_the_export_computes_the_sources_logits(family):
 @pytest.mark.parametrize("named", [[], ["--preset", "mine"]])
 @pytest.mark.parametrize("config", [GPT2, BLOOM])
 def test_headerless_folders_take_their_degrees_from_it(config, named):
-    saved_by_the_application(config, tp2=2, memmap=True, graph="corrected")
+    length = {"sequence_length": 2048} if config is BLOOM else {}
+    saved_by_the_application(config, tp2=2, memmap=True, graph="corrected", **length)
+    named = [*named, "--graph", "corrected"]
     mesh, other_mesh = ({"tensor_parallel_1": a, "tensor_parallel_2": b} for a, b in ((2, 2), (4, 1)))
     write_presets(mine=preset(config, mesh), other=preset(config, other_mesh))
     succeeds("to-hf", "run", "hf", *APP, *named)

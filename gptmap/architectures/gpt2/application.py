@@ -13,13 +13,13 @@ def _positions(default: int) -> Setting:
     return Setting("model.embedding.max_positional_length", default, "n_positions", Rule.AT_LEAST)
 
 
-def _task_of(preset: PresetFacts, config: ModelConfig) -> Task | None:
+def _task_of(preset: PresetFacts, config: ModelConfig) -> Task:
     """A preset does not name its script, but its file, its `training` section and its vocabulary show it."""
     if "mnli" in preset.file_name.lower():
         return Task.CLASSIFICATION
-    if not preset.trains:
-        return None
     is_classifier = config.classes or config.default_layout.classifies
+    if not preset.trains:
+        return Task.CLASSIFICATION if is_classifier else Task.GENERATION
     has_room_for_new_tokens = preset.vocab == config.vocab_size + len(NEW_TOKENS)
     return Task.CLASSIFICATION if is_classifier or has_room_for_new_tokens else Task.PRETRAINING
 

@@ -7,7 +7,7 @@ from typing import Mapping
 
 import numpy as np
 
-from gptmap.architectures.gpt2.config import NEW_TOKENS
+from gptmap.architectures.gpt2.config import NEW_TOKENS, GPT2Config
 from gptmap.errors import GptmapError, warn
 from gptmap.model.logical import Adam, Model
 from gptmap.spelling import option
@@ -32,11 +32,14 @@ class GPT2Classifier:
         config, hidden = model.config, model.config.sizes["hidden"]
         if config.classes and classes not in (None, config.classes):
             raise GptmapError(f"The model has a trained score head of {config.classes} classes, not {classes}.")
-        classes = config.classes or classes or self.default_classes
+        classes = config.classes or classes or config.labelled_classes or self.default_classes
         added: dict[str, Matrix] = {}
         if not config.has_new_tokens:
             rows = draw_truncated_normal((len(NEW_TOKENS), hidden), seed, TOKEN_STREAM)
             added[WORD_EMBEDDING] = from_array("new tokens", rows)
+            # A head that was trained without CLS must not get it. A new one will be trained with it.
+            assert isinstance(config, GPT2Config)
+            config = config.grown(keeps_pad=SCORE_WEIGHT in model.weights)
         if SCORE_WEIGHT not in model.weights:
             score = draw_truncated_normal((hidden, classes), seed, SCORE_STREAM)
             added[SCORE_WEIGHT] = from_array("new score head", score)
@@ -47,7 +50,7 @@ class GPT2Classifier:
             fresh = Adam.fresh(added)
             first, second = _extended(adam.first, fresh.first), _extended(adam.second, fresh.second)
             adam = replace(adam, first=first, second=second, steps={**fresh.steps, **adam.steps})
-        config = replace(config.with_new_tokens(), classes=classes)
+        config = replace(config, classes=classes)
         return replace(model, config=config, weights=_extended(model.weights, added), adam=adam)
 
     def without_score_bias(self, model: Model, dtype: str) -> Model:

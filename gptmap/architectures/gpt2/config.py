@@ -41,9 +41,14 @@ class GPT2Config(GPTConfig):
     def with_new_tokens(self) -> GPT2Config:
         if self.has_new_tokens:
             return self
+        is_classifier = self.classes or self.default_layout.classifies
+        has_own_pad = self.other.get("pad_token_id") not in (None, self.vocab_size)
+        return self.grown(keeps_pad=bool(is_classifier and has_own_pad))
+
+    def grown(self, keeps_pad: bool) -> GPT2Config:
+        """With rows for the new tokens. An export appends CLS to each text unless the model keeps its own padding."""
         first = self.vocab_size
         grown = replace(self, vocab_size=first + len(NEW_TOKENS))
-        is_classifier = self.classes or self.default_layout.classifies
-        if is_classifier and self.other.get("pad_token_id") not in (None, first):
+        if keeps_pad and self.other.get("pad_token_id") != first:
             return grown.updated(sep_token_id=first + 1, cls_token_id=first + 2)
         return grown.updated(pad_token_id=first)

@@ -39,23 +39,6 @@ class Stock2DGraph:
         entries = [model.weights[scope + QKV_BIAS] for scope in scopes]
         return converted.with_check(partial(_warn_if_queries_differ, entries))
 
-    def warn_of_correction(self, model: Model, mesh: Mesh) -> None:
-        is_sharded = mesh.tp * mesh.tp2 > 1
-        if is_sharded and any(as_float64(model.weights[scope + QKV_BIAS]).any() for scope in _scopes(model)):
-            warn(
-                "The QKV bias is not zero, and Graphcore's stock 2D graph adds the wrong shard of it. It is written "
-                "for the corrected graph, which groups qkv_bias by tp1 and not by tp2. "
-                f"For the stock graph, pass {option('graph', 'stock')}."
-            )
-
-    def warn_of_assumption(self, model: Model, mesh: Mesh) -> None:
-        if any(_groups_differ(model.weights[scope + QKV_BIAS], mesh) for scope in _scopes(model)):
-            warn(
-                "The QKV bias is read as the corrected graph's, since nothing shows which graph it is for. "
-                f"If the stock graph trained it, that is another model: pass {option('graph', 'stock')} "
-                f"({option('from_graph', 'stock')} where there is a destination too)."
-            )
-
 
 def _scopes(model: Model) -> list[str]:
     return [f"decoder.{number}." for number in range(model.config.sizes["layers"])]

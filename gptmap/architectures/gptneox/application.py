@@ -24,6 +24,7 @@ def _complete_config(fields: dict[str, object]) -> None:
     rotated = cast(int, fields.pop("rotary_dim"))
     fields["rotary_pct"] = _rotated_share(rotated, head_size=max(1, hidden // heads))
     fields.update(intermediate_size=4 * hidden, hidden_act="gelu_new")
+    fields.update(bos_token_id=None, eos_token_id=None)  # transformers' defaults are not Dolly's or Pythia's
 
 
 def _rotated_share(rotated: int, head_size: int) -> float:

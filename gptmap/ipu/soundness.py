@@ -1,0 +1,105 @@
+"""Signs that a state is not the model that was trained: stale files, two saves in one, or more rows than its config.
+
+Each function returns a sentence that names the fault and the way out, or None.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Iterable, Iterator
+
+import numpy as np
+
+from gptmap.ipu.joining import Joiner
+from gptmap.ipu.sharding import Sharding
+from gptmap.ipu.state import State
+from gptmap.model.config import ModelConfig
+from gptmap.model.dims import counted
+from gptmap.model.geometry import Cut
+from gptmap.model.rows import Role
+from gptmap.report import listed
+from gptmap.tensors.kernels import tolerating_non_finite
+from gptmap.tensors.matrix import Matrix
+from gptmap.tensors.padding import mean_row
+
+# Rows count as padding while they lie this close together, as a share of the spread of the real rows.
+PADDING_SPREAD = 0.1
+# One trained row among a thousand that are equal hardly shows in their spread, so each is judged too.
+PADDING_OUTLIER = 0.5
+
+
+def stale_fault(state: State) -> str | None:
+    """A session reads the unevenly shared weights of a memory-mapped folder when it starts, and never writes them."""
+    found = state.found
+    if not state.is_mapped_folder or found.dp == 1:
+        return None
+    copied = {weight.variable.rpartition(".")[2] for weight in found.table if found.is_unevenly_shared(weight)}
+    untrained = {0, state.manifest.step if state.manifest else 0}
+    if not copied or untrained.issuperset(state.steps().values()):
+        return None
+    return (
+        f"{state.where} has been trained. With data parallelism popxl copies {' and '.join(sorted(copied))} "
+        "instead of mapping them, so those files are stale. Read the checkpoint that the run saved instead."
+    )
+
+
+def mixture_fault(state: State) -> str | None:
+    """A run steps all its weights together, so their step counts differ only if they come from two saves."""
+    steps = {name: count for name, count in state.steps().items() if 0 <= count < math.inf}
+
+    def counts(*roles: Role) -> set[float]:
+        return {steps[w.variable] for w in state.found.table if w.role in roles and w.variable in steps}
+
+    # These may have joined the run later: a new score head, and the biases of a model that had none.
+    latecomers = [counts(Role.SCORE), counts(Role.SCORE_BIAS), counts(Role.BIAS)]
+    others = counts(*set(Role).difference((Role.SCORE, Role.SCORE_BIAS, Role.BIAS, Role.UNUSED)))
+    are_in_step = all(len(group) <= 1 for group in (others, *latecomers))
+    if are_in_step and (not others or max(others.union(*latecomers)) in others):
+        return None
+    found = listed(f"{count:.0f}" for count in sorted(set(steps.values())))
+    return (
+        f"The step counts in {state.where} differ: {found}. A session saves in place, so an interrupted save has "
+        "probably left the variables of two saves. Use an earlier checkpoint."
+    )
+
+
+def dropped_rows_fault(state: State, config: ModelConfig, sharding: Sharding) -> str | None:
+    """Whether rows that the config has no place for were trained. Those that its own size pads to are not read."""
+    joiner = Joiner(state, config.sizes, sharding)
+    for weight in sharding.table:
+        dim = next((dim for dim in weight.dims if dim.align and dim.size), None)
+        if dim is None or len(weight.dims) == 1:
+            continue
+        rows = joiner.padded_weight(weight) if dim is weight.dims[0] else joiner.padded_weight(weight).T
+        real, padded = dim.length(config.sizes), Cut.of(dim, config.sizes, sharding.mesh).padded
+        if rows.shape[0] > padded and _are_trained(rows[padded:, :], rows[:real, :]):
+            size = str(dim.size)
+            return (
+                f"{weight.variable} in {state.where} has trained rows beyond the config's "
+                f"{counted(config.sizes, size)}, which would be dropped as padding. Give a config whose "
+                f"{config.SIZE_KEYS[size]} is the run's, which is at most {rows.shape[0]}."
+            )
+    return None
+
+
+def _are_trained(further: Matrix, real: Matrix) -> bool:
+    with tolerating_non_finite(), np.errstate(all="ignore"):
+        mean = mean_row(real, "float32")
+        spread = _root_mean_square(_distances(real.bands("float32"), mean))
+
+        def bands() -> Iterator[np.ndarray]:
+            """A conversion pads with zeros, with the mean row, or with some of each."""
+            for band in further.bands("float32"):
+                yield np.where(band.any(axis=1, keepdims=True), band, mean)
+
+        centre = np.sum([band.sum(axis=0, dtype=np.float64) for band in bands()], axis=0) / further.shape[0]
+        distances = _distances(bands(), centre)
+    return _root_mean_square(distances) > PADDING_SPREAD * spread or distances.max() > PADDING_OUTLIER * spread
+
+
+def _distances(bands: Iterable[np.ndarray], centre: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.linalg.norm(band - centre, axis=1) for band in bands])
+
+
+def _root_mean_square(values: np.ndarray) -> float:
+    return math.sqrt(np.square(values, dtype=np.float64).mean())

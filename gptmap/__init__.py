@@ -8,24 +8,21 @@ from gptmap.errors import GptmapError, GptmapWarning, MismatchError, MissingKeys
 from gptmap.version import __version__
 
 if TYPE_CHECKING:
-    from gptmap.api.diff import diff
+    from gptmap.api.diff import Difference, diff
     from gptmap.api.host_session import HostSession
     from gptmap.api.init import init
-    from gptmap.api.inspect import inspect
+    from gptmap.api.inspect import Inspection, inspect
     from gptmap.api.load_into import load_into
-    from gptmap.api.plan import plan
+    from gptmap.api.plan import Plan, plan
     from gptmap.api.reshard import reshard
     from gptmap.api.to_hf import to_hf
     from gptmap.api.to_ipu import to_ipu
     from gptmap.api.to_state_dict import to_state_dict
     from gptmap.api.verify import verify
     from gptmap.api.widen import widen
+    from gptmap.execution.output import Conversion
     from gptmap.ipu.session import Session
-    from gptmap.running.results import Conversion
     from gptmap.verification.result import Verification
-    from gptmap.workflows.comparing import Difference
-    from gptmap.workflows.degree_plans import Plan
-    from gptmap.workflows.describing import Inspection
 
 __all__ = [
     "Conversion",
@@ -55,11 +52,11 @@ __all__ = [
 
 # Imported at first use, so that the command line's help does not wait for numpy.
 _HOMES = {
-    "Conversion": "running.results",
-    "Difference": "workflows.comparing",
+    "Conversion": "execution.output",
+    "Difference": "api.diff",
     "HostSession": "api.host_session",
-    "Inspection": "workflows.describing",
-    "Plan": "workflows.degree_plans",
+    "Inspection": "api.inspect",
+    "Plan": "api.plan",
     "Session": "ipu.session",
     "Verification": "verification.result",
     "diff": "api.diff",

@@ -1,4 +1,8 @@
-"""The errors and the warning that gptmap raises."""
+"""Errors and warnings, and how their messages spell options, commands and extras.
+
+>>> option("dtype", "float32"), option("overwrite", True), option("config")
+('dtype="float32"', 'overwrite=True', 'config=')
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,10 @@ import sys
 import traceback
 import warnings
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Iterator, Sequence
+
+EXTRA_OF = {"torch": "torch", "transformers": "torch", "omegaconf": "train", "mpi4py": "mpi"}
 
 
 def printable(text: str) -> str:
@@ -46,7 +53,7 @@ class GptmapWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Attributed to the first caller outside gptmap."""
+    """Issue a warning, attributed to the first caller outside gptmap."""
     depth = 0
     for frame, _ in traceback.walk_stack(sys._getframe()):
         package = frame.f_globals.get("__name__", "").partition(".")[0]
@@ -64,3 +71,50 @@ def os_errors() -> Iterator[None]:
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         raise GptmapError(f"{where}{error.strerror or error}.") from error
+
+
+class Speller:
+    """Python's spelling. The command line puts its own in place with `spelled_by`."""
+
+    def option(self, name: str, value: object) -> str:
+        if value is None:
+            return f"{name}="
+        return f'{name}="{value}"' if isinstance(value, str) else f"{name}={value}"
+
+    def command(self, name: str) -> str:
+        return f"gptmap.{name}"
+
+
+# One for the process and not a context variable, since worker threads raise errors too.
+_speller = Speller()
+
+
+def option(name: str, value: object = None) -> str:
+    """Return the option of this Python name, alone or with a value."""
+    return _speller.option(name, value)
+
+
+def command(name: str) -> str:
+    """Return the command of this Python name."""
+    return _speller.command(name)
+
+
+@contextmanager
+def spelled_by(speller: Speller) -> Iterator[None]:
+    global _speller
+    previous, _speller = _speller, speller
+    try:
+        yield
+    finally:
+        _speller = previous
+
+
+def require(job: str, *modules: str) -> None:
+    """Say which extra to install, unless every module is there. List the module of the widest extra last."""
+    missing = [module for module in modules if find_spec(module) is None]
+    if missing:
+        extra = EXTRA_OF[modules[-1]]
+        raise GptmapError(
+            f"{job} needs {' and '.join(missing)}.\n"
+            f"Install the extra gptmap[{extra}]: in a clone, pip install '.[{extra}]'"
+        )

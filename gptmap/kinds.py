@@ -1,16 +1,24 @@
-"""The kinds of value that the public functions take."""
+"""The kinds of value that the public functions take, and how their arguments become options."""
 
+from __future__ import annotations
+
+import dataclasses
 import os
-from typing import Iterable, Literal, Mapping, Protocol, Sequence, Union, runtime_checkable
+from typing import TYPE_CHECKING, Any, Iterable, Literal, Mapping, Protocol, Sequence, TypeVar, Union, runtime_checkable
 
-from gptmap.errors import GptmapError
-from gptmap.spelling import option
+from gptmap.errors import GptmapError, option
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Options = TypeVar("Options", bound="DataclassInstance")
+Arguments = Mapping[str, Any]  # a public function's, by name
 
 Dtype = Literal["float16", "float32"]
 ExportDtype = Literal["float16", "bfloat16", "float32"]
 FileFormat = Literal["safetensors", "bin"]
 PadRows = Literal["mean", "zero"]
-Graph = Literal["corrected", "stock"]
+GraphName = Literal["corrected", "stock"]
 
 
 @runtime_checkable
@@ -37,3 +45,9 @@ def check_choice(name: str, value: object, choices: Iterable[object]) -> None:
     allowed = list(choices)
     if value is not None and value not in allowed:
         raise GptmapError(f"{option(name, value)} is not valid: it must be {' or '.join(map(str, allowed))}.")
+
+
+def options_of(kind: type[Options], arguments: Arguments, **others: object) -> Options:
+    """Fill a dataclass from the arguments that have its fields' names, so that no option is forwarded by hand."""
+    fields = {field.name for field in dataclasses.fields(kind)}
+    return kind(**{**{name: value for name, value in arguments.items() if name in fields}, **others})

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Mapping
 
 from gptmap.architectures import parse_config
-from gptmap.errors import GptmapError
-from gptmap.extras import require
+from gptmap.errors import GptmapError, require
 
 if TYPE_CHECKING:
     import torch

@@ -20,7 +20,7 @@ def count_layers(names: Iterable[str]) -> int:
 
 
 def in_first_layer(name: str) -> str:
-    """The name that the same weight has in layer 0."""
+    """Return the name that the same weight has in layer 0."""
     return LAYER_NUMBER.sub(r"\g<1>0.", name)
 
 
@@ -45,7 +45,7 @@ def _ranges(numbers: set[int]) -> str:
 
 
 def listed(items: Iterable[object], most: int = 6) -> str:
-    """The first few items, for a message."""
+    """Return the first few items, for a message."""
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - most} more" if len(texts) > most else ""
     return ", ".join(texts[:most]) + rest

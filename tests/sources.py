@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from gptmap.huggingface.assembling import assembled_model
-from gptmap.huggingface.source import Choice, Reading, open_source
+from gptmap.huggingface.source import SourceOptions, open_source
+from gptmap.huggingface.state_dict import assemble_model
 
 from families import FAMILIES, seeded, weights
 from support import assert_same, write_config
@@ -38,9 +38,9 @@ ATTENTIONS = {  # one module of each
 
 def logical(source, config=None, layout=None, **choice):
     """The float32 matrices that every destination is written from."""
-    opened = open_source(source, Reading(config, choice=Choice(**choice)))
-    architecture = opened.config.architecture
-    model = assembled_model(opened, architecture.layout_named(layout) if layout else opened.config.default_layout)
+    opened = open_source(source, SourceOptions(config, **choice))
+    model_type = opened.config.model_type
+    model = assemble_model(opened, model_type.layout_named(layout) if layout else opened.config.default_layout)
     model.run_checks()
     return {key: matrix.read("float32") for key, matrix in model.weights.items()}
 

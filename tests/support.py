@@ -1,10 +1,13 @@
 """Helpers for writing models, running commands and reading their output."""
 
+import atexit
 import contextlib
 import io
 import json
 import re
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,6 +20,19 @@ from families import CLASSIFIER, GPT2, GPTJ, LAYOUTS, LM_CLASSES, seeded, weight
 ROOT = Path(__file__).resolve().parent.parent
 DATA = ROOT / "tests" / "data"
 GPTMAP = [sys.executable, "-m", "gptmap"]
+
+
+def unpack_runs():
+    """The saved runs side by side, with the config of the data-parallel ones."""
+    folder = Path(tempfile.mkdtemp(prefix="gptmap-runs-"))
+    atexit.register(shutil.rmtree, folder)
+    shutil.copy(DATA / "runs" / "config.json", folder)
+    for archive in (DATA / "runs").glob("*.tar.gz"):
+        shutil.unpack_archive(str(archive), folder)
+    return folder
+
+
+RUNS = unpack_runs()
 
 WTE = "transformer.wte.weight"
 PATCHED = {"allow_config_mismatch": True}  # GPT-2's scripts need a patch to load optimizer state

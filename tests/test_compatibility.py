@@ -10,10 +10,11 @@ from importlib import import_module
 import numpy as np
 
 import gptmap
-from gptmap.architectures import FAMILIES
+from gptmap.architectures import APPLICATIONS
 
-from support import DATA, GPT2, GPTJ, assert_same, exported, files, flags, manifest, rounded, variables, weights
+from support import DATA, GPT2, GPTJ, RUNS, assert_same, exported, files, flags, manifest, rounded, variables, weights
 
+FAMILIES = [application.name for application in APPLICATIONS]
 RECORD = DATA / "public_api.txt"
 STORED_CONFIG = {**GPTJ, "n_embd": 8, "n_head": 2, "n_layer": 1, "vocab_size": 19, "rotary_dim": 2}
 
@@ -75,7 +76,7 @@ def test_functions_take_their_commands_options():
 
 
 def test_a_stored_checkpoint_of_format_version_1_opens_whole(convert):
-    stored = DATA / "format-1"
+    stored = RUNS / "format-1"
     assert_same(exported(convert(stored, gptmap.to_hf)), rounded(weights(STORED_CONFIG)))
     # Its moments are multiples of its weights, so the only faults are second moments below zero.
     failures = gptmap.verify(stored, weights(STORED_CONFIG), config=STORED_CONFIG).failures
@@ -91,7 +92,7 @@ def test_a_stored_checkpoint_of_format_version_1_opens_whole(convert):
 
 def test_a_stored_checkpoint_of_format_version_2_opens_whole(convert):
     """The stock graph at equal degrees, with the value part of the second entry raised by a half."""
-    stored = DATA / "format-2"
+    stored = RUNS / "format-2"
     config = {**GPT2, "n_embd": 8, "n_head": 2, "n_layer": 1, "vocab_size": 19, "n_positions": 8}
     assert (manifest(stored)["format_version"], gptmap.inspect(stored).graph) == (2, "stock")
     assert files(convert(stored, gptmap.reshard)) == files(stored)

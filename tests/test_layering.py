@@ -6,24 +6,24 @@ from collections import Counter
 
 import pytest
 
-from gptmap.architectures import ARCHITECTURES, FAMILIES
+from gptmap.architectures import APPLICATIONS, MODEL_TYPES
 
 from support import ROOT
 
+FAMILIES = [application.name for application in APPLICATIONS]
 PACKAGE = ROOT / "gptmap"
 FILES = sorted(PACKAGE.rglob("*.py"))
 RANKS = [
-    {"errors", "spelling", "version"},
-    {"compiled", "extras", "kinds", "limits", "report"},
+    {"errors", "version"},
+    {"compiled", "kinds", "limits", "report"},
     {"formats"},
     {"tensors"},
     {"graphs"},
     {"model"},
     {"architectures"},
-    {"presets", "running"},
+    {"presets", "execution"},
     {"huggingface", "ipu"},
     {"verification"},
-    {"workflows"},
     {"api"},
     {*FAMILIES, "training", "__init__"},
     {"cli"},
@@ -57,7 +57,7 @@ def may_name_families(file):
 
 
 def family_words(text):
-    layouts = [layout.name for entry in ARCHITECTURES for layout in entry.table.layouts]
+    layouts = [layout.name for entry in MODEL_TYPES for layout in entry.table.layouts]
     return FAMILY_WORDS.findall(text) + OWN_KEYS.findall(text) + [name for name in layouts if name in text]
 
 
@@ -72,7 +72,7 @@ def test_a_room_imports_only_from_those_below():
 
 def test_no_shared_code_names_a_family():
     found = {file: family_words(file.read_text("utf-8")) for file in FILES if not may_name_families(file)}
-    assert len(found) > 100
+    assert len(found) > 80
     assert {file: words for file, words in found.items() if words} == {}
 
 
@@ -90,8 +90,8 @@ def test_the_proof_knows_no_table_and_no_geometry():
             reached.add(module)
             if module[0] == "architectures" and module[2] != "config":  # a family's other proof files
                 waiting.append(PACKAGE.joinpath(*module[:3]).with_suffix(".py"))
-    forbidden = {"table", "rows", "forms", "dims", "geometry", "fold", "constants", "ipu"}
-    assert ("graphs", "places", "Interleaved") in reached
+    forbidden = {"table", "dims", "mapping", "stock_graph", "edits", "ipu"}
+    assert ("graphs", "placements", "HeadByHead") in reached
     assert {module for module in reached if forbidden.intersection(module[:-1])} == set()
 
 
@@ -104,3 +104,31 @@ def test_only_the_command_line_spells_a_flag():
 def test_no_two_files_have_one_name_unless_they_play_one_part():
     shared = [file.stem for file in FILES if parts(file)[0] != "architectures" and file.stem != "__init__"]
     assert [name for name, count in Counter(shared).items() if count > 1] == []
+
+
+def module_graph():
+    modules = {parts(file): file for file in FILES}
+    return {name: {used[:-1] for used in imports(file) if used[:-1] in modules} for name, file in modules.items()}
+
+
+def in_circles(graph):
+    """What remains when the modules that import nothing are taken away, again and again."""
+    while leaves := {name for name, used in graph.items() if not used}:
+        graph = {name: used - leaves for name, used in graph.items() if name not in leaves}
+    return sorted(graph)
+
+
+def test_no_imports_go_in_a_circle():
+    assert in_circles(module_graph()) == []
+    assert in_circles({"a": {"b"}, "b": {"a"}, "c": set()}) == ["a", "b"]
+
+
+def test_every_class_has_a_name_of_its_own():
+    nodes = (node for file in FILES for node in ast.walk(ast.parse(file.read_text("utf-8"))))
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert len(names) > 100
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_no_file_is_too_long_to_hold_in_mind():
+    assert [file.name for file in FILES if len(file.read_text("utf-8").splitlines()) > 500] == []

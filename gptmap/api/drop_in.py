@@ -6,26 +6,27 @@ from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
 
+from gptmap.api.load_into import SessionLoader
+from gptmap.api.popxl_source import CheckpointOptions, open_popxl
 from gptmap.errors import GptmapError, os_errors
 from gptmap.huggingface import live
 from gptmap.huggingface.configs import FoundConfig
-from gptmap.huggingface.key_check import check_keys, own_layout
 from gptmap.huggingface.source import open_source
+from gptmap.huggingface.state_dict import check_keys, own_layout
 from gptmap.ipu.app_config import AppConfig
-from gptmap.ipu.session import Session, SessionVariables, Tree, Variable, fetch
+from gptmap.ipu.session import NamedTree, PopxlVariable, Session, SessionVariables, fetch
+from gptmap.ipu.target import retarget
 from gptmap.kinds import (
-    Graph,
+    Arguments,
+    GraphName,
     HasStateDict,
     PadRows,
     TorchLike,
+    options_of,
 )
-from gptmap.model.arithmetic import check_arithmetic
-from gptmap.model.retargeting import retarget
-from gptmap.model.rows import Role
+from gptmap.model.mismatches import check_arithmetic
+from gptmap.model.table import Role
 from gptmap.report import Report
-from gptmap.workflows.identifying import Hints
-from gptmap.workflows.popxl_sources import open_popxl
-from gptmap.workflows.session_loading import SessionLoader
 
 if TYPE_CHECKING:
     import torch
@@ -39,11 +40,11 @@ def map_hf_model(
     session: Session,
     hf_model: TorchLike,
     *,
-    graph: Graph | None = None,
+    graph: GraphName | None = None,
     pad_rows: PadRows | None = None,
     seed: int | None = None,
     allow_config_mismatch: bool = False,
-) -> dict[Variable, np.ndarray]:
+) -> dict[PopxlVariable, np.ndarray]:
     """Cut a transformers model into the arrays of a session's variables. The session decides the layout.
 
     Args:
@@ -63,8 +64,7 @@ def map_hf_model(
         MismatchError: The model's tensors or the session's variables are not those that the config describes.
         GptmapError: The application's config, the session and the model do not fit each other.
     """
-    loader = SessionLoader(SessionVariables.of(session), graph, pad_rows, seed, allow_mismatch=allow_config_mismatch)
-    mapping = _mapping(loader, config, hf_model)
+    mapping = _map(locals(), SessionVariables.of(session), hf_model)
     fetch(session)
     return mapping
 
@@ -74,11 +74,11 @@ def map_pretrained(
     session: Session,
     pretrained: TorchLike,
     *,
-    graph: Graph | None = None,
+    graph: GraphName | None = None,
     pad_rows: PadRows | None = None,
     seed: int | None = None,
     allow_config_mismatch: bool = False,
-) -> dict[Variable, np.ndarray]:
+) -> dict[PopxlVariable, np.ndarray]:
     """Cut a transformers model into the arrays of a session's variables. The session decides the layout.
 
     Args:
@@ -98,27 +98,21 @@ def map_pretrained(
         MismatchError: The model's tensors or the session's variables are not those that the config describes.
         GptmapError: The application's config, the session and the model do not fit each other.
     """
-    return map_hf_model(
-        config,
-        session,
-        pretrained,
-        graph=graph,
-        pad_rows=pad_rows,
-        seed=seed,
-        allow_config_mismatch=allow_config_mismatch,
-    )
+    mapping = _map(locals(), SessionVariables.of(session), pretrained)
+    fetch(session)
+    return mapping
 
 
 def map_variables(
     config: object,
-    variables: Tree,
+    variables: NamedTree,
     hf_model: TorchLike,
     *,
-    graph: Graph | None = None,
+    graph: GraphName | None = None,
     pad_rows: PadRows | None = None,
     seed: int | None = None,
     allow_config_mismatch: bool = False,
-) -> dict[Variable, np.ndarray]:
+) -> dict[PopxlVariable, np.ndarray]:
     """Cut a transformers model into the arrays of a session's variables. The session decides the layout.
 
     Args:
@@ -138,14 +132,14 @@ def map_variables(
         MismatchError: The model's tensors or the session's variables are not those that the config describes.
         GptmapError: The application's config, the session and the model do not fit each other.
     """
-    loader = SessionLoader(SessionVariables(variables), graph, pad_rows, seed, allow_mismatch=allow_config_mismatch)
-    return _mapping(loader, config, hf_model)
+    return _map(locals(), SessionVariables(variables), hf_model)
 
 
 @os_errors()
-def _mapping(loader: SessionLoader, config: object, model: TorchLike) -> dict[Variable, np.ndarray]:
-    steps, origin = loader.as_configured(open_source(model), AppConfig(config))
-    mapping = loader.variables.mapping(steps)
+def _map(arguments: Arguments, variables: SessionVariables, source: TorchLike) -> dict[PopxlVariable, np.ndarray]:
+    loader = options_of(SessionLoader, arguments, variables=variables)
+    steps, origin = loader.as_configured(open_source(source), AppConfig(arguments["config"]))
+    mapping = variables.mapping(steps)
     origin.check_unchanged()
     return mapping
 
@@ -154,7 +148,7 @@ def load_to_hf(
     session: Session,
     hf_model: LiveModel,
     *,
-    graph: Graph | None = None,
+    graph: GraphName | None = None,
     salvage: bool = False,
     allow_config_mismatch: bool = False,
 ) -> LiveModel:
@@ -182,17 +176,17 @@ def load_to_hf(
     target = open_source(hf_model)
     layout, config = own_layout(target), target.config
     check_keys(target, layout)
-    source = open_popxl(session, Hints(config=FoundConfig(config), graph=graph, salvage=salvage))
+    source = open_popxl(session, CheckpointOptions(config=FoundConfig(config), graph=graph, salvage=salvage))
     held = source.state.found.layout
     if layout.classifies and not held.classifies:
-        score = [str(config.architecture.table.hf_name(Role.SCORE))]
+        score = [str(config.model_type.table.hf_name(Role.SCORE))]
         Report(missing=score).raise_any(f"The session is {held.name}, and the model is a classifier.")
     if held.classifies and source.state.held_config(source.known_config()).vocab_size != config.vocab_size:
         raise GptmapError(
             "The session is a classifier, and the model has no rows for its PAD, SEP and CLS.\n"
             "Build the model with 3 more tokens than the base model, and with pad_token_id = vocab_size - 3."
         )
-    check_arithmetic(config.departures(layout), allow_config_mismatch)
+    check_arithmetic(config.mismatches(layout), allow_config_mismatch)
     model = retarget(source.read()[0], layout)
     model.run_checks()
     live.fill(cast("torch.nn.Module", hf_model), target, model)

@@ -6,25 +6,163 @@ import glob
 import json
 import os
 import warnings
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterable, Literal, Mapping, get_args
+from typing import Any, Iterable, Literal, Mapping, Protocol, get_args
 
 import numpy as np
 
 from gptmap import limits
-from gptmap.errors import GptmapError
-from gptmap.huggingface.configs import preset_or_config
-from gptmap.ipu.checkpoint_reader import DATALOADER, MODEL, SESSION_INFO
-from gptmap.ipu.feasibility import needed_vocab, unbuildable_vocab
-from gptmap.ipu.saved_folders import DataLoader, Rotation, check_is_text, save_folder
+from gptmap.architectures import edits_of
+from gptmap.errors import GptmapError, option, warn
+from gptmap.execution.executor import Executor
+from gptmap.huggingface.configs import FoundConfig, read_named_model_or_config
+from gptmap.huggingface.tokenizer import with_counted_tokens
+from gptmap.ipu.checkpoint import DATALOADER, MODEL, SESSION_INFO
 from gptmap.ipu.session import Session
-from gptmap.ipu.stand_ins import HostDtype, HostGrouping, HostTree, HostVariable
-from gptmap.ipu.target import Degrees, Filling, FourBit, Room, Target
-from gptmap.kinds import ConfigLike, Dtype, Graph
-from gptmap.spelling import option
-from gptmap.workflows.blank_sessions import blank_variables
+from gptmap.ipu.sharding import Sharding, needed_vocab, unbuildable_vocab
+from gptmap.ipu.split import constant_steps, offset_steps
+from gptmap.ipu.target import Target
+from gptmap.kinds import ConfigLike, Dtype, GraphName, options_of
+from gptmap.model.logical import Model
+from gptmap.model.mismatches import check_possible
+from gptmap.model.table import Role
+from gptmap.tensors.computed import DEFAULT_SEED
 
 ReportMissing = Literal["warn", "error", "none"]
+
+
+@dataclass(frozen=True)
+class HostDtype:
+    name: str
+
+    def as_numpy(self) -> type[np.generic]:
+        return np.dtype(self.name).type
+
+
+@dataclass(frozen=True)
+class HostGrouping:
+    assignment: list[int]  # the row of the variable that each replica gets
+
+
+@dataclass(frozen=True, eq=False)
+class HostVariable:
+    name: str
+    shape_on_host: tuple[int, ...]
+    dtype: HostDtype
+    replica_grouping: HostGrouping | None = None  # only where it shows the graph
+
+
+class HostTree:
+    """Values under dotted names. `tree.fwd`, `tree["fwd"]` and `"fwd" in tree` work; length and iteration do not."""
+
+    __iter__ = None
+
+    def __init__(self, leaves: Mapping[str, Any]) -> None:
+        self._leaves = dict(leaves)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(self._leaves)
+
+    def __contains__(self, key: str) -> bool:
+        return any(name == key or name.startswith(f"{key}.") for name in self._leaves)
+
+    def __getitem__(self, key: str | int) -> Any:
+        key, prefix = str(key), f"{key}."
+        if key not in self:
+            raise KeyError(key)
+        if key in self._leaves:
+            return self._leaves[key]
+        return HostTree({name[len(prefix) :]: leaf for name, leaf in self._leaves.items() if name.startswith(prefix)})
+
+    def __getattr__(self, key: str) -> Any:
+        if key.startswith("_") or key not in self:
+            raise AttributeError(key)
+        return self[key]
+
+
+class DataLoader(Protocol):
+    def save(self, filename: str, /) -> object: ...
+
+    def resume(self, *, filename: str) -> object: ...
+
+    def get_state(self) -> object: ...
+
+
+def _check_is_text(checkpoint_dir: object) -> None:
+    if not isinstance(checkpoint_dir, str):
+        raise AttributeError(f"TaskSession needs checkpoint_dir as a str, not a {type(checkpoint_dir).__name__}.")
+
+
+def _save_folder(
+    folder: Path, arrays: Mapping[str, np.ndarray], info: Mapping[str, object], loader: DataLoader | None
+) -> list[Path]:
+    """Returns the files."""
+    (folder / MODEL).mkdir(parents=True, exist_ok=True)
+    files = []
+    for name, array in arrays.items():
+        files.append(folder / MODEL / f"{name}.npz")
+        np.savez(files[-1], **{name: array})  # type: ignore[arg-type]
+    files.append(folder / SESSION_INFO)
+    files[-1].write_text(json.dumps(info))
+    if loader is not None:
+        files.append(folder / DATALOADER)
+        loader.save(str(files[-1]))
+    return files
+
+
+class CheckpointRotation:
+    """TaskSession keeps only its last few checkpoints. This deletes as it does only if it was told a limit."""
+
+    def __init__(self, limit: int, deletes: bool) -> None:
+        self._limit, self._deletes = limit, deletes
+        self._saved: list[tuple[Path, list[Path]]] = []
+
+    def check(self, folder: Path) -> None:
+        if len(self._saved) >= self._limit and self._saved[0][0] == folder:
+            raise FileNotFoundError(
+                f"TaskSession would delete {folder} and then fail to save into it, since it keeps only its last "
+                f"{self._limit} (max_checkpoints). Save to another folder."
+            )
+
+    def add(self, folder: Path, files: list[Path]) -> None:
+        self._saved.append((folder, files))
+        if len(self._saved) <= self._limit:
+            return
+        oldest, its_files = self._saved.pop(0)
+        if not self._deletes:
+            warn(
+                f"On an IPU this would delete {oldest}: TaskSession keeps its last {self._limit} (max_checkpoints). "
+                "Pass max_checkpoints= to HostSession to do the same."
+            )
+        else:
+            for file in its_files:
+                file.unlink(missing_ok=True)
+            for emptied in (oldest / MODEL, oldest):
+                with suppress(OSError):  # it holds other files
+                    emptied.rmdir()
+
+
+def _make_blank_variables(
+    found: FoundConfig, target: Target, with_optimizer: bool
+) -> tuple[Sharding, dict[str, np.ndarray]]:
+    """Weights are zero, but for a score head, which the application draws. The names are the state's."""
+    config, classifier = found.config, edits_of(found.config.model_type).classifier
+    layout = target.choose_layout(config, config.default_layout)
+    check_possible(config.mismatches(layout))
+    model = Model(config, layout, {})
+    if classifier and layout.classifies:
+        model = Model(with_counted_tokens(config, found.companions), layout, {})
+        model = classifier.from_model(model, target.classes, DEFAULT_SEED)
+    sharding = target.sharding(model.config, layout, ("float32", "float32") if with_optimizer else None)
+    arrays = {name: np.zeros(spec.shape, spec.dtype) for name, spec in sharding.variables().items()}
+    offsets = [step for weight in sharding.table for step in offset_steps(weight, sharding)]
+    arrays.update(Executor().to_arrays(offsets + constant_steps(sharding)))
+    for weight in sharding.table:
+        if weight.role is Role.SCORE:
+            arrays[weight.variable] = model.weights[weight.key].read(sharding.dtype)
+    return sharding, {sharding.state_name(name): array for name, array in arrays.items()}
 
 
 class IncompleteError(GptmapError, ValueError):
@@ -78,7 +216,7 @@ class HostSession:
         attention_tp: int | None = None,
         dp: int | None = None,
         layout: str | None = None,
-        graph: Graph | None = None,
+        graph: GraphName | None = None,
         dtype: Dtype = "float16",
         sequence_length: int | None = None,
         classes: int | None = None,
@@ -89,27 +227,19 @@ class HostSession:
         positions: int | None = None,
         max_checkpoints: int | None = None,
     ) -> None:
-        target = Target(
-            Degrees(tp=tp, tp2=tp2, attention_tp=attention_tp, dp=dp),
-            layout=layout,
-            dtype=dtype,
-            graph=graph,
-            four_bit=FourBit(group=quantize_group, dim=quantize_dim),
-            filling=Filling(classes=classes),
-            room=Room(vocab=vocab_size, positions=positions, sequence_length=sequence_length),
-        )
-        sharding, arrays = blank_variables(preset_or_config(config), target, optimizer)
+        target = options_of(Target, locals())
+        sharding, arrays = _make_blank_variables(read_named_model_or_config(config), target, optimizer)
         if obstacle := unbuildable_vocab(sharding):
             raise GptmapError(f"{obstacle}\nHere, pass {option('vocab_size', needed_vocab(sharding))}.")
         grouping = HostGrouping(sharding.entry_assignment() * sharding.dp)
         with_entries = filter(sharding.may_have_entries, sharding.table)
         self._hold(arrays, {sharding.state_name(weight.variable): grouping for weight in with_entries})
-        training = sharding.architecture.training
+        training = sharding.model_type.application.training
         if max_checkpoints is not None:
             limit = limits.check_size(option("max_checkpoints"), max_checkpoints, limits.DIMENSION)
-            self._rotation = Rotation(limit, deletes=True)
+            self._rotation = CheckpointRotation(limit, deletes=True)
         elif training and optimizer:
-            self._rotation = Rotation(training.kept_checkpoints, deletes=False)
+            self._rotation = CheckpointRotation(training.kept_checkpoints, deletes=False)
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> HostSession:
@@ -133,7 +263,7 @@ class HostSession:
         self._arrays = {variables[name]: array for name, array in arrays.items()}
         self.state = HostTree(variables)
         self.session_state: dict[str, Any] = {"steps": 0}
-        self._rotation = Rotation(1, deletes=False)
+        self._rotation = CheckpointRotation(1, deletes=False)
         self._dataloader: DataLoader | None = None
         self._attachments = 0
 
@@ -243,10 +373,10 @@ class HostSession:
             FileNotFoundError: It is the folder that is next to be deleted.
             OSError: It could not be written.
         """
-        check_is_text(checkpoint_dir)
+        _check_is_text(checkpoint_dir)
         folder = Path(os.path.abspath(os.path.expanduser(checkpoint_dir)))
         self._rotation.check(folder)
-        files = save_folder(folder, self.get_named_tensors_data().to_dict(), self.session_state, self._dataloader)
+        files = _save_folder(folder, self.get_named_tensors_data().to_dict(), self.session_state, self._dataloader)
         self._rotation.add(folder, files)
 
     def load_checkpoint(
@@ -265,7 +395,7 @@ class HostSession:
             TypeError: A variable has another dtype.
             ValueError: A variable has another shape.
         """
-        check_is_text(checkpoint_dir)
+        _check_is_text(checkpoint_dir)
         folder, variables = Path(checkpoint_dir), self.state.to_dict()
         matches = map(Path, glob.glob(os.path.join(checkpoint_dir, MODEL, "*.npz")))
         files = {file.stem: file for file in matches if file.parent == folder / MODEL}

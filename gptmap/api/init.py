@@ -4,27 +4,30 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gptmap.errors import GptmapError
-from gptmap.huggingface.configs import preset_or_config as find_preset_or_config
+from gptmap.api.overwrite import output_of
+from gptmap.api.to_ipu import FRESH, is_fresh
+from gptmap.errors import GptmapError, option
+from gptmap.execution.output import Conversion
+from gptmap.execution.writer import Progress
+from gptmap.huggingface.configs import FoundConfig, read_named_model_or_config
 from gptmap.huggingface.tokenizer import with_counted_tokens
-from gptmap.ipu.target import Degrees, Filling, Room, Target
+from gptmap.ipu.checkpoint import plan_checkpoint
+from gptmap.ipu.target import Target, check_scripts_load
 from gptmap.kinds import (
     ConfigLike,
     Dtype,
-    Graph,
+    GraphName,
     PadRows,
     PathLike,
+    options_of,
 )
-from gptmap.model.arithmetic import check_arithmetic
-from gptmap.model.fresh_model import initial_model
-from gptmap.running.output import Output, Planned
-from gptmap.running.results import Conversion
-from gptmap.running.share_writer import Progress
-from gptmap.spelling import option
-from gptmap.tensors.sampling import DEFAULT_SEED, check_seed
-from gptmap.workflows.checkpoint_plans import check_scripts_load, planned_checkpoint
-from gptmap.workflows.hf_sources import FRESH, is_fresh
-from gptmap.workflows.replaceable import why_no_checkpoint
+from gptmap.model.config import HeadTie
+from gptmap.model.dims import matrix_shape
+from gptmap.model.logical import Model, Origin
+from gptmap.model.mismatches import check_arithmetic
+from gptmap.model.table import Layout, Role
+from gptmap.tensors.computed import DEFAULT_SEED, RandomArray, check_seed
+from gptmap.tensors.matrix import ArrayMatrix, ConstantMatrix, Matrix
 
 
 def init(
@@ -36,7 +39,7 @@ def init(
     attention_tp: int | None = None,
     dp: int | None = None,
     layout: str | None = None,
-    graph: Graph | None = None,
+    graph: GraphName | None = None,
     dtype: Dtype | None = None,
     sequence_length: int | None = None,
     pad_rows: PadRows | None = None,
@@ -94,40 +97,39 @@ def init(
     >>> gptmap.inspect(gptmap.init("demo_model", "start", tp=2).path).layers
     2
     """
-
-    def plan() -> Planned:
+    arguments = dict(locals())
+    output = output_of(arguments)
+    with output.planning():
         check_seed(seed)
         if optimizer is not None and not is_fresh(optimizer):
             raise GptmapError(f"A new model's optimizer state can only be {option('optimizer', FRESH)}.")
-        target = Target(
-            Degrees(tp=tp, tp2=tp2, attention_tp=attention_tp, dp=dp),
-            layout=layout,
-            dtype=dtype,
-            graph=graph,
-            memmap=memmap,
-            filling=Filling(pad_rows=pad_rows, seed=seed, classes=classes),
-            room=Room(sequence_length=sequence_length),
-        )
-        found = find_preset_or_config(preset_or_config)
-        chosen = target.choose_layout(found.config, found.config.default_layout)
-        check_arithmetic(found.config.departures(chosen), allow_config_mismatch)
-        config = with_counted_tokens(found.config, found.companions) if chosen.classifies else found.config
-        model = initial_model(config, chosen, seed)
-        model = replace(model, companions=found.companions, origin=model.origin.including(*found.files))
+        target = options_of(Target, arguments)
+        found = read_named_model_or_config(preset_or_config)
+        chosen_layout = target.choose_layout(found.config, found.config.default_layout)
+        check_arithmetic(found.config.mismatches(chosen_layout), allow_config_mismatch)
+        model = initial_model(found, chosen_layout, seed)
         if optimizer:
             model = model.with_fresh_adam()
         check_scripts_load(model, target, allow_config_mismatch, f"without {option('optimizer')}")
-        return planned_checkpoint(model, chosen, target)
-
-    output = Output(
-        out,
-        why_no_checkpoint,
-        overwrite=overwrite,
-        dry_run=dry_run,
-        resume=resume,
-        sync=sync,
-        jobs=jobs,
-        mpi=mpi,
-        progress=progress,
-    )
+        plan = plan_checkpoint(model, chosen_layout, target)
     return output.write(plan)
+
+
+def initial_model(found: FoundConfig, layout: Layout, seed: int) -> Model:
+    """Make random matrices, unit gains and zero biases. A score head is left to the application's classifier."""
+    config = with_counted_tokens(found.config, found.companions) if layout.classifies else found.config
+    model = Model(config, layout, {}, origin=Origin(found.files), companions=found.companions)
+    is_tied = config.is_tied and config.model_type.conventions.tie is HeadTie.WHILE_EQUAL
+    embedding_key = next(weight.key for weight in model.table if weight.role is Role.WORD_EMBEDDING)
+    weights: dict[str, Matrix] = {}
+    for weight in model.table:
+        shape = matrix_shape(weight.dims, config.sizes)
+        if weight.role in (Role.SCORE, Role.SCORE_BIAS):
+            continue
+        if weight.role is Role.HEAD and is_tied:
+            weights[weight.key] = weights[embedding_key].T
+        elif len(weight.dims) == 2:
+            weights[weight.key] = ArrayMatrix(RandomArray(weight.key, shape, seed))
+        else:
+            weights[weight.key] = ConstantMatrix(shape, 1 if weight.role is Role.GAIN else 0)
+    return replace(model, weights=weights)

@@ -2,21 +2,35 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import dataclass, field, replace
 from typing import cast
 
-from gptmap.errors import os_errors
-from gptmap.huggingface.source import Choice, Reading, open_source
+from gptmap.api.health import Health, VariableHealth, health_of_state, health_of_tensors
+from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, open_popxl
+from gptmap.errors import os_errors, warn
+from gptmap.formats.documents import read_json
+from gptmap.huggingface.source import SourceOptions, open_source
+from gptmap.huggingface.state_dict import HfStateDict, check_body
+from gptmap.ipu.checkpoint import SESSION_INFO, is_popxl
+from gptmap.ipu.join import Joiner
+from gptmap.ipu.recognition import compare_variables
 from gptmap.ipu.session import Session
+from gptmap.ipu.sharding import Sharding, fitting_degrees
+from gptmap.ipu.soundness import mixture_fault, stale_fault
+from gptmap.ipu.state import State
 from gptmap.kinds import (
     ConfigLike,
     Globs,
-    Graph,
+    GraphName,
     PathLike,
     TorchLike,
+    options_of,
 )
-from gptmap.workflows.describing import Inspection, inspect_hugging_face, inspect_popxl
-from gptmap.workflows.identifying import Hints
-from gptmap.workflows.popxl_sources import PopxlLike, is_popxl, open_popxl
+from gptmap.model.config import HeadTie, ModelConfig
+from gptmap.model.dims import Axis, Mesh
+from gptmap.model.table import Layout
+from gptmap.report import Report
 
 
 @os_errors()
@@ -33,7 +47,7 @@ def inspect(
     preset: str | None = None,
     from_tp: int | None = None,
     from_tp2: int | None = None,
-    graph: Graph | None = None,
+    graph: GraphName | None = None,
     jobs: int | None = None,
 ) -> Inspection:
     """Describe a Hugging Face model, a PopXL checkpoint or a live session, and check its names and shapes.
@@ -68,11 +82,166 @@ def inspect(
     >>> found.kind, found.tp, found.faults
     ('popxl', 2, ())
     """
-    choice = Choice(prefix=prefix, ignore=ignore, adapter=adapter)
-    hints = Hints(config=config, app_config=app_config, preset=preset, from_tp=from_tp, from_tp2=from_tp2, graph=graph)
+    arguments = dict(locals())
+    source_options = options_of(SourceOptions, arguments, headers_only=not values)
+    checkpoint_options = options_of(CheckpointOptions, arguments)
     if is_popxl(path_or_id):
-        choice.refuse_for_popxl()
-        return inspect_popxl(open_popxl(cast(PopxlLike, path_or_id), hints), values, jobs)
-    hints.refuse_for_hugging_face()
-    reading = Reading(config, revision, choice, headers_only=not values)
-    return inspect_hugging_face(open_source(cast(TorchLike, path_or_id), reading), values, jobs)
+        source_options.refuse_for_popxl()
+        return _inspect_popxl(open_popxl(cast(PopxlLike, path_or_id), checkpoint_options), values, jobs)
+    checkpoint_options.refuse_for_hugging_face()
+    return _inspect_hugging_face(open_source(cast(TorchLike, path_or_id), source_options), values, jobs)
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """What a model or a checkpoint is. None stands for what does not apply, or is not recorded.
+
+    Attributes:
+        kind: "popxl" or "huggingface".
+        architecture: The family's model_type.
+        layout: The checkpoint's layout, or the one that a Hugging Face model gets by default.
+        dtype: Of the weights. None for torch files on the Hub that were not fetched.
+        layers: How many there are; in each stack, if the model has two.
+        hidden_size: The width of the residual stream.
+        heads: The number of attention heads.
+        vocab_size: The number of tokens, without padding.
+        parameters: The number of weights, without padding.
+        bytes: The size of all arrays, if their dtypes are known.
+        has_optimizer: Whether optimizer state is there too.
+        tp: The tensor-parallel degree.
+        tp2: The second degree.
+        steps: The training steps that have been made.
+        quantize_group: The size of the 4-bit groups.
+        quantize_dim: The dimension that they lie along.
+        bytes_per_ipu: Of a Hugging Face model's weights in float16, at each degree that fits.
+        attention_tp: How many ways attention is cut.
+        dp: The data-parallel degree.
+        graph: Which two-dimensional graph the checkpoint is for.
+        sequence_length: The session's, if variables depend on it.
+        values: The health of each variable, if the values were read.
+        faults: A sentence for each variable that is not finite, each negative second moment or step count, and for
+            step counts that show two saves.
+    """
+
+    kind: str
+    architecture: str
+    layout: str
+    dtype: str | None
+    layers: int
+    hidden_size: int
+    heads: int | None
+    vocab_size: int | None
+    parameters: int | None
+    bytes: int | None
+    has_optimizer: bool
+    tp: int | None = None
+    tp2: int | None = None
+    steps: int | None = None
+    quantize_group: int | None = None
+    quantize_dim: int | None = None
+    bytes_per_ipu: dict[int, int] = field(default_factory=dict)
+    attention_tp: int | None = None
+    dp: int | None = None
+    graph: str | None = None
+    sequence_length: int | None = None
+    values: tuple[VariableHealth, ...] | None = None
+    faults: tuple[str, ...] = ()
+
+    def _with(self, health: Health) -> Inspection:
+        return replace(self, values=health.variables, faults=health.faults)
+
+
+def _inspect_hugging_face(source: HfStateDict, values: bool, jobs: int | None) -> Inspection:
+    check_body(source)
+    config, model_type, layout = source.config, source.config.model_type, source.config.default_layout
+    tensors = {tensor.name: tensor for tensor in source.tensors.values()}
+    sizes = source.config_for(layout).with_new_tokens().sizes if layout.classifies else config.sizes
+    inspection = Inspection(
+        kind="huggingface",
+        architecture=model_type.name,
+        layout=layout.name,
+        dtype=", ".join(sorted({tensor.dtype for tensor in tensors.values()})) if source.has_headers else None,
+        layers=sizes["layers"],
+        hidden_size=sizes["hidden"],
+        heads=sizes["heads"],
+        vocab_size=config.vocab_size,
+        parameters=_parameters(config, layout, counts_head_once=True),
+        bytes=sum(tensor.nbytes for tensor in tensors.values()) if source.has_headers else None,
+        has_optimizer=source.has_optimizer,
+        bytes_per_ipu={
+            tp: Sharding(model_type, layout, Mesh.of(tp), "float16", sizes).bytes_per_ipu()
+            for tp in fitting_degrees(model_type, sizes)
+        },
+    )
+    if not values:
+        return inspection
+    health = health_of_tensors(tensors, jobs)
+    source.origin.check_unchanged()
+    return inspection._with(health)
+
+
+def _inspect_popxl(source: PopxlSource, values: bool, jobs: int | None) -> Inspection:
+    state = source.state
+    config, sharding = _checked(source, with_optimizer=values)
+    inspection = _description(state, config, sharding)
+    for fault in filter(None, (stale_fault(state), None if values else mixture_fault(state))):
+        warn(fault)
+    if not values:
+        return inspection
+    health = health_of_state(Joiner(state, config.sizes if config else None, sharding), jobs)
+    state.origin.check_unchanged()
+    return inspection._with(health)
+
+
+def _checked(source: PopxlSource, with_optimizer: bool) -> tuple[ModelConfig | None, Sharding]:
+    """Without a config, the variables can only be held against each other."""
+    state = source.state
+    if source.config:
+        source.check_possible()
+        return state.fit_to_model(source.config, with_optimizer)
+    sharding, report = state.found if with_optimizer else replace(state.found, moments=None), Report()
+    compare_variables(sharding, state.variables, report)
+    report.raise_any(f"{state.where} is not a whole {sharding.describe()}.")
+    return None, sharding
+
+
+def _description(state: State, config: ModelConfig | None, sharding: Sharding) -> Inspection:
+    quantization, layout, sizes = sharding.quantization, sharding.layout, sharding.sizes
+    knows_dp = state.found.shows_dp or (state.manifest and layout.has_two_graphs)
+    return Inspection(
+        kind="popxl",
+        architecture=sharding.model_type.name,
+        layout=layout.name,
+        dtype=sharding.dtype,
+        layers=sizes["layers"],
+        hidden_size=sizes.get("hidden", 0),
+        heads=sizes.get("heads"),
+        vocab_size=config.vocab_size if config else None,
+        parameters=_parameters(config, layout, counts_head_once=False) if config else None,
+        bytes=sum(variable.nbytes for variable in state.variables.values()),
+        has_optimizer=bool(state.found.moments),
+        tp=sharding.mesh.tp,
+        tp2=sharding.mesh.tp2 if layout.two_dimensional else None,
+        steps=_steps(state),
+        quantize_group=quantization.group if quantization else None,
+        quantize_dim=quantization.dim if quantization else None,
+        attention_tp=sharding.mesh.attention_tp if sharding.model_type.table.has_axis(Axis.ATTENTION) else None,
+        dp=sharding.dp if knows_dp else None,
+        graph=None if state.graph_is_assumed else sharding.graph,
+        sequence_length=sizes.get("sequence_length"),
+    )
+
+
+def _steps(state: State) -> int | None:
+    """Count the steps as the session or the optimizer does, whichever is further on."""
+    info = read_json(state.training_files[SESSION_INFO]) if SESSION_INFO in state.training_files else {}
+    counts = [count for count in (info.get("steps"), *state.steps().values()) if isinstance(count, (int, float))]
+    return max((int(count) for count in counts if abs(count) < math.inf), default=None)
+
+
+def _parameters(config: ModelConfig, layout: Layout, counts_head_once: bool) -> int:
+    conventions = config.model_type.conventions
+    shapes = config.model_type.table.hf_shapes(layout, config.sizes)
+    if counts_head_once and config.is_tied and conventions.tie is HeadTie.WHILE_EQUAL:
+        shapes.pop(conventions.head, None)
+    return sum(map(math.prod, shapes.values()))

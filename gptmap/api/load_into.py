@@ -1,24 +1,40 @@
-"""Into a live session."""
+"""Filling a live session, whose own variables say what form is wanted."""
 
 from __future__ import annotations
 
-from typing import cast
+from dataclasses import dataclass, replace
+from typing import NamedTuple, cast, get_args
 
-from gptmap.errors import os_errors
-from gptmap.huggingface.source import Choice, Reading, open_source
-from gptmap.ipu.session import Session, SessionVariables
+from gptmap.api.popxl_source import PopxlLike, PopxlSource, input_options, open_popxl
+from gptmap.api.reshard import carry_training, check_requantize
+from gptmap.api.to_ipu import is_fresh, model_for_ipu
+from gptmap.errors import GptmapError, os_errors, warn
+from gptmap.execution.steps import Step
+from gptmap.huggingface.source import SourceOptions, open_source
+from gptmap.huggingface.state_dict import HfStateDict
+from gptmap.ipu.app_config import AppConfig, AppSettings
+from gptmap.ipu.checkpoint import is_popxl
+from gptmap.ipu.recognition import check_family, fit_to_model, settle_graph
+from gptmap.ipu.session import WHERE, Session, SessionVariables
+from gptmap.ipu.sharding import STOCK, Sharding
+from gptmap.ipu.split import for_graph, variable_steps
+from gptmap.ipu.target import retarget
 from gptmap.kinds import (
     ConfigLike,
     Globs,
-    Graph,
+    GraphName,
     PadRows,
     PathLike,
     TorchLike,
+    check_choice,
+    options_of,
 )
-from gptmap.tensors.sampling import DEFAULT_SEED
-from gptmap.workflows.identifying import Hints
-from gptmap.workflows.popxl_sources import PopxlLike, is_popxl, open_popxl
-from gptmap.workflows.session_loading import SessionLoader
+from gptmap.model.config import ModelConfig
+from gptmap.model.dims import ROOMY_SIZES
+from gptmap.model.logical import Model, Origin
+from gptmap.model.table import Role
+from gptmap.tensors.computed import DEFAULT_SEED
+from gptmap.tensors.matrix import ArrayMatrix
 
 
 @os_errors()
@@ -32,13 +48,13 @@ def load_into(
     ignore: Globs | None = None,
     adapter: PathLike | None = None,
     optimizer: TorchLike | None = None,
-    graph: Graph | None = None,
+    graph: GraphName | None = None,
     pad_rows: PadRows | None = None,
     seed: int = DEFAULT_SEED,
     requantize: bool = False,
     from_tp: int | None = None,
     from_tp2: int | None = None,
-    from_graph: Graph | None = None,
+    from_graph: GraphName | None = None,
     salvage: bool = False,
     allow_config_mismatch: bool = False,
     jobs: int | None = None,
@@ -83,16 +99,107 @@ def load_into(
     >>> gptmap.diff(start, session).equal
     True
     """
+    arguments = dict(locals())
     variables = SessionVariables.of(session)
-    loader = SessionLoader(variables, graph, pad_rows, seed, allow_mismatch=allow_config_mismatch)
-    choice = Choice(prefix=prefix, ignore=ignore, adapter=adapter)
+    loader = options_of(SessionLoader, arguments, variables=variables)
+    source_options = options_of(SourceOptions, arguments)
     if is_popxl(source):
-        choice.refuse_for_popxl()
-        hints = Hints(
-            config=config, from_tp=from_tp, from_tp2=from_tp2, graph=from_graph, salvage=salvage, option_prefix="from_"
-        )
-        steps, origin = loader.from_popxl(open_popxl(cast(PopxlLike, source), hints), optimizer, requantize)
+        source_options.refuse_for_popxl()
+        checkpoint = open_popxl(cast(PopxlLike, source), input_options(arguments))
+        steps, origin = loader.from_popxl(checkpoint, optimizer, requantize)
     else:
-        opened = open_source(cast(TorchLike, source), Reading(config, revision, choice))
-        steps, origin = loader.from_hugging_face(opened, optimizer)
+        steps, origin = loader.from_hugging_face(open_source(cast(TorchLike, source), source_options), optimizer)
     variables.write(session, steps, origin, jobs)
+
+
+class SessionPlan(NamedTuple):
+    steps: list[Step]
+    origin: Origin
+
+
+@dataclass(frozen=True)
+class SessionLoader:
+    """Each method gives the steps that fill the session, with every check made that can be made beforehand."""
+
+    variables: SessionVariables
+    graph: str | None = None
+    pad_rows: str | None = None
+    seed: int | None = None
+    allow_config_mismatch: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("graph", self.graph, get_args(GraphName))
+        check_choice("pad_rows", self.pad_rows, get_args(PadRows))
+
+    @property
+    def found(self) -> Sharding:
+        return settle_graph(self.variables.found, self.graph, "graph", WHERE, recorded=None)
+
+    def from_hugging_face(self, source: HfStateDict, optimizer: TorchLike | None) -> SessionPlan:
+        self._check_has_place_for(optimizer)
+        check_family(self.found, source.config, WHERE)
+        return self._steps(
+            *self._fitted(model_for_ipu(source, self.found.layout, optimizer, self.allow_config_mismatch))
+        )
+
+    def as_configured(self, source: HfStateDict, application: AppConfig) -> SessionPlan:
+        """The application's config knows the exact vocabulary, which shapes do not."""
+        check_family(self.found, source.config, WHERE)
+        settings = application.settings(source.config.model_type, self.found.layout)
+        settings.check_model(source.config)
+        loader = self if self.seed is not None else replace(self, seed=settings.get("seed"))
+        model, sharding = loader._fitted(model_for_ipu(source, self.found.layout, None, self.allow_config_mismatch))
+        return self._steps(model, _checked_against(settings, sharding, model.config))
+
+    def from_popxl(self, source: PopxlSource, optimizer: TorchLike | None, requantize: bool) -> SessionPlan:
+        self._check_has_place_for(optimizer)
+        if optimizer is not None and not is_fresh(optimizer):
+            raise GptmapError("A torch optimizer's state goes with a Hugging Face source. A checkpoint brings its own.")
+        found = self.found
+        source.check_config(self.allow_config_mismatch)
+        check_family(found, source.known_config(), WHERE)
+        stock_mesh = found.mesh if found.graph == STOCK else None
+        model, old = source.read(optimizer is None and bool(found.moments), stock_mesh)
+        if source.state.found.moments and not found.moments:
+            warn("The session has no optimizer variables, so the checkpoint's optimizer state is not loaded.")
+        model = carry_training(replace(model, training_files={}), found.layout, is_quantized=False)
+        model, sharding = self._fitted(model if optimizer is None else model.with_fresh_adam())
+        if old.quantization and old.variables() == sharding.variables():
+            # Codes that have the session's form already go in as they are, at no further loss.
+            variables = source.state.variables
+            steps = [Step.plain(name, ArrayMatrix(variables[name]), spec) for name, spec in old.variables().items()]
+            return SessionPlan(steps, model.origin)
+        check_requantize(old, requantize)
+        return self._steps(model, sharding)
+
+    def _check_has_place_for(self, optimizer: TorchLike | None) -> None:
+        if optimizer is not None and not self.found.moments:
+            raise GptmapError(
+                "The session's state has no optimizer variables. Build it as NamedTensors(fwd=..., optim=...)."
+            )
+
+    def _fitted(self, model: Model) -> tuple[Model, Sharding]:
+        """Return the model with the session's heads. The session keeps its own score head unless the model has one."""
+        found = self.found if model.adam else replace(self.found, moments=None)
+        keeps_own_head = found.layout.classifies and not model.config.classes
+        classes = found.sizes.get("classes") if keeps_own_head else None
+        model = retarget(model, found.layout, classes, DEFAULT_SEED if self.seed is None else self.seed)
+        sharding = fit_to_model(found, self.variables.specs, model.config, WHERE)
+        if keeps_own_head:
+            body = (weight.key for weight in model.table if weight.role not in (Role.SCORE, Role.SCORE_BIAS))
+            model = replace(model, weights={key: model.weights[key] for key in body})
+        return model, sharding
+
+    def _steps(self, model: Model, sharding: Sharding) -> SessionPlan:
+        model = for_graph(model, sharding)
+        steps = variable_steps(model, sharding, self.pad_rows)
+        model.run_checks()
+        return SessionPlan(steps, model.origin)
+
+
+def _checked_against(settings: AppSettings, sharding: Sharding, config: ModelConfig) -> Sharding:
+    settings.refuse(settings.misfits_of_form(sharding), "the session")
+    sharding = sharding.resized(**{name: settings.get(name) for name in ROOMY_SIZES if name in settings.values})
+    if sharding.sizes["vocab"] < config.vocab_size:
+        settings.refuse({"vocab": config.vocab_size}, "the model with PAD, SEP and CLS")
+    return sharding

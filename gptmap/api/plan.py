@@ -1,20 +1,31 @@
-"""How a model can be run."""
+"""What a model comes to at each degree, from its sizes alone, and the preset that runs it."""
 
 from __future__ import annotations
 
-from gptmap.errors import GptmapError, os_errors
-from gptmap.huggingface.source import Choice, Reading, open_source
-from gptmap.ipu.target import Degrees, Room, Target
+from dataclasses import dataclass, replace
+
+from gptmap.architectures import edits_of
+from gptmap.errors import GptmapError, command, option, os_errors
+from gptmap.huggingface.source import SourceOptions, open_source
+from gptmap.huggingface.state_dict import HfStateDict, check_body
+from gptmap.ipu.checkpoint import is_popxl
+from gptmap.ipu.sharding import Sharding, best_attention_degree, fitting_degrees, needed_vocab
+from gptmap.ipu.target import Target
 from gptmap.kinds import (
     ConfigLike,
     Dtype,
     Globs,
     PathLike,
     TorchLike,
+    options_of,
 )
-from gptmap.spelling import command, option
-from gptmap.workflows.degree_plans import Plan, plan_of
-from gptmap.workflows.popxl_sources import is_popxl
+from gptmap.model.config import ModelConfig
+from gptmap.model.dims import Axis
+from gptmap.model.mismatches import Severity, check_possible
+from gptmap.model.table import Layout, Role, Task
+
+POD_SIZES = (2, 4, 8, 16, 32, 64)
+MOMENT_BYTES = 2 * 4  # two of float32 for each weight
 
 
 @os_errors()
@@ -66,14 +77,167 @@ def plan(
     >>> [degree.tp for degree in gptmap.plan(model).degrees]
     [1, 2, 4]
     """
+    arguments = dict(locals())
     if (yaml or attention_tp is not None) and tp is None:
         raise GptmapError(f"{option('yaml', True) if yaml else option('attention_tp')} needs {option('tp')}.")
     if name is not None and not yaml:
         raise GptmapError(f"{option('name')} names the entry that {option('yaml', True)} gives. Pass both.")
     if is_popxl(source):
         raise GptmapError(f"The source is in a PopXL layout already. See {command('inspect')}.")
-    choice = Choice(prefix=prefix, ignore=ignore, adapter=adapter)
-    opened = open_source(source, Reading(config, revision, choice, headers_only=True))
-    degrees = Degrees(tp=tp, tp2=tp2, attention_tp=attention_tp)
-    target = Target(degrees, layout=layout, dtype=dtype, room=Room(sequence_length=sequence_length))
-    return plan_of(opened, target, yaml, name)
+    state_dict = open_source(source, options_of(SourceOptions, arguments, headers_only=True))
+    return _make_plan(state_dict, options_of(Target, arguments), yaml, name)
+
+
+@dataclass(frozen=True)
+class Degree:
+    """A model on one mesh of IPUs.
+
+    Attributes:
+        tp: The tensor-parallel degree.
+        tp2: The second degree, which is 1 outside the two-dimensional layouts.
+        attention_tp: How many ways attention is cut. It is less than `tp` where `tp` does not divide the heads.
+        padded_vocab: The rows of the word embedding, padding included.
+        padding_rows: How many of those are padding.
+        vocab_size: The `vocab_size` that the application must be given.
+        weight_bytes_per_ipu: The weights that each IPU holds.
+        optimizer_bytes_per_ipu: Adam's state for them. None if the application does not train.
+    """
+
+    tp: int
+    tp2: int
+    attention_tp: int
+    padded_vocab: int
+    padding_rows: int
+    vocab_size: int
+    weight_bytes_per_ipu: int
+    optimizer_bytes_per_ipu: int | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a model can be run. It gives sizes: only the compiler knows what fits an IPU's memory.
+
+    Attributes:
+        architecture: The config's model_type.
+        layout: The layout that the sizes are for.
+        dtype: The dtype that they are for.
+        degrees: Each degree that fits, or only the one that was asked for.
+        obstacles: What the stock graph cannot compute, or computes only with a further setting.
+        yaml: An entry for the application's YAML file, if one was asked for.
+    """
+
+    architecture: str
+    layout: str
+    dtype: str
+    degrees: tuple[Degree, ...]
+    obstacles: tuple[str, ...]
+    yaml: str | None = None
+
+
+def _make_plan(source: HfStateDict, target: Target, with_yaml: bool, name: str | None) -> Plan:
+    model_type = source.config.model_type.name
+    layout = target.choose_layout(source.config, source.config.default_layout)
+    mismatches = source.config.mismatches(layout)
+    if with_yaml:
+        check_possible(mismatches)
+    if all(entry.severity is not Severity.REFUSE for entry in mismatches):  # otherwise it has other tensors
+        check_body(source)
+
+    config = _config_on_the_ipu(source, layout)
+    degrees = _useful_degrees(config) if target.tp is None else [target.mesh().tp]
+    shardings = [_at_degree(target, config, tp).sharding(config, layout, moments=None) for tp in degrees]
+    return Plan(
+        architecture=model_type,
+        layout=layout.name,
+        dtype=shardings[0].dtype,
+        degrees=tuple(map(_degree_of, shardings)),
+        obstacles=_obstacles(source, layout),
+        yaml=_preset_yaml(config, shardings[0], name or f"{model_type}_tp{degrees[0]}") if with_yaml else None,
+    )
+
+
+def _config_on_the_ipu(source: HfStateDict, layout: Layout) -> ModelConfig:
+    """A classifier gets its new tokens there, and a score head if it has none."""
+    config, classifier = source.config_for(layout), edits_of(source.config.model_type).classifier
+    if classifier and layout.classifies:
+        return replace(
+            config.with_new_tokens(), classes=config.classes or config.labelled_classes or classifier.default_classes
+        )
+    return config
+
+
+def _at_degree(target: Target, config: ModelConfig, tp: int) -> Target:
+    """Unless the user has chosen, attention is cut as many ways as fit."""
+    target = replace(target, tp=tp)
+    if config.model_type.table.has_axis(Axis.ATTENTION):
+        return target.or_else(attention_tp=best_attention_degree(config.model_type, config.sizes, tp))
+    return target
+
+
+def _obstacles(source: HfStateDict, layout: Layout) -> tuple[str, ...]:
+    obstacles = [entry.text for entry in source.config.mismatches(layout)]
+    if source.head_obstacle and layout.predicts_tokens:
+        obstacles.append(source.head_obstacle)
+    return tuple(obstacles)
+
+
+def _useful_degrees(config: ModelConfig) -> list[int]:
+    """A degree that needs attention cut fewer ways is listed only for whole pods."""
+    model_type, sizes = config.model_type, config.sizes
+    pods = set(POD_SIZES).intersection(fitting_degrees(model_type, sizes, Axis.TP))
+    return sorted(pods.union(fitting_degrees(model_type, sizes)))
+
+
+def _degree_of(sharding: Sharding) -> Degree:
+    embedding = next(weight for weight in sharding.table if weight.role is Role.WORD_EMBEDDING)
+    padded_vocab, mesh = sharding.geometry(embedding).rows.padded, sharding.mesh
+    weights_per_ipu = replace(sharding, dtype="uint8").bytes_per_ipu()  # at one byte each
+    return Degree(
+        tp=mesh.tp,
+        tp2=mesh.tp2,
+        attention_tp=mesh.attention_tp,
+        padded_vocab=padded_vocab,
+        padding_rows=padded_vocab - sharding.sizes["vocab"],
+        vocab_size=needed_vocab(sharding),
+        weight_bytes_per_ipu=sharding.bytes_per_ipu(),
+        optimizer_bytes_per_ipu=MOMENT_BYTES * weights_per_ipu if sharding.model_type.application.training else None,
+    )
+
+
+def _preset_yaml(config: ModelConfig, sharding: Sharding, name: str) -> str:
+    import yaml
+
+    schema = config.model_type.application.schema_for(sharding.layout.two_dimensional)
+    of_the_session = _session_settings(sharding)
+    entry: dict[str, object] = {}
+    for own_name, setting in schema.settings.items():
+        of_the_model = getattr(config, setting.key) if setting.key else None
+        value = of_the_session.get(own_name, of_the_model)
+        if value is not None or setting.null_is_a_value:
+            _put(entry, setting.path, value)
+    if sharding.layout.task in (Task.PRETRAINING, Task.CLASSIFICATION):
+        entry["training"] = {}  # it tells such a preset from one for generation
+    return yaml.safe_dump({"release": {name: entry}}, sort_keys=False, allow_unicode=True)
+
+
+def _session_settings(sharding: Sharding) -> dict[str, object]:
+    """Return the entry's settings, with None for those that it leaves out."""
+    mesh = sharding.mesh
+    return {
+        "vocab": needed_vocab(sharding),
+        "dtype": sharding.dtype,
+        "tp": mesh.tp,
+        "tp2": mesh.tp2,
+        "attention_tp": mesh.attention_tp if mesh.attention_tp != mesh.tp else None,
+        "classes": sharding.sizes["classes"] or None,
+        "sequence_length": sharding.sizes.get("sequence_length"),
+    }
+
+
+def _put(tree: dict[str, object], path: str, value: object) -> None:
+    *branches, leaf = path.split(".")
+    for key in branches:
+        branch = tree.setdefault(key, {})
+        assert isinstance(branch, dict)
+        tree = branch
+    tree[leaf] = value

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from gptmap.api.overwrite import output_of
+from gptmap.api.popxl_source import PopxlLike, input_options, open_popxl
+from gptmap.errors import GptmapError, option, warn
+from gptmap.execution.output import Conversion
+from gptmap.execution.writer import Progress
+from gptmap.formats.documents import read_json
 from gptmap.ipu.app_config import read_preset
-from gptmap.ipu.target import Degrees, Filling, FourBit, Room, Target
+from gptmap.ipu.checkpoint import SESSION_INFO, has_manifest, plan_checkpoint
+from gptmap.ipu.sharding import CORRECTED, Sharding
+from gptmap.ipu.target import Target, check_scripts_load
 from gptmap.kinds import (
     ConfigLike,
     Dtype,
-    Graph,
+    GraphName,
     PadRows,
     PathLike,
+    options_of,
 )
-from gptmap.running.output import Output, Planned
-from gptmap.running.results import Conversion
-from gptmap.running.share_writer import Progress
-from gptmap.workflows.checkpoint_plans import planned_reshard
-from gptmap.workflows.identifying import Hints
-from gptmap.workflows.popxl_sources import PopxlLike, has_manifest, open_popxl
-from gptmap.workflows.replaceable import why_no_checkpoint
+from gptmap.model.logical import Model
+from gptmap.model.table import Layout
 
 
 def reshard(
@@ -29,7 +35,7 @@ def reshard(
     attention_tp: int | None = None,
     dp: int | None = None,
     layout: str | None = None,
-    graph: Graph | None = None,
+    graph: GraphName | None = None,
     dtype: Dtype | None = None,
     sequence_length: int | None = None,
     pad_rows: PadRows | None = None,
@@ -46,7 +52,7 @@ def reshard(
     from_preset: str | None = None,
     from_tp: int | None = None,
     from_tp2: int | None = None,
-    from_graph: Graph | None = None,
+    from_graph: GraphName | None = None,
     salvage: bool = False,
     allow_config_mismatch: bool = False,
     overwrite: bool = False,
@@ -114,52 +120,59 @@ def reshard(
     >>> gptmap.inspect(gptmap.reshard(start, "for-four-ipus", tp=4).path).tp
     4
     """
-
-    def plan() -> Planned:
-        # One file may describe the input, the output or both.
+    arguments = dict(locals())
+    output = output_of(arguments)
+    with output.planning():
+        # One YAML file may describe the input, the output or both.
         describes_input = from_preset is not None or (config is None and not has_manifest(checkpoint))
         describes_output = preset is not None or not describes_input
-        output_preset = read_preset(app_config, preset) if describes_output else None
-        target = Target(
-            Degrees(tp=tp, tp2=tp2, attention_tp=attention_tp, dp=dp),
-            layout=layout,
-            dtype=dtype,
-            graph=graph,
-            memmap=memmap,
-            four_bit=FourBit(group=quantize_group, dim=quantize_dim),
-            filling=Filling(pad_rows=pad_rows, seed=seed, classes=classes),
-            room=Room(sequence_length=sequence_length),
-            preset=output_preset,
-        )
-        hints = Hints(
-            config=config,
-            app_config=app_config if describes_input else None,
-            preset=from_preset,
-            from_tp=from_tp,
-            from_tp2=from_tp2,
-            graph=from_graph,
-            salvage=salvage,
-            option_prefix="from_",
-        )
-        source = open_popxl(checkpoint, hints)
+        target = options_of(Target, arguments, app_preset=read_preset(app_config, preset) if describes_output else None)
+        source = open_popxl(checkpoint, input_options(arguments, app_config if describes_input else None))
         source.check_config(allow_config_mismatch)
-        return planned_reshard(
-            source,
-            target,
-            with_optimizer=not drop_optimizer,
-            requantize=requantize,
-            allow_mismatch=allow_config_mismatch,
+        old, held_config = source.state.found, source.state.held_config(source.known_config())
+        check_requantize(old, requantize)
+
+        new_layout = target.choose_layout(held_config, old.layout)
+        target = target.with_preset(held_config, new_layout).inheriting(old, new_layout, source.state.manifest)
+        stock_mesh = target.mesh() if new_layout.has_two_graphs and target.graph != CORRECTED else None
+        model, _ = source.read(not drop_optimizer, stock_mesh)
+        _check_nothing_is_dropped_unasked(model, new_layout, target)
+        model = carry_training(model, new_layout, is_quantized=bool(target.quantize_group))
+        if source.state.has_unasked_moments:
+            way_out = f"on with {option('drop_optimizer', True)}"
+            check_scripts_load(model, target, allow_config_mismatch or salvage, way_out)
+        plan = plan_checkpoint(model, new_layout, target)
+    return output.write(plan)
+
+
+def _check_nothing_is_dropped_unasked(model: Model, layout: Layout, target: Target) -> None:
+    if target.layout or layout.task is model.layout.task:
+        return
+    if model.layout.classifies or (model.adam and model.adam.step and not target.app_preset):
+        lost = "score head" if model.layout.classifies else "optimizer state"
+        raise GptmapError(
+            f"These options need {layout.name}, which is another task than {model.layout.name}, so the {lost} would "
+            f"be dropped.\nIf you mean that, pass {option('layout', layout.name)}."
         )
 
-    output = Output(
-        out,
-        why_no_checkpoint,
-        overwrite=overwrite,
-        dry_run=dry_run,
-        resume=resume,
-        sync=sync,
-        jobs=jobs,
-        mpi=mpi,
-        progress=progress,
-    )
-    return output.write(plan)
+
+def check_requantize(old: Sharding, requantize: bool) -> None:
+    if old.quantization and not requantize:
+        raise GptmapError(
+            "The weights are quantised, and decoding and quantising them again loses more precision.\n"
+            f"Convert the original model afresh, or accept the loss with {option('requantize', True)}."
+        )
+
+
+def carry_training(model: Model, layout: Layout, is_quantized: bool) -> Model:
+    """A run's state means something only to the same task, on weights that can be trained."""
+    if layout.task is model.layout.task and not is_quantized:
+        return model
+    files = dict(model.training_files)
+    if SESSION_INFO in files and not any(read_json(files[SESSION_INFO]).values()):
+        del files[SESSION_INFO]  # a new checkpoint's: there is nothing to lose
+    dropped = ["the optimizer state", *files] if model.adam else list(files)
+    if dropped:
+        reason = "quantised weights cannot be trained" if is_quantized else f"{layout.name} is another task"
+        warn(f"Dropping {', '.join(dropped)}: {reason}.")
+    return replace(model, adam=None, training_files={})

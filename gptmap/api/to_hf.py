@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Sequence, get_args
 
-from gptmap.huggingface.optimizer_writer import Hyperparameters
-from gptmap.huggingface.tokenizer import read_tokenizer
+from gptmap.api.overwrite import output_of
+from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, open_popxl
+from gptmap.errors import GptmapError, option, warn
+from gptmap.execution.output import Conversion
+from gptmap.execution.writer import Progress
+from gptmap.huggingface.configs import CONFIG, FoundConfig, read_config
+from gptmap.huggingface.folder_writer import plan_folder
+from gptmap.huggingface.hub import has_vocabulary
+from gptmap.huggingface.optimizer_reader import SavedAdam, open_optimizer
+from gptmap.huggingface.optimizer_writer import Hyperparameters, plan_usual_optimizer
+from gptmap.huggingface.run_folder import dtype_of_run, plan_like
+from gptmap.huggingface.state_dict import without_score_bias
+from gptmap.huggingface.tokenizer import count_tokens, with_exported_tokenizer
+from gptmap.ipu.sharding import check_trains
 from gptmap.kinds import (
     ConfigLike,
     ExportDtype,
     FileFormat,
-    Graph,
+    GraphName,
     PathLike,
+    check_choice,
+    options_of,
 )
-from gptmap.running.output import Output, Planned
-from gptmap.running.results import Conversion
-from gptmap.running.share_writer import Progress
-from gptmap.workflows.export_plans import Export, planned_export
-from gptmap.workflows.identifying import Hints
-from gptmap.workflows.popxl_sources import PopxlLike
-from gptmap.workflows.replaceable import why_no_checkpoint
+from gptmap.model.logical import Model
 
 
 def to_hf(
@@ -41,7 +51,7 @@ def to_hf(
     preset: str | None = None,
     from_tp: int | None = None,
     from_tp2: int | None = None,
-    graph: Graph | None = None,
+    graph: GraphName | None = None,
     salvage: bool = False,
     allow_config_mismatch: bool = False,
     overwrite: bool = False,
@@ -99,37 +109,67 @@ def to_hf(
     >>> sorted(file.name for file in gptmap.to_hf(start, "model").path.iterdir())
     ['config.json', 'model.safetensors']
     """
+    arguments = dict(locals())
+    output = output_of(arguments)
+    with output.planning():
+        hyperparameters, with_optimizer = options_of(Hyperparameters, arguments), optimizer or like is not None
+        _check_options(dtype, format, hyperparameters, with_optimizer)
+        run = None if like is None else open_optimizer(like)
+        source = open_popxl(checkpoint, options_of(CheckpointOptions, arguments, fallback_config=_config_of(run)))
+        source.check_config(allow_config_mismatch)
+        if with_optimizer:
+            check_trains(source.state.found.model_type)
+        model, sharding = source.read(with_optimizer)
 
-    def plan() -> Planned:
-        hints = Hints(
-            config=config,
-            app_config=app_config,
-            preset=preset,
-            from_tp=from_tp,
-            from_tp2=from_tp2,
-            graph=graph,
-            salvage=salvage,
-            tokenizer={} if tokenizer is None else read_tokenizer(tokenizer),
-        )
-        export = Export(
-            dtype=dtype,
-            file_format=format,
-            labels=labels,
-            optimizer=optimizer,
-            like=like,
-            hyperparameters=Hyperparameters(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay),
-        )
-        return planned_export(checkpoint, hints, export, allow_config_mismatch)
-
-    output = Output(
-        out,
-        why_no_checkpoint,
-        overwrite=overwrite,
-        dry_run=dry_run,
-        resume=resume,
-        sync=sync,
-        jobs=jobs,
-        mpi=mpi,
-        progress=progress,
-    )
+        export_dtype = dtype or (dtype_of_run(run) if run else None) or sharding.dtype
+        model = without_score_bias(_with_labels(model, labels), export_dtype)
+        model, companions = with_exported_tokenizer(model, salvage)
+        model = model.with_check(partial(_warn_of_tokenizer, model, is_named=tokenizer is not None))
+        plan = plan_folder(model, export_dtype, "bin" if _saves_torch_files(run) else format, companions)
+        if run:
+            plan = plan.extended(plan_like(model, run, hyperparameters))
+        elif optimizer:
+            plan = plan.extended(plan_usual_optimizer(model, hyperparameters))
     return output.write(plan)
+
+
+def _check_options(dtype: str | None, file_format: str, hyperparameters: Hyperparameters, with_optimizer: bool) -> None:
+    check_choice("dtype", dtype, get_args(ExportDtype))
+    check_choice("format", file_format, get_args(FileFormat))
+    given = ", ".join(map(option, hyperparameters.given()))
+    if given and not with_optimizer:
+        raise GptmapError(f"{given} can only go into the optimizer's file, and so need {option('optimizer', True)}.")
+
+
+def _config_of(run: SavedAdam | None) -> FoundConfig | None:
+    return read_config(run.folder) if run and run.folder and (run.folder / CONFIG).is_file() else None
+
+
+def _warn_of_tokenizer(model: Model, is_named: bool) -> None:
+    if not has_vocabulary(model.companions):
+        warn(
+            "The export has no tokenizer, and transformers would make up an empty one. Add the model's own with "
+            f"{option('tokenizer')}, or with {option('config')} and the checkpoint that the run began from."
+        )
+    elif is_named and (count := count_tokens(model.companions)) > model.config.vocab_size:
+        warn(f"The tokenizer has {count} tokens and the model only {model.config.vocab_size}, so some texts will fail.")
+
+
+def _saves_torch_files(run: SavedAdam | None) -> bool:
+    """A Trainer that saves torch files may be too old to resume from any other."""
+    folder = run.folder if run else None
+    return bool(folder and any(folder.glob("pytorch_model*.bin")) and not any(folder.glob("*.safetensors")))
+
+
+def _with_labels(model: Model, labels: str | Sequence[str] | None) -> Model:
+    if labels is None:
+        return model
+    if not model.layout.classifies:
+        raise GptmapError(f"{option('labels')} names a classifier's classes, and {model.layout.name} has none.")
+    names = [name.strip() for name in labels.split(",")] if isinstance(labels, str) else list(map(str, labels))
+    if len(names) != model.config.classes or len(set(names)) != len(names) or not all(names):
+        raise GptmapError(
+            f"The score head has {model.config.classes} classes, so {option('labels')} needs that many different "
+            f"names. It has {names}."
+        )
+    return replace(model, config=model.config.with_labels(names))

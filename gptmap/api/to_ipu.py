@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-from gptmap.errors import GptmapError
-from gptmap.huggingface.assembling import check_no_head_is_lost
-from gptmap.huggingface.source import Choice, Reading, open_source
+from gptmap.api.overwrite import output_of
+from gptmap.errors import GptmapError, command, option
+from gptmap.execution.output import Conversion
+from gptmap.execution.writer import Progress
+from gptmap.huggingface.optimizer_reader import with_optimizer
+from gptmap.huggingface.source import SourceOptions, open_source
+from gptmap.huggingface.state_dict import HfStateDict, assemble_model, check_no_head_is_lost
 from gptmap.ipu.app_config import read_preset
-from gptmap.ipu.target import Degrees, Filling, FourBit, Room, Target
+from gptmap.ipu.checkpoint import is_popxl, plan_checkpoint
+from gptmap.ipu.sharding import check_trains
+from gptmap.ipu.target import Target, check_scripts_load
 from gptmap.kinds import (
     ConfigLike,
     Dtype,
     Globs,
-    Graph,
+    GraphName,
     PadRows,
     PathLike,
     TorchLike,
+    options_of,
 )
-from gptmap.running.output import Output, Planned
-from gptmap.running.results import Conversion
-from gptmap.running.share_writer import Progress
-from gptmap.spelling import command, option
-from gptmap.workflows.checkpoint_plans import check_scripts_load, planned_checkpoint
-from gptmap.workflows.hf_sources import model_for_ipu
-from gptmap.workflows.popxl_sources import is_popxl
-from gptmap.workflows.replaceable import why_no_checkpoint
+from gptmap.model.logical import Model
+from gptmap.model.mismatches import check_arithmetic
+from gptmap.model.table import Layout
+
+FRESH = "fresh"
 
 
 def to_ipu(
@@ -35,7 +39,7 @@ def to_ipu(
     attention_tp: int | None = None,
     dp: int | None = None,
     layout: str | None = None,
-    graph: Graph | None = None,
+    graph: GraphName | None = None,
     dtype: Dtype | None = None,
     sequence_length: int | None = None,
     pad_rows: PadRows | None = None,
@@ -114,39 +118,41 @@ def to_ipu(
     >>> gptmap.inspect(gptmap.to_ipu(model, "for-four-ipus", tp=4).path).tp
     4
     """
-
-    def plan() -> Planned:
-        target = Target(
-            Degrees(tp=tp, tp2=tp2, attention_tp=attention_tp, dp=dp),
-            layout=layout,
-            dtype=dtype,
-            graph=graph,
-            memmap=memmap,
-            four_bit=FourBit(group=quantize_group, dim=quantize_dim),
-            filling=Filling(pad_rows=pad_rows, seed=seed, classes=classes),
-            room=Room(sequence_length=sequence_length),
-            preset=read_preset(app_config, preset),
-        )
+    arguments = dict(locals())
+    output = output_of(arguments)
+    with output.planning():
+        target = options_of(Target, arguments, app_preset=read_preset(app_config, preset))
         if is_popxl(source):
             raise GptmapError(f"The source is in a PopXL layout already. Use {command('reshard')} to change its form.")
-        choice = Choice(prefix=prefix, ignore=ignore, adapter=adapter)
-        opened = open_source(source, Reading(config, revision, choice, headers_only=dry_run))
-        chosen = target.choose_layout(opened.config, opened.config.default_layout)
-        model = model_for_ipu(opened, chosen, optimizer, allow_config_mismatch)
+        state_dict = open_source(source, options_of(SourceOptions, arguments, headers_only=dry_run))
+        chosen_layout = target.choose_layout(state_dict.config, state_dict.config.default_layout)
+        model = model_for_ipu(state_dict, chosen_layout, optimizer, allow_config_mismatch)
         if layout is None:
-            check_no_head_is_lost(opened, chosen)
+            check_no_head_is_lost(state_dict, chosen_layout)
         check_scripts_load(model, target, allow_config_mismatch, f"without {option('optimizer')}")
-        return planned_checkpoint(model, chosen, target.with_preset(model.config, chosen))
-
-    output = Output(
-        out,
-        why_no_checkpoint,
-        overwrite=overwrite,
-        dry_run=dry_run,
-        resume=resume,
-        sync=sync,
-        jobs=jobs,
-        mpi=mpi,
-        progress=progress,
-    )
+        plan = plan_checkpoint(model, chosen_layout, target.with_preset(model.config, chosen_layout))
     return output.write(plan)
+
+
+def is_fresh(optimizer: object) -> bool:
+    return isinstance(optimizer, str) and optimizer == FRESH
+
+
+def model_for_ipu(source: HfStateDict, layout: Layout, optimizer: TorchLike | None, allow_mismatch: bool) -> Model:
+    check_arithmetic(source.config.mismatches(layout), allow_mismatch)
+    model = assemble_model(source, layout)
+    if optimizer is None:
+        return model
+    check_trains(source.config.model_type)
+    if is_fresh(optimizer):
+        return model.with_fresh_adam()
+    check_not_adapted(source)
+    return with_optimizer(model, source, optimizer)
+
+
+def check_not_adapted(source: HfStateDict) -> None:
+    if source.adapted:
+        raise GptmapError(
+            "An adapter's optimizer has state for the adapter's own matrices, and none for the merged weights.\n"
+            f"Leave out {option('optimizer')}, or pass {option('optimizer', FRESH)}."
+        )

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, get_args
 
-from gptmap.errors import os_errors
-from gptmap.extras import require
+from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, open_popxl
+from gptmap.errors import os_errors, require
 from gptmap.huggingface import live
 from gptmap.kinds import (
     ConfigLike,
     ExportDtype,
-    Graph,
+    GraphName,
     PathLike,
     check_choice,
+    options_of,
 )
-from gptmap.workflows.identifying import Hints
-from gptmap.workflows.popxl_sources import PopxlLike, open_popxl
 
 if TYPE_CHECKING:
     import torch
@@ -31,7 +30,7 @@ def to_state_dict(
     preset: str | None = None,
     from_tp: int | None = None,
     from_tp2: int | None = None,
-    graph: Graph | None = None,
+    graph: GraphName | None = None,
     salvage: bool = False,
     allow_config_mismatch: bool = False,
 ) -> dict[str, torch.Tensor]:
@@ -62,18 +61,10 @@ def to_state_dict(
     >>> {tensor.dtype for tensor in gptmap.to_state_dict(start, dtype="float32").values()}
     {torch.float32}
     """
+    options = options_of(CheckpointOptions, locals())
     require("to_state_dict", "torch")
     check_choice("dtype", dtype, get_args(ExportDtype))
-    hints = Hints(
-        config=config,
-        app_config=app_config,
-        preset=preset,
-        from_tp=from_tp,
-        from_tp2=from_tp2,
-        graph=graph,
-        salvage=salvage,
-    )
-    source = open_popxl(session_or_checkpoint, hints)
+    source = open_popxl(session_or_checkpoint, options)
     source.check_config(allow_config_mismatch)
     model, sharding = source.read()
     model.run_checks()

@@ -2,14 +2,33 @@
 
 from __future__ import annotations
 
-from gptmap.errors import GptmapError, os_errors
-from gptmap.extras import require
-from gptmap.huggingface.hub import waiting_once
-from gptmap.huggingface.source import Choice, Reading
-from gptmap.kinds import ConfigLike, Globs, Graph, PathLike, TorchLike
-from gptmap.verification.result import Verification
-from gptmap.workflows.identifying import Hints
-from gptmap.workflows.popxl_sources import PopxlLike, is_popxl
+import os
+from dataclasses import replace
+from typing import Iterator, Mapping
+
+from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, open_popxl
+from gptmap.api.to_ipu import check_not_adapted, is_fresh
+from gptmap.errors import GptmapError, os_errors, require
+from gptmap.formats.documents import read_json
+from gptmap.formats.stored import LazyArray
+from gptmap.huggingface.configs import FoundConfig
+from gptmap.huggingface.hub import preferring, waiting_once
+from gptmap.huggingface.optimizer_reader import ParameterState, read_named_adam, zero_state
+from gptmap.huggingface.source import SourceOptions, open_source
+from gptmap.huggingface.state_dict import HfStateDict, check_keys, check_ties
+from gptmap.ipu.app_config import read_preset
+from gptmap.ipu.checkpoint import SESSION_INFO, is_popxl
+from gptmap.ipu.manifest import Manifest
+from gptmap.ipu.sharding import OPTIM, STOCK, Sharding, check_trains
+from gptmap.ipu.state import State
+from gptmap.ipu.target import Target
+from gptmap.kinds import ConfigLike, Globs, GraphName, PathLike, TorchLike, options_of
+from gptmap.model.config import ModelConfig
+from gptmap.model.dims import TOKENS
+from gptmap.model.mismatches import Severity, check_arithmetic
+from gptmap.model.table import Layout, Task
+from gptmap.verification.result import Findings, Verification
+from gptmap.verification.tokens import choose_tokens
 
 
 @os_errors()
@@ -29,7 +48,7 @@ def verify(
     preset: str | None = None,
     from_tp: int | None = None,
     from_tp2: int | None = None,
-    graph: Graph | None = None,
+    graph: GraphName | None = None,
     salvage: bool = False,
     allow_config_mismatch: bool = False,
 ) -> Verification:
@@ -70,13 +89,147 @@ def verify(
     >>> gptmap.verify(start, model).passed
     True
     """
+    arguments = dict(locals())
     require("verify", "torch", "transformers")
     if is_popxl(source):
         raise GptmapError("The source is in a PopXL layout. Give the checkpoint first, then the Hugging Face model.")
-    hints = Hints(
-        app_config=app_config, preset=preset, from_tp=from_tp, from_tp2=from_tp2, graph=graph, salvage=salvage
-    )
-    reading = Reading(config, revision, Choice(prefix=prefix, ignore=ignore, adapter=adapter))
-    from gptmap.workflows.proving import Trial, verified  # which imports torch
+    # These import torch, which no other function needs.
+    from gptmap.graphs.stages import GraphInputs
+    from gptmap.verification.moments import OptimizerState, SourceOptimizer
+    from gptmap.verification.proof import CheckpointUnderTest, prove
+    from gptmap.verification.weights import LibraryLoader
 
-    return verified(checkpoint, hints, source, reading, Trial(text, optimizer, allow_config_mismatch))
+    loader, options = LibraryLoader(), options_of(CheckpointOptions, arguments, config=None)
+    # An application's config serves a source that has none, as it serves the checkpoint.
+    lent = FoundConfig(open_popxl(checkpoint, options).known_config()) if app_config and not config else None
+    source_options = options_of(SourceOptions, arguments, fallback_config=lent, read_safetensors=loader)
+    state_dict = open_source(source, source_options)
+    popxl = open_popxl(checkpoint, replace(options, config=FoundConfig(state_dict.config, state_dict.companions)))
+    state, layout = popxl.state, popxl.state.found.layout
+    check_arithmetic(state_dict.config.mismatches(layout), allow_config_mismatch)
+    held, sharding = state.fit_to_model(popxl.known_config(), with_optimizer=False)
+    _check_source(state_dict, layout)
+    popxl.check_graph_is_known()
+    source_optimizer = None if optimizer is None else SourceOptimizer(*_read_moments(state_dict, layout, optimizer))
+    loader.forget()
+
+    weights = {name: array for name, array in state.variables.items() if not name.startswith(OPTIM)}
+    moments = {name: array for name, array in state.variables.items() if name not in weights}
+    inputs = GraphInputs(weights, frozenset(state_dict.tensors), sharding.mesh.tp2, is_stock=sharding.graph == STOCK)
+    whole = replace(sharding, moments=state.found.moments)
+    subject = CheckpointUnderTest(
+        graph=held.model_type.application.load_graph()(held, inputs),
+        optimizer=OptimizerState(moments, whole.variables()),
+        dtype=sharding.dtype,
+        session_vocab=_session_vocab(state, held, sharding),
+        description=whole.summary(),
+    )
+    tokenizer = preferring(state_dict.companions, state.companions)
+    tokens = choose_tokens(tokenizer, text, state_dict.config.vocab_size, subject.graph.most_tokens)
+
+    findings = Findings(notes=list(_notes(state_dict, held, sharding, optimizer)))
+    if state.manifest:
+        findings.failures += _config_faults(state.manifest, held)
+    findings.failures += _session_info_faults(state)
+    findings.failures += _preset_faults(options, state_dict, sharding)
+    (findings.notes if salvage else findings.failures).extend(popxl.faults(held, sharding))
+    result = prove(subject, state_dict.tensors, source_optimizer, tokens, findings)
+    for origin in (state_dict.origin, state.origin):
+        origin.check_unchanged()
+    return result
+
+
+def _check_source(source: HfStateDict, layout: Layout) -> None:
+    model_type = source.config.model_type
+    check_keys(source, model_type.layout_for(Task.CLASSIFICATION) if source.config.classes else layout)
+    # Where the graph ties the head, the proof itself compares the source's head with the embedding.
+    check_ties(source, model_type.layout_for(Task.BARE) if model_type.head_is_tied else layout)
+
+
+def _preset_faults(options: CheckpointOptions, source: HfStateDict, sharding: Sharding) -> Iterator[str]:
+    """A preset that is named must build a session that has the checkpoint's variables."""
+    preset = read_preset(options.app_config, options.preset) if options.preset else None
+    if preset is None:
+        return
+    layout = sharding.layout
+    wanted = Target(app_preset=preset).choose_layout(source.config, layout)
+    # The two-dimensional application generates with a one-dimensional model.
+    if wanted.name != layout.name and not (preset.is_two_dimensional and layout.task is Task.GENERATION):
+        yield f"{preset.where} is for {wanted.name}, so its session would not load all of this {layout.name}."
+    settings = preset.settings(sharding.model_type, layout)
+    for misfit in settings.describe(settings.misfits_of_form(sharding), "the checkpoint"):
+        yield f"{preset.where} does not fit: {misfit}."
+
+
+def _session_vocab(state: State, config: ModelConfig, sharding: Sharding) -> int:
+    """Return the session's vocabulary. Without a record, that is the smallest one that has these shapes."""
+    if state.manifest:
+        return sharding.sizes["vocab"]
+    step = sharding.mesh.tp * (TOKENS.align if config.model_type.head_is_tied else 1)
+    return max(config.vocab_size, sharding.sizes["vocab"] - (step - 1))
+
+
+def _config_faults(manifest: Manifest, config: ModelConfig) -> Iterator[str]:
+    recorded = _defining(manifest.config)
+    for key, value in _defining(config).items():
+        if recorded.get(key) != value:
+            yield (
+                f"{manifest.path} records {key} = {recorded.get(key)!r}, and the source has {value!r}. "
+                "An export would get the recorded value."
+            )
+
+
+def _session_info_faults(state: State) -> Iterator[str]:
+    try:
+        if SESSION_INFO in state.training_files:
+            read_json(state.training_files[SESSION_INFO])
+    except GptmapError as error:
+        yield f"A session cannot load this checkpoint: {error}"
+
+
+def _read_moments(
+    source: HfStateDict, layout: Layout, optimizer: TorchLike
+) -> tuple[Mapping[str, LazyArray], Mapping[str, LazyArray], Mapping[str, float]]:
+    """Return the first moments, the second moments and the step counts, by the names of the source's tensors."""
+    check_trains(source.config.model_type)
+    states: Mapping[str, ParameterState] = {}
+    if not is_fresh(optimizer):
+        check_not_adapted(source)
+        states = read_named_adam(source, layout, optimizer).states
+    states = states or {name: zero_state(name, tensor.shape) for name, tensor in source.tensors.items()}
+    first = {name: state.exp_avg for name, state in states.items()}
+    second = {name: state.exp_avg_sq for name, state in states.items()}
+    return first, second, {name: state.step for name, state in states.items()}
+
+
+def _defining(config: ModelConfig) -> dict[str, object]:
+    """Return the sizes and the arithmetic. Whether the head is tied is left out, since an export asks the weights."""
+    keys = [key for key in config.declared_keys() if key != "tie_word_embeddings"]
+    values = {key: getattr(config, key) for key in keys}
+    spelled = {key: _in_one_spelling(value) for key, value in values.items() if isinstance(value, Mapping)}
+    return {"model_type": config.model_type.name, **values, **spelled}
+
+
+def _in_one_spelling(settings: Mapping[str, object]) -> dict[str, object]:
+    return {"rope_type" if key == "type" else key: value for key, value in settings.items()}
+
+
+def _notes(source: HfStateDict, held: ModelConfig, sharding: Sharding, optimizer: TorchLike | None) -> Iterator[str]:
+    if held.vocab_size > source.config.vocab_size:
+        yield "The source lacks the new tokens PAD, SEP and CLS, so their rows need only be finite."
+    mismatches = source.config.mismatches(sharding.layout)
+    adapted = [entry.key for entry in mismatches if entry.severity is Severity.ADAPT]
+    if adapted:
+        yield (
+            f"This checks an adapted graph, which follows the config's {', '.join(adapted)}. "
+            "The stock graph computes another model."
+        )
+    for entry in mismatches:
+        if entry.severity is Severity.SLIGHT:
+            yield f"Both sides use the stock graph's {entry.key}, {entry.graph_value}, and not the config's."
+    if sharding.layout.has_two_graphs:
+        yield f"This checks the {sharding.graph} 2D graph."
+    if source.torch_files:
+        yield "The source's torch files are read by the converter's own reader, so a misread could fool both."
+    if isinstance(optimizer, (str, os.PathLike)) and not is_fresh(optimizer):
+        yield "The optimizer's torch file is read by the converter's own reader, so a misread could fool both."

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import get_args
 
 from gptmap import limits
-from gptmap.architectures import ARCHITECTURES
-from gptmap.errors import GptmapError
-from gptmap.huggingface.assembling import assembled_model
+from gptmap.api.overwrite import output_of
+from gptmap.architectures import MODEL_TYPES, edits_of
+from gptmap.errors import GptmapError, command, option
+from gptmap.execution.output import Conversion
+from gptmap.execution.writer import Progress
 from gptmap.huggingface.folder_writer import plan_folder
-from gptmap.huggingface.key_check import fullest_layout
-from gptmap.huggingface.source import Choice, Reading, open_source
+from gptmap.huggingface.source import SourceOptions, open_source
+from gptmap.huggingface.state_dict import assemble_model, fullest_layout
+from gptmap.ipu.checkpoint import is_popxl
 from gptmap.kinds import (
     ConfigLike,
     ExportDtype,
@@ -20,14 +24,9 @@ from gptmap.kinds import (
     PathLike,
     TorchLike,
     check_choice,
+    options_of,
 )
 from gptmap.model.logical import Model
-from gptmap.running.output import Output, Planned
-from gptmap.running.results import Conversion
-from gptmap.running.share_writer import Progress
-from gptmap.spelling import command, option
-from gptmap.workflows.popxl_sources import is_popxl
-from gptmap.workflows.replaceable import why_no_checkpoint
 
 
 def widen(
@@ -86,39 +85,27 @@ def widen(
     >>> gptmap.inspect(gptmap.widen(model, "wider", tp=3).path).heads
     6
     """
-
-    def plan() -> Planned:
+    arguments = dict(locals())
+    output = output_of(arguments)
+    with output.planning():
         degree = limits.check_size(option("tp"), tp, limits.HEADS)
         check_choice("dtype", dtype, get_args(ExportDtype))
         check_choice("format", format, get_args(FileFormat))
         if is_popxl(source):
             raise GptmapError(f"The source is in a PopXL layout. Export it first, with {command('to_hf')}.")
-        choice = Choice(prefix=prefix, ignore=ignore, adapter=adapter)
-        opened = open_source(source, Reading(config, revision, choice, headers_only=dry_run))
-        architecture = opened.config.architecture
-        if architecture.widen is None:
-            able = ", ".join(entry.title for entry in ARCHITECTURES if entry.widen)
-            raise GptmapError(f"{architecture.title} cannot be widened; {able} can.")
-        model = assembled_model(opened, fullest_layout(opened))
-        wider = architecture.widen(model, degree)
-        folder = plan_folder(wider, dtype, format, wider.companions)
-        return Planned(wider, folder, f"{wider.layout.hf_class}, {dtype}, {_cost(model, wider)}")
-
-    output = Output(
-        out,
-        why_no_checkpoint,
-        overwrite=overwrite,
-        dry_run=dry_run,
-        resume=resume,
-        sync=sync,
-        jobs=jobs,
-        mpi=mpi,
-        progress=progress,
-    )
-    return output.write(plan)
+        state_dict = open_source(source, options_of(SourceOptions, arguments, headers_only=dry_run))
+        model_type = state_dict.config.model_type
+        add_heads = edits_of(model_type).widen
+        if add_heads is None:
+            able = ", ".join(entry.title for entry in MODEL_TYPES if edits_of(entry).widen)
+            raise GptmapError(f"{model_type.title} cannot be widened; {able} can.")
+        model = assemble_model(state_dict, fullest_layout(state_dict))
+        wider = add_heads(model, degree)
+        plan = plan_folder(wider, dtype, format, wider.companions)
+    return output.write(replace(plan, description=f"{plan.description}, {_describe_growth(model, wider)}"))
 
 
-def _cost(before: Model, after: Model) -> str:
+def _describe_growth(before: Model, after: Model) -> str:
     old, new = (sum(math.prod(matrix.shape) for matrix in model.weights.values()) for model in (before, after))
     heads = f"{after.config.sizes['heads']} heads in place of {before.config.sizes['heads']}"
     return f"{heads}, and {new / old:.2f} times the weights ({new:,} in place of {old:,})"

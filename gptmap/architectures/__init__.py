@@ -1,4 +1,4 @@
-"""The model families. Each has a folder here, and one line in FAMILIES."""
+"""Graphcore's applications, each in a folder, and the Hugging Face model types that run on them."""
 
 from __future__ import annotations
 
@@ -6,38 +6,45 @@ from importlib import import_module
 from typing import Mapping
 
 from gptmap.errors import GptmapError
-from gptmap.model.architecture import Architecture
-from gptmap.model.config import ModelConfig
-from gptmap.model.config_parsing import parse_as
+from gptmap.model.config import ModelConfig, ModelType, parse_as
+from gptmap.model.logical import Edits
 
-FAMILIES = (
-    "gpt2",
-    "gptj",
-    "llama",
-    "gptneox",
-    "t5",
-    "bloom",
+# A model type is one module that defines MODEL_TYPE, and one line here.
+MODULES = (
+    "gpt2.mapping",
+    "gptj.mapping",
+    "llama.mapping",
+    "gptneox.mapping",
+    "t5.mapping",
+    "bloom.mapping",
 )
-ARCHITECTURES: tuple[Architecture, ...] = tuple(import_module(f"{__name__}.{name}").ARCHITECTURE for name in FAMILIES)
+MODEL_TYPES: list[ModelType] = [import_module(f"{__name__}.{name}").MODEL_TYPE for name in MODULES]
+APPLICATIONS = tuple(dict.fromkeys(model_type.application for model_type in MODEL_TYPES))
+
+
+def edits_of(model_type: ModelType) -> Edits:
+    """The changes to a model that its application's graph needs. Most applications need none."""
+    mapping = import_module(f"{__name__}.{model_type.application.name}.mapping")
+    return getattr(mapping, "EDITS", Edits())
 
 
 def parse_config(raw: Mapping[str, object], where: str, is_recorded: bool = False) -> ModelConfig:
-    """The typed config of whichever family these keys describe."""
+    """Return the typed config of whichever family these keys describe."""
     if raw.get("quantization_config"):
         raise GptmapError(f"{where} describes quantised weights (GPTQ or bitsandbytes). Dequantise them first.")
-    for architecture in ARCHITECTURES:
-        if _describes(raw, architecture):
-            return parse_as(architecture, raw, where, is_recorded)
-    supported = ", ".join(f"{entry.title} ({entry.model_type})" for entry in ARCHITECTURES)
+    for model_type in MODEL_TYPES:
+        if _describes(raw, model_type):
+            return parse_as(model_type, raw, where, is_recorded)
+    supported = ", ".join(f"{entry.title} ({entry.name})" for entry in MODEL_TYPES)
     found = f"has model_type {raw['model_type']!r}" if raw.get("model_type") else "names no model_type"
     raise GptmapError(f"{where} {found}.\ngptmap supports {supported}.")
 
 
-def _describes(raw: Mapping[str, object], architecture: Architecture) -> bool:
+def _describes(raw: Mapping[str, object], model_type: ModelType) -> bool:
     if raw.get("model_type"):
-        return raw["model_type"] == architecture.model_type
+        return raw["model_type"] == model_type.name
     # The earliest configs have no model_type, and some name no class either.
     if raw.get("architectures"):
-        class_stem = architecture.model_type.replace("_", "")
+        class_stem = model_type.name.replace("_", "")
         return f"'{class_stem}" in str(raw["architectures"]).lower()
-    return architecture.config.recognises(raw)
+    return model_type.config.recognises(raw)

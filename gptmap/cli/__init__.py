@@ -7,22 +7,22 @@ from typing import Optional
 import typer
 from typing_extensions import Annotated
 
-from gptmap.cli import converting, examining, exporting, finetuning
-from gptmap.cli.running import prepare_process, show
+from gptmap.cli import commands
+from gptmap.cli.process import prepare_process, show
 from gptmap.version import __version__
 
 # Plain help, since Rich's takes twice as long to appear.
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-app.command()(examining.plan)
-app.command("to-ipu")(converting.to_ipu)
-app.command("to-hf")(exporting.to_hf)
-app.command()(converting.reshard)
-app.command()(examining.verify)
-app.command()(examining.inspect)
-app.command()(examining.diff)
-app.command()(exporting.widen)
-app.command()(converting.init)
-app.command()(finetuning.finetune)
+app.command()(commands.plan)
+app.command("to-ipu")(commands.to_ipu)
+app.command("to-hf")(commands.to_hf)
+app.command()(commands.reshard)
+app.command()(commands.verify)
+app.command()(commands.inspect)
+app.command()(commands.diff)
+app.command()(commands.widen)
+app.command()(commands.init)
+app.command()(commands.finetune)
 
 
 def _print_version(wanted: bool) -> None:

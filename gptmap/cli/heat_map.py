@@ -11,7 +11,7 @@ from gptmap.errors import printable
 from gptmap.report import LAYER_NUMBER, fold_layers
 
 if TYPE_CHECKING:
-    from gptmap.workflows.comparing import Difference, TensorChange
+    from gptmap.api.diff import Difference, TensorChange
 
 SHADES = "░▒▓█"
 EQUAL, FROM_ZERO, NOT_FINITE = "·", "+", "!"
@@ -49,7 +49,7 @@ def _verdict(result: Difference) -> str:
     return f"{verdict}, and one side lacks {one_sided} more." if one_sided else f"{verdict}."
 
 
-class _Scale:
+class _ShadeScale:
     """The shades divide the range of the changes evenly, on a logarithmic scale."""
 
     def __init__(self, changes: Sequence[TensorChange]) -> None:
@@ -78,8 +78,8 @@ def _is_measured(change: TensorChange) -> bool:
 
 
 def _map(changes: Sequence[TensorChange]) -> list[list[str]]:
-    """A paragraph for each stack of layers, one for the other tensors, and the legend."""
-    scale = _Scale(changes)
+    """Return a paragraph for each stack of layers, one for the other tensors, and the legend."""
+    scale = _ShadeScale(changes)
     stacks: dict[str, dict[int, dict[str, str]]] = {}
     outside_layers = []
     for change in changes:

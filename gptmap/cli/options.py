@@ -9,7 +9,7 @@ from gptmap import kinds
 
 if TYPE_CHECKING:
     from gptmap.kinds import Dtype, ExportDtype, FileFormat
-    from gptmap.kinds import Graph as GraphName
+    from gptmap.kinds import GraphName as GraphName
     from gptmap.kinds import PadRows as PadRowsName
 else:  # older releases of Typer know no Literal
     Dtype = ExportDtype = FileFormat = GraphName = PadRowsName = str
@@ -32,12 +32,12 @@ def argument(metavar: str, help: str) -> object:
 
 
 def _layout_names() -> List[str]:
-    from gptmap.architectures import ARCHITECTURES  # only now, since the help should not wait for numpy
+    from gptmap.architectures import MODEL_TYPES  # only now, since the help should not wait for numpy
 
-    return list(dict.fromkeys(layout.name for entry in ARCHITECTURES for layout in entry.table.layouts))
+    return list(dict.fromkeys(layout.name for entry in MODEL_TYPES for layout in entry.table.layouts))
 
 
-DTYPES, GRAPHS = get_args(kinds.Dtype), get_args(kinds.Graph)
+DTYPES, GRAPHS = get_args(kinds.Dtype), get_args(kinds.GraphName)
 
 Source = Annotated[str, argument("SOURCE", "A Hub id, a model's folder, one weights file, or a LoRA adapter.")]
 Checkpoint = Annotated[str, argument("CHECKPOINT", "A PopXL checkpoint or a memory-mapped folder.")]

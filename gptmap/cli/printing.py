@@ -4,22 +4,39 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import shutil
 import sys
 import textwrap
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Sequence
+from typing import TYPE_CHECKING, Callable, Iterable, Sequence
 
 from gptmap.errors import printable
-from gptmap.report import fold_layers
+from gptmap.report import fold_layers, in_first_layer
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
     from gptmap import Conversion, Inspection, Verification
+    from gptmap.api.health import VariableHealth
+    from gptmap.api.plan import Degree, Plan
     from gptmap.verification.result import Float16Peak
 
 KINDS = {"popxl": "PopXL checkpoint", "huggingface": "Hugging Face model"}
+
+PLAN_HEADINGS = ("degree", "padded vocabulary", "vocab_size to set", "weights per IPU", "optimizer state per IPU")
+WHERE_TO_PASTE = "Paste the entry under the `release` that the application's file has: a second one would hide it."
+NO_PROMISE = "These are sizes only: whether they fit an IPU's memory is known only to the compiler."
+
+TITLES = {"weight": "weights", "first moment": "first moments", "second moment": "second moments"}
+HEALTH_HEADINGS = ("NaN", "inf", "largest", "headroom", "negative", "dead", "drift")
+LEGEND = {
+    "headroom": "how many times the largest magnitude fits into float16",
+    "dead": "second moments that are still zero, so their weights never had a gradient",
+    "drift": "how far the padding has moved, at most, from what a conversion writes",
+}
+AFFIXES = re.compile(r"^(fwd|optim)\.|\.(first|second)_order$")  # which a table's title makes plain
+FOLD_ABOVE, MOST_FAULTS = 40, 20
 
 
 def labelled(label: str, message: str) -> str:
@@ -131,3 +148,91 @@ def _layers(result: Verification) -> list[str]:
 def _largest(peaks: Sequence[Float16Peak]) -> str:
     peak = max(peaks, key=lambda peak: peak.value)
     return f"{peak.value:{',.0f' if peak.value >= 100 else '.3g'}} ({peak.place})"
+
+
+def plan(result: Plan) -> str:
+    obstacles = [line for obstacle in result.obstacles for line in obstacle.splitlines()]
+    if result.yaml is not None:
+        comments = [f"# {line}" for line in (WHERE_TO_PASTE, *obstacles)]
+        return printable("\n".join([*comments, result.yaml.rstrip()]))
+    if obstacles:
+        verdict = ["The stock graph does not compute this model as it is:", *(f"  {line}" for line in obstacles)]
+    else:
+        verdict = ["The stock graph computes this model."]
+    table = columns([PLAN_HEADINGS, *map(_degree_row, result.degrees)])
+    return printable("\n".join([f"{result.layout}, {result.dtype}", "", *table, "", *verdict, NO_PROMISE]))
+
+
+def _degree_row(degree: Degree) -> tuple[str, ...]:
+    optimizer_bytes = degree.optimizer_bytes_per_ipu
+    return (
+        _flags(degree),
+        f"{degree.padded_vocab} (+{degree.padding_rows})",
+        str(degree.vocab_size),
+        size(degree.weight_bytes_per_ipu),
+        "it does not train" if optimizer_bytes is None else size(optimizer_bytes),
+    )
+
+
+def _flags(degree: Degree) -> str:
+    flags = [f"--tp {degree.tp}"]
+    if degree.tp2 > 1:
+        flags.append(f"--tp2 {degree.tp2}")
+    if degree.attention_tp != degree.tp:
+        flags.append(f"--attention-tp {degree.attention_tp}")
+    return " ".join(flags)
+
+
+def inspection_with_values(result: Inspection) -> str:
+    tables = [
+        _health_table(title, [v for v in result.values or () if v.kind == kind]) for kind, title in TITLES.items()
+    ]
+    headings = {word for table in tables if table for word in table[0].split()}
+    legend = [f"{heading}: {meaning}" for heading, meaning in LEGEND.items() if heading in headings]
+    paragraphs = [[inspection(result)], *tables, legend, _health_verdict(result.faults)]
+    return printable("\n\n".join("\n".join(lines) for lines in paragraphs if lines))
+
+
+def _health_verdict(faults: Sequence[str]) -> list[str]:
+    if not faults:
+        return ["HEALTHY: every value is finite, and the optimizer's state, if there is any, is sound."]
+    lines = [f"fault: {fault}" for fault in faults[:MOST_FAULTS]]
+    if len(faults) > MOST_FAULTS:
+        lines.append(f"and {len(faults) - MOST_FAULTS} more, which --json lists")
+    return [*lines, "FAULTY"]
+
+
+def _health_table(title: str, variables: Sequence[VariableHealth]) -> list[str]:
+    """In a long table, all layers' copies of a variable share one row."""
+    if not variables:
+        return []
+    groups: dict[str, list[VariableHealth]] = {}
+    for variable in variables:
+        key = in_first_layer(variable.name) if len(variables) > FOLD_ABOVE else variable.name
+        groups.setdefault(key, []).append(variable)
+    rows = [(title, *HEALTH_HEADINGS), *map(_health_row, groups.values())]
+    filled_columns = [column for column in zip(*rows) if any(column[1:])]
+    return columns(list(zip(*filled_columns)))
+
+
+def _health_row(group: Sequence[VariableHealth]) -> tuple[str, ...]:
+    """Counts are added up, and of the other figures the worst is shown."""
+    return (
+        fold_layers(AFFIXES.sub("", variable.name) for variable in group)[0],
+        _cell("{:,}", sum, (variable.nans for variable in group)),
+        _cell("{:,}", sum, (variable.infinities for variable in group)),
+        _cell("{:.3g}", max, (variable.largest for variable in group)),
+        _cell("{:,.7g}x", _least_rounded, (variable.headroom for variable in group)),
+        _cell("{:,}", sum, (variable.negative for variable in group)),
+        _cell("{:,}", sum, (variable.dead for variable in group)),
+        _cell("{:.2g}", max, (variable.padding_drift for variable in group)),
+    )
+
+
+def _least_rounded(figures: list[float]) -> float:
+    return float(f"{min(figures):.3g}")
+
+
+def _cell(form: str, combine: Callable[[list[float]], float], figures: Iterable[float | None]) -> str:
+    known = [figure for figure in figures if figure is not None]
+    return form.format(combine(known)) if known else ""

@@ -22,7 +22,7 @@ def library_name() -> str:
 
 
 def compile_kernel(folder: Path = FOLDER, flags: Sequence[str] = ()) -> Path | None:
-    """The library, built in this folder with $CC or cc. None if no compiler can build it."""
+    """Return the library, built in this folder with $CC or cc. None if no compiler can build it."""
     import shlex
     import subprocess
     import tempfile

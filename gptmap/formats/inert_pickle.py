@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import io
 import pickle
-from dataclasses import dataclass
+import zipfile
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Callable, Sequence, cast
 
 from gptmap import limits
@@ -20,6 +22,8 @@ COLLIDING_KEYS = 64  # tuples and NaNs can all share one hash, so only a dict's 
 PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 # These reach a registry of the whole process, buffers outside the file, or exist only in the text protocol.
 REFUSED = (pickle.EXT1, pickle.EXT2, pickle.EXT4, pickle.NEXT_BUFFER, pickle.READONLY_BUFFER, pickle.PUT, pickle.PERSID)
+
+MOST_BYTES = 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,7 +179,7 @@ def placeholder_for(value: object) -> Placeholder:
 
 
 def _harmless_key(key: object, keys_before: int) -> object:
-    """The key, or a placeholder if hashing or comparing it could take any time or stack."""
+    """Return the key, or a placeholder if hashing or comparing it could take any time or stack."""
     if isinstance(key, (tuple, float)) and keys_before >= COLLIDING_KEYS:
         return placeholder_for(key)
     parts = key if isinstance(key, tuple) and len(key) <= KEY_PARTS else (key,)
@@ -188,3 +192,32 @@ def _is_small(value: object) -> bool:
     if isinstance(value, int):
         return value.bit_length() <= 64  # among longer ones, any number can share a hash
     return value is None or isinstance(value, float)
+
+
+@dataclass(frozen=True, eq=False)
+class PickledInstance(Placeholder):
+    """What a pickle says of an object: the arguments that make it, and its attributes."""
+
+    arguments: tuple[object, ...]
+    attributes: dict[object, object] = field(default_factory=dict)
+
+    def take_state(self, state: object) -> None:
+        if isinstance(state, dict) and not self.attributes:
+            object.__setattr__(self, "attributes", state)  # a copy would let a short pickle fill the memory
+
+
+class _InstanceUnpickler(InertUnpickler):
+    def call(self, name: str, arguments: tuple[object, ...]) -> PickledInstance:
+        return PickledInstance(name, arguments)
+
+
+def read_attributes(path: Path) -> dict[object, object]:
+    """Read the attributes of a pickled object. There are none if the file is absent, or holds anything else."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            member = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+            with archive.open(member) as file:
+                saved = _InstanceUnpickler(PickleBytes(file.read(MOST_BYTES)), str(path)).load()
+    except Exception:  # a damaged archive or pickle can raise any kind
+        return {}
+    return saved.attributes if isinstance(saved, PickledInstance) else {}

@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Mapping, Sequence
 
 from gptmap import limits
-from gptmap.formats.container import Container
 from gptmap.formats.diagnosis import check_not_placeholder, damaged
 from gptmap.formats.source_file import SourceFile, read_at
-from gptmap.formats.stored import ArraySpec, FileArray, Stored
+from gptmap.formats.stored import ArraySpec, Container, FileArray, LazyArray
 
 if TYPE_CHECKING:
     from typing_extensions import TypeGuard
@@ -26,7 +25,7 @@ HEADER_LENGTH = struct.Struct("<Q")
 MOST_AXES = 32
 
 
-def read_safetensors(source: SourceFile) -> dict[str, Stored]:
+def read_safetensors(source: SourceFile) -> dict[str, LazyArray]:
     with source.open() as file:
         check_not_placeholder(source.path)
         text = _header_text(file, source.path)

@@ -1,19 +1,32 @@
-"""Arrays that are read a block at a time, wherever they lie."""
+"""Arrays in memory and in files. They are read a block at a time, and a file's checksum is taken on the way."""
 
 from __future__ import annotations
 
+import copy
 import io
 import math
+import threading
 from abc import ABC, abstractmethod
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Callable
+from itertools import accumulate
+from pathlib import Path
+from typing import TYPE_CHECKING, Callable, Iterator, Mapping, Sequence, cast
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from gptmap.errors import GptmapError
-from gptmap.formats.checksum import CheckedRange
 from gptmap.formats.diagnosis import damaged
 from gptmap.formats.source_file import SourceFile, read_ahead, read_at, read_runs
+
+if TYPE_CHECKING:
+    import torch
+
+CHUNK_BYTES = 2**19
+
+_postponed: ContextVar[set[CheckedRange] | None] = ContextVar("postponed checks", default=None)
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])  # numpy has none, and this one cannot be mistaken for integers
@@ -23,6 +36,97 @@ TILE_BYTES = 2**19  # stays in a core's own cache
 LARGEST_TILE_BYTES = 2**23
 
 Visit = Callable[[int, np.ndarray], None]  # takes the number of rows before a tile, and the tile
+
+
+def file_crc32(path: Path, offset: int, size: int) -> int | None:
+    """Compute the checksum of part of a file, or return None if the file ends too soon."""
+    with io.FileIO(path) as file:
+        return _continued(0, file, offset, offset + size)
+
+
+def _continued(checksum: int, file: io.RawIOBase, start: int, end: int) -> int | None:
+    buffer = memoryview(bytearray(min(end - start, CHUNK_BYTES)))
+    for offset in range(start, end, CHUNK_BYTES):
+        chunk = buffer[: end - offset]
+        if not read_at(file, offset, chunk):
+            return None
+        checksum = crc32(chunk, checksum)
+    return checksum
+
+
+class CheckedRange:
+    """Bytes of a file that must have this CRC, as a zip member's must. They are checked once, if they are used."""
+
+    def __init__(self, file: SourceFile, start: int, size: int, crc: int) -> None:
+        self._file, self._end, self._expected = file, start + size, crc
+        self._position, self._checksum = start, 0  # of the bytes before that position
+        self._lock = threading.Lock()
+
+    def require(self) -> None:
+        """Check now, or when the postponed checks finish."""
+        postponed = _postponed.get()
+        if postponed is None:
+            self.check()
+        else:
+            postponed.add(self)
+
+    def awaits(self, end: int) -> bool:
+        """Whether some bytes before this offset are still to be read."""
+        return self._position < end
+
+    def feed(self, file: io.RawIOBase, start: int, data: memoryview) -> None:
+        """Take bytes that were read anyway. Any that were skipped before them are read now."""
+        with self._lock:
+            self._catch_up(file, start)
+            fresh = data[self._position - start : self._end - start]
+            self._checksum, self._position = crc32(fresh, self._checksum), self._position + len(fresh)
+
+    def check(self) -> None:
+        with self._lock:
+            if self._position < self._end:
+                with self._file.open() as file:
+                    self._catch_up(file, self._end)
+        if self._checksum != self._expected:
+            self._file.check_unchanged()
+            raise damaged(self._file.path, "bad CRC-32")
+
+    def _catch_up(self, file: io.RawIOBase, end: int) -> None:
+        if self._position < end:
+            checksum = _continued(self._checksum, file, self._position, end)
+            if checksum is None:
+                raise damaged(self._file.path, "it ends within an array")
+            self._checksum, self._position = checksum, end
+
+
+class PostponedChecks:
+    """Lets a reader feed the checksums as it goes, and so read only once. Nothing read counts before `finish`."""
+
+    def __init__(self) -> None:
+        self._ranges: set[CheckedRange] = set()
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        token = _postponed.set(self._ranges)
+        try:
+            yield
+        except GptmapError:
+            self.finish()  # a damaged file explains a bad value
+            raise
+        finally:
+            _postponed.reset(token)
+
+    def finish(self) -> None:
+        for checked in self._ranges:
+            checked.check()
+
+
+@contextmanager
+def postponed_checks() -> Iterator[None]:
+    """Check what this thread reads in the block at the block's end."""
+    checks = PostponedChecks()
+    with checks.collecting():
+        yield
+    checks.finish()
 
 
 @dataclass(frozen=True)
@@ -52,7 +156,7 @@ def array_dtype(name: str) -> np.dtype:
     return BFLOAT16 if name == "bfloat16" else np.dtype(name)
 
 
-class Stored(ArraySpec, ABC):
+class LazyArray(ArraySpec, ABC):
     """An array whose values have not been read yet."""
 
     is_column_major = False  # whether columns are cheaper to read than rows
@@ -75,7 +179,7 @@ class Stored(ArraySpec, ABC):
             visit(done, self.block(slice(part.start, part.stop), slice(columns.start, columns.stop)))
 
 
-class MemoryArray(Stored):
+class MemoryArray(LazyArray):
     def __init__(self, name: str, array: np.ndarray) -> None:
         super().__init__(name, array.shape, array.dtype.name)
         self._array = array
@@ -84,7 +188,7 @@ class MemoryArray(Stored):
         return self._array.reshape(self.flat_shape)[rows, columns]
 
 
-class FileArray(Stored):
+class FileArray(LazyArray):
     """C-order bytes at an offset in a file. They are read and never mapped, so a truncation is only an error.
 
     `checked` is a range round them that has a CRC, such as a zip member. Several arrays may share one.
@@ -158,3 +262,49 @@ def _tile_height(row_bytes: int, least_rows: int) -> int:
 
 def widen_bfloat16(values: np.ndarray) -> np.ndarray:
     return np.left_shift(values.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+
+
+class TorchArray(LazyArray):
+    def __init__(self, name: str, tensor: torch.Tensor) -> None:
+        super().__init__(name, tuple(tensor.shape), str(tensor.dtype).replace("torch.", ""))
+        self.tensor = tensor.detach()
+
+    def block(self, rows: slice, columns: slice) -> np.ndarray:
+        if self.tensor.is_meta or self.tensor.is_sparse:
+            raise GptmapError(f"{self.name} is a meta or sparse tensor. Load the model's weights as dense tensors.")
+        values = self.tensor.reshape(self.flat_shape)[rows, columns].cpu()
+        return (values.float() if self.dtype == "bfloat16" else values).numpy()
+
+
+def as_stored(name: str, value: object) -> LazyArray | None:
+    """Return a torch tensor, a numpy array or a lazy one, under this name; None for anything else."""
+    if isinstance(value, LazyArray):
+        renamed = copy.copy(value)
+        object.__setattr__(renamed, "name", name)  # frozen, and each subclass has a constructor of its own
+        return renamed
+    if isinstance(value, np.ndarray):
+        return MemoryArray(name, value)
+    return TorchArray(name, cast("torch.Tensor", value)) if hasattr(value, "detach") else None
+
+
+class Container:
+    """An output file whose arrays have fixed places, so that threads and hosts can fill them in any order.
+
+    They lie back to back after `header_bytes`. This base class is the headerless form.
+    """
+
+    def __init__(self, name: str, arrays: Sequence[ArraySpec], header_bytes: int = 0) -> None:
+        self.name, self.arrays = name, arrays
+        *starts, self.end = accumulate((spec.nbytes for spec in arrays), initial=header_bytes)
+        self.offsets = dict(zip((spec.name for spec in arrays), starts))
+
+    def seal(self, path: Path, checksums: Mapping[str, int]) -> Path:
+        """Turn the filled file into its format, and return it. Sealing again must give the same result."""
+        return path
+
+    def frame(self, path: Path, header: bytes, trailer: bytes = b"") -> Path:
+        with open(path, "r+b") as file:
+            file.write(header)
+            file.seek(self.end)
+            file.write(trailer)
+        return path

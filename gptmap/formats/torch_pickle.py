@@ -54,7 +54,7 @@ class Storage(Placeholder):
 
 
 @dataclass(frozen=True, eq=False)
-class View(Placeholder):
+class TensorView(Placeholder):
     """A tensor. Offset and strides count its own elements."""
 
     storage: Storage
@@ -136,7 +136,9 @@ def _is_count(value: object) -> bool:
     return type(value) is int and 0 <= value < 2**63
 
 
-def _view(storage: object, dtype: str | None, offset: object, shape: object, strides: object, flags: object) -> View:
+def _view(
+    storage: object, dtype: str | None, offset: object, shape: object, strides: object, flags: object
+) -> TensorView:
     if not isinstance(storage, Storage) or not isinstance(offset, int) or not isinstance(flags or {}, dict):
         raise UnpicklingError("its pickle describes a tensor wrongly")
     if not isinstance(shape, tuple) or not isinstance(strides, tuple) or not len(shape) == len(strides) <= MAX_RANK:
@@ -146,10 +148,10 @@ def _view(storage: object, dtype: str | None, offset: object, shape: object, str
     if math.prod(size or 1 for size in shape) >= MOST_ELEMENTS:
         raise UnpicklingError("a tensor has more elements than any array can")
     negated, conjugated = (isinstance(flags, dict) and bool(flags.get(flag)) for flag in ("neg", "conj"))
-    return View("torch.Tensor", storage, dtype or storage.dtype, offset, shape, strides, negated, conjugated)
+    return TensorView("torch.Tensor", storage, dtype or storage.dtype, offset, shape, strides, negated, conjugated)
 
 
-def _tensor(storage: object, offset: object, shape: object, strides: object, *rest: object) -> View:
+def _tensor(storage: object, offset: object, shape: object, strides: object, *rest: object) -> TensorView:
     """`rest` is nothing, or requires_grad, hooks and perhaps flags."""
     return _view(storage, None, offset, shape, strides, rest[2] if len(rest) > 2 else None)
 
@@ -172,7 +174,7 @@ def _data_of(tensor: object, *_: object) -> object:
 
 
 def _instance_of(kind: object = None, *_: object) -> Placeholder | None:
-    """For helpers that make an object of the class that they are given, whose name says more than theirs."""
+    """Stand in for a helper that makes an object of a given class, since the class's name says more."""
     return Placeholder(kind.name) if isinstance(kind, Placeholder) else None
 
 

@@ -12,10 +12,9 @@ from typing import BinaryIO, Iterable, Mapping
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from gptmap.formats.container import Container
-from gptmap.formats.stored import ArraySpec
+from gptmap.formats.stored import ArraySpec, Container
 from gptmap.formats.torch_pickle import STORAGE_DTYPES
-from gptmap.formats.zip_records import MemberFrame, directory
+from gptmap.formats.zip import MemberFrame, directory
 
 STORAGE_TYPES = {dtype: name for name, dtype in STORAGE_DTYPES.items()}
 ALIGNMENT = 64  # torch's, on which its mmap=True relies
@@ -64,7 +63,7 @@ class TorchContainer(Container):
 
 
 def torch_bytes(saved: object) -> bytes:
-    """The whole file, for a tree that holds no ArraySpec."""
+    """Return the whole file, for a tree that holds no ArraySpec."""
     file = io.BytesIO()
     TorchContainer("", saved).write_around_arrays(file, {})
     return file.getvalue()

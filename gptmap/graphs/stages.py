@@ -11,19 +11,18 @@ from typing import Callable, ClassVar, Generic, Iterator, Mapping, Sequence, Typ
 
 from torch import Tensor
 
-from gptmap.formats.stored import Stored
-from gptmap.graphs.peaks import Peaks
-from gptmap.graphs.places import Columns, Place, Rows
-from gptmap.graphs.replicas import Replicas
-from gptmap.graphs.twin import Twin, Weights
-from gptmap.graphs.variables import Variables
+from gptmap.formats.stored import LazyArray
+from gptmap.graphs.operations import Peaks, Replicas
+from gptmap.graphs.placements import Columns, Placement, Rows
+from gptmap.graphs.reference import ReferenceModel, SourceWeights
+from gptmap.graphs.variables import GraphVariables
 
 ConfigT = TypeVar("ConfigT")
 MOST_TOKENS = 256
 
 
 @dataclass
-class Reading:
+class StageReading:
     """How a stage's variables stand to the source, where they are not simply its values."""
 
     rewritten: dict[str, Tensor] = field(default_factory=dict)  # source tensors, as the graph needs them
@@ -40,15 +39,15 @@ class Stage:
 
     title: str
     run: Callable[[Tensor], Tensor]  # on the sharded variables
-    twin: Callable[[Weights, Tensor], Tensor]  # the same step in transformers
-    places: Sequence[Place] = ()
+    twin: Callable[[SourceWeights, Tensor], Tensor]  # the same step in transformers
+    places: Sequence[Placement] = ()
     constants: Mapping[str, Tensor] = field(default_factory=dict)  # variables that a formula gives
     new: Sequence[str] = ()  # variables that the source lacks
-    read: Callable[[Weights], Reading] = lambda _: Reading()
+    read: Callable[[SourceWeights], StageReading] = lambda _: StageReading()
     layer: int | None = None
 
 
-class Choice(Enum):
+class TokenChoice(Enum):
     """The tokens from which a session's generation chooses."""
 
     NONE = auto()
@@ -57,10 +56,10 @@ class Choice(Enum):
 
 
 @dataclass(frozen=True)
-class Head:
+class HeadUse:
     """What the application does with the last stage's output."""
 
-    choice: Choice = Choice.SESSION
+    choice: TokenChoice = TokenChoice.SESSION
     predicts_tokens: bool = True  # and not classes
     labels_are_next_tokens: bool = True
     loss_skips_zero: bool = False
@@ -68,10 +67,10 @@ class Head:
 
 
 @dataclass(frozen=True)
-class Setting:
+class GraphInputs:
     """What a graph is built for, apart from its config."""
 
-    weights: Mapping[str, Stored]  # by their state names, without `fwd.`
+    weights: Mapping[str, LazyArray]  # by their state names, without `fwd.`
     source_names: frozenset[str]
     feature_blocks: int = 1  # the second degree
     is_stock: bool = False  # where a family has a stock graph and a corrected one
@@ -83,15 +82,15 @@ class Graph(ABC, Generic[ConfigT]):
     # The start of a state name that only tells the layouts apart. The graph spells the rest.
     prefixes: ClassVar[str] = r"(transformer|lm_head)\."
 
-    def __init__(self, config: ConfigT, setting: Setting) -> None:
+    def __init__(self, config: ConfigT, setting: GraphInputs) -> None:
         self.config, self.setting = config, setting
         self.state_names = {re.sub(f"^({self.prefixes})", "", name): name for name in setting.weights}
         self.variables = self.address({short: setting.weights[name] for short, name in self.state_names.items()})
         self.peaks = Peaks()
         self.replicas = Replicas(self.variables, self.peaks)
 
-    def address(self, stored: Mapping[str, Stored]) -> Variables:
-        return Variables(stored, self.setting.feature_blocks)
+    def address(self, stored: Mapping[str, LazyArray]) -> GraphVariables:
+        return GraphVariables(stored, self.setting.feature_blocks)
 
     @abstractmethod
     def stages(self, ids: Tensor) -> Iterator[Stage]:
@@ -99,23 +98,23 @@ class Graph(ABC, Generic[ConfigT]):
 
     @property
     @abstractmethod
-    def head(self) -> Head | None:
-        """None if the output is the final norm's."""
+    def head(self) -> HeadUse | None:
+        """What the application does with the head, or None if the output is the final norm's."""
 
     @property
     def most_tokens(self) -> int:
         return MOST_TOKENS
 
     @abstractmethod
-    def build_twin(self) -> Twin:
+    def build_twin(self) -> ReferenceModel:
         """transformers' model with this config's arithmetic. Raises GptmapError if the installed release cannot."""
 
     @cached_property
-    def twin(self) -> Twin:
+    def twin(self) -> ReferenceModel:
         return self.build_twin()
 
     def embedding_stage(self, variable: str, source: str) -> Stage:
-        """A word embedding whose offsets the host subtracts."""
+        """Return a word embedding whose offsets the host subtracts."""
         return Stage(
             "The embedding",
             run=partial(self.replicas.look_up, [variable]),
@@ -123,7 +122,7 @@ class Graph(ABC, Generic[ConfigT]):
             places=[Rows(variable, source)],
         )
 
-    def layer_stage(self, number: int, run: Callable[[int, Tensor], Tensor], places: Sequence[Place]) -> Stage:
+    def layer_stage(self, number: int, run: Callable[[int, Tensor], Tensor], places: Sequence[Placement]) -> Stage:
         return Stage(
             f"Layer {number}",
             run=partial(run, number),
@@ -132,11 +131,11 @@ class Graph(ABC, Generic[ConfigT]):
             layer=number,
         )
 
-    def norm_stage(self, run: Callable[[Tensor], Tensor], source: str, places: Sequence[Place]) -> Stage:
+    def norm_stage(self, run: Callable[[Tensor], Tensor], source: str, places: Sequence[Placement]) -> Stage:
         return Stage("The final norm", run, lambda weights, x: self.twin.norm(source, weights, x), places)
 
     def head_stage(self, name: str, source: str) -> Stage:
-        """A head with a matrix of its own, and no bias."""
+        """Return a head with a matrix of its own, and no bias."""
         return Stage(
             "The head",
             run=partial(self.replicas.logits, name),
@@ -144,8 +143,8 @@ class Graph(ABC, Generic[ConfigT]):
             places=[Columns(f"{name}.weight", source, transposed=True)],
         )
 
-    def tied_head_stage(self, tables: Sequence[Place]) -> Stage:
-        """A head that is the word embedding, of which each replica holds these tables side by side."""
+    def tied_head_stage(self, tables: Sequence[Placement]) -> Stage:
+        """Return a head that is the word embedding, of which each replica holds these tables side by side."""
         return Stage(
             "The tied head",
             run=partial(self.replicas.tied_logits, [table.variable for table in tables]),

@@ -1,17 +1,20 @@
-"""A state's variables as a graph addresses them: by name and by replica, a band at a time."""
+"""A state's variables as a graph addresses them: by name and by replica, a band at a time, decoded if 4-bit."""
 
 from __future__ import annotations
 
 import math
-from typing import Iterator, Mapping, NamedTuple
+from functools import lru_cache
+from typing import Callable, Iterator, Mapping, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gptmap.formats.stored import ALL, Stored
+from gptmap.formats.stored import ALL, LazyArray
 
 BAND_ELEMENTS = 2**22
+
+SUFFIXES = ("_compressed", "_decompression_scale", "_decompression_bias")
 
 
 class Band(NamedTuple):
@@ -42,10 +45,10 @@ def band_spans(height: int, width: int) -> Iterator[slice]:
     return spans(height, max(1, BAND_ELEMENTS // max(1, width)))
 
 
-class Variable:
+class ShardedVariable:
     """One matrix for each replica. A vector is a matrix of one row."""
 
-    def __init__(self, stored: Stored, is_vector: bool) -> None:
+    def __init__(self, stored: LazyArray, is_vector: bool) -> None:
         self.name, self.dtype, self.is_vector = stored.name, stored.dtype, is_vector
         self.height, self.width = 1 if is_vector else stored.shape[-2], stored.flat_shape[1]
         self.replicas = math.prod(stored.shape) // (self.height * self.width)
@@ -60,29 +63,80 @@ class Variable:
             yield Band(rows, slice(0, self.width), self.rows(replica, rows))
 
 
-class Variables:
+class GraphVariables:
     """The state by short names. Replica (i, j) has the index i * b + j, where b is `feature_blocks`."""
 
-    def __init__(self, stored: Mapping[str, Stored], feature_blocks: int) -> None:
+    def __init__(self, stored: Mapping[str, LazyArray], feature_blocks: int) -> None:
         self.stored, self.feature_blocks = stored, feature_blocks
 
     def __contains__(self, name: str) -> bool:
         return name in self.stored
 
     def parts(self, name: str) -> tuple[str, ...]:
-        """The names of the arrays that hold this variable."""
+        """Return the names of the arrays that hold this variable."""
         return (name,)
 
-    def matrix(self, name: str) -> Variable:
-        return Variable(self.stored[name], is_vector=False)
+    def matrix(self, name: str) -> ShardedVariable:
+        return ShardedVariable(self.stored[name], is_vector=False)
 
-    def vector(self, name: str) -> Variable:
-        return Variable(self.stored[name], is_vector=True)
+    def vector(self, name: str) -> ShardedVariable:
+        return ShardedVariable(self.stored[name], is_vector=True)
 
     def entries(self, name: str) -> Tensor:
-        """A small variable in float32, flattened to rows: of a vector, one for each replica."""
+        """Return a small variable in float32, flattened to rows: of a vector, one for each replica."""
         return as_tensor(self.stored[name].block(ALL, ALL)).float()
 
     def whole(self, name: str) -> Tensor:
-        """A vector in float32, with its replicas one after another."""
+        """Return a vector in float32, with its replicas one after another."""
         return self.entries(name).flatten()
+
+
+@lru_cache(maxsize=None)
+def _codes_of_words(dtype: str) -> np.ndarray:
+    """Return the four codes of every 16-bit word. The first is in the top nibble."""
+    words = np.arange(2**16)
+    return np.stack([(words >> shift) & 0xF for shift in (12, 8, 4, 0)], axis=1).astype(dtype)
+
+
+class CodedVariable(ShardedVariable):
+    """A weight that is stored as codes, scales and biases, with its grouped axis last."""
+
+    def __init__(self, codes: LazyArray, scale: LazyArray, bias: LazyArray, groups_inputs: bool) -> None:
+        self._lines, self._groups, words = codes.shape[-3:]
+        self._parts = codes, scale, bias
+        self.name, self.dtype, self.is_vector = codes.name, scale.dtype, False
+        self.group, self.groups_inputs = 4 * words, groups_inputs
+        grouped = self._groups * self.group
+        self.height, self.width = (grouped, self._lines) if groups_inputs else (self._lines, grouped)
+        self.replicas = codes.flat_shape[0] // (self._lines * self._groups)
+
+    def bands(self, replica: int) -> Iterator[Band]:
+        grouped = slice(0, self._groups * self.group)
+        for lines in band_spans(self._lines, grouped.stop):
+            values = self._decode(replica, lines)
+            yield Band(grouped, lines, values.T) if self.groups_inputs else Band(lines, grouped, values)
+
+    def _decode(self, replica: int, lines: slice) -> Tensor:
+        first = replica * self._lines
+        groups = slice((first + lines.start) * self._groups, (first + lines.stop) * self._groups)
+        words, scale, bias = (part.block(groups, ALL) for part in self._parts)
+        codes = torch.from_numpy(_codes_of_words(self.dtype).take(words, axis=0)).reshape(-1, self.group)
+        values = codes.mul_(as_tensor(scale)).add_(as_tensor(bias))  # each step is rounded to the session's dtype
+        return values.reshape(lines.stop - lines.start, -1)
+
+
+class CodedVariables(GraphVariables):
+    """A state with 4-bit weights. `groups_inputs` says of each whether its groups run along its inputs."""
+
+    def __init__(self, stored: Mapping[str, LazyArray], groups_inputs: Callable[[str], bool]) -> None:
+        super().__init__(stored, feature_blocks=1)
+        self._groups_inputs = groups_inputs
+
+    def parts(self, name: str) -> tuple[str, ...]:
+        return (name,) if name in self else tuple(name + suffix for suffix in SUFFIXES)
+
+    def matrix(self, name: str) -> ShardedVariable:
+        if name in self:
+            return super().matrix(name)
+        codes, scale, bias = (self.stored[part] for part in self.parts(name))
+        return CodedVariable(codes, scale, bias, self._groups_inputs(name))

@@ -9,15 +9,13 @@ from pathlib import Path
 from typing import Mapping
 
 from gptmap.architectures import parse_config
-from gptmap.errors import GptmapError
+from gptmap.errors import GptmapError, option
 from gptmap.formats.documents import read_json
 from gptmap.formats.source_file import SourceFile
-from gptmap.huggingface.companions import companions_in
-from gptmap.huggingface.folders import Folder, Place, locate
+from gptmap.huggingface.hub import Folder, Location, companions_in, locate
 from gptmap.kinds import ConfigLike, TransformersConfig
 from gptmap.model.config import ModelConfig
 from gptmap.presets import PRESETS, get_preset
-from gptmap.spelling import option
 
 CONFIG, MANIFEST = "config.json", "gptmap.json"
 
@@ -30,7 +28,7 @@ class FoundConfig:
 
 
 def read_config(source: ConfigLike | FoundConfig) -> FoundConfig:
-    """From a path, a Hub id, a dict or a transformers config."""
+    """Read a config from a path, a Hub id, a dict or a transformers config."""
     if isinstance(source, FoundConfig):
         return source
     if isinstance(source, (str, os.PathLike)):
@@ -45,7 +43,7 @@ def read_config(source: ConfigLike | FoundConfig) -> FoundConfig:
     return FoundConfig(parse_config(_as_json(source), "The config"))
 
 
-def _config_at(place: Place) -> FoundConfig:
+def _config_at(place: Location) -> FoundConfig:
     name = place.file or next(filter(place.folder.has, (CONFIG, MANIFEST)), None)
     if name is None:
         place.folder.check_reached()
@@ -86,11 +84,11 @@ def config_of(live_model: object) -> ModelConfig:
 
 
 def unwrapped(live_model: object) -> object:
-    """Out of DistributedDataParallel."""
+    """Take the model out of its DistributedDataParallel wrapper, if it has one."""
     return getattr(live_model, "module", live_model)
 
 
-def preset_or_config(source: ConfigLike) -> FoundConfig:
+def read_named_model_or_config(source: ConfigLike) -> FoundConfig:
     """Presets have an underscore in their names, so such a name that is no file is not looked for on the Hub."""
     name = source if isinstance(source, str) else ""
     if name in PRESETS or ("_" in name and "/" not in name and not os.path.exists(name)):

@@ -8,18 +8,17 @@ from typing import Mapping, Sequence
 
 from gptmap import limits
 from gptmap.errors import GptmapError
-from gptmap.formats.container import Container
+from gptmap.execution.steps import FolderPlan
 from gptmap.formats.documents import json_bytes, read_json
 from gptmap.formats.safetensors import SafetensorsContainer
-from gptmap.formats.stored import ArraySpec
+from gptmap.formats.stored import ArraySpec, Container
 from gptmap.formats.torch_writer import TorchContainer
-from gptmap.huggingface.companions import GENERATION
 from gptmap.huggingface.configs import CONFIG
-from gptmap.huggingface.disassembling import head_equals_embedding, may_stay_tied, tensor_steps
+from gptmap.huggingface.hub import GENERATION
+from gptmap.huggingface.state_dict import head_equals_embedding, may_stay_tied, tensor_steps
 from gptmap.huggingface.tokenizer import special_ids
 from gptmap.huggingface.weight_files import INDEX
 from gptmap.model.logical import Model
-from gptmap.running.steps import FolderPlan
 
 STEMS = {"safetensors": "model", "bin": "pytorch_model"}
 SHARD_BYTES = 5 * 10**8  # small, since the kernel lets one thread at a time into a file
@@ -32,7 +31,7 @@ def plan_folder(model: Model, dtype: str, file_format: str, companions: Mapping[
     if may_stay_tied(model):
         is_tied = fields["tie_word_embeddings"] = head_equals_embedding(model)
         if is_tied:
-            del steps[model.config.architecture.conventions.head]
+            del steps[model.config.model_type.conventions.head]
     config = json_bytes(fields)
     limits.enforce(f"The size in bytes of the export's {CONFIG}", len(config), limits.HEADER_BYTES)
 
@@ -40,11 +39,12 @@ def plan_folder(model: Model, dtype: str, file_format: str, companions: Mapping[
     documents = {**companions, **_mended_generation_settings(model), CONFIG: config}
     if len(containers) > 1:
         documents[f"{STEMS[file_format]}.{file_format}{INDEX}"] = _index(containers)
-    return FolderPlan(list(steps.values()), containers, documents)
+    description = f"{model.hf_class}, {dtype}"
+    return FolderPlan(description, list(steps.values()), containers, documents, model.origin, model.checks)
 
 
 def _mended_generation_settings(model: Model) -> dict[str, bytes]:
-    """Nothing if the file can be copied as it is, or cannot be understood."""
+    """Return mended generation settings, or nothing if the file can be copied as it is or cannot be understood."""
     settings: Mapping[str, object] = {}
     if GENERATION in model.companions:
         with suppress(GptmapError):

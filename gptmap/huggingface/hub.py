@@ -1,26 +1,117 @@
-"""A model on the Hub. The Hub is asked once; if it gives no answer, the cache stands in."""
+"""A model's folder, on disk or on the Hub, and the files in it that travel with the weights."""
 
 from __future__ import annotations
 
+import os
+import re
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Collection, Iterator
+from typing import TYPE_CHECKING, Collection, Iterator, Mapping, NamedTuple, Protocol
 
-from gptmap.errors import GptmapError
+from gptmap.errors import GptmapError, option
 from gptmap.formats.safetensors import spec_of
 from gptmap.formats.stored import ArraySpec
-from gptmap.huggingface.companions import is_companion
-from gptmap.huggingface.hub_errors import is_local_fault, is_outage, is_wrong_request, refusal
+from gptmap.kinds import PathLike
 
 if TYPE_CHECKING:
     from huggingface_hub.hf_api import ModelInfo
+
+GENERATION, TEMPLATES = "generation_config.json", "additional_chat_templates"
+# Exact names, since a user's own file must neither travel into an output nor be replaced with one.
+VOCABULARIES = (
+    *("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model", "encoder.model"),
+    *("sentencepiece.model", "sentencepiece.bpe.model", "spm.model", "spm_char.model", "tiktoken.model"),
+)
+TOKENIZER_FILES = (
+    *VOCABULARIES,
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json"),
+)
+
+REFUSING_STATUSES = (401, 403, 404)
+LOG_IN = "log in with a token that has access (hf auth login, or HF_TOKEN)"
 
 CONFIGS = ("config.json", "adapter_config.json")
 # The first of these that a model has is fetched by the revision's name, which the cache then remembers.
 LANDMARKS = (*CONFIGS, "tokenizer_config.json", "tokenizer.json", "vocab.json", ".gitattributes")
 
 _outages: ContextVar[list[Exception] | None] = ContextVar("outages", default=None)
+
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+def is_companion(name: str) -> bool:
+    """`name` is relative to the model's folder."""
+    folder, _, file = name.rpartition("/")
+    if file.startswith("."):
+        return False
+    if folder:
+        return folder == TEMPLATES and file.endswith(".jinja")
+    return file == GENERATION or file in TOKENIZER_FILES
+
+
+def companions_in(folder: Path | None) -> dict[str, Path]:
+    if folder is None:
+        return {}
+    paths = sorted([*folder.glob("*"), *folder.glob(f"{TEMPLATES}/*")], key=str)
+    named = {path.relative_to(folder).as_posix(): path for path in paths}
+    return {name: path for name, path in named.items() if is_companion(name) and path.is_file()}
+
+
+def has_vocabulary(companions: Mapping[str, Path]) -> bool:
+    return any(name in companions for name in VOCABULARIES)
+
+
+def preferring(first: Mapping[str, Path], second: Mapping[str, Path]) -> dict[str, Path]:
+    """A tokenizer's files are never mixed with another's, unless the first has only settings."""
+    if has_vocabulary(first):
+        second = {name: path for name, path in second.items() if name == GENERATION}
+    return {**second, **first}
+
+
+def refusal(error: Exception, name: str, revision: str | None) -> GptmapError:
+    if _is_a(error, "GatedRepoError"):
+        return GptmapError(f"{name} is gated on the Hub.\nAccept its terms on its page there, and {LOG_IN}.")
+    if _is_a(error, "RevisionNotFoundError"):
+        return GptmapError(f"{name} has no revision {revision} on the Hub.")
+    if _is_a(error, "SafetensorsParsingError"):
+        return GptmapError(f"{name} on the Hub has a corrupt safetensors file.\n{_reason(error)}")
+    if is_outage(error):
+        return GptmapError(
+            f"{name} is no local path, gptmap cannot reach the Hub, and the cache does not have all of it.\n"
+            f"{_reason(error)}"
+        )
+    return GptmapError(
+        f"{name} is no local path, and on the Hub it was not found or is private.\nCheck its spelling, or {LOG_IN}."
+    )
+
+
+def is_outage(error: Exception) -> bool:
+    """Whether the Hub is down, failing or silent, and so has said nothing about this model."""
+    statuses = (getattr(getattr(cause, "response", None), "status_code", None) for cause in (error, error.__cause__))
+    return not is_wrong_request(error) and not any(status in REFUSING_STATUSES for status in statuses)
+
+
+def is_wrong_request(error: Exception) -> bool:
+    """Whether the id or the revision cannot be, so that nothing in the cache may stand in."""
+    return _is_a(error, "RevisionNotFoundError") or _is_a(error, "HFValidationError")
+
+
+def is_local_fault(error: Exception) -> bool:
+    """Whether the error is this machine's, such as a full disk under the cache."""
+    return isinstance(error, OSError) and bool(error.errno) and not isinstance(error, (ConnectionError, TimeoutError))
+
+
+def _is_a(error: Exception, class_name: str) -> bool:
+    return any(kind.__name__ == class_name for cause in (error, error.__cause__) for kind in type(cause).__mro__)
+
+
+def _reason(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return first_line[:200] or type(error).__name__
 
 
 @contextmanager
@@ -72,7 +163,7 @@ class Repository:
         return self._download(name, self.path.name)
 
     def header(self, name: str) -> list[ArraySpec]:
-        """The tensors of a safetensors file, which is not fetched."""
+        """Return the tensors of a safetensors file, which is not fetched."""
         from huggingface_hub import parse_safetensors_file_metadata
 
         self.check_reached()
@@ -131,3 +222,76 @@ class Repository:
 
     def _refusal(self, error: Exception) -> GptmapError:
         return refusal(error, self._name, self._revision)
+
+
+class Folder(Protocol):
+    @property
+    def path(self) -> Path:
+        """Where its files are, once they are fetched."""
+
+    @property
+    def names(self) -> Collection[str]: ...
+
+    @property
+    def is_reached(self) -> bool:
+        """Whether the Hub answered. If the cache stands in for it, a file that is not found may yet exist."""
+
+    def check_reached(self) -> None:
+        """Call this before saying that a file is absent."""
+
+    def has(self, name: str) -> bool: ...
+
+    def fetch(self, name: str) -> Path: ...
+
+
+@dataclass(frozen=True)
+class LocalFolder:
+    path: Path
+    is_reached = True
+
+    @cached_property
+    def names(self) -> Collection[str]:
+        return sorted(name for name in os.listdir(self.path) if not name.startswith("."))
+
+    def check_reached(self) -> None:
+        pass
+
+    def has(self, name: str) -> bool:
+        """A link that leads nowhere counts, so that it is reported and no other file is read in its place."""
+        return os.path.lexists(self.path / name)
+
+    def fetch(self, name: str) -> Path:
+        return self.path / name
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+class Location(NamedTuple):
+    folder: Folder
+    file: str | None = None  # if the user named one
+
+
+def local_path(source: PathLike) -> Path | None:
+    """Return the existing path, or None for a Hub id."""
+    if not isinstance(source, (str, os.PathLike)):
+        raise GptmapError(f"A path or a Hub id is needed, not a {type(source).__name__}.")
+    path = Path(os.path.expanduser(source))
+    if os.fspath(source) and path.exists():
+        return path
+    if isinstance(source, str) and HUB_ID.fullmatch(source):
+        return None
+    raise GptmapError(f"{os.fspath(source) or 'An empty path'} does not exist.")
+
+
+def locate(source: PathLike, revision: str | None = None, cache_dir: str | None = None) -> Location:
+    path = local_path(source)
+    if path is None:
+        return Location(Repository(str(source), revision, cache_dir))
+    check_no_revision(revision)
+    return Location(LocalFolder(path)) if path.is_dir() else Location(LocalFolder(path.parent), path.name)
+
+
+def check_no_revision(revision: str | None) -> None:
+    if revision:
+        raise GptmapError(f"{option('revision')} applies to a Hub id, and the source is local.")

@@ -6,16 +6,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Mapping, cast
 
 from gptmap.errors import GptmapError
+from gptmap.execution.executor import Executor
+from gptmap.execution.steps import Step
 from gptmap.formats.stored import ArraySpec
 from gptmap.huggingface.configs import unwrapped
-from gptmap.huggingface.disassembling import head_equals_embedding, tensor_steps
-from gptmap.huggingface.regularising import Source
-from gptmap.model.conventions import HeadTie
-from gptmap.model.layout import Task
+from gptmap.huggingface.state_dict import HfStateDict, head_equals_embedding, tensor_steps, without_score_bias
+from gptmap.model.config import HeadTie
 from gptmap.model.logical import Model
-from gptmap.model.retargeting import without_score_bias
-from gptmap.running.executor import Executor
-from gptmap.running.steps import Step
+from gptmap.model.table import Task
 
 if TYPE_CHECKING:
     import torch
@@ -26,7 +24,7 @@ def state_dict(model: Model, dtype: str) -> dict[str, torch.Tensor]:
     import torch
 
     model = without_score_bias(model, dtype)
-    architecture, conventions = model.config.architecture, model.config.architecture.conventions
+    model_type, conventions = model.config.model_type, model.config.model_type.conventions
     steps = tensor_steps(model, model.weights, dtype)
     arrays = Executor().to_arrays(list(steps.values()))
     model.origin.check_unchanged()
@@ -34,13 +32,13 @@ def state_dict(model: Model, dtype: str) -> dict[str, torch.Tensor]:
     if dtype == "bfloat16":
         tensors = {name: bits.view(torch.bfloat16) for name, bits in tensors.items()}
     tensors.update({name: tensors[original] for name, original in conventions.copies.items()})
-    head = tensors.pop(conventions.head, tensors[architecture.embedding_name])
+    head = tensors.pop(conventions.head, tensors[model_type.embedding_name])
     has_head = model.layout.task is not Task.BARE
-    named = {architecture.saved_name(name, has_head): tensor for name, tensor in tensors.items()}
+    named = {model_type.saved_name(name, has_head): tensor for name, tensor in tensors.items()}
     return {**named, conventions.live_head(): head} if model.layout.predicts_tokens else named
 
 
-def fill(module: torch.nn.Module, target: Source, model: Model) -> None:
+def fill(module: torch.nn.Module, target: HfStateDict, model: Model) -> None:
     """`target` is the module as a source. Every value is checked before the first parameter changes."""
     import torch
 
@@ -49,14 +47,14 @@ def fill(module: torch.nn.Module, target: Source, model: Model) -> None:
         raise GptmapError("The model is on the meta device and cannot hold values. Call to_empty() first.")
     own_dtypes = {name: str(tensors[0].dtype).rpartition(".")[2] for name, tensors in parameters.items()}
     dtypes = {name: "float16" if dtype == "float16" else "float32" for name, dtype in own_dtypes.items()}
-    architecture = model.config.architecture
-    head, embedding = architecture.conventions.head, architecture.embedding_name
+    model_type = model.config.model_type
+    head, embedding = model_type.conventions.head, model_type.embedding_name
     model = without_score_bias(model, dtypes[embedding])
     steps = tensor_steps(model, model.weights, "float32")
 
     is_tied = head in parameters and parameters[head][0].data_ptr() == parameters[embedding][0].data_ptr()
     must_untie = is_tied and head in steps and not head_equals_embedding(model)
-    if must_untie and architecture.conventions.tie is not HeadTie.WHILE_EQUAL:
+    if must_untie and model_type.conventions.tie is not HeadTie.WHILE_EQUAL:
         raise GptmapError(
             "The model ties its head to its embedding, but the session's two differ.\n"
             "Build the model with tie_word_embeddings=False."
@@ -82,8 +80,8 @@ def fill(module: torch.nn.Module, target: Source, model: Model) -> None:
     executor.run([Step.plain(step.source, step.matrix, specs[name]) for name, step in steps.items()], write)
 
 
-def _parameters(module: torch.nn.Module, target: Source) -> dict[str, list[torch.Tensor]]:
-    """The distinct tensors that the module has for each name."""
+def _parameters(module: torch.nn.Module, target: HfStateDict) -> dict[str, list[torch.Tensor]]:
+    """Return the distinct tensors that the module has for each name."""
     state, parameters = module.state_dict(), {}
     for name, stored in target.tensors.items():
         if name not in target.implied:

@@ -1,38 +1,258 @@
-"""From torch's Adam state to the logical model's."""
+"""From torch's Adam state to the logical model's: finding it, naming its parameters, and joining its moments."""
 
 from __future__ import annotations
 
+import math
+import os
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Mapping, NamedTuple, Sequence
+from itertools import chain
+from numbers import Real
+from pathlib import Path
+from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple, Sequence
 
 from gptmap.errors import GptmapError, warn
-from gptmap.formats.stored import FLOATS, Stored
-from gptmap.formats.torch_tensors import as_stored
-from gptmap.huggingface.assembling import assemble
-from gptmap.huggingface.key_check import own_layout
-from gptmap.huggingface.optimizer_files import MOMENTS, SavedAdam, as_adam_state, number, open_optimizer
-from gptmap.huggingface.optimizer_groups import Grouping, Parameter, Parameters, name_parameters
-from gptmap.huggingface.regularising import Flipped, Source, zeros
-from gptmap.kinds import TorchLike
-from gptmap.model.config import ModelConfig
-from gptmap.model.layout import Layout
-from gptmap.model.logical import Adam, Model
-from gptmap.model.rows import Role
+from gptmap.formats.diagnosis import weights_format
+from gptmap.formats.documents import read_json
+from gptmap.formats.source_file import SourceFile
+from gptmap.formats.stored import FLOATS, LazyArray, as_stored
+from gptmap.huggingface.state_dict import HfStateDict, TransposedArray, assemble, own_layout, zeros
+from gptmap.huggingface.tensor_names import names_of
+from gptmap.huggingface.weight_files import is_tensor, read_saved
+from gptmap.kinds import HasStateDict, TorchLike
+from gptmap.model.config import ModelConfig, ModelType
+from gptmap.model.logical import AdamState, Model
+from gptmap.model.table import Layout, Role
 from gptmap.report import Report
+
+OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin", "latest_optimizer.pt")
+TRAINING_FILES = ("training_state.pt", "ckpt.pt")  # which hold an optimizer among other things
+TRAINER_STATE = "trainer_state.json"
+SEARCH_DEPTH = 3
+MOMENTS = ("exp_avg", "exp_avg_sq")
+SUPPORTED = "gptmap carries the state of torch.optim.Adam and AdamW."
+Grouping = Mapping[object, str]  # from each key of the optimizer's state to a parameter's name
+
+# The usual ways of sparing parameters from weight decay. transformers' Trainer has the second.
+SPARED: tuple[Callable[[str, TorchParameter], bool], ...] = (
+    lambda name, parameter: len(parameter.shape) == 1,
+    lambda name, parameter: len(parameter.shape) == 1 or "bias" in name,
+    lambda name, parameter: "bias" in name,
+)
 
 RATES = ("lr", "initial_lr", "eps", "weight_decay")
 LARGEST_STEP = 2**24  # that float32 counts exactly
 
 
+@dataclass(frozen=True)
+class SavedAdam:
+    groups: Sequence[Mapping[str, Any]]
+    state: Mapping[object, Any]  # by each parameter's number or name
+    files: tuple[SourceFile, ...] = ()
+    folder: Path | None = None  # if it was given as a run's folder
+    trainer_state: Mapping[str, Any] | None = None
+
+
+@contextmanager
+def as_adam_state() -> Iterator[None]:
+    """Anything may stand anywhere in a state dict. What cannot be used as Adam's is refused."""
+    try:
+        yield
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        if isinstance(error, GptmapError):
+            raise
+        raise GptmapError(f"The optimizer state is not that of torch.optim.Adam or AdamW ({error!r}).") from error
+
+
+def open_optimizer(optimizer: TorchLike, read_already: Collection[SourceFile] = ()) -> SavedAdam:
+    """`read_already` are the model's own files, one of which may hold the optimizer too."""
+    if not isinstance(optimizer, (str, os.PathLike)):
+        saved = optimizer.state_dict() if isinstance(optimizer, HasStateDict) else optimizer
+        return _adam_in(saved, "The optimizer state")
+    path = Path(os.path.expanduser(optimizer))
+    if not path.is_dir():
+        return _read_file(SourceFile(path), read_already)
+    adam = replace(_read_file(SourceFile(_file_in(path)), read_already), folder=path)
+    return _with_trainer_state(adam, path / TRAINER_STATE) if (path / TRAINER_STATE).is_file() else adam
+
+
+def number(value: object) -> float:
+    """Return a step count or a rate, which torch may hold as a tensor."""
+    tensor = as_stored("a number", value)
+    plain = value if tensor is None or math.prod(tensor.shape) != 1 else tensor.read().item()
+    if not isinstance(plain, Real) or not math.isfinite(plain):
+        raise GptmapError(f"The optimizer has {str(plain)[:80]} where a step count or a rate should be.\n{SUPPORTED}")
+    return float(plain)
+
+
+def _read_file(file: SourceFile, read_already: Collection[SourceFile]) -> SavedAdam:
+    if weights_format(file) != "torch":
+        raise GptmapError(f"{file.path} is a safetensors file, which cannot hold an optimizer's state dict.")
+    is_read_already = any(file.path.samefile(other.path) for other in read_already)
+    return replace(_adam_in(read_saved(file, is_read_already), str(file.path)), files=(file,))
+
+
+def _with_trainer_state(adam: SavedAdam, path: Path) -> SavedAdam:
+    file, trainer_state = SourceFile(path), read_json(path)
+    steps = trainer_state.get("global_step")
+    if type(steps) is not int or steps < 0:
+        raise GptmapError(f"global_step in {path} is {steps!r}; it must be a count of steps.")
+    return replace(adam, files=(*adam.files, file), trainer_state=trainer_state)
+
+
+def _file_in(folder: Path) -> Path:
+    for name in (*OPTIMIZER_FILES, *TRAINING_FILES):
+        if (folder / name).exists():
+            return folder / name
+    raise GptmapError(f"{folder} holds no optimizer: none of {', '.join(OPTIMIZER_FILES)}. Name its file.")
+
+
+def _state_dicts(saved: object, depth: int = SEARCH_DEPTH) -> Iterator[Mapping[str, Any]]:
+    if isinstance(saved, Mapping) and "state" in saved and "param_groups" in saved:
+        yield saved
+    elif depth and isinstance(saved, (Mapping, list, tuple)):
+        for inner in saved.values() if isinstance(saved, Mapping) else saved:
+            yield from _state_dicts(inner, depth - 1)
+
+
+def _only_state_dict(saved: object, where: str) -> Mapping[str, Any]:
+    found = list(_state_dicts(saved))
+    if isinstance(saved, Mapping) and len(found) > 1:  # a scheduler's state may hold the optimizer's again
+        found = list(_state_dicts(saved.get("optimizer"))) or found
+    if not found:
+        raise GptmapError(f"{where} has no `state` and `param_groups`. Save optimizer.state_dict().")
+    if len(found) > 1:
+        raise GptmapError(f"{where} holds {len(found)} optimizers. Save the state dict of the model's own alone.")
+    return found[0]
+
+
+@as_adam_state()
+def _adam_in(saved: object, where: str) -> SavedAdam:
+    state_dict = _only_state_dict(saved, where)
+    if "ipu_state" in state_dict:
+        raise GptmapError(
+            f"{where} is PopTorch's optimizer. Its moments are in ipu_state, under names that only its compiled graph "
+            "knows, so they cannot be carried over.\nLeave it out, or start with fresh state."
+        )
+    groups, state = state_dict["param_groups"], state_dict["state"]
+    if not isinstance(groups, (list, tuple)) or not all(map(_is_group, groups)) or not isinstance(state, Mapping):
+        raise GptmapError(f"{where} is not the state dict of torch.optim.Adam or AdamW.")
+    _check_variant([group for group in groups if group["params"]])
+    _check_no_other_state(state)
+    return SavedAdam(groups, state)
+
+
+def _is_group(group: object) -> bool:
+    return isinstance(group, Mapping) and isinstance(group.get("params"), (list, tuple))
+
+
+def _check_no_other_state(state: Mapping[object, Any]) -> None:
+    """Adam's relatives have its two moments, and more."""
+    for own in filter(None, state.values()):
+        others = [str(key) for key, value in own.items() if is_tensor(value) and key not in (*MOMENTS, "step")]
+        if others:
+            raise GptmapError(f"The optimizer keeps {', '.join(others)}, so it is not Adam or AdamW.\n{SUPPORTED}")
+
+
+def _check_variant(groups: Sequence[Mapping[str, Any]]) -> None:
+    for group in groups:
+        if "betas" not in group:
+            raise GptmapError("The optimizer has no betas, so it is not Adam or AdamW.")
+        for setting in ("amsgrad", "maximize"):
+            if group.get(setting):
+                raise GptmapError(f"The optimizer uses {setting}, which the IPU's Adam has no state for.")
+    if any(group.get("decoupled_weight_decay") is False and group.get("weight_decay") for group in groups):
+        warn("The optimizer adds weight decay to the gradient. The IPU's optimizer and the export are AdamW.")
+
+
+class TorchParameter(NamedTuple):
+    shape: tuple[int, ...]  # as it is stored
+    role: Role
+
+
+Parameters = Mapping[str, TorchParameter]  # in the model's order
+
+
+def name_parameters(saved: SavedAdam, parameters: Parameters, model_type: ModelType) -> Grouping:
+    return _by_stated_names(saved, parameters, model_type) or _by_position(saved, parameters, model_type)
+
+
+def _by_stated_names(saved: SavedAdam, parameters: Parameters, model_type: ModelType) -> Grouping:
+    """Name the parameters by the state's own keys, as FSDP has them, or by `param_names`, if those name each once."""
+    stated: dict[object, object] = {key: key for key in saved.state if isinstance(key, str)}
+    is_keyed_by_name = bool(stated)
+    if not is_keyed_by_name:
+        for group in saved.groups:
+            stated.update(zip(group["params"], group.get("param_names", group["params"])))
+    grouping = {key: _parameter_name(str(name), parameters, model_type) for key, name in stated.items()}
+    if sorted(grouping.values()) == sorted(parameters):
+        return grouping
+    if is_keyed_by_name:
+        odd = sorted(set(grouping.values()) ^ set(parameters)) or sorted(grouping.values())
+        raise GptmapError(f"The optimizer's state is not that of the model's parameters: they differ in {odd[0]}.")
+    return {}
+
+
+def _parameter_name(stated: str, parameters: Parameters, model_type: ModelType) -> str:
+    conventions, split = model_type.conventions, names_of(model_type).split(stated)
+    name = conventions.copies.get(split.name, split.name) if split else stated
+    is_tied_head = name == conventions.head and name not in parameters
+    return model_type.embedding_name if is_tied_head else name
+
+
+def _by_position(saved: SavedAdam, parameters: Parameters, model_type: ModelType) -> Grouping:
+    """Return the one usual grouping that has groups of these sizes, and moments of these shapes."""
+    groups = [group["params"] for group in saved.groups if group["params"]]
+    keys, sizes = list(chain(*groups)), [len(group) for group in groups]
+    if len(set(keys)) < len(keys):
+        raise GptmapError("The optimizer's groups list a parameter twice, so their names are ambiguous.")
+    fitting = {tuple(chain(*usual)): None for usual in _usual_groups(parameters) if list(map(len, usual)) == sizes}
+    candidates = [dict(zip(keys, names)) for names in fitting]
+    if len(candidates) > 1:
+        candidates = [grouping for grouping in candidates if _shapes_agree(saved, grouping, parameters)]
+    if len(candidates) == 1 or (candidates and not saved.state):
+        return candidates[0]
+    raise _ambiguous(sizes, parameters, model_type)
+
+
+def _usual_groups(parameters: Parameters) -> Iterator[list[list[str]]]:
+    yield [list(parameters)]
+    for is_spared in SPARED:
+        spared = [name for name, parameter in parameters.items() if is_spared(name, parameter)]
+        decayed = [name for name, parameter in parameters.items() if not is_spared(name, parameter)]
+        yield [decayed, spared]
+        yield [spared, decayed]
+
+
+def _ambiguous(sizes: list[int], parameters: Parameters, model_type: ModelType) -> GptmapError:
+    matrices = sum(len(parameter.shape) == 2 for parameter in parameters.values())
+    message = (
+        f"The optimizer's groups hold {sizes} parameters, so their names are ambiguous.\n"
+        f"gptmap knows one group of all {len(parameters)} in the model's order, or two: the {matrices} matrices and "
+        "the rest, or the biases and the rest."
+    )
+    if sum(sizes) == len(parameters) - 1 and model_type.conventions.head in parameters:
+        message += "\nIf the model ties its head, one Adam state cannot serve the IPU's two variables."
+    return GptmapError(message)
+
+
+def _shapes_agree(saved: SavedAdam, grouping: Grouping, parameters: Parameters) -> bool:
+    for key, name in grouping.items():
+        state = saved.state.get(key)
+        if state and tuple(getattr(state.get("exp_avg"), "shape", ())) != parameters[name].shape:
+            return False
+    return True
+
+
 class ParameterState(NamedTuple):
     """The moments lie as the source's tensor of that name does."""
 
-    exp_avg: Stored
-    exp_avg_sq: Stored
+    exp_avg: LazyArray
+    exp_avg_sq: LazyArray
     step: float
 
     def flipped(self) -> ParameterState:
-        return ParameterState(Flipped(self.exp_avg), Flipped(self.exp_avg_sq), self.step)
+        return ParameterState(TransposedArray(self.exp_avg), TransposedArray(self.exp_avg_sq), self.step)
 
 
 @dataclass(frozen=True)
@@ -42,47 +262,49 @@ class NamedAdam:
     groups: Sequence[Mapping[str, object]]  # see Adam
 
 
-def parameters_of(config: ModelConfig, layout: Layout) -> dict[str, Parameter]:
-    table = config.architecture.table
+def parameters_of(config: ModelConfig, layout: Layout) -> dict[str, TorchParameter]:
+    table = config.model_type.table
     roles = {name: weight.role for weight in table.weights(layout, config.sizes["layers"]) for name in weight.hf}
-    return {name: Parameter(shape, roles[name]) for name, shape in table.hf_shapes(layout, config.sizes).items()}
+    return {name: TorchParameter(shape, roles[name]) for name, shape in table.hf_shapes(layout, config.sizes).items()}
 
 
-def read_named_adam(source: Source, layout: Layout, optimizer: TorchLike) -> NamedAdam:
-    """The state of each of the source's parameters. `layout` is the destination's."""
+def read_named_adam(source: HfStateDict, layout: Layout, optimizer: TorchLike) -> NamedAdam:
+    """Return the state of each of the source's parameters. `layout` is the destination's."""
     parameters, saved = _own_parameters(source, layout), open_optimizer(optimizer, source.torch_files)
     with as_adam_state():
-        grouping = name_parameters(saved, parameters, source.config.architecture)
+        grouping = name_parameters(saved, parameters, source.config.model_type)
         states = _states(saved, grouping, parameters, source) if saved.state else {}
         return NamedAdam(saved, states, _hyperparameters(saved, grouping, parameters))
 
 
-def with_optimizer(model: Model, source: Source, optimizer: TorchLike) -> Model:
+def with_optimizer(model: Model, source: HfStateDict, optimizer: TorchLike) -> Model:
     named = read_named_adam(source, model.layout, optimizer)
-    adam = _assembled(named.states, model) if named.states else Adam.fresh(model.weights)
+    adam = _assembled(named.states, model) if named.states else AdamState.fresh(model.weights)
     run_steps = named.saved.trainer_state["global_step"] if named.saved.trainer_state else None
     origin = model.origin.including(*named.saved.files) if named.saved.files else replace(model.origin, in_memory=True)
     return replace(model, adam=replace(adam, groups=named.groups, run_steps=run_steps), origin=origin)
 
 
-def _own_parameters(source: Source, layout: Layout) -> Parameters:
-    """Those that the source was trained with, in the shapes in which it stores them."""
-    config, architecture = source.config, source.config.architecture
-    head = architecture.conventions.head
+def _own_parameters(source: HfStateDict, layout: Layout) -> Parameters:
+    """Return the parameters that the source was trained with, in the shapes in which it stores them."""
+    config, model_type = source.config, source.config.model_type
+    head = model_type.conventions.head
     parameters = parameters_of(config, own_layout(source))
     if config.is_tied or head in source.implied:
-        if layout.predicts_tokens and not architecture.head_is_tied:
+        if layout.predicts_tokens and not model_type.head_is_tied:
             raise GptmapError("The model ties its head and the IPU does not, so one Adam state cannot serve both.")
         parameters.pop(head, None)
-    elif architecture.head_is_tied and head in source.tensors:
-        parameters[head] = Parameter(source.tensors[head].shape, Role.HEAD)
+    elif model_type.head_is_tied and head in source.tensors:
+        parameters[head] = TorchParameter(source.tensors[head].shape, Role.HEAD)
     for name in source.flipped:
         parameters[name] = parameters[name]._replace(shape=parameters[name].shape[::-1])
     return {name: parameter for name, parameter in parameters.items() if name not in source.implied}
 
 
-def _states(saved: SavedAdam, grouping: Grouping, parameters: Parameters, source: Source) -> dict[str, ParameterState]:
-    report, states = Report(), {name: _unmoved(name, source.tensors[name].shape) for name in source.implied}
+def _states(
+    saved: SavedAdam, grouping: Grouping, parameters: Parameters, source: HfStateDict
+) -> dict[str, ParameterState]:
+    report, states = Report(), {name: zero_state(name, source.tensors[name].shape) for name in source.implied}
     for key, name in grouping.items():
         if not saved.state.get(key):
             report.missing.append(name)
@@ -95,7 +317,7 @@ def _states(saved: SavedAdam, grouping: Grouping, parameters: Parameters, source
     return states
 
 
-def _unmoved(name: str, shape: tuple[int, ...]) -> ParameterState:
+def zero_state(name: str, shape: tuple[int, ...]) -> ParameterState:
     return ParameterState(zeros(name, shape), zeros(name, shape), step=0.0)
 
 
@@ -104,14 +326,14 @@ def _parameter_state(name: str, state: Mapping[str, object]) -> ParameterState:
     return ParameterState(first, second, number(state["step"]))
 
 
-def _moment(name: str, value: object) -> Stored:
+def _moment(name: str, value: object) -> LazyArray:
     moment = as_stored(name, value)
     if moment is None or moment.dtype not in FLOATS:
         raise GptmapError(f"{name} is no dense tensor of floats. Gather the optimizer's state, and save it again.")
     return moment
 
 
-def _assembled(states: Mapping[str, ParameterState], model: Model) -> Adam:
+def _assembled(states: Mapping[str, ParameterState], model: Model) -> AdamState:
     first, second, steps, sizes = {}, {}, {}, model.config.sizes
     for weight in model.table:
         if weight.key in model.weights:
@@ -119,11 +341,11 @@ def _assembled(states: Mapping[str, ParameterState], model: Model) -> Adam:
             steps[weight.key] = _shared_step(own)
             first[weight.key] = assemble(weight, {name: state.exp_avg for name, state in own.items()}, sizes)
             second[weight.key] = assemble(weight, {name: state.exp_avg_sq for name, state in own.items()}, sizes)
-    return Adam(first, second, steps)
+    return AdamState(first, second, steps)
 
 
 def _shared_step(states: Mapping[str, ParameterState]) -> float:
-    """Of the parameters that make one variable."""
+    """Return the step count that the parameters of one variable share."""
     names, counts = ", ".join(states), sorted({state.step for state in states.values()})
     if len(counts) > 1:
         raise GptmapError(f"{names} are one variable on the IPU, but their step counts differ: {counts}.")
@@ -135,7 +357,7 @@ def _shared_step(states: Mapping[str, ParameterState]) -> float:
 
 
 def _hyperparameters(saved: SavedAdam, grouping: Grouping, parameters: Parameters) -> list[dict[str, object]]:
-    """Of the matrices, then of the biases or, without any, of the norms. Empty if groups divide either."""
+    """Return the settings of the matrices and of the biases (or else the norms), unless groups divide either."""
     roles = {parameter.role for parameter in parameters.values()}
     result = []
     for role in (Role.MATRIX, Role.BIAS if Role.BIAS in roles else Role.GAIN):

@@ -8,23 +8,21 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 
-from gptmap.errors import GptmapError, warn
+from gptmap.errors import GptmapError, command, option, warn
+from gptmap.execution.steps import FolderPlan
 from gptmap.formats.torch_writer import TorchContainer
-from gptmap.huggingface.disassembling import tensor_steps
-from gptmap.huggingface.optimizer_groups import Grouping
-from gptmap.huggingface.optimizer_reader import parameters_of
-from gptmap.model.logical import Adam, Model
-from gptmap.running.steps import FolderPlan
-from gptmap.spelling import command, option
+from gptmap.huggingface.optimizer_reader import Grouping, parameters_of
+from gptmap.huggingface.state_dict import tensor_steps
+from gptmap.model.logical import AdamState, Model
 
-FILE = "optimizer.pt"
+OPTIMIZER_FILE = "optimizer.pt"
 ASSUMED = {"betas": (0.9, 0.999), "eps": 1e-6, "weight_decay": 0.01}
 SWITCHES = {"amsgrad": False, "maximize": False, "foreach": None, "capturable": False, "differentiable": False}
 
 
 @dataclass(frozen=True)
 class Hyperparameters:
-    """Those that the user chose."""
+    """The hyperparameters that the user chose."""
 
     lr: float | None = None
     betas: Sequence[float] | None = None
@@ -32,7 +30,7 @@ class Hyperparameters:
     weight_decay: float | None = None
 
     def given(self) -> dict[str, object]:
-        """Checked, and under the keys of an optimizer's groups."""
+        """Check those that were given, and return them under the keys of an optimizer's groups."""
         numbers = {"lr": self.lr, "eps": self.eps, "weight_decay": self.weight_decay}
         given: dict[str, object] = {name: _checked(name, value) for name, value in numbers.items() if value is not None}
         if self.betas is not None:
@@ -54,11 +52,11 @@ class OptimizerForm:
 
     grouping: Grouping
     groups: Sequence[Mapping[str, object]]
-    file: str = FILE
+    file: str = OPTIMIZER_FILE
     has_int_steps: bool = False  # as older optimizers have, in place of tensors
 
 
-def adam_of(model: Model) -> Adam:
+def adam_of(model: Model) -> AdamState:
     if model.adam is None:
         raise GptmapError(
             f"The checkpoint has no optimizer state. Leave out {option('optimizer', True)} and {option('like')}."
@@ -69,7 +67,7 @@ def adam_of(model: Model) -> Adam:
 
 
 def plan_usual_optimizer(model: Model, chosen: Hyperparameters) -> FolderPlan:
-    """For two groups: the matrices, then the biases and norms."""
+    """Plan an optimizer of two groups: the matrices, then the biases and norms."""
     matrix_settings, vector_settings = _usual_settings(adam_of(model), chosen.given())
     parameters = parameters_of(model.config, model.layout)
     matrices = [name for name, parameter in parameters.items() if len(parameter.shape) == 2]
@@ -95,15 +93,15 @@ def plan_optimizer(model: Model, form: OptimizerForm) -> FolderPlan:
         for key, name in form.grouping.items()
     }
     container = TorchContainer(form.file, {"state": state, "param_groups": list(form.groups)})
-    return FolderPlan([*first.values(), *second.values()], [container])
+    return FolderPlan(form.file, [*first.values(), *second.values()], [container])
 
 
-def _usual_settings(adam: Adam, given: Mapping[str, object]) -> Sequence[dict[str, Any]]:
+def _usual_settings(adam: AdamState, given: Mapping[str, object]) -> Sequence[dict[str, Any]]:
     """load_state_dict overwrites an optimizer's hyperparameters, so they must all be there."""
     kept: Sequence[Mapping[str, object]] = adam.groups or [{}, {"weight_decay": 0.0}]
     if "lr" not in given and not all("lr" in group for group in kept):
         raise GptmapError(
-            f"Loading {FILE} replaces your optimizer's learning rate, and the checkpoint records none.\n"
+            f"Loading {OPTIMIZER_FILE} replaces your optimizer's learning rate, and the checkpoint records none.\n"
             f"Give it with {option('lr')}, or name the run that it continues with {option('like')}."
         )
     assumed = {key: value for key, value in ASSUMED.items() if key not in given and key not in kept[0]}

@@ -1,34 +1,43 @@
-"""Writing the rest of a training run's folder like an earlier one, moved on by the steps that the IPU has made."""
+"""The rest of a training run's folder, like an earlier one's but moved on by the steps that the IPU has made."""
 
 from __future__ import annotations
 
 import math
 import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Dict, Mapping, get_args
 
-from gptmap.errors import GptmapError
+from gptmap.errors import GptmapError, option
+from gptmap.execution.steps import FolderPlan
 from gptmap.formats.documents import json_bytes
-from gptmap.formats.inert_pickle import Placeholder
+from gptmap.formats.inert_pickle import PickledInstance, Placeholder, read_attributes
 from gptmap.formats.safetensors import read_safetensors
 from gptmap.formats.source_file import SourceFile
-from gptmap.formats.stored import Stored
+from gptmap.formats.stored import LazyArray
 from gptmap.formats.torch_reader import read_torch
 from gptmap.formats.torch_writer import torch_bytes
-from gptmap.huggingface.folders import LocalFolder, Place
-from gptmap.huggingface.headers import read_contents
-from gptmap.huggingface.optimizer_files import OPTIMIZER_FILES, TRAINER_STATE, SavedAdam, as_adam_state, number
-from gptmap.huggingface.optimizer_groups import Grouping, Parameters, name_parameters
-from gptmap.huggingface.optimizer_reader import parameters_of
-from gptmap.huggingface.optimizer_writer import FILE, Hyperparameters, OptimizerForm, adam_of, plan_optimizer
-from gptmap.huggingface.schedules import ARGUMENTS, KINDS, Schedule, read_schedule
-from gptmap.huggingface.weight_files import STANDARD_FILES, weight_files
+from gptmap.huggingface.hub import LocalFolder, Location
+from gptmap.huggingface.optimizer_reader import (
+    OPTIMIZER_FILES,
+    TRAINER_STATE,
+    Grouping,
+    Parameters,
+    SavedAdam,
+    as_adam_state,
+    name_parameters,
+    number,
+    parameters_of,
+)
+from gptmap.huggingface.optimizer_writer import OPTIMIZER_FILE, Hyperparameters, OptimizerForm, adam_of, plan_optimizer
+from gptmap.huggingface.weight_files import STANDARD_FILES, read_contents, weight_files
 from gptmap.kinds import ExportDtype
-from gptmap.model.logical import Model
-from gptmap.model.rows import Role
+from gptmap.model.logical import Model, Origin
+from gptmap.model.table import Role
 from gptmap.report import Report
-from gptmap.running.steps import FolderPlan
-from gptmap.spelling import option
+
+ARGUMENTS = "training_args.bin"
+KINDS = ("linear", "cosine", "constant", "constant_with_warmup")
 
 SCHEDULER_FILES = ("scheduler.pt", "scheduler.bin", "latest_scheduler.pt")
 # The run's arguments are not among them: they may hold its Hub token, and a Trainer resumes without them.
@@ -37,11 +46,55 @@ COPIED_FILE = re.compile(r"rng_state(_[0-9]+)?\.pth|random_states_[0-9]+\.pkl|sc
 Group = Dict[str, Any]  # one of an optimizer's param_groups
 
 
+@dataclass(frozen=True)
+class Schedule:
+    kind: str
+    warm_up: int
+    total: int
+
+    def share_at(self, step: int) -> float:
+        """Return the share of the full rate that this step has."""
+        if step < self.warm_up and self.kind != "constant":
+            return step / self.warm_up
+        decay_steps = max(1, self.total - self.warm_up)
+        if self.kind == "linear":
+            return max(0.0, (self.total - step) / decay_steps)
+        if self.kind == "cosine":
+            progress = (step - self.warm_up) / decay_steps
+            return 0.5 * (1.0 + math.cos(math.pi * progress))
+        return 1.0
+
+
+def read_schedule(folder: Path, total: object) -> Schedule | None:
+    """Read the schedule that the run's arguments name, over `total` steps, if it is one of the usual ones."""
+    arguments = read_attributes(folder / ARGUMENTS)
+    kind = _name_of(arguments.get("lr_scheduler_type"))
+    if kind not in KINDS or arguments.get("lr_scheduler_kwargs") or not isinstance(total, int):
+        return None
+    return Schedule(kind, _warm_up(arguments, total), total)
+
+
+def _name_of(kind: object) -> str:
+    """A member of an enumeration is pickled by its value or, on some Pythons, by its name."""
+    if isinstance(kind, PickledInstance) and kind.arguments:
+        kind = kind.arguments[-1]
+    return kind.lower() if isinstance(kind, str) else ""
+
+
+def _warm_up(arguments: Mapping[object, object], total: int) -> int:
+    """transformers 5 takes a share of the run as `warmup_steps`, where 4 had `warmup_ratio`."""
+    length = arguments.get("warmup_steps") or arguments.get("warmup_ratio")
+    if not isinstance(length, (int, float)):
+        return 0
+    is_share = length < 1 or not arguments.get("warmup_steps")
+    return math.ceil(total * length) if is_share else int(length)
+
+
 def plan_like(model: Model, like: SavedAdam, chosen: Hyperparameters) -> FolderPlan:
     step, parameters = adam_of(model).step, parameters_of(model.config, model.layout)
     with as_adam_state():
-        grouping = name_parameters(like, parameters, model.config.architecture)
-        _check_shapes(like, grouping, parameters)
+        grouping = name_parameters(like, parameters, model.config.model_type)
+        _check_moment_shapes(like, grouping, parameters)
         old_steps = [state["step"] for state in like.state.values() if state]
         old_step = int(max(map(number, old_steps), default=0))
         steps_made = _steps_between(old_step, step)
@@ -63,10 +116,10 @@ def plan_like(model: Model, like: SavedAdam, chosen: Hyperparameters) -> FolderP
         groups = [{**group, "lr": chosen.lr} for group in groups]
     has_int_steps = any(isinstance(step, int) for step in old_steps)
     optimizer = plan_optimizer(model, OptimizerForm(grouping, groups, _optimizer_file(like), has_int_steps))
-    return FolderPlan(optimizer.steps, optimizer.containers, documents)
+    return replace(optimizer, documents=documents, origin=Origin(like.files))
 
 
-def _check_shapes(like: SavedAdam, grouping: Grouping, parameters: Parameters) -> None:
+def _check_moment_shapes(like: SavedAdam, grouping: Grouping, parameters: Parameters) -> None:
     report = Report()
     for key, name in grouping.items():
         if like.state.get(key):
@@ -85,7 +138,7 @@ def _steps_between(old_step: int, step: int) -> int:
 
 def _optimizer_file(like: SavedAdam) -> str:
     name = like.files[0].path.name
-    return name if like.folder and name in OPTIMIZER_FILES else FILE
+    return name if like.folder and name in OPTIMIZER_FILES else OPTIMIZER_FILE
 
 
 def _scheduler_file(like: SavedAdam) -> Path | None:
@@ -94,14 +147,14 @@ def _scheduler_file(like: SavedAdam) -> Path | None:
 
 
 def _writable(value: Any, where: str) -> Any:
-    """A copy of what a torch file held, which can be written again."""
+    """Return a copy of what a torch file held, which can be written again."""
     if isinstance(value, Placeholder):
         raise GptmapError(f"{where} hold a {value.name}, which gptmap cannot write again without running its code.")
     if isinstance(value, dict):
         return {key: _writable(item, where) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return type(value)(_writable(item, where) for item in value)
-    return value.read() if isinstance(value, Stored) else value
+    return value.read() if isinstance(value, LazyArray) else value
 
 
 def _with_given(old: Mapping[str, object], chosen: Hyperparameters, has_matrices: bool) -> Group:
@@ -184,11 +237,11 @@ def _unknown_rates(like: SavedAdam, reason: str) -> GptmapError:
 
 
 def dtype_of_run(like: SavedAdam) -> str | None:
-    """That of the weights in the run's folder, or else of its moments, which torch keeps in the weights' dtype."""
+    """Return the dtype of the run's weights, or else of its moments, which torch keeps in the weights' dtype."""
     arrays = [state.get("exp_avg") for state in like.state.values() if state]
     folder = LocalFolder(like.folder) if like.folder else None
     if folder and any(map(folder.has, STANDARD_FILES)):
-        first_file = SourceFile(folder.fetch(weight_files(Place(folder)).names[0]))
+        first_file = SourceFile(folder.fetch(weight_files(Location(folder)).names[0]))
         arrays = list(read_contents([first_file], str(folder), read_safetensors).saved.values())
-    floats = [array for array in arrays if isinstance(array, Stored) and array.dtype in get_args(ExportDtype)]
+    floats = [array for array in arrays if isinstance(array, LazyArray) and array.dtype in get_args(ExportDtype)]
     return max(floats, key=lambda array: math.prod(array.shape)).dtype if floats else None

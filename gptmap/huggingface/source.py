@@ -4,97 +4,134 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, replace
+from typing import Sequence
 
-from gptmap.errors import GptmapError
+from gptmap.architectures import MODEL_TYPES, parse_config
+from gptmap.errors import GptmapError, option, warn
+from gptmap.formats.diagnosis import foreign_folder
 from gptmap.formats.safetensors import read_safetensors
-from gptmap.huggingface.adapter_merge import merge_adapter
-from gptmap.huggingface.adapter_reader import Adapter, has_adapter, is_adapter, read_adapter
-from gptmap.huggingface.companions import preferring
-from gptmap.huggingface.configs import FoundConfig, read_config
-from gptmap.huggingface.folders import Place, check_no_revision, locate
-from gptmap.huggingface.headers import SafetensorsReader
-from gptmap.huggingface.hub import waiting_once
-from gptmap.huggingface.naming import Ignoring, names_of
-from gptmap.huggingface.opening import Opened, Opener
-from gptmap.huggingface.regularising import Source, regularise, sized_by_tensors
-from gptmap.huggingface.selecting import select
-from gptmap.huggingface.weight_files import weight_files
-from gptmap.kinds import ConfigLike, Globs, PathLike, TorchLike
-from gptmap.spelling import option
+from gptmap.formats.source_file import SourceFile
+from gptmap.formats.stored import ArraySpec
+from gptmap.huggingface.configs import CONFIG, FoundConfig, config_in, config_of, read_config, unwrapped
+from gptmap.huggingface.hub import (
+    Folder,
+    Location,
+    Repository,
+    check_no_revision,
+    companions_in,
+    locate,
+    preferring,
+    waiting_once,
+)
+from gptmap.huggingface.lora import Adapter, has_adapter, is_adapter, merge_adapter, read_adapter
+from gptmap.huggingface.optimizer_reader import OPTIMIZER_FILES
+from gptmap.huggingface.state_dict import HfStateDict, regularise, sized_by_tensors
+from gptmap.huggingface.tensor_names import IgnoreGlobs, names_of, select
+from gptmap.huggingface.weight_files import (
+    OPTIMIZER_KEYS,
+    STANDARD_FILES,
+    FileContents,
+    SafetensorsReader,
+    Saved,
+    UnfetchedTensor,
+    as_saved,
+    read_contents,
+    weight_files,
+)
+from gptmap.kinds import ConfigLike, Globs, HasStateDict, PathLike, TorchLike
+from gptmap.model.config import ModelConfig
+from gptmap.model.logical import Origin
+
+
+class NoConfigError(GptmapError):
+    """The source has no config, and none was given."""
 
 
 @dataclass(frozen=True)
-class Choice:
-    """Which of a source's tensors make the model."""
+class SourceOptions:
+    """How a source is to be read. The first five are the public functions' options of the same names."""
 
+    config: ConfigLike | FoundConfig | None = None
+    revision: str | None = None
     prefix: str | None = None
     ignore: Globs | None = None
     adapter: PathLike | None = None
+    fallback_config: FoundConfig | None = None  # for a source that has none
+    headers_only: bool = False  # fetch no weights from the Hub
+    shared_globs: IgnoreGlobs | None = None  # `ignore` for several sources, whose reader reports the unused globs
+    cache_dir: str | None = None
+    read_safetensors: SafetensorsReader = read_safetensors
 
     def refuse_for_popxl(self) -> None:
-        given = [option(name) for name, value in vars(self).items() if value]
+        given = [option(name) for name in ("prefix", "ignore", "adapter") if getattr(self, name)]
         if given:
             raise GptmapError(f"{' and '.join(given)} can only go with a Hugging Face source, and this is a PopXL one.")
 
 
-@dataclass(frozen=True)
-class Reading:
-    """How a source is to be read."""
-
-    config: ConfigLike | FoundConfig | None = None
-    revision: str | None = None
-    choice: Choice = Choice()
-    fallback_config: FoundConfig | None = None  # for a source that has none
-    headers_only: bool = False  # fetch no weights from the Hub
-    ignoring: Ignoring | None = None  # shared by several sources, whose reader then reports the unused globs
-    cache_dir: str | None = None
-    read_safetensors: SafetensorsReader = read_safetensors
-
-
 @waiting_once()
-def open_source(source: TorchLike, reading: Reading = Reading()) -> Source:
+def open_source(source: TorchLike, options: SourceOptions = SourceOptions()) -> HfStateDict:
     """Locate it, read its headers, pick the model's tensors, regularise them, and merge any adapter."""
-    ignoring = reading.ignoring or Ignoring(reading.choice.ignore)
-    opened, adapter = _open(source, reading)
-    regular = _regular_source(opened, reading.choice.prefix, ignoring)
-    if adapter:
-        regular = merge_adapter(regular, adapter, ignoring)
-    if not reading.ignoring:
-        ignoring.warn_of_unused()
-    return sized_by_tensors(regular)
-
-
-def _open(source: TorchLike, reading: Reading) -> tuple[Opened, Adapter | None]:
-    given_config = None if reading.config is None else read_config(reading.config)
-    opener = Opener(given_config, reading.fallback_config, reading.headers_only, reading.read_safetensors)
+    globs = options.shared_globs or IgnoreGlobs(options.ignore)
+    found = None if options.config is None else read_config(options.config)
+    folder: Folder | None = None
     if isinstance(source, (str, os.PathLike)):
-        base, adapter = _base_and_adapter(locate(source, reading.revision, reading.cache_dir), reading)
-        return opener.open_files(base), adapter
-    check_no_revision(reading.revision)
-    return opener.open_in_memory(source), _chosen_adapter(reading)
+        location, adapter = _locate_base_and_adapter(source, options)
+        folder = location.folder
+        if not found and _is_standard(location):
+            found = config_in(folder)  # first, so that another model type is refused before its weights are fetched
+        contents = _read_headers(location, found, options)
+    else:
+        check_no_revision(options.revision)
+        found = found or _config_of_live(source, options)
+        tensors = source.state_dict() if isinstance(source, HasStateDict) else source
+        contents = FileContents(as_saved(tensors, "The source"), "The state dict", Origin(in_memory=True))
+        adapter = _read_chosen_adapter(options)
+    found = found or _find_config(contents, folder, options)
+
+    selected = select(contents, names_of(found.config.model_type), options.prefix, globs)
+    state_dict = replace(
+        regularise(selected, found.config, contents.saved),
+        origin=contents.origin.including(*found.files),
+        companions=preferring(companions_in(folder.path if folder else None), found.companions),
+        torch_files=contents.torch_files,
+        has_optimizer=_has_optimizer(contents, folder),
+        has_headers=contents.has_headers,
+    )
+    if adapter:
+        state_dict = merge_adapter(state_dict, adapter, globs)
+    if not options.shared_globs:
+        globs.warn_of_unused()
+    return sized_by_tensors(state_dict)
 
 
-def _base_and_adapter(place: Place, reading: Reading) -> tuple[Place, Adapter | None]:
+def _locate_base_and_adapter(source: PathLike, options: SourceOptions) -> tuple[Location, Adapter | None]:
     """A source that is an adapter brings its own base model."""
-    if not is_adapter(place):
-        adapter = _chosen_adapter(reading)
-    elif reading.choice.adapter is None:
-        adapter = read_adapter(place, reading.read_safetensors)
-        place = adapter.locate_base(reading.cache_dir)
+    location = locate(source, options.revision, options.cache_dir)
+    if not is_adapter(location):
+        adapter = _read_chosen_adapter(options)
+    elif options.adapter is None:
+        adapter = read_adapter(location, options.read_safetensors)
+        location = adapter.locate_base(options.cache_dir)
     else:
         raise GptmapError(
-            f"{place.folder} is an adapter itself. With {option('adapter')}, the source is the base model."
+            f"{location.folder} is an adapter itself. With {option('adapter')}, the source is the base model."
         )
-    _check_no_adapter_beside(place, adapter)
-    return place, adapter
+    _check_no_adapter_beside(location, adapter)
+    return location, adapter
 
 
-def _check_no_adapter_beside(place: Place, adapter: Adapter | None) -> None:
+def _read_chosen_adapter(options: SourceOptions) -> Adapter | None:
+    if options.adapter is None:
+        return None
+    return read_adapter(locate(options.adapter, cache_dir=options.cache_dir), options.read_safetensors)
+
+
+def _check_no_adapter_beside(location: Location, adapter: Adapter | None) -> None:
     """transformers applies an adapter that lies beside full weights, and yet they may hold it already."""
-    folder = place.folder
+    folder = location.folder
     is_chosen = adapter is not None and adapter.files[0].path.parent.samefile(folder.path)
-    if has_adapter(folder) and not place.file and not is_chosen:
-        weights = weight_files(place)
+    if has_adapter(folder) and not location.file and not is_chosen:
+        weights = weight_files(location)
         file = weights.index_file.path if weights.index_file else folder.path / weights.names[0]
         once_fetched = "" if file.exists() else ", once it is downloaded"
         raise GptmapError(
@@ -104,20 +141,58 @@ def _check_no_adapter_beside(place: Place, adapter: Adapter | None) -> None:
         )
 
 
-def _chosen_adapter(reading: Reading) -> Adapter | None:
-    if reading.choice.adapter is None:
-        return None
-    return read_adapter(locate(reading.choice.adapter, cache_dir=reading.cache_dir), reading.read_safetensors)
+def _is_standard(location: Location) -> bool:
+    """Whether it is a folder as transformers saves one."""
+    return not location.file and location.folder.has(CONFIG) and any(map(location.folder.has, STANDARD_FILES))
 
 
-def _regular_source(opened: Opened, prefix: str | None, ignoring: Ignoring) -> Source:
-    contents, config = opened.contents, opened.found.config
-    selected = select(contents, names_of(config.architecture), prefix, ignoring)
-    return replace(
-        regularise(selected, config, contents.saved),
-        origin=replace(opened.origin, reading=repr((prefix, ignoring.globs))),
-        companions=preferring(opened.companions, opened.found.companions),
-        torch_files=contents.torch_files,
-        has_optimizer=opened.has_optimizer,
-        has_headers=opened.has_headers,
+def _read_headers(location: Location, found: FoundConfig | None, options: SourceOptions) -> FileContents:
+    folder, chosen = location.folder, weight_files(location)
+    is_fetched = all((folder.path / name).exists() for name in chosen.names)
+    if options.headers_only and isinstance(folder, Repository) and not is_fetched:
+        return _fetch_headers(folder, chosen.names, (found or config_in(folder)).config)
+    files = [SourceFile(folder.fetch(name)) for name in chosen.names]
+    contents = read_contents(files, str((chosen.index_file or files[0]).path), options.read_safetensors)
+    index = [chosen.index_file] if chosen.index_file else []
+    return replace(contents, origin=Origin((*files, *index), None if location.file else folder.path))
+
+
+def _fetch_headers(repository: Repository, file_names: Sequence[str], config: ModelConfig) -> FileContents:
+    has_headers = all(name.endswith(".safetensors") for name in file_names)
+    if has_headers:
+        specs = [spec for name in file_names for spec in repository.header(name)]
+    else:
+        warn(f"{repository} has only torch files, which have no header to fetch. Its tensors are not checked.")
+        config = replace(config, classes=len(config.labels or ()) or 2)  # transformers' default
+        shapes = config.model_type.table.hf_shapes(config.default_layout, config.sizes)
+        specs = [ArraySpec(name, shape, "float32") for name, shape in shapes.items()]
+    tensors: Saved = {spec.name: UnfetchedTensor(spec) for spec in specs}
+    return FileContents(tensors, str(repository), Origin(), has_headers=has_headers)
+
+
+def _config_of_live(source: object, options: SourceOptions) -> FoundConfig | None:
+    has_own = hasattr(unwrapped(source), "config") or not options.fallback_config
+    return FoundConfig(config_of(source)) if isinstance(source, HasStateDict) and has_own else None
+
+
+def _find_config(contents: FileContents, folder: Folder | None, options: SourceOptions) -> FoundConfig:
+    """Look among the tensors, then beside them."""
+    for model_type in MODEL_TYPES:
+        embedded = model_type.conventions.embedded_config(contents.saved)
+        if embedded:
+            return FoundConfig(parse_config(embedded, f"the arguments saved in {contents.where}"))
+    if folder and folder.has(CONFIG):
+        return config_in(folder)
+    if options.fallback_config:
+        return options.fallback_config
+    if folder:
+        folder.check_reached()
+    foreign = foreign_folder(str(folder), folder.names) if folder else ""
+    raise NoConfigError(
+        foreign or f"{contents.where} comes with no {CONFIG}.\nName the model's config with {option('config')}."
     )
+
+
+def _has_optimizer(contents: FileContents, folder: Folder | None) -> bool:
+    is_beside = folder is not None and any(map(folder.has, OPTIMIZER_FILES))
+    return is_beside or any(contents.saved.get(key) is not None for key in OPTIMIZER_KEYS)

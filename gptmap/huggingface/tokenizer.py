@@ -1,17 +1,21 @@
-"""What a tokenizer's JSON files say, read without any tokenizer library."""
+"""A tokenizer's JSON files: what they say, and the one edit that they get, which is a classifier's new tokens."""
 
 from __future__ import annotations
 
+import itertools
+import json
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Collection, Mapping
+from typing import Any, Collection, Mapping, Sequence
 
-from gptmap.errors import GptmapError
+from gptmap.architectures import edits_of
+from gptmap.errors import GptmapError, option, warn
 from gptmap.formats.documents import read_json
-from gptmap.huggingface.companions import companions_in, has_vocabulary
-from gptmap.huggingface.folders import locate
+from gptmap.huggingface.hub import companions_in, has_vocabulary, locate
 from gptmap.kinds import PathLike
 from gptmap.model.config import ModelConfig
+from gptmap.model.logical import Model
 
 FAST, VOCAB, MERGES = "tokenizer.json", "vocab.json", "merges.txt"
 SETTINGS, SPECIAL, ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
@@ -20,9 +24,12 @@ DAMAGE = (KeyError, TypeError, AttributeError, ValueError)  # what a document of
 
 Documents = Mapping[str, Any]
 
+TOKEN_FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+END_OF_TEXT = "<|endoftext|>"
+
 
 def read_tokenizer(source: PathLike, cache_dir: str | None = None) -> dict[str, Path]:
-    """The companions at a path or a Hub id."""
+    """Return the companions at a path or a Hub id."""
     companions = companions_in(locate(source, cache_dir=cache_dir)[0].path)
     if not has_vocabulary(companions):
         raise GptmapError(f"{source} has no tokenizer files.")
@@ -51,7 +58,7 @@ def token_text(token: Any) -> Any:
 
 
 def special_ids(companions: Mapping[str, Path]) -> dict[str, int]:
-    """Such as `eos_token_id`, as far as the files show them."""
+    """Read the ids of special tokens, such as `eos_token_id`, as far as the files show them."""
     found = {}
     with suppress(GptmapError, *DAMAGE):
         documents = read_documents(companions)
@@ -72,8 +79,8 @@ def count_tokens(companions: Mapping[str, Path], without: Collection[str] = ()) 
 
 
 def with_counted_tokens(config: ModelConfig, companions: Mapping[str, Path]) -> ModelConfig:
-    """A classifier's config, marked as having the new tokens if its vocabulary is the tokenizer's plus those."""
-    classifier = config.architecture.classifier
+    """Return a classifier's config, marked as having the new tokens if its vocabulary is the tokenizer's plus those."""
+    classifier = edits_of(config.model_type).classifier
     if classifier is None or config.has_new_tokens:
         return config
     new_tokens = classifier.new_tokens.values()
@@ -81,3 +88,122 @@ def with_counted_tokens(config: ModelConfig, companions: Mapping[str, Path]) -> 
     if size and config.vocab_size == size + len(new_tokens):
         return config.updated(vocab_size=size).with_new_tokens()
     return config
+
+
+def with_exported_tokenizer(model: Model, salvage: bool) -> tuple[Model, dict[str, bytes | Path]]:
+    """Return the files that go into an export, and the model with the pad token that they have."""
+    config, files, classifier = model.config, model.companions, edits_of(model.config.model_type).classifier
+    if classifier is None or not config.has_new_tokens or not has_vocabulary(files):
+        return model, dict(files)
+    documents, roles = dict(read_documents(files)), dict(classifier.new_tokens)
+    try:
+        new_ids = _new_ids(documents, list(roles.values()))
+        if not _has_rows_for(new_ids, documents, model, salvage):
+            return model, dict(files)
+        _add_tokens(documents, new_ids)
+        if _pads_as_the_application(config):
+            model = replace(model, config=config.updated(pad_token_id=new_ids[roles["pad_token"]]))
+        else:
+            del roles["pad_token"]
+        _give_roles(documents, roles)
+        if _reads_at_cls(model, config):
+            if FAST not in documents:
+                documents[FAST] = _byte_level_tokenizer(documents, files[MERGES])
+            documents[FAST]["post_processor"] = _template(roles["sep_token"], roles["cls_token"], new_ids)
+    except DAMAGE as error:
+        raise GptmapError(
+            f"The tokenizer files in {next(iter(files.values())).parent} are not as transformers writes them "
+            f"({error!r}), so the classifier's tokens cannot be added.\nMend or remove them."
+        ) from error
+    before = read_documents(files)
+    edited = [name for name in documents if documents[name] != before.get(name)]
+    return model, {**files, **{name: json.dumps(documents[name]).encode() for name in edited}}
+
+
+def _pads_as_the_application(config: ModelConfig) -> bool:
+    """A classifier that was trained elsewhere keeps its own pad token, or has none."""
+    return config.other.get("pad_token_id") == config.vocab_without_new_tokens
+
+
+def _reads_at_cls(model: Model, config: ModelConfig) -> bool:
+    return model.layout.classifies and _pads_as_the_application(config)
+
+
+def _new_ids(documents: Mapping[str, Any], tokens: Sequence[str]) -> dict[str, int]:
+    """As in the application, a token that the tokenizer lacks gets its next id, whatever rows the model has."""
+    known = token_ids(documents)
+    next_ids = itertools.count(len(set(known.values())))
+    return {token: known[token] if token in known else next(next_ids) for token in tokens}
+
+
+def _has_rows_for(new_ids: Mapping[str, int], documents: Mapping[str, Any], model: Model, salvage: bool) -> bool:
+    """A model that does not read CLS gets the tokens only if they are its last three. One that does must get them."""
+    config, is_readable = model.config, FAST in documents or VOCAB in documents
+    if not _reads_at_cls(model, config):
+        return is_readable and list(new_ids.values()) == list(range(config.vocab_without_new_tokens, config.vocab_size))
+    if is_readable and max(new_ids.values()) < config.vocab_size:
+        return True
+    fault = (
+        f"The classifier reads its score at CLS, but the tokenizer's JSON files give no id below the model's "
+        f"{config.vocab_size} for each of PAD, SEP and CLS."
+    )
+    if not salvage:
+        raise GptmapError(
+            f"{fault}\nName the run's own with {option('tokenizer')}, or copy it as it is with "
+            f"{option('salvage', True)}."
+        )
+    warn(f"{fault} It is copied without them.")
+    return False
+
+
+def _add_tokens(documents: dict[str, Any], new_ids: Mapping[str, int]) -> None:
+    known = token_ids(documents)
+    new_ids = {token: number for token, number in new_ids.items() if token not in known}
+    if not new_ids:
+        return
+    documents.setdefault(ADDED, {}).update(new_ids)
+    if "added_tokens_decoder" in documents.get(SETTINGS, {}):
+        decoder = {str(number): {"content": token, **TOKEN_FLAGS} for token, number in new_ids.items()}
+        documents[SETTINGS]["added_tokens_decoder"].update(decoder)
+    if FAST in documents:
+        documents[FAST].setdefault("added_tokens", []).extend(_as_added(new_ids))
+
+
+def _give_roles(documents: dict[str, Any], roles: Mapping[str, str]) -> None:
+    for name in (SPECIAL, SETTINGS):
+        document = documents.setdefault(name, {})
+        document.update({role: token for role, token in roles.items() if token_text(document.get(role)) != token})
+
+
+def _as_added(ids: Mapping[str, int]) -> list[dict[str, object]]:
+    return [{"id": number, "content": token, **TOKEN_FLAGS} for token, number in ids.items()]
+
+
+def _template(sep: str, cls: str, new_ids: Mapping[str, int]) -> dict[str, object]:
+    """Make the template that builds `text SEP pair CLS`, as the application does."""
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    between, last = ({"SpecialToken": {"id": token, "type_id": 0}} for token in (sep, cls))
+    return {
+        "type": "TemplateProcessing",
+        "single": [first, last],
+        "pair": [first, between, second, last],
+        "special_tokens": {token: {"id": token, "ids": [new_ids[token]], "tokens": [token]} for token in (sep, cls)},
+    }
+
+
+def _byte_level_tokenizer(documents: Mapping[str, Any], merges_file: Path) -> dict[str, object]:
+    """Return the tokenizer.json that vocab.json and merges.txt stand for. Only that file can hold a template."""
+    lines = merges_file.read_text("utf-8-sig").split("\n")
+    merges = [line for line in lines if line and not line.startswith("#version")]
+    vocabulary, settings = documents[VOCAB], documents[SETTINGS]
+    added = {token: number for token, number in token_ids(documents).items() if token not in vocabulary}
+    if END_OF_TEXT in vocabulary:
+        added[END_OF_TEXT] = vocabulary[END_OF_TEXT]
+    byte_level = {"type": "ByteLevel", "add_prefix_space": bool(settings.get("add_prefix_space")), "trim_offsets": True}
+    return {
+        "version": "1.0",
+        "added_tokens": _as_added(dict(sorted(added.items(), key=lambda item: item[1]))),
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": merges},
+    }

@@ -1,20 +1,28 @@
-"""Which of a folder's files hold its weights."""
+"""Which of a folder's files hold its weights, and what their headers say."""
 
 from __future__ import annotations
 
 import re
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import NamedTuple, Sequence
+from typing import Callable, Collection, Iterator, Mapping, NamedTuple, Sequence
+
+import numpy as np
 
 from gptmap import limits
 from gptmap.errors import GptmapError, warn
-from gptmap.formats.diagnosis import foreign_folder
+from gptmap.formats.diagnosis import foreign_folder, weights_format
 from gptmap.formats.documents import read_json
+from gptmap.formats.inert_pickle import Placeholder
 from gptmap.formats.source_file import SourceFile
+from gptmap.formats.stored import ArraySpec, LazyArray
+from gptmap.formats.torch_reader import TorchContents, read_torch
 from gptmap.huggingface.configs import CONFIG
-from gptmap.huggingface.folders import Folder, Place
+from gptmap.huggingface.hub import Folder, Location
+from gptmap.model.logical import Origin
 from gptmap.report import listed
+from gptmap.tensors.matrix import ArrayMatrix, same_values
 
 INDEX = ".index.json"
 ANY_INDEX = re.compile(r".+\.(safetensors|bin)\.index(\.[^.]+)?\.json")  # a variant's has its name before `.json`
@@ -27,6 +35,11 @@ NOT_WEIGHTS = re.compile(
     "optimizer|scheduler|training_args|training_state|rng_state|random_states|scaler|dataloader|adapter_model"
 )
 
+OPTIMIZER_KEYS = ("optimizer", "optimizer_state_dict", "optimizer_state", "optimizer_states")
+
+SafetensorsReader = Callable[[SourceFile], Mapping[str, LazyArray]]
+Saved = Mapping[object, object]  # a state dict, perhaps inside whatever else a training script saved
+
 
 class WeightFiles(NamedTuple):
     names: list[str]
@@ -37,7 +50,7 @@ def has_weights(folder: Folder) -> bool:
     return bool(_candidates(folder))
 
 
-def weight_files(place: Place) -> WeightFiles:
+def weight_files(place: Location) -> WeightFiles:
     folder = place.folder
     name = place.file or _named_in_config(folder) or _usual_file(folder)
     names = [name] if name else _unusual_files(folder)
@@ -70,7 +83,7 @@ def _usual_file(folder: Folder) -> str | None:
 
 
 def _unusual_files(folder: Folder) -> list[str]:
-    """The only weights file or index, or the only set of numbered shards."""
+    """Return the only weights file or index, or the only set of numbered shards."""
     found, foreign = _candidates(folder), foreign_folder(str(folder), folder.names)
     is_only_beside = found and folder.has(CONFIG) and not folder.has(FOREIGN_CONFIG)  # as an ONNX export may be
     if foreign and not is_only_beside:
@@ -141,3 +154,114 @@ def _shards_in(folder: Folder, index_name: str) -> list[str]:
 def _leads_outside(name: str) -> bool:
     path = PurePosixPath(name.replace("\\", "/"))
     return path.is_absolute() or ".." in path.parts or "\0" in name
+
+
+@dataclass(frozen=True)
+class FileContents:
+    saved: Saved
+    where: str
+    origin: Origin
+    torch_files: tuple[SourceFile, ...] = ()
+    has_headers: bool = True  # if not, the tensors are only what a config implies
+
+
+class SavedEntry(NamedTuple):
+    """A tensor, or an object that may stand where one should."""
+
+    container: str  # the keys that lead to its dict, each with a dot after it
+    key: str
+    value: object
+
+    @property
+    def path(self) -> str:
+        return self.container + self.key
+
+    @property
+    def is_optimizer_state(self) -> bool:
+        return any(key in OPTIMIZER_KEYS for key in self.container.split("."))
+
+
+def read_saved(file: SourceFile, is_read_already: bool = False) -> object:
+    """Return the contents of a torch file. Its objects are warned of only when it is first read."""
+    unpickled = _unpickle(file)
+    if not is_read_already:
+        _warn_of_objects(str(file.path), unpickled.placeholders)
+    return unpickled.content
+
+
+def _unpickle(file: SourceFile) -> TorchContents:
+    unpickled = read_torch(file)
+    if isinstance(unpickled.content, Placeholder):
+        raise whole_object(str(file.path), unpickled.content)
+    return unpickled
+
+
+def _warn_of_objects(where: str, classes: Collection[str]) -> None:
+    if classes:
+        names = listed(sorted(classes), most=20)
+        warn(f"{where} also holds objects, which are passed over without running their code: {names}.")
+
+
+def whole_object(where: str, placeholder: Placeholder) -> GptmapError:
+    return GptmapError(
+        f"{where} holds a whole pickled {placeholder.name}, and gptmap never runs a checkpoint's code.\n"
+        "If you trust the file, load it yourself and save its state_dict()."
+    )
+
+
+def read_contents(files: Sequence[SourceFile], where: str, read_safetensors: SafetensorsReader) -> FileContents:
+    """Read the headers of all the files of one save."""
+    saved: dict[object, object] = {}
+    homes: dict[object, SourceFile] = {}
+    classes: set[str] = set()
+    torch_files = tuple(file for file in files if weights_format(file) == "torch")
+    for file in files:
+        shard = _unpickle(file) if file in torch_files else TorchContents(read_safetensors(file), ())
+        classes.update(shard.placeholders)
+        for key, value in as_saved(shard.content, str(file.path)).items():
+            if key in homes:
+                raise GptmapError(f"{key} is in both {homes[key].path} and {file.path}, so two saves are mixed.")
+            saved[key], homes[key] = value, file
+        limits.enforce(f"The number of tensors in {where}", len(saved), limits.VARIABLES)
+    if any("language_model.embedding." in entry.path for entry in entries_of(saved)):
+        raise GptmapError(f"{where} is a Megatron checkpoint.\nConvert it to Hugging Face's format first.")
+    _warn_of_objects(where, classes)
+    return FileContents(saved, where, Origin(tuple(files)), torch_files)
+
+
+def as_saved(content: object, where: str) -> Saved:
+    if not isinstance(content, Mapping):
+        kind = "tensor" if isinstance(content, LazyArray) else type(content).__name__
+        raise GptmapError(f"{where} holds a {kind}, not a state dict.")
+    return content
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, (LazyArray, np.ndarray)) or hasattr(value, "detach")
+
+
+def entries_of(saved: Saved, container: str = "", depth: int = 1) -> Iterator[SavedEntry]:
+    """Nested keys join with dots."""
+    limits.enforce("The depth of nesting in the source", depth, limits.NESTING)
+    for key, value in saved.items():
+        if isinstance(value, Mapping):
+            yield from entries_of(value, f"{container}{key}.", depth + 1)
+        elif is_tensor(value) or isinstance(value, Placeholder):
+            yield SavedEntry(container, str(key), value)
+
+
+class UnfetchedTensor(LazyArray):
+    """A tensor on the Hub, of which only the header is known."""
+
+    def __init__(self, spec: ArraySpec) -> None:
+        super().__init__(spec.name, spec.shape, spec.dtype)
+
+    def block(self, rows: slice, columns: slice) -> np.ndarray:
+        raise GptmapError(f"Only the header of {self.name} was fetched.")
+
+
+def are_equal(first: LazyArray, second: LazyArray) -> bool:
+    """As far as can be known without fetching."""
+    if isinstance(first, UnfetchedTensor) or isinstance(second, UnfetchedTensor) or 0 in first.shape:
+        return first.shape == second.shape
+    return first is second or (first.shape == second.shape and same_values(ArrayMatrix(first), ArrayMatrix(second)))

@@ -13,18 +13,16 @@ import numpy as np
 
 from gptmap import limits
 from gptmap.architectures import parse_config
-from gptmap.errors import GptmapError, warn
+from gptmap.errors import GptmapError, option, warn
 from gptmap.formats.documents import read_yaml
 from gptmap.ipu.sharding import Sharding
 from gptmap.kinds import PathLike
-from gptmap.model.application import ONE_DEGREE, TWO_DEGREES, Application, PresetFacts, Rule, Setting
-from gptmap.model.architecture import Architecture
-from gptmap.model.config import ModelConfig
+from gptmap.model.application import ONE_DEGREE, TWO_DEGREES, MatchRule, PresetFacts, YamlSchema, YamlSetting
+from gptmap.model.config import ModelConfig, ModelType
 from gptmap.model.dims import ROOMY_SIZES, Mesh
-from gptmap.model.layout import Layout
-from gptmap.spelling import option
+from gptmap.model.table import Layout
 
-ABSENT = object()
+NOT_GIVEN = object()
 LIVE_DTYPE = "model.dtype"
 LARGEST_USUAL_EPSILON = 1e-5  # Graphcore's presets and their models have this one, or 1e-6
 
@@ -33,7 +31,7 @@ LARGEST_USUAL_EPSILON = 1e-5  # Graphcore's presets and their models have this o
 class AppSettings:
     """The values that one config gives to an application's settings."""
 
-    application: Application
+    schema: YamlSchema
     values: Mapping[str, Any]
     where: str
 
@@ -47,24 +45,24 @@ class AppSettings:
     def check_model(self, config: ModelConfig) -> None:
         self.refuse(self.misfits(config), "the model")
         for name, setting, own in self._beside(config):
-            if setting.rule is Rule.ADVISED and not math.isclose(self.values[name], own):
+            if setting.rule is MatchRule.ADVISED and not math.isclose(self.values[name], own):
                 warn(
                     f"{self.where} has {setting.path} = {self.values[name]}, which moves the outputs slightly. "
                     f"Set it to {own}."
                 )
 
     def misfits(self, config: ModelConfig) -> dict[str, object]:
-        """The model's own value of each setting that rules it out."""
+        """Return the model's own value of each setting that rules it out."""
         wrong: dict[str, object] = {}
         for name, setting, own in self._beside(config):
-            has_room = setting.rule is Rule.AT_LEAST and self.values[name] > own
-            is_slight = setting.rule is Rule.ADVISED and max(self.values[name], own) <= LARGEST_USUAL_EPSILON
+            has_room = setting.rule is MatchRule.AT_LEAST and self.values[name] > own
+            is_slight = setting.rule is MatchRule.ADVISED and max(self.values[name], own) <= LARGEST_USUAL_EPSILON
             if self.values[name] != own and not has_room and not is_slight:
                 wrong[name] = own
         return wrong
 
     def misfits_of_form(self, sharding: Sharding) -> dict[str, object]:
-        """The state's own value of each setting that would give a session other variables."""
+        """Return the state's own value of each setting that would give a session other variables."""
         quantization, layout, mesh = sharding.quantization, sharding.layout, sharding.mesh
         own: dict[str, object] = {
             "dtype": sharding.dtype,
@@ -86,12 +84,12 @@ class AppSettings:
         return wrong
 
     def describe(self, wrong: Mapping[str, object], other: str) -> list[str]:
-        settings = self.application.settings
+        settings = self.schema.settings
         return [f"{settings[name].path} is {self.get(name)}; {other} has {own}" for name, own in wrong.items()]
 
-    def _beside(self, config: ModelConfig) -> Iterator[tuple[str, Setting, Any]]:
-        """Each setting that is given and describes the model, with the model's own value."""
-        for name, setting in self.application.settings.items():
+    def _beside(self, config: ModelConfig) -> Iterator[tuple[str, YamlSetting, Any]]:
+        """Pair each given setting that describes the model with the model's own value."""
+        for name, setting in self.schema.settings.items():
             if setting.key and name in self.values:
                 # A classifier's vocabulary may be given with its new tokens or without.
                 own = config.vocab_without_new_tokens if name == "vocab" else getattr(config, setting.key)
@@ -102,12 +100,12 @@ class AppSettings:
             lines = [f"  {line}" for line in self.describe(wrong, other)]
             raise GptmapError("\n".join([f"{self.where} does not fit {other}:", *lines]))
 
-    def model_config(self, architecture: Architecture) -> ModelConfig:
-        """The Hugging Face config of the model that the application builds."""
-        fields = {setting.key: self.get(name) for name, setting in self.application.settings.items() if setting.key}
-        if self.application.complete_config:
-            self.application.complete_config(fields)
-        return parse_config({**fields, "model_type": architecture.model_type}, self.where)
+    def model_config(self, model_type: ModelType) -> ModelConfig:
+        """Return the Hugging Face config of the model that the application builds."""
+        fields = {setting.key: self.get(name) for name, setting in self.schema.settings.items() if setting.key}
+        if self.schema.complete_config:
+            self.schema.complete_config(fields)
+        return parse_config({**fields, "model_type": model_type.name}, self.where)
 
 
 @dataclass(frozen=True)
@@ -120,32 +118,36 @@ class AppConfig:
     def is_two_dimensional(self) -> bool:
         return any(self._given(setting.path) is not None for setting in TWO_DEGREES.values())
 
-    @property
-    def facts(self) -> PresetFacts:
-        trains = _lookup(self.node, "training") is not ABSENT
-        return PresetFacts(self.file_name, trains, self._given("model.embedding.vocab_size"))
+    def facts(self, config: ModelConfig) -> PresetFacts:
+        vocab = self._given("model.embedding.vocab_size")
+        return PresetFacts(
+            self.file_name,
+            trains=_lookup(self.node, "training") is not NOT_GIVEN,
+            spare_tokens=int(vocab) - config.vocab_size if isinstance(vocab, (int, float)) and vocab % 1 == 0 else None,
+            is_classifier=bool(config.classes) or config.default_layout.classifies,
+        )
 
-    def settings(self, architecture: Architecture, layout: Layout | None = None) -> AppSettings:
+    def settings(self, model_type: ModelType, layout: Layout | None = None) -> AppSettings:
         has_two_degrees = layout.two_dimensional if layout else self.is_two_dimensional
-        application = architecture.application_for(has_two_degrees or self.is_two_dimensional)
+        schema = model_type.application.schema_for(has_two_degrees or self.is_two_dimensional)
         values = {}
-        for name, setting in application.settings.items():
+        for name, setting in schema.settings.items():
             value = self._value(name, setting, has_two_degrees)
-            if value is not ABSENT and (value is not None or setting.null_is_a_value):
+            if value is not NOT_GIVEN and (value is not None or setting.null_is_a_value):
                 values[name] = _checked(f"{setting.path} in {self.where}", value, setting.kind)
         if not values:
             raise GptmapError(f"{self.where} has none of an application's fields, such as model.layers.")
         if self.file_name:
-            for name, setting in application.settings.items():
+            for name, setting in schema.settings.items():
                 if setting.default is not None:
                     values.setdefault(name, setting.default)
-        return AppSettings(application, values, self.where)
+        return AppSettings(schema, values, self.where)
 
     def _given(self, path: str) -> object:
         value = _lookup(self.node, path)
-        return None if value is ABSENT else value
+        return None if value is NOT_GIVEN else value
 
-    def _value(self, name: str, setting: Setting, has_two_degrees: bool) -> object:
+    def _value(self, name: str, setting: YamlSetting, has_two_degrees: bool) -> object:
         if name == "tp":
             return self._degree(has_two_degrees)
         if name == "dtype":
@@ -158,8 +160,8 @@ class AppConfig:
         preferred, other = (first, only) if has_two_degrees else (only, first)
         return other if preferred is None else preferred
 
-    def _dtype(self, setting: Setting) -> object:
-        """Its name, from popxl's dtype, numpy's, a member of an enumeration, or a text."""
+    def _dtype(self, setting: YamlSetting) -> object:
+        """Name the dtype, which may be popxl's, numpy's, a member of an enumeration, or a text."""
         dtype = self._given(LIVE_DTYPE) or self._given(setting.path)
         if hasattr(dtype, "as_numpy"):
             dtype = dtype.as_numpy()
@@ -170,7 +172,7 @@ class AppConfig:
 
 def _lookup(node: object, path: str) -> object:
     for key in path.split("."):
-        node = node.get(key, ABSENT) if isinstance(node, Mapping) else getattr(node, key, ABSENT)
+        node = node.get(key, NOT_GIVEN) if isinstance(node, Mapping) else getattr(node, key, NOT_GIVEN)
     return node
 
 

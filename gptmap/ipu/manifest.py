@@ -10,13 +10,12 @@ import numpy as np
 
 from gptmap import limits
 from gptmap.architectures import parse_config
-from gptmap.errors import GptmapError
+from gptmap.errors import GptmapError, option
 from gptmap.formats.documents import json_bytes, read_json
 from gptmap.ipu.sharding import CORRECTED, STOCK, Sharding
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Axis, Mesh, Sizes
 from gptmap.model.logical import Model
-from gptmap.spelling import option
 
 MANIFEST = "gptmap.json"
 FORMAT_VERSION = 2
@@ -69,11 +68,11 @@ def manifest_bytes(model: Model, sharding: Sharding, options: Mapping[str, objec
         "quantize_dim": quantization.dim if quantization else -1,
         **{key: sharding.sizes[name] for name, key in SIZE_OPTIONS.items() if name in sharding.sizes},
     }
-    if sharding.architecture.table.has_axis(Axis.ATTENTION):
+    if sharding.model_type.table.has_axis(Axis.ATTENTION):
         recorded["attention_tp"] = sharding.mesh.attention_tp
-    if sharding.layout.stock_graph:
+    if sharding.layout.has_two_graphs:
         recorded["graph"] = sharding.graph
-    if sharding.layout.stock_graph and sharding.dp > 1:
+    if sharding.layout.has_two_graphs and sharding.dp > 1:
         recorded["dp"] = sharding.dp
     content = json_bytes(
         {
@@ -116,7 +115,7 @@ def _parse(raw: Mapping[str, Any], path: Path) -> Manifest:
     tp = size("tp", raw["tp"])
     mesh = Mesh(tp, size("tp2", raw["tp2"]), size("attention_tp", options.get("attention_tp", tp)))
     config = parse_config(raw["config"], str(path), is_recorded=True)
-    session_sizes = {**config.architecture.table.session_sizes, **config.sizes}
+    session_sizes = {**config.model_type.table.session_sizes, **config.sizes}
     graph, groups = options.get("graph", CORRECTED), [_hyperparameters(group) for group in optimizer["groups"]]
     if graph not in (CORRECTED, STOCK):
         raise ValueError(f"options.graph must be {CORRECTED} or {STOCK}")

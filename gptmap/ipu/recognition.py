@@ -1,4 +1,4 @@
-"""Telling a state's form from its names and shapes.
+"""Telling a state's form from its names and shapes, and holding it against a model's config.
 
 Each property is put to a vote among the variables, so that the strict check blames the odd ones out.
 """
@@ -11,22 +11,33 @@ from dataclasses import replace
 from typing import Hashable, Iterable, Mapping, NamedTuple, Sequence, TypeVar
 
 from gptmap import limits
-from gptmap.architectures import ARCHITECTURES
-from gptmap.errors import GptmapError
+from gptmap.architectures import MODEL_TYPES
+from gptmap.errors import GptmapError, option
 from gptmap.formats.stored import FLOATS, ArraySpec
-from gptmap.ipu.quantization import CODES, CODES_PER_WORD, SUFFIXES, Quantization
-from gptmap.ipu.sharding import CORRECTED, FWD, MOMENTS, OPTIM, STOCK, Sharding
-from gptmap.model.architecture import Architecture
-from gptmap.model.dims import LOGITS, Axis, Dim, Mesh, Sizes
-from gptmap.model.layout import Layout
-from gptmap.report import count_layers, in_first_layer
+from gptmap.ipu.sharding import (
+    CODES,
+    CODES_PER_WORD,
+    CORRECTED,
+    FWD,
+    MOMENTS,
+    OPTIM,
+    STOCK,
+    SUFFIXES,
+    Quantization,
+    Sharding,
+    check_feasible,
+)
+from gptmap.model.config import ModelConfig, ModelType
+from gptmap.model.dims import LOGITS, ROOMY_SIZES, Axis, Dim, Mesh, Sizes, counted
+from gptmap.model.table import Layout
+from gptmap.report import Report, count_layers, in_first_layer
 
 T = TypeVar("T")
 Vote = TypeVar("Vote", bound=Hashable)
 QUANTIZED = re.compile(f"({'|'.join(SUFFIXES)})$")
 
 
-class _Witness(NamedTuple):
+class _ShapeWitness(NamedTuple):
     """What one variable's shape says."""
 
     dims: tuple[Dim, ...]
@@ -46,42 +57,44 @@ def without_fwd(state: Mapping[str, T]) -> dict[str, T]:
     return {name[len(FWD) :] if name.startswith(FWD) else name: value for name, value in state.items()}
 
 
-def recognise(specs: Mapping[str, ArraySpec], where: str) -> Sharding:
-    """The vocabulary and the positions come out with their padding."""
+def recognise(
+    specs: Mapping[str, ArraySpec], where: str, live_variables: Mapping[str, object] | None = None
+) -> Sharding:
+    """Tell the form of these variables. Its vocabulary and its positions include their padding."""
     own = {name: spec for name, spec in specs.items() if not name.startswith(OPTIM)}
-    architecture, layout = recognise_layout(own, where)
+    model_type, layout = recognise_layout(own, where)
     layers = count_layers(own)
     limits.enforce(f"The number of layers in {where}", layers, limits.LAYERS)
     dtype = majority((spec.dtype for spec in own.values() if spec.dtype in FLOATS), "float16")
-    found = Sharding(architecture, layout, Mesh.of(1), dtype, {"layers": layers}, moments=_moments(specs))
+    found = Sharding(model_type, layout, Mesh.of(1), dtype, {"layers": layers}, moments=_moments(specs))
     witnesses = _witnesses(found, own)
     mesh = _mesh(witnesses, layout)
     found = replace(found, mesh=mesh, sizes={**_sizes(witnesses, mesh), "layers": layers})
     found = replace(found, dp=_data_parallel_degree(found, specs))
-    return _with_graph(_with_quantization(found, own), specs)
+    return _with_live_graph(_with_graph(_with_quantization(found, own), specs), live_variables or {})
 
 
-def first_layer_names(architecture: Architecture, layout: Layout) -> set[str]:
-    """The variables of a model of one layer, without optimizer state."""
-    return set(Sharding(architecture, layout, Mesh.of(1), "float16", {"layers": 1}).variables())
+def first_layer_names(model_type: ModelType, layout: Layout) -> set[str]:
+    """Return the variables of a model of one layer, without optimizer state."""
+    return set(Sharding(model_type, layout, Mesh.of(1), "float16", {"layers": 1}).variables())
 
 
 def as_in_first_layer(name: str) -> str:
-    """The name among `first_layer_names` that a variable stands for."""
+    """Return the name among `first_layer_names` that a variable stands for."""
     return QUANTIZED.sub("", in_first_layer(name))
 
 
-def recognise_layout(names: Iterable[str], where: str) -> tuple[Architecture, Layout]:
+def recognise_layout(names: Iterable[str], where: str) -> tuple[ModelType, Layout]:
     found = set(map(as_in_first_layer, names))
 
-    def similarity(candidate: tuple[Architecture, Layout]) -> float:
+    def similarity(candidate: tuple[ModelType, Layout]) -> float:
         expected = first_layer_names(*candidate)
         return len(expected & found) / len(expected | found)
 
-    best = max(((entry, layout) for entry in ARCHITECTURES for layout in entry.table.layouts), key=similarity)
+    best = max(((entry, layout) for entry in MODEL_TYPES for layout in entry.table.layouts), key=similarity)
     if not similarity(best):
         sample = ", ".join(sorted(found)[:3]) or "nothing"
-        titles = ", ".join(entry.title for entry in ARCHITECTURES)
+        titles = ", ".join(entry.title for entry in MODEL_TYPES)
         raise GptmapError(f"{where} holds no variable of a known layout ({titles}), but {sample}.")
     return best
 
@@ -91,7 +104,7 @@ def majority(votes: Iterable[Vote], default: Vote) -> Vote:
     return counts.most_common(1)[0][0] if counts else default
 
 
-def _witnesses(found: Sharding, specs: Mapping[str, ArraySpec]) -> list[_Witness]:
+def _witnesses(found: Sharding, specs: Mapping[str, ArraySpec]) -> list[_ShapeWitness]:
     rows = [(name, constant.dims, 1) for name, constant in found.constants.items()]
     for weight in found.table:
         pieces = weight.param.pieces
@@ -102,11 +115,11 @@ def _witnesses(found: Sharding, specs: Mapping[str, ArraySpec]) -> list[_Witness
         shape = specs[name].shape if name in specs else ()
         if len(shape) >= len(dims) and all(shape):
             lengths = (*shape[-len(dims) : -1], shape[-1] * piece_count)
-            witnesses.append(_Witness(dims, shape[0] if len(shape) > len(dims) else 1, lengths))
+            witnesses.append(_ShapeWitness(dims, shape[0] if len(shape) > len(dims) else 1, lengths))
     return witnesses
 
 
-def _mesh(witnesses: Sequence[_Witness], layout: Layout) -> Mesh:
+def _mesh(witnesses: Sequence[_ShapeWitness], layout: Layout) -> Mesh:
     tp2 = majority((w.shards for w in witnesses if w.axes == {Axis.TP2} and layout.two_dimensional), 1)
 
     def degree(axis: Axis, default: int) -> int:
@@ -117,7 +130,7 @@ def _mesh(witnesses: Sequence[_Witness], layout: Layout) -> Mesh:
     return Mesh(tp, tp2, degree(Axis.ATTENTION, tp))
 
 
-def _sizes(witnesses: Sequence[_Witness], mesh: Mesh) -> Sizes:
+def _sizes(witnesses: Sequence[_ShapeWitness], mesh: Mesh) -> Sizes:
     votes: dict[str, list[int]] = defaultdict(list)
     for witness in witnesses:
         for dim, length in zip(witness.dims, witness.lengths):
@@ -140,7 +153,7 @@ def _moments(specs: Mapping[str, ArraySpec]) -> tuple[str, str] | None:
 
 
 def telling_moments(sharding: Sharding) -> list[ArraySpec]:
-    """The moments whose length shows the data-parallel degree, whichever the graph."""
+    """Return the moments whose length shows the data-parallel degree, whichever the graph."""
     telling = [w for w in sharding.table if sharding.is_unevenly_shared(w) and not sharding.may_have_entries(w)]
     return [spec for weight in telling for spec in sharding.optimizer_specs(weight)[: len(MOMENTS)]]
 
@@ -159,7 +172,7 @@ def _with_quantization(found: Sharding, specs: Mapping[str, ArraySpec]) -> Shard
 
 
 def _with_graph(found: Sharding, specs: Mapping[str, ArraySpec]) -> Sharding:
-    if found.layout.stock_graph is None:
+    if not found.layout.has_two_graphs:
         return found
     corrected, stock = replace(found, graph=CORRECTED), replace(found, graph=STOCK)
     lead = _agreement(stock, specs) - _agreement(corrected, specs)
@@ -168,6 +181,70 @@ def _with_graph(found: Sharding, specs: Mapping[str, ArraySpec]) -> Sharding:
     return stock if lead > 0 else corrected
 
 
+def _with_live_graph(found: Sharding, variables: Mapping[str, object]) -> Sharding:
+    """A live variable says which of its entries each replica gets, and so shows the graph where its shape does not."""
+    weight = next(filter(found.may_have_entries, found.table), None)
+    if weight is None or found.graph or found.mesh.tp == 1:
+        return found
+    grouping = getattr(variables.get(weight.variable), "replica_grouping", None)
+    assignment = list(getattr(grouping, "assignment", ()))
+    for graph in (STOCK, CORRECTED):
+        expected = replace(found, graph=graph).entry_assignment()
+        if assignment[: len(expected)] == expected:
+            return replace(found, graph=graph)
+    return found
+
+
 def _agreement(candidate: Sharding, specs: Mapping[str, ArraySpec]) -> int:
     expected = candidate.variables()
     return sum(name in expected and expected[name].shape == spec.shape for name, spec in specs.items())
+
+
+def check_family(found: Sharding, config: ModelConfig, where: str) -> None:
+    if found.model_type.application is not config.model_type.application:
+        raise GptmapError(f"{where} is a {found.model_type.title}, and the model is a {config.model_type.title}.")
+
+
+def fit_to_model(found: Sharding, specs: Mapping[str, ArraySpec], config: ModelConfig, where: str) -> Sharding:
+    """The sharding of this model that has exactly these variables. Without `found.moments`, `optim.` is passed over."""
+    check_family(found, config, where)
+    wanted, report = config.sizes, Report()
+    sizes = {**found.model_type.table.session_sizes, **found.sizes, **wanted}
+    sharding = replace(found, model_type=config.model_type, sizes=sizes)
+    for name, size in found.sizes.items():
+        needed = wanted.get(name)
+        if not needed:  # only the session has it
+            sharding = sharding.resized(**{name: size})
+        elif name not in ROOMY_SIZES:
+            if size not in (0, needed):
+                report.causes.append(f"It has {counted(found.sizes, name)}; the model has {needed}.")
+        elif size < needed:
+            report.causes.append(f"It has room for {counted(found.sizes, name)}; the model has {needed}.")
+        elif size > sharding.padded_size(name):
+            sharding = sharding.resized(**{name: size})
+    if not report.causes:
+        check_feasible(sharding)
+    compare_variables(sharding, specs, report)
+    report.raise_any(f"{where} does not fit this model as {sharding.describe()}.")
+    return sharding
+
+
+def compare_variables(sharding: Sharding, specs: Mapping[str, ArraySpec], report: Report) -> None:
+    expected = sharding.variables()
+    report.missing += [sharding.state_name(name) for name in expected if name not in specs]
+    for name, spec in specs.items():
+        if name in expected:
+            report.compare(spec.name, str(spec), str(expected[name]))
+        elif sharding.moments or not name.startswith(OPTIM):
+            report.unknown.append(spec.name)
+
+
+def settle_graph(found: Sharding, given: str | None, option_name: str, where: str, recorded: str | None) -> Sharding:
+    """The variables decide which graph a state is for, then the user, then the record. The default is stock."""
+    if not found.layout.has_two_graphs:
+        return found
+    if found.graph and given and found.graph != given:
+        raise GptmapError(
+            f"{where} has the variables of the {found.graph} graph, which contradicts {option(option_name, given)}."
+        )
+    return replace(found, graph=found.graph or given or recorded or STOCK)

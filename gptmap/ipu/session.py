@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, Callable, Iterator, Mapping, Protocol, Sequence
 
 import numpy as np
 
 from gptmap.errors import GptmapError, os_errors
+from gptmap.execution.executor import Executor
+from gptmap.execution.steps import Step
 from gptmap.formats.stored import ArraySpec, MemoryArray
+from gptmap.ipu.checkpoint import RawState
 from gptmap.ipu.recognition import recognise, without_fwd
-from gptmap.ipu.sharding import CORRECTED, STOCK, Sharding
-from gptmap.ipu.state import State
 from gptmap.model.logical import Origin
-from gptmap.running.executor import Executor
-from gptmap.running.steps import Step
 
 WHERE = "The session"
 
@@ -23,7 +21,7 @@ class VariableDtype(Protocol):
     def as_numpy(self) -> type[np.generic]: ...
 
 
-class Variable(Protocol):
+class PopxlVariable(Protocol):
     """A popxl variable. It is hashable; its `.name` and `.shape` are not the state's."""
 
     @property
@@ -33,7 +31,7 @@ class Variable(Protocol):
     def dtype(self) -> VariableDtype: ...
 
 
-class Tree(Protocol):
+class NamedTree(Protocol):
     """popxl-addons' NamedTensors, or the like tree of arrays."""
 
     def to_dict(self) -> Mapping[str, Any]: ...
@@ -43,7 +41,7 @@ class Session(Protocol):
     """What gptmap needs of a session. popxl-addons' `TaskSession` and `gptmap.HostSession` both have it."""
 
     @property
-    def state(self) -> Tree:
+    def state(self) -> NamedTree:
         """The session's variables, under their state names."""
 
     def write_variables_data(self, tensors: Any) -> None:
@@ -53,7 +51,7 @@ class Session(Protocol):
             tensors: Anything whose `items()` gives each variable with its array.
         """
 
-    def get_named_tensors_data(self) -> Tree:
+    def get_named_tensors_data(self) -> NamedTree:
         """Fetch every variable from the device.
 
         Returns:
@@ -66,26 +64,12 @@ def check_has(session: object, member: str) -> None:
         raise GptmapError(f"Expected a PopXL session, but this {type(session).__name__} has no `{member}`.")
 
 
-def read_session(session: Session) -> State:
+def read_session(session: Session) -> RawState:
     check_has(session, "get_named_tensors_data")
     arrays = session.get_named_tensors_data().to_dict()
     variables = without_fwd({name: MemoryArray(name, np.asarray(array)) for name, array in arrays.items()})
-    named = without_fwd(session.state.to_dict()) if hasattr(session, "state") else {}
-    return State(WHERE, variables, _with_shown_graph(recognise(variables, WHERE), named), Origin(in_memory=True))
-
-
-def _with_shown_graph(found: Sharding, variables: Mapping[str, Variable]) -> Sharding:
-    """A live variable says which of its entries each replica gets, and so shows the graph where its shape does not."""
-    weight = next(filter(found.may_have_entries, found.table), None)
-    if weight is None or found.graph or found.mesh.tp == 1:
-        return found
-    grouping = getattr(variables.get(weight.variable), "replica_grouping", None)
-    assignment = list(getattr(grouping, "assignment", ()))
-    for graph in (STOCK, CORRECTED):
-        expected = replace(found, graph=graph).entry_assignment()
-        if assignment[: len(expected)] == expected:
-            return replace(found, graph=graph)
-    return found
+    live_variables = without_fwd(session.state.to_dict()) if hasattr(session, "state") else {}
+    return RawState(WHERE, variables, Origin(in_memory=True), live_variables=live_variables)
 
 
 def fetch(session: Session) -> None:
@@ -99,19 +83,19 @@ def fetch(session: Session) -> None:
 class SessionVariables:
     """A session's state as a destination. Nothing is read from the device to plan for it."""
 
-    def __init__(self, state: Tree) -> None:
+    def __init__(self, state: NamedTree) -> None:
         check_has(state, "to_dict")
-        named: Mapping[str, Variable] = state.to_dict()
+        named: Mapping[str, PopxlVariable] = state.to_dict()
         self._variables = without_fwd(named)
         self.specs = without_fwd({name: _spec(name, variable) for name, variable in named.items()})
-        self.found = _with_shown_graph(recognise(self.specs, WHERE), self._variables)
+        self.found = recognise(self.specs, WHERE, self._variables)
 
     @classmethod
     def of(cls, session: Session) -> SessionVariables:
         check_has(session, "state")
         return cls(session.state)
 
-    def mapping(self, steps: Sequence[Step]) -> dict[Variable, np.ndarray]:
+    def mapping(self, steps: Sequence[Step]) -> dict[PopxlVariable, np.ndarray]:
         return {self._variables[name]: array for name, array in Executor().to_arrays(steps).items()}
 
     def write(self, session: Session, steps: Sequence[Step], origin: Origin, jobs: int | None) -> None:
@@ -123,7 +107,7 @@ class SessionVariables:
         Executor(jobs, memory_bytes=max(step.nbytes for step in steps)).check(steps)
         origin.check_unchanged()
 
-        def items() -> Iterator[tuple[Variable, np.ndarray]]:
+        def items() -> Iterator[tuple[PopxlVariable, np.ndarray]]:
             nonlocal written
             for step in steps:
                 arrays = executor.to_arrays([step])
@@ -144,10 +128,10 @@ class SessionVariables:
             ) from error
 
 
-def _spec(name: str, variable: Variable) -> ArraySpec:
+def _spec(name: str, variable: PopxlVariable) -> ArraySpec:
     return ArraySpec(name, tuple(variable.shape_on_host), np.dtype(variable.dtype.as_numpy()).name)
 
 
 class _LazyItems:
-    def __init__(self, items: Callable[[], Iterator[tuple[Variable, np.ndarray]]]) -> None:
+    def __init__(self, items: Callable[[], Iterator[tuple[PopxlVariable, np.ndarray]]]) -> None:
         self.items = items

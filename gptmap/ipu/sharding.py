@@ -1,18 +1,23 @@
-"""The form of a session's state, and the variables that follow from it."""
+"""The form of a session's state, the variables that follow from it, and which forms a graph can have."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
+from typing import Iterable, get_args
 
+from gptmap.architectures import APPLICATIONS, MODEL_TYPES, edits_of
+from gptmap.errors import GptmapError, command, option
 from gptmap.formats.stored import ArraySpec
-from gptmap.ipu.quantization import Quantization
-from gptmap.model.architecture import Architecture
-from gptmap.model.dims import Axis, Mesh, Sizes
-from gptmap.model.geometry import Cut, Geometry, leading_axis
-from gptmap.model.layout import Layout
-from gptmap.model.rows import Constant
-from gptmap.model.table import Weight
+from gptmap.kinds import Dtype
+from gptmap.model.config import ModelType
+from gptmap.model.dims import Axis, Cut, Geometry, Mesh, Sizes, counted, divisors, leading_axis
+from gptmap.model.table import Constant, Layout, Role, Weight
+
+CODES = "_compressed"
+SUFFIXES = (CODES, "_decompression_scale", "_decompression_bias")
+CODES_PER_WORD = 4
 
 FWD, OPTIM = "fwd.", "optim."
 MOMENTS, STEP = (".first_order", ".second_order"), ".step"
@@ -20,10 +25,37 @@ CORRECTED, STOCK = "corrected", "stock"
 
 
 @dataclass(frozen=True)
+class Quantization:
+    group: int
+    dim: int
+
+    def applies_to(self, weight: Weight) -> bool:
+        return weight.role in (Role.MATRIX, Role.HEAD)
+
+    def groups_inputs(self, weight: Weight) -> bool:
+        return self.dim == 0 or weight.role is Role.HEAD
+
+    def grouped_shape(self, weight: Weight, host_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Return the host shape with the grouped axis last."""
+        *leading, rows, columns = host_shape
+        return (*leading, columns, rows) if self.groups_inputs(weight) else host_shape
+
+    def specs(self, weight: Weight, host_shape: tuple[int, ...], dtype: str) -> tuple[ArraySpec, ...]:
+        *others, grouped = self.grouped_shape(weight, host_shape)
+        groups = (*others, grouped // self.group)
+        codes, scale, bias = (weight.variable + suffix for suffix in SUFFIXES)
+        return (
+            ArraySpec(codes, (*groups, self.group // CODES_PER_WORD), "uint16"),
+            ArraySpec(scale, (*groups, 1), dtype),
+            ArraySpec(bias, (*groups, 1), dtype),
+        )
+
+
+@dataclass(frozen=True)
 class Sharding:
     """Variables are named here without the leading `fwd.`, which `state_name` adds."""
 
-    architecture: Architecture
+    model_type: ModelType
     layout: Layout
     mesh: Mesh
     dtype: str
@@ -35,11 +67,11 @@ class Sharding:
 
     @cached_property
     def table(self) -> list[Weight]:
-        return self.architecture.table.weights(self.layout, self.sizes["layers"])
+        return self.model_type.table.weights(self.layout, self.sizes["layers"])
 
     @cached_property
     def constants(self) -> dict[str, Constant]:
-        return self.architecture.table.constants(self.layout, self.sizes["layers"])
+        return self.model_type.table.constants(self.layout, self.sizes["layers"])
 
     def resized(self, **sizes: int) -> Sharding:
         return replace(self, sizes={**self.sizes, **sizes})
@@ -48,12 +80,12 @@ class Sharding:
         return Geometry(row.dims, self.sizes, self.mesh)
 
     def padded_size(self, size: str) -> int:
-        """The least that any variable pads this size to."""
+        """Return the least that any variable pads this size to."""
         dims = {dim for weight in self.table for dim in weight.dims if dim.size == size}
         return min((Cut.of(dim, self.sizes, self.mesh).padded for dim in dims), default=0)
 
     def may_have_entries(self, weight: Weight) -> bool:
-        return self.layout.stock_graph is not None and self.layout.stock_graph.has_entries(weight)
+        return weight.param.ipu == self.layout.entries
 
     def has_entries(self, weight: Weight) -> bool:
         return self.graph == STOCK and self.may_have_entries(weight)
@@ -82,7 +114,7 @@ class Sharding:
         return self.quantization if self.quantization and self.quantization.applies_to(weight) else None
 
     def weight_specs(self, weight: Weight) -> tuple[ArraySpec, ...]:
-        """One variable, the pieces of one, or the three of a quantised weight."""
+        """Describe a weight's variables: one, the pieces of one, or the three of a quantised weight."""
         shape, quantization, pieces = self.host_shape(weight), self.quantization_of(weight), weight.param.pieces
         if quantization:
             return quantization.specs(weight, shape, self.dtype)
@@ -97,7 +129,7 @@ class Sharding:
         return [shard * rows.part for shard in range(rows.shards)]
 
     def optimizer_specs(self, weight: Weight) -> list[ArraySpec]:
-        """Both moments and the step, or nothing."""
+        """Describe a weight's two moments and its step count, if the state has them."""
         if not self.moments:
             return []
         name, shape = OPTIM + weight.variable, self.host_shape(weight)
@@ -120,7 +152,7 @@ class Sharding:
         return FWD + name if has_prefix and not name.startswith(OPTIM) else name
 
     def bytes_per_ipu(self) -> int:
-        """Of the weights."""
+        """Count the bytes of the weights that one IPU holds."""
         shares = (
             spec.nbytes // self.geometry(weight).shards for weight in self.table for spec in self.weight_specs(weight)
         )
@@ -143,3 +175,134 @@ class Sharding:
         if self.shows_dp and self.dp > 1:
             parts.append(f"for {self.dp} data-parallel replicas")
         return ", ".join(parts)
+
+
+def check_feasible(sharding: Sharding) -> None:
+    if sharding.dtype not in get_args(Dtype):
+        raise GptmapError(f"The dtype is {sharding.dtype}; sessions hold {' or '.join(get_args(Dtype))}.")
+    _check_degree(sharding)
+    _check_attention_degree(sharding)
+    _check_second_degree(sharding)
+    if sharding.moments:
+        check_trains(sharding.model_type)
+    if sharding.quantization:
+        _check_quantization(sharding, sharding.quantization)
+
+
+def check_trains(model_type: ModelType) -> None:
+    if not model_type.application.training:
+        trained = ", ".join(entry.title for entry in APPLICATIONS if entry.training)
+        raise GptmapError(
+            f"The {model_type.title} application does not train, so it has no optimizer state. Those of {trained} do."
+            f"\nLeave out {option('optimizer')}."
+        )
+
+
+def cut_sizes(model_type: ModelType, *axes: Axis) -> list[str]:
+    """Return the sizes that a degree along these axes must divide, head counts first."""
+    dims = [dim for weight in model_type.table.sample_weights() for dim in weight.dims]
+    cut = sorted((dim for dim in dims if dim.axis in axes and not dim.align), key=lambda dim: not dim.units)
+    return list(dict.fromkeys(dim.units or str(dim.size) for dim in cut))
+
+
+def fitting_degrees(model_type: ModelType, sizes: Sizes, *axes: Axis) -> list[int]:
+    """List the degrees that fit. By default they are those of `tp`, with attention cut as many ways."""
+    names = cut_sizes(model_type, *(axes or (Axis.TP, Axis.ATTENTION)))
+    return divisors(_gcd(sizes[name] for name in names))
+
+
+def best_attention_degree(model_type: ModelType, sizes: Sizes, tp: int) -> int:
+    if not model_type.table.has_axis(Axis.ATTENTION):
+        return tp
+    return math.gcd(tp, fitting_degrees(model_type, sizes, Axis.ATTENTION)[-1])
+
+
+def needed_vocab(sharding: Sharding) -> int:
+    """Return the least `vocab_size` with which the application can build its graph."""
+    dim = sharding.layout.exact_vocab
+    return Cut.of(dim, sharding.sizes, sharding.mesh).padded if dim else sharding.sizes["vocab"]
+
+
+def unbuildable_vocab(sharding: Sharding) -> str | None:
+    """Why the application cannot build its graph for this vocabulary, if it cannot."""
+    vocab, needed = sharding.sizes["vocab"], needed_vocab(sharding)
+    if needed == vocab:
+        return None
+    return (
+        f"The stock {sharding.model_type.title} graph cannot be built for {vocab} tokens at degree "
+        f"{sharding.mesh.tp}. Set the application's model.embedding.vocab_size to {needed}."
+    )
+
+
+def _gcd(numbers: Iterable[int]) -> int:
+    return reduce(math.gcd, numbers, 0)
+
+
+def _list_numbers(numbers: Iterable[int]) -> str:
+    return ", ".join(map(str, numbers)) or "none"
+
+
+def _check_degree(sharding: Sharding) -> None:
+    model_type, sizes, mesh = sharding.model_type, sharding.sizes, sharding.mesh
+    axes = (Axis.TP, Axis.ATTENTION) if mesh.attention_tp == mesh.tp else (Axis.TP,)
+    fitting = fitting_degrees(model_type, sizes, *axes)
+    if mesh.tp in fitting:
+        return
+    obstacle = next(name for name in cut_sizes(model_type, *axes) if sizes[name] % mesh.tp)
+    lines = [
+        f"{model_type.title} with {counted(sizes, obstacle)} cannot be split {mesh.tp} ways.",
+        f"Degrees that fit: {_list_numbers(fitting)}.",
+    ]
+    if mesh.tp in fitting_degrees(model_type, sizes, Axis.TP):
+        attention = best_attention_degree(model_type, sizes, mesh.tp)
+        lines.append(f"Or cut attention fewer ways than the rest, with {option('attention_tp', attention)}.")
+    if edits_of(model_type).widen:
+        lines.append(f"Or give it more heads, with {command('widen')} and {option('tp', mesh.tp)}.")
+    raise GptmapError("\n".join(lines))
+
+
+def _check_attention_degree(sharding: Sharding) -> None:
+    model_type, mesh = sharding.model_type, sharding.mesh
+    fitting = divisors(best_attention_degree(model_type, sharding.sizes, mesh.tp))
+    if mesh.attention_tp not in fitting:
+        heads = " and ".join(counted(sharding.sizes, name) for name in cut_sizes(model_type, Axis.ATTENTION))
+        raise GptmapError(
+            f"{option('attention_tp', mesh.attention_tp)} must divide the degree, {mesh.tp}, and the model's {heads}.\n"
+            f"Values that fit: {_list_numbers(fitting)}."
+        )
+
+
+def _check_second_degree(sharding: Sharding) -> None:
+    tp2, hidden = sharding.mesh.tp2, sharding.sizes["hidden"]
+    if tp2 > 1 and not sharding.layout.two_dimensional:
+        layouts = (layout for entry in MODEL_TYPES for layout in entry.table.layouts if layout.two_dimensional)
+        names = ", ".join(dict.fromkeys(layout.name for layout in layouts))
+        raise GptmapError(f"{sharding.layout.name} has one degree. {option('tp2')} needs one of the layouts {names}.")
+    pieces = max(len(weight.param.pieces) for weight in sharding.table)
+    fitting = [degree for degree in divisors(hidden) if hidden % (degree * pieces) == 0]
+    if tp2 not in fitting:
+        in_pieces = f", with each shard of the embedding in {pieces} pieces" if pieces > 1 else ""
+        raise GptmapError(
+            f"A hidden size of {hidden} cannot be split {tp2} ways{in_pieces}.\n"
+            f"Values of {option('tp2')} that fit: {_list_numbers(fitting)}."
+        )
+
+
+def _check_quantization(sharding: Sharding, quantization: Quantization) -> None:
+    if not sharding.model_type.application.quantizable:
+        able = ", ".join(entry.title for entry in APPLICATIONS if entry.quantizable)
+        raise GptmapError(f"No {sharding.model_type.title} graph takes quantised weights; that of {able} does.")
+    if sharding.moments:
+        raise GptmapError("Quantised weights are for inference, and cannot have optimizer state.")
+    quantized = filter(quantization.applies_to, sharding.table)
+    common = _gcd(quantization.grouped_shape(weight, sharding.host_shape(weight))[-1] for weight in quantized)
+    fitting = [group for group in divisors(common) if group % CODES_PER_WORD == 0]
+    if quantization.group not in fitting:
+        raise GptmapError(
+            f"A group of {quantization.group} does not fit at degree {sharding.mesh.tp} along dim {quantization.dim}: "
+            f"it must be a multiple of 4 that divides every grouped axis.\nGroups that fit: {_list_numbers(fitting)}."
+        )
+
+
+def mapped_layouts() -> dict[ModelType, Layout]:
+    return {entry: layout for entry in MODEL_TYPES for layout in entry.table.layouts if layout.mapped_file}

@@ -10,17 +10,16 @@ from typing import Iterable, Iterator
 
 import numpy as np
 
-from gptmap.ipu.joining import Joiner
+from gptmap.ipu.join import Joiner
 from gptmap.ipu.sharding import Sharding
 from gptmap.ipu.state import State
 from gptmap.model.config import ModelConfig
-from gptmap.model.dims import counted
-from gptmap.model.geometry import Cut
-from gptmap.model.rows import Role
+from gptmap.model.dims import Cut, counted
+from gptmap.model.table import Role
 from gptmap.report import listed
+from gptmap.tensors.computed import mean_row
 from gptmap.tensors.kernels import tolerating_non_finite
 from gptmap.tensors.matrix import Matrix
-from gptmap.tensors.padding import mean_row
 
 # Rows count as padding while they lie this close together, as a share of the spread of the real rows.
 PADDING_SPREAD = 0.1

@@ -6,20 +6,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Mapping
 
-from gptmap.errors import GptmapError
-from gptmap.formats.stored import ALL, FLOATS, Stored
-from gptmap.ipu.fitting import fit, settle_graph
+from gptmap.errors import GptmapError, option
+from gptmap.formats.stored import ALL, FLOATS, LazyArray
 from gptmap.ipu.manifest import Manifest
+from gptmap.ipu.recognition import fit_to_model, settle_graph
 from gptmap.ipu.sharding import CORRECTED, OPTIM, STEP, STOCK, Sharding
 from gptmap.model.config import ModelConfig
 from gptmap.model.logical import Origin
-from gptmap.spelling import option
 
 
 @dataclass(frozen=True)
 class State:
     where: str
-    variables: Mapping[str, Stored]  # by their names without `fwd.`
+    variables: Mapping[str, LazyArray]  # by their names without `fwd.`
     found: Sharding  # as the variables themselves show it
     origin: Origin
     manifest: Manifest | None = None
@@ -27,6 +26,11 @@ class State:
     training_files: Mapping[str, Path] = field(default_factory=dict)
     is_mapped_folder: bool = False  # a session trains such a folder in place, and leaves its gptmap.json as it was
     graph_is_assumed: bool = False  # nothing has told it
+
+    @property
+    def has_unasked_moments(self) -> bool:
+        """A run maps its moments into the folder, whether or not its script has them in its state."""
+        return self.is_mapped_folder and not (self.manifest and self.manifest.has_optimizer)
 
     def with_graph(self, given: str | None, option_name: str) -> State:
         """Decide what the shapes leave open: the graph, and the data-parallel degree."""
@@ -36,20 +40,19 @@ class State:
         found = settle_graph(self.found, given, option_name, self.where, manifest.graph if manifest else None)
         if manifest and not found.shows_dp:
             found = replace(found, dp=manifest.dp)
-        origin = replace(self.origin, reading=f"{found.mesh} {found.graph}")
-        return replace(self, found=found, origin=origin, graph_is_assumed=not (shown or given or manifest))
+        return replace(self, found=found, graph_is_assumed=not (shown or given or manifest))
 
     def held_config(self, config: ModelConfig) -> ModelConfig:
-        """The config with the heads that this state has."""
+        """Return the config with the heads that this state has."""
         if not self.found.layout.classifies:
             return replace(config, classes=0)
         return replace(config.with_new_tokens(), classes=config.classes or self.found.sizes.get("classes", 0))
 
-    def fit(self, config: ModelConfig, with_optimizer: bool) -> tuple[ModelConfig, Sharding]:
-        """The model that this state holds, and its sharding."""
+    def fit_to_model(self, config: ModelConfig, with_optimizer: bool) -> tuple[ModelConfig, Sharding]:
+        """Return the model that this state holds, and its sharding."""
         found = self.found if with_optimizer else replace(self.found, moments=None)
         config = self.held_config(config)
-        sharding = fit(found, self.variables, config, self.where)
+        sharding = fit_to_model(found, self.variables, config, self.where)
         return config, self.manifest.confirm(config, sharding) if self.manifest else sharding
 
     def check_graph_is_known(self, option_name: str) -> None:
@@ -67,7 +70,7 @@ class State:
                 )
 
     def steps(self) -> dict[str, float]:
-        """The optimizer's step count for each weight's variable."""
+        """Return the optimizer's step count for each weight's variable."""
         steps = {}
         for weight in self.found.table:
             count = self.variables.get(OPTIM + weight.variable + STEP)

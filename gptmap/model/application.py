@@ -1,18 +1,16 @@
-"""The settings of a PopXL application: where each lies in its config, and what it says about the model."""
+"""One of Graphcore's PopXL applications: its variables, its graph, and the settings of its YAML file."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Callable, Mapping
+from importlib import import_module
+from typing import Any, Callable, Mapping
 
-from gptmap.model.layout import Task
-
-if TYPE_CHECKING:
-    from gptmap.model.config import ModelConfig
+from gptmap.model.table import Table, Task
 
 
-class Rule(Enum):
+class MatchRule(Enum):
     """How a setting must compare with the model's own value."""
 
     EQUAL = auto()
@@ -21,48 +19,84 @@ class Rule(Enum):
 
 
 @dataclass(frozen=True)
-class Setting:
+class YamlSetting:
     path: str
     default: object = None  # what the application assumes if its YAML file leaves the setting out
     key: str = ""  # the attribute of the family's config that it stands for, if it describes the model
-    rule: Rule = Rule.EQUAL
+    rule: MatchRule = MatchRule.EQUAL
     kind: type = int
     null_is_a_value: bool = False
 
 
 @dataclass(frozen=True)
 class PresetFacts:
-    """What a preset shows of the script that it is meant for."""
+    """What a preset and a model show of the script that they are meant for."""
 
     file_name: str
     trains: bool
-    vocab: object
+    spare_tokens: int | None  # how many more the preset's vocabulary has than the model's, if it states one
+    is_classifier: bool
 
 
 @dataclass(frozen=True)
-class Application:
+class YamlSchema:
+    """The settings that an application's YAML file and its live config have."""
+
     # Shared code knows these names, where they are there: the sizes, the degrees, and the options of `to_ipu`.
-    settings: Mapping[str, Setting]
+    settings: Mapping[str, YamlSetting]
     two_dimensional: bool = False
     # Makes the settings that have a key into a whole config.json, in place.
     complete_config: Callable[[dict[str, object]], None] | None = None
-    # The task that a preset is for, if it shows one.
-    task_of: Callable[[PresetFacts, ModelConfig], Task | None] | None = None
+    # Tells the task that a preset is for, where the application has scripts with different layouts.
+    task_of: Callable[[PresetFacts], Task] | None = None
 
 
-def model_settings(keys: Mapping[str, str], layers: int, hidden: int, heads: int, vocab: int) -> dict[str, Setting]:
+def model_settings(keys: Mapping[str, str], layers: int, hidden: int, heads: int, vocab: int) -> dict[str, YamlSetting]:
     """What every application has, with this one's defaults."""
     return {
-        "layers": Setting("model.layers", layers, keys["layers"]),
-        "hidden": Setting("model.hidden_size", hidden, keys["hidden"]),
-        "heads": Setting("model.attention.heads", heads, keys["heads"]),
-        "vocab": Setting("model.embedding.vocab_size", vocab, keys["vocab"], Rule.AT_LEAST),
-        "dtype": Setting("model.precision", "float16", kind=str),
-        "seed": Setting("model.seed", kind=object),
-        "dp": Setting("execution.data_parallel"),
+        "layers": YamlSetting("model.layers", layers, keys["layers"]),
+        "hidden": YamlSetting("model.hidden_size", hidden, keys["hidden"]),
+        "heads": YamlSetting("model.attention.heads", heads, keys["heads"]),
+        "vocab": YamlSetting("model.embedding.vocab_size", vocab, keys["vocab"], MatchRule.AT_LEAST),
+        "dtype": YamlSetting("model.precision", "float16", kind=str),
+        "seed": YamlSetting("model.seed", kind=object),
+        "dp": YamlSetting("execution.data_parallel"),
     }
 
 
-ONE_DEGREE = {"tp": Setting("execution.tensor_parallel", 1)}
-TWO_DEGREES = {"tp": Setting("execution.tensor_parallel_1", 1), "tp2": Setting("execution.tensor_parallel_2", 1)}
-ATTENTION_DEGREE = {"attention_tp": Setting("execution.attention_tensor_parallel")}
+ONE_DEGREE = {"tp": YamlSetting("execution.tensor_parallel", 1)}
+TWO_DEGREES = {
+    "tp": YamlSetting("execution.tensor_parallel_1", 1),
+    "tp2": YamlSetting("execution.tensor_parallel_2", 1),
+}
+ATTENTION_DEGREE = {"attention_tp": YamlSetting("execution.attention_tensor_parallel")}
+
+
+@dataclass(frozen=True)
+class TrainingScript:
+    """What the application's training script does."""
+
+    optimizer_in_state: bool = True  # it lists its optimizer's variables in session.state
+    kept_checkpoints: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Application:
+    """An application owns the variables and the graph. Several Hugging Face model types may run on it."""
+
+    name: str  # of its folder, and of its drop-in module
+    title: str
+    table: Table  # with the Hugging Face forms of the model type that it was written for
+    schemas: tuple[YamlSchema, ...]  # a second one is that of a two-dimensional sister application
+    training: TrainingScript | None = None  # None if it only infers
+
+    @property
+    def quantizable(self) -> bool:
+        return any("quantize_group" in schema.settings for schema in self.schemas)
+
+    def schema_for(self, two_dimensional: bool) -> YamlSchema:
+        return next((schema for schema in self.schemas if schema.two_dimensional == two_dimensional), self.schemas[0])
+
+    def load_graph(self) -> Any:
+        """Import the forward pass, which no conversion should wait for."""
+        return import_module(f"gptmap.architectures.{self.name}.graph").GRAPH

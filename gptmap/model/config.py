@@ -1,23 +1,76 @@
-"""What every family's config has. A family's subclass declares its own keys, with transformers' defaults."""
+"""A Hugging Face model type: its config, and the conventions of its tensors."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Mapping
+from enum import Enum, auto
+from functools import cached_property, lru_cache
+from numbers import Real
+from typing import Any, ClassVar, Collection, Mapping, NamedTuple
 
 from typing_extensions import Self
 
-from gptmap.model.arithmetic import Departure
-from gptmap.model.conventions import HeadTie
+from gptmap import limits
+from gptmap.errors import GptmapError, warn
+from gptmap.formats.stored import LazyArray
+from gptmap.model.application import Application
 from gptmap.model.dims import Sizes
-from gptmap.model.layout import Layout
-
-if TYPE_CHECKING:
-    from gptmap.model.architecture import Architecture
+from gptmap.model.mismatches import ConfigMismatch
+from gptmap.model.table import Form, Layout, Role, Table, Task
 
 NOT_A_KEY = {"is_key": False}  # marks a field that config.json does not have
+
+# These describe a file and not the model; keeping them would make equal models convert to different bytes.
+INCIDENTAL = (
+    *("model_type", "dtype", "torch_dtype", "transformers_version", "transformers_weights"),
+    *("num_labels", "label2id", "return_dict", "auto_map"),
+)
+KINDS: Mapping[str, type] = {"int": int, "float": float, "bool": bool, "str": str, "Mapping[str, object]": dict}
+SIZE_LIMITS = {"layers": limits.LAYERS, "heads": limits.HEADS}
+
+
+class HeadTie(Enum):
+    IN_GRAPH = auto()  # the graph uses the word embedding as its head
+    NEVER = auto()  # the head is a variable, and every export has it
+    WHILE_EQUAL = auto()  # the head is a variable, and a tied model stays tied until the two differ
+
+
+class HfConventions:
+    """Names are without the prefix, and `{n}` in one stands for any layer's number."""
+
+    prefix: ClassVar[str] = ""  # of the body's names, in a model that has a head
+    tie: ClassVar[HeadTie] = HeadTie.WHILE_EQUAL
+    head: ClassVar[str] = "lm_head.weight"
+    buffers: ClassVar[tuple[str, ...]] = ()  # tensors that are no weights
+    aliases: ClassVar[Mapping[str, str]] = {}  # a name that stands in place of the usual one
+    copies: ClassVar[Mapping[str, str]] = {}  # a name that a live model has as well, for the same tensor
+
+    def head_is_embedding(self, config: ModelConfig, names: Collection[str]) -> bool:
+        """Whether the embedding stands for the head, in a file that has none."""
+        return config.is_tied
+
+    def embedding_is_head(self, config: ModelConfig) -> bool:
+        """Whether the head stands for the embedding, in a file that has none."""
+        return config.is_tied
+
+    def live_head(self) -> str:
+        """What the installed transformers calls the head in a state dict."""
+        return self.head
+
+    def embedded_config(self, saved: Mapping[object, object]) -> Mapping[str, object] | None:
+        """Return the config that a training script saved among its tensors, if it did."""
+        return None
+
+    def omitted(self, saved: Mapping[object, object], config: ModelConfig) -> Collection[str]:
+        """Return the tensors that such a script leaves out because they are zero."""
+        return ()
+
+    def flipped(self, tensors: Mapping[str, LazyArray], config: ModelConfig) -> Collection[str]:
+        """Return the matrices that are stored transposed, against transformers' custom."""
+        return ()
 
 
 @dataclass(frozen=True)
@@ -32,17 +85,19 @@ class ModelConfig(ABC):
     PROBABILITIES: ClassVar[tuple[str, ...]] = ()
     TIED_BY_DEFAULT: ClassVar[bool] = False
 
-    architecture: Architecture = field(repr=False, compare=False, metadata=NOT_A_KEY)
+    model_type: ModelType = field(repr=False, compare=False, metadata=NOT_A_KEY)
     other: Mapping[str, object] = field(default_factory=dict, metadata=NOT_A_KEY)  # keys that only travel along
     classes: int = field(default=0, metadata=NOT_A_KEY)  # of the score head, if the model has one
     vocab_size: int = 0
     tie_word_embeddings: bool | None = None
 
     @classmethod
-    def declared_keys(cls) -> dict[str, str]:
-        """The declared keys, each with its annotation."""
+    @lru_cache(maxsize=None)
+    def declared_keys(cls) -> dict[str, type]:
+        """Return each key that the config declares, with the kind of its values."""
         declared = (entry for entry in dataclasses.fields(cls) if entry.metadata.get("is_key", True))
-        return {entry.name: str(entry.type) for entry in declared}
+        # An annotation that is not in the table fails here, so that no key goes unchecked.
+        return {entry.name: KINDS[str(entry.type).replace(" | None", "")] for entry in declared}
 
     @classmethod
     def recognises(cls, raw: Mapping[str, object]) -> bool:
@@ -59,7 +114,7 @@ class ModelConfig(ABC):
         return self
 
     @abstractmethod
-    def departures(self, layout: Layout | None = None) -> list[Departure]:
+    def mismatches(self, layout: Layout | None = None) -> list[ConfigMismatch]:
         """Where the config asks for other arithmetic than the application's graph does."""
 
     def derived_sizes(self) -> Sizes:
@@ -72,10 +127,10 @@ class ModelConfig(ABC):
 
     @property
     def fields(self) -> dict[str, object]:
-        """As in config.json."""
+        """The keys and values, as config.json has them."""
         declared = {key: getattr(self, key) for key in self.declared_keys()}
         kept = {key: value for key, value in declared.items() if value is not None or key in self.NULL_IS_A_VALUE}
-        return {**self.other, **kept, "model_type": self.architecture.model_type}
+        return {**self.other, **kept, "model_type": self.model_type.name}
 
     @property
     def is_tied(self) -> bool:
@@ -83,9 +138,9 @@ class ModelConfig(ABC):
 
     @property
     def default_layout(self) -> Layout:
-        layouts, classes = self.architecture.table.layouts, self.other.get("architectures")
-        named = [layout for layout in layouts if isinstance(classes, (list, tuple)) and layout.hf_class in classes]
-        return (named or layouts)[0]
+        layouts, classes = self.model_type.table.layouts, self.other.get("architectures")
+        named = classes if isinstance(classes, (list, tuple)) else ()
+        return next((layout for layout in layouts if self.model_type.hf_class(layout) in named), layouts[0])
 
     @property
     def labels(self) -> list[str] | None:
@@ -111,8 +166,7 @@ class ModelConfig(ABC):
 
     @property
     def vocab_without_new_tokens(self) -> int:
-        classifier = self.architecture.classifier
-        return self.vocab_size - (len(classifier.new_tokens) if classifier and self.has_new_tokens else 0)
+        return self.vocab_size
 
     def with_new_tokens(self) -> Self:
         return self
@@ -125,10 +179,10 @@ class ModelConfig(ABC):
         return self.updated(id2label={str(number): label for number, label in enumerate(labels)})
 
     def to_json(self, layout: Layout) -> dict[str, object]:
-        """The config of this model as the layout holds it."""
-        tie = self.architecture.conventions.tie
+        """Return the config of this model as the layout holds it."""
+        tie = self.model_type.conventions.tie
         is_tied = self.is_tied if tie is HeadTie.WHILE_EQUAL else tie is HeadTie.IN_GRAPH
-        fields = {**self.fields, "architectures": [layout.hf_class], "tie_word_embeddings": is_tied}
+        fields = {**self.fields, "architectures": [self.model_type.hf_class(layout)], "tie_word_embeddings": is_tied}
         fields.pop("id2label", None)
         if layout.classifies:
             labels = self.labels or []
@@ -137,3 +191,127 @@ class ModelConfig(ABC):
             fields["id2label"] = {str(number): label for number, label in enumerate(labels)}
             fields["label2id"] = {label: number for number, label in enumerate(labels)}
         return fields
+
+
+class HfClasses(NamedTuple):
+    """The names of transformers' classes for one model type."""
+
+    language_model: str
+    body: str
+    classifier: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class ModelType:
+    """A Hugging Face `model_type`, and the application that it runs on."""
+
+    name: str
+    title: str
+    application: Application
+    config: type[ModelConfig]
+    conventions: HfConventions
+    classes: HfClasses
+    forms: Mapping[str, Form] = field(default_factory=dict)  # of the rows that it stores otherwise than the table says
+
+    @cached_property
+    def table(self) -> Table:
+        return self.application.table.with_forms(self.forms)
+
+    @property
+    def head_is_tied(self) -> bool:
+        return self.conventions.tie is HeadTie.IN_GRAPH
+
+    @cached_property
+    def embedding_name(self) -> str:
+        return str(self.table.hf_name(Role.WORD_EMBEDDING))
+
+    @cached_property
+    def head_names(self) -> frozenset[str]:
+        """These tensors lie outside the body, and so never have its prefix."""
+        own = (name for layout in self.table.layouts for param in layout.head for name in param.form.names)
+        return frozenset((self.conventions.head, *own))
+
+    def saved_name(self, name: str, has_head: bool) -> str:
+        return self.conventions.prefix + name if has_head and name not in self.head_names else name
+
+    def hf_class(self, layout: Layout) -> str:
+        if layout.predicts_tokens:
+            return self.classes.language_model
+        return self.classes.classifier if layout.classifies else self.classes.body
+
+    def layout_named(self, name: str) -> Layout:
+        for layout in self.table.layouts:
+            if layout.name == name:
+                return layout
+        names = ", ".join(dict.fromkeys(layout.name for layout in self.table.layouts))
+        raise GptmapError(f"{self.title} has no layout {name!r}.\nIts layouts: {names}.")
+
+    def layout_for(self, task: Task) -> Layout:
+        """Return the layout for this task, or the default one if there is none."""
+        return next((layout for layout in self.table.layouts if layout.task is task), self.table.layouts[0])
+
+
+def parse_as(model_type: ModelType, raw: Mapping[str, object], where: str, is_recorded: bool) -> ModelConfig:
+    """Type a config. Only the sizes of a recorded one are checked: an earlier release may have accepted more."""
+    config_class = model_type.config
+    given = {key: value for key, value in raw.items() if value is not None or key in config_class.NULL_IS_A_VALUE}
+    config_class.respell(given, where)
+    _resolve_aliases(given, config_class.ALIASES, where)
+    _read_labels(given)
+    if given.get("auto_map"):
+        warn(f"{where} names code of its own in auto_map. That code is not run, and exports omit the field.")
+    if not isinstance(given.get("architectures", []), (list, tuple)):
+        raise GptmapError(f"architectures in {where} must be a list of class names.")
+
+    kept = {key: value for key, value in given.items() if key not in INCIDENTAL and not key.startswith("_")}
+    kept.update({key: limits.whole(value) for key, value in kept.items() if key.endswith("_token_id")})
+    for key in config_class.PROBABILITIES:
+        _check_probability(f"{key} in {where}", kept.get(key, 0))
+    size_limits = {key: SIZE_LIMITS.get(name, limits.DIMENSION) for name, key in config_class.SIZE_KEYS.items()}
+    declared: dict[str, Any] = {key: kept.pop(key) for key in config_class.declared_keys() if key in kept}
+    for key, value in declared.items():
+        kind = config_class.declared_keys()[key]
+        if value is not None and kind is int:
+            declared[key] = limits.check_size(f"{key} in {where}", value, size_limits.get(key, limits.DIMENSION))
+        elif value is not None and not is_recorded:
+            _check_kind(f"{key} in {where}", value, kind)
+    return config_class(model_type, other={**config_class.OTHER_DEFAULTS, **kept}, **declared).settled(where)
+
+
+def _resolve_aliases(given: dict[str, object], aliases: Mapping[str, str], where: str) -> None:
+    for alias, key in aliases.items():
+        if alias in given:
+            value = given.pop(alias)
+            if given.setdefault(key, value) != value:
+                raise GptmapError(f"{where} says both {key} = {given[key]} and {alias} = {value}. Remove one.")
+
+
+def _read_labels(given: dict[str, object]) -> None:
+    labels, numbers = given.get("id2label"), given.get("label2id")
+    if isinstance(labels, Mapping):
+        given["id2label"] = {str(number): label for number, label in labels.items()}
+    elif labels is None and isinstance(numbers, Mapping):
+        given["id2label"] = {str(limits.whole(number)): label for label, number in numbers.items()}
+    elif labels is None and "num_labels" in given:
+        count = limits.check_size("num_labels", given["num_labels"] or 1, limits.CLASSES)
+        given["id2label"] = {str(number): f"LABEL_{number}" for number in range(count)}
+
+
+def _check_probability(what: str, value: object) -> None:
+    if not isinstance(value, (int, float)) or not 0 <= value <= 1:
+        raise GptmapError(f"{what} is {value!r}; it must be a number from 0 to 1.")
+
+
+def _check_kind(what: str, value: object, kind: type) -> None:
+    if kind is float and not (isinstance(value, Real) and not value < 0 and value < math.inf):
+        raise GptmapError(f"{what} is {value!r}; it must be a number, and not negative.")
+    if kind is bool and value not in (True, False):
+        raise GptmapError(f"{what} is {value!r}; it must be true or false.")
+    if kind is str and not isinstance(value, str):
+        raise GptmapError(f"{what} is {value!r}; it must be text.")
+
+
+def check_divides(config: ModelConfig, divisor_key: str, key: str, where: str) -> None:
+    divisor, number = getattr(config, divisor_key), getattr(config, key)
+    if number % divisor:
+        raise GptmapError(f"In {where}, {divisor_key} = {divisor} does not divide {key} = {number}.")

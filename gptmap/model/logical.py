@@ -4,20 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Callable, Mapping, Sequence
+from typing import Callable, Mapping, Protocol, Sequence
 
 from gptmap.formats.source_file import SourceFile
-from gptmap.model.layout import Layout
-from gptmap.model.rows import Role
-from gptmap.model.table import Weight
-from gptmap.tensors.matrix import Full, Matrix
-
-if TYPE_CHECKING:
-    from gptmap.model.config import ModelConfig
+from gptmap.model.config import ModelConfig
+from gptmap.model.dims import Mesh
+from gptmap.model.table import Layout, Role, Weight
+from gptmap.tensors.matrix import ConstantMatrix, Matrix
 
 
 @dataclass(frozen=True)
-class Adam:
+class AdamState:
     """Optimizer state, under the keys of the weights."""
 
     first: Mapping[str, Matrix]
@@ -28,8 +25,8 @@ class Adam:
     run_steps: int | None = None  # the training script's own count, which includes the steps that it skipped
 
     @classmethod
-    def fresh(cls, weights: Mapping[str, Matrix]) -> Adam:
-        zeros = {key: Full(matrix.shape) for key, matrix in weights.items()}
+    def fresh(cls, weights: Mapping[str, Matrix]) -> AdamState:
+        zeros = {key: ConstantMatrix(matrix.shape) for key, matrix in weights.items()}
         return cls(zeros, zeros, dict.fromkeys(weights, 0.0))
 
     @property
@@ -43,7 +40,6 @@ class Origin:
 
     files: tuple[SourceFile, ...] = ()
     folder: Path | None = None
-    reading: str = ""  # what else decides how the files are understood
     in_memory: bool = False
 
     def including(self, *files: SourceFile) -> Origin:
@@ -60,7 +56,7 @@ class Model:
     layout: Layout  # decides which heads it has
     weights: Mapping[str, Matrix]  # by Weight.key; a vector is one row
     names: Mapping[str, str] = field(default_factory=dict)  # what the source calls each key
-    adam: Adam | None = None
+    adam: AdamState | None = None
     origin: Origin = field(default_factory=Origin)
     companions: Mapping[str, Path] = field(default_factory=dict)  # the tokenizer and generation settings
     training_files: Mapping[str, Path] = field(default_factory=dict)
@@ -70,18 +66,22 @@ class Model:
     @property
     def table(self) -> list[Weight]:
         """The rows that are part of the model."""
-        weights = self.config.architecture.table.weights(self.layout, self.config.sizes["layers"])
+        weights = self.config.model_type.table.weights(self.layout, self.config.sizes["layers"])
         return [weight for weight in weights if weight.role is not Role.UNUSED]
 
+    @property
+    def hf_class(self) -> str:
+        return self.config.model_type.hf_class(self.layout)
+
     def matrix_of(self, role: Role) -> Matrix | None:
-        """Of the one weight that has this role, if the model has it."""
+        """Return the matrix of the one weight that has this role, if the model has it."""
         return next((self.weights.get(weight.key) for weight in self.table if weight.role is role), None)
 
     def with_weights(self, changed: Mapping[str, Matrix]) -> Model:
         return replace(self, weights={**self.weights, **changed})
 
     def with_fresh_adam(self) -> Model:
-        return replace(self, adam=Adam.fresh(self.weights))
+        return replace(self, adam=AdamState.fresh(self.weights))
 
     def with_check(self, check: Callable[[], None]) -> Model:
         return replace(self, checks=(*self.checks, check))
@@ -89,3 +89,43 @@ class Model:
     def run_checks(self) -> None:
         for check in self.checks:
             check()
+
+
+class StockGraph(Protocol):
+    """A published graph that holds some vectors as *entries*: one row for each index along `tp2`."""
+
+    def with_entries(self, model: Model, mesh: Mesh) -> Model:
+        """Return a model that computes the same on this graph, whose vectors are entries."""
+
+    def without_entries(self, model: Model, mesh: Mesh) -> Model:
+        """Return the ordinary model that is nearest to what this graph computes with these entries."""
+
+
+class Classifier(Protocol):
+    """How a language model becomes the IPU's classifier, and that one Hugging Face's."""
+
+    @property
+    def new_tokens(self) -> Mapping[str, str]:
+        """The new tokens by their roles in a tokenizer, in the order of their rows."""
+
+    @property
+    def default_classes(self) -> int: ...
+
+    @property
+    def usual_vocab(self) -> int:
+        """The size of the family's own tokenizer."""
+
+    def from_model(self, model: Model, classes: int | None, seed: int) -> Model:
+        """Add the new tokens and a score head, where the model lacks them."""
+
+    def without_score_bias(self, model: Model, dtype: str) -> Model:
+        """Hugging Face's head has no bias."""
+
+
+@dataclass(frozen=True)
+class Edits:
+    """The changes to a model that only some applications need."""
+
+    classifier: Classifier | None = None
+    stock_graph: StockGraph | None = None
+    widen: Callable[[Model, int], Model] | None = None  # gives the model heads that this degree divides

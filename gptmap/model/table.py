@@ -1,13 +1,209 @@
-"""A family's table, and its rows at each layer of a layout."""
+"""The table that drives both directions: each row is a variable, its dimensions, and its form in Hugging Face."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Iterator
+import re
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Callable, Iterator, Mapping, Sequence
 
-from gptmap.model.dims import Axis, Dim, Sizes, shape_of
-from gptmap.model.layout import Layout
-from gptmap.model.rows import Constant, Param, Role, Stack
+from gptmap.model.dims import HIDDEN, LOGITS, TOKENS, Axis, Dim, Sizes, shape_of
+from gptmap.tensors.matrix import Matrix, concat
+
+ALTERNATIVES = re.compile(r"(.*)\{(.*)\}(.*)")
+
+
+class Form:
+    """Tensors side by side along the outputs. With no names, Hugging Face lacks the weight."""
+
+    transposed = False  # the tensors are (out, in)
+
+    def __init__(self, *names: str) -> None:
+        self.names = names
+        self.registered: Sequence[int] = range(len(names))  # their order in `model.parameters()`
+
+    def shape(self, logical: tuple[int, ...]) -> tuple[int, ...]:
+        """Return the shape that each of the tensors has."""
+        *rows, columns = logical
+        shape = (*rows, columns // len(self.names))
+        return shape[::-1] if self.transposed else shape
+
+    def assemble(self, tensors: Sequence[Matrix], sizes: Sizes) -> Matrix:
+        return concat([tensor.T if self.transposed else tensor for tensor in tensors], axis=1)
+
+    def disassemble(self, matrix: Matrix, sizes: Sizes) -> list[Matrix]:
+        return [block.T if self.transposed else block for block in _column_blocks(matrix, len(self.names))]
+
+
+ABSENT = Form()
+
+
+class AsIs(Form):
+    """One tensor that lies as the logical matrix does: a vector, an embedding, or an (in, out) matrix."""
+
+
+class Linear(Form):
+    """The (out, in) weight of an `nn.Linear`."""
+
+    transposed = True
+
+
+class Separate(Linear):
+    """Several `nn.Linear` weights that the IPU fuses.
+
+    >>> Separate("{q,k,v}.weight").names
+    ('q.weight', 'k.weight', 'v.weight')
+    """
+
+    def __init__(self, pattern: str, registered: str = "") -> None:
+        """`registered` gives the alternatives in transformers' order, if that is another."""
+        before, alternatives, after = ALTERNATIVES.findall(pattern)[0]
+        blocks = alternatives.split(",")
+        super().__init__(*(before + block + after for block in blocks))
+        if registered:
+            self.registered = [blocks.index(block) for block in registered.split(",")]
+
+
+class Interleaved(Form):
+    """A vector that has the first head's q, k and v, then the second head's, and so on."""
+
+    def assemble(self, tensors: Sequence[Matrix], sizes: Sizes) -> Matrix:
+        return _regrouped(super().assemble(tensors, sizes), outer=sizes["heads"], inner=3)
+
+    def disassemble(self, matrix: Matrix, sizes: Sizes) -> list[Matrix]:
+        return super().disassemble(_regrouped(matrix, outer=3, inner=sizes["heads"]), sizes)
+
+
+class InterleavedLinear(Interleaved):
+    """An `nn.Linear` weight whose outputs are in that order."""
+
+    transposed = True
+
+
+def _column_blocks(matrix: Matrix, count: int) -> list[Matrix]:
+    width = matrix.shape[1] // max(1, count)
+    return [matrix[:, index * width : (index + 1) * width] for index in range(count)]
+
+
+def _regrouped(matrix: Matrix, outer: int, inner: int) -> Matrix:
+    """Column blocks in the order (outer, inner) go into the order (inner, outer)."""
+    blocks = _column_blocks(matrix, outer * inner)
+    return concat([block for first in range(inner) for block in blocks[first::inner]], axis=1)
+
+
+class Role(Enum):
+    """What a weight is for. Shared code asks for a role, and never for a name."""
+
+    WORD_EMBEDDING = auto()
+    LOOKUP = auto()  # any other table that is indexed, not multiplied
+    MATRIX = auto()
+    GAIN = auto()  # a norm's weight
+    BIAS = auto()
+    HEAD = auto()  # the language-model head, where it is a variable of its own
+    HEAD_BIAS = auto()
+    SCORE = auto()  # a classifier's head
+    SCORE_BIAS = auto()
+    UNUSED = auto()  # the graph has it, and multiplies it by zero
+
+
+@dataclass(frozen=True)
+class Param:
+    """A weight. Matrices are (in, out), as the session stores them."""
+
+    ipu: str
+    dims: tuple[Dim, ...]
+    form: Form
+    role: Role
+    fill: float = 0.0  # the value of padding
+    offsets: str = ""  # the variable that holds each shard's first row
+    pieces: tuple[str, ...] = ("",)  # the endings of the variables among which each shard's columns are divided
+    first_layer_only: bool = False  # Hugging Face keeps it in a stack's first layer, and the IPU outside the stack
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A variable that is no weight. It is made anew for each checkpoint, and never exported."""
+
+    ipu: str
+    dims: tuple[Dim, ...]
+    make: Callable[[Sizes, str], Matrix]  # its values in this dtype, in the order of its bytes
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Rows that every layer has. `{n}` in the two prefixes is the layer's number."""
+
+    ipu: str
+    hf: str
+    rows: tuple[Param, ...]
+    constants: tuple[Constant, ...] = ()
+
+
+def matrix(ipu: str, dims: tuple[Dim, Dim], form: Form) -> Param:
+    return Param(ipu, dims, form, Role.MATRIX)
+
+
+def bias(ipu: str, dim: Dim, form: Form) -> Param:
+    return Param(ipu, (dim,), form, Role.BIAS)
+
+
+def rms_norm(ipu: str, hf: str) -> Param:
+    return Param(f"{ipu}.weight", (HIDDEN,), AsIs(f"{hf}.weight"), Role.GAIN)
+
+
+def layer_norm(ipu: str, hf: str) -> tuple[Param, Param]:
+    return rms_norm(ipu, hf), bias(f"{ipu}.bias", HIDDEN, AsIs(f"{hf}.bias"))
+
+
+def word_embedding(hf: str, offsets: str = "") -> Param:
+    return Param("embeddings.word.weight", (TOKENS, HIDDEN), AsIs(hf), Role.WORD_EMBEDDING, offsets=offsets)
+
+
+def head(hf: str) -> Param:
+    return Param("head.weight", (HIDDEN, LOGITS), Linear(hf), Role.HEAD)
+
+
+class Task(Enum):
+    BARE = "bare"
+    GENERATION = "generation"
+    PRETRAINING = "pretraining"
+    CLASSIFICATION = "classification"
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    task: Task
+    body_prefix: str = ""
+    head_prefix: str = ""  # of the final norm and the head
+    head: tuple[Param, ...] = ()
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    has_offsets: bool = True  # if not, the host subtracts them from the ids
+    loss_offsets: str = ""  # the loss's copy of the word offsets
+    fwd: bool = False  # names start with `fwd.` even without optimizer state
+    two_dimensional: bool = False
+    cuts_logits: bool = True  # at the session's vocabulary; if not, the graph can choose any padding token
+    exact_vocab: Dim | None = None  # the graph can only be built for a vocabulary that this dimension does not pad
+    mapped_file: Callable[[str], str] | None = None  # a variable's memory-mapped file, if the application has those
+    entries: str = ""  # the row that the published graph holds otherwise than the corrected one, if there are two
+
+    @property
+    def has_two_graphs(self) -> bool:
+        return bool(self.entries)
+
+    @property
+    def predicts_tokens(self) -> bool:
+        return self.task in (Task.GENERATION, Task.PRETRAINING)
+
+    @property
+    def classifies(self) -> bool:
+        return self.task is Task.CLASSIFICATION
+
+
+def language_model_layouts(application: str, head: tuple[Param, ...]) -> tuple[Layout, Layout]:
+    """Make the two layouts of an application whose head is a variable: the session's state, and the bare body."""
+    with_head = Layout(f"{application}-lm", Task.GENERATION, "transformer.", "lm_head.", head, fwd=True)
+    return with_head, Layout(f"{application}-model", Task.BARE)
 
 
 @dataclass(frozen=True)
@@ -38,6 +234,14 @@ class Table:
     layouts: tuple[Layout, ...]  # the default comes first; a repeated name is another spelling, read but not written
     session_sizes: Sizes = field(default_factory=dict)  # defaults of the sizes that only a session has
 
+    def with_forms(self, forms: Mapping[str, Form]) -> Table:
+        """Give the layers' rows of these names other forms, for a model type that stores them differently."""
+
+        def changed(stack: Stack) -> Stack:
+            return replace(stack, rows=tuple(replace(row, form=forms.get(row.ipu, row.form)) for row in stack.rows))
+
+        return replace(self, body=tuple(changed(entry) if isinstance(entry, Stack) else entry for entry in self.body))
+
     def weights(self, layout: Layout, layers: int) -> list[Weight]:
         weights: list[Weight] = []
         for entry in self.body:
@@ -57,7 +261,7 @@ class Table:
         }
 
     def hf_shapes(self, layout: Layout, sizes: Sizes) -> dict[str, tuple[int, ...]]:
-        """In the order of `model.parameters()`."""
+        """Return the shape of each of transformers' tensors, in the order of `model.parameters()`."""
         shapes = {}
         for weight in self.weights(layout, sizes["layers"]):
             form = weight.param.form
@@ -66,12 +270,12 @@ class Table:
         return shapes
 
     def sample_weights(self) -> Iterator[Weight]:
-        """Every row of every layout, in a model of one layer."""
+        """Yield every row of every layout, in a model of one layer."""
         for layout in self.layouts:
             yield from self.weights(layout, 1)
 
     def hf_name(self, role: Role) -> str | None:
-        """Of the one weight that has this role, if any has."""
+        """Return transformers' name for the one weight that has this role, if any has."""
         return next((weight.hf[0] for weight in self.sample_weights() if weight.role is role and weight.hf), None)
 
     def has_axis(self, axis: Axis) -> bool:

@@ -1,17 +1,29 @@
-"""Matrices whose values are worked out in float64 when they are read."""
+"""Values that are worked out when they are read: formulas, padding, LoRA sums and seeded random draws."""
 
 from __future__ import annotations
 
+import zlib
+from functools import cached_property, lru_cache
+from statistics import NormalDist
 from typing import Callable
 
 import numpy as np
 
-from gptmap.tensors.matrix import Matrix, from_array
+from gptmap.errors import GptmapError
+from gptmap.formats.stored import ALL, LazyArray
+from gptmap.tensors.kernels import cast
+from gptmap.tensors.matrix import ConstantMatrix, DeferredMatrix, Matrix, concat, from_array
 
 BLOCK_ELEMENTS = 2**18
 
+NORM_BLOCK_ELEMENTS = 2**20
 
-class Computed(Matrix):
+SCALE, CUTOFF = 0.02, 2.0
+DEFAULT_SEED = 42
+STRIP_COLUMNS = 256
+
+
+class ComputedMatrix(Matrix):
     """`compute` gives the block of these rows and columns. It is rounded once, to the dtype that is read."""
 
     def __init__(self, name: str, shape: tuple[int, int], compute: Callable[[slice, slice], np.ndarray]) -> None:
@@ -36,8 +48,8 @@ def _as_half_if_it_fits(values: np.ndarray) -> np.ndarray:
 
 
 def computed_whole(name: str, shape: tuple[int, int], compute: Callable[[], np.ndarray]) -> Matrix:
-    """A small matrix, all of which is computed at each read."""
-    return Computed(name, shape, lambda rows, columns: compute().reshape(shape)[rows, columns])
+    """Return a small matrix, all of which is computed at each read."""
+    return ComputedMatrix(name, shape, lambda rows, columns: compute().reshape(shape)[rows, columns])
 
 
 def as_float64(matrix: Matrix) -> np.ndarray:
@@ -51,3 +63,141 @@ def vector_times(vector: np.ndarray, matrix: Matrix) -> np.ndarray:
         total += vector[top : top + len(band)] @ band.astype(np.float64)
         top += len(band)
     return total
+
+
+def padded(matrix: Matrix, shape: tuple[int, int], fill: float = 0) -> Matrix:
+    (height, width), (rows, columns) = matrix.shape, shape
+    if rows > height:
+        matrix = concat([matrix, ConstantMatrix((rows - height, width), fill)])
+    if columns > width:
+        matrix = concat([matrix, ConstantMatrix((rows, columns - width), fill)], axis=1)
+    return matrix
+
+
+def mean_row(matrix: Matrix, dtype: str) -> np.ndarray:
+    """Average the rows after casting them, and in float64, so that a reshard gives the same bits."""
+    total = np.zeros(matrix.shape[1])
+    for band in matrix.bands(dtype):
+        total += cast(band, "float32").sum(axis=0, dtype=np.float64)
+    return (total / matrix.shape[0]).astype(dtype)
+
+
+def with_mean_rows(matrix: Matrix, height: int, dtype: str) -> Matrix:
+    """Return the matrix, grown to this height with its mean row."""
+    shape = height - matrix.shape[0], matrix.shape[1]
+    if shape[0] <= 0:
+        return matrix
+
+    @lru_cache(maxsize=None)
+    def rows() -> Matrix:
+        return from_array("the mean row", np.broadcast_to(mean_row(matrix, dtype), shape))
+
+    return concat([matrix, DeferredMatrix(shape, rows)])
+
+
+def _block(tensor: LazyArray, rows: slice, columns: slice) -> np.ndarray:
+    return cast(tensor.block(rows, columns), "float32")
+
+
+class ScaledSum(LazyArray):
+    """`base + scale * update`."""
+
+    def __init__(self, base: LazyArray, update: LazyArray, scale: float) -> None:
+        super().__init__(base.name, base.shape, "float32")
+        self.base, self.update, self.scale = base, update, scale
+
+    def block(self, rows: slice, columns: slice) -> np.ndarray:
+        base, update = _block(self.base, rows, columns), _block(self.update, rows, columns)
+        with np.errstate(all="ignore"):  # whoever reads the values refuses those that are not finite
+            return np.asarray(base + np.float32(self.scale) * update)
+
+
+class LowRankSum(LazyArray):
+    """`base + scale * up @ down`, transposed if the base is (in, out). `magnitude` is the norm to give each output."""
+
+    def __init__(
+        self,
+        base: LazyArray,
+        down: LazyArray,
+        up: LazyArray,
+        scale: float,
+        is_out_in: bool,
+        magnitude: LazyArray | None,
+    ) -> None:
+        super().__init__(base.name, base.shape, "float32")
+        self.base, self.down, self.up, self.scale = base, down, up, scale
+        self.is_out_in, self.magnitude = is_out_in, magnitude
+
+    def block(self, rows: slice, columns: slice) -> np.ndarray:
+        with np.errstate(all="ignore"):  # whoever reads the values refuses those that are not finite
+            values = self._sum(rows, columns)
+            if self.magnitude is not None:
+                values *= self._factors[rows, None] if self.is_out_in else self._factors[columns]
+        return values
+
+    def _sum(self, rows: slice, columns: slice) -> np.ndarray:
+        outputs, inputs = (rows, columns) if self.is_out_in else (columns, rows)
+        # In float32, the product's last bit would depend on the block's shape and on the machine.
+        up = _block(self.up, outputs, ALL).astype(np.float64)
+        down = _block(self.down, ALL, inputs).astype(np.float64)
+        values: np.ndarray = (up @ down if self.is_out_in else down.T @ up.T).astype(np.float32)
+        values *= np.float32(self.scale)
+        values += _block(self.base, rows, columns)
+        return values
+
+    @cached_property
+    def _factors(self) -> np.ndarray:
+        """What brings each output's weights to its magnitude."""
+        assert self.magnitude is not None
+        height, width = self.flat_shape
+        step = max(1, NORM_BLOCK_ELEMENTS // width)
+        squares = np.zeros(height if self.is_out_in else width)
+        for top in range(0, height, step):
+            rows = slice(top, top + step)
+            block = np.square(self._sum(rows, ALL), dtype=np.float64)
+            if self.is_out_in:
+                squares[rows] = block.sum(axis=1)
+            else:
+                squares += block.sum(axis=0)
+        return np.asarray(_block(self.magnitude, ALL, ALL)[0] / np.sqrt(squares), np.float32)
+
+
+def check_seed(seed: int) -> None:
+    if not isinstance(seed, int) or not 0 <= seed < 2**32:
+        raise GptmapError(f"The seed is {seed!r}; it must be a whole number from 0 to {2**32 - 1}.")
+
+
+def draw_truncated_normal(shape: tuple[int, int], seed: int, stream: int) -> np.ndarray:
+    from scipy.stats import truncnorm
+
+    # Quantiles of a frozen stream, since scipy's rvs draws differently from release to release.
+    uniform = np.random.RandomState([seed, stream]).random_sample(shape)
+    return np.asarray(truncnorm.ppf(uniform, -CUTOFF, CUTOFF, scale=SCALE), np.float32)
+
+
+class RandomArray(LazyArray):
+    """A matrix too large for scipy, in which a value depends only on the seed, the name and its place.
+
+    Each strip of columns has its own stream of 16-bit numbers, which index a table of quantiles.
+    """
+
+    def __init__(self, name: str, shape: tuple[int, ...], seed: int) -> None:
+        super().__init__(name, shape, "float32")
+        self._entropy = [seed, zlib.crc32(name.encode())]
+
+    def block(self, rows: slice, columns: slice) -> np.ndarray:
+        (top, bottom, _), (left, right, _) = rows.indices(self.shape[0]), columns.indices(self.shape[1])
+        words_per_row, strips = STRIP_COLUMNS // 4, []
+        for strip in range(left // STRIP_COLUMNS, -(-right // STRIP_COLUMNS)):
+            stream = np.random.PCG64([*self._entropy, strip]).advance(top * words_per_row)
+            strips.append(stream.random_raw((bottom - top, words_per_row)).view("<u2"))
+        indices = np.hstack(strips)[:, left % STRIP_COLUMNS :][:, : right - left]
+        return _quantiles().take(indices)
+
+
+@lru_cache(maxsize=None)
+def _quantiles() -> np.ndarray:
+    normal = NormalDist(0, SCALE)
+    tail = normal.cdf(-CUTOFF * SCALE)
+    levels = tail + (1 - 2 * tail) * (np.arange(2**16) + 0.5) / 2**16
+    return np.array([normal.inv_cdf(level) for level in levels.tolist()], np.float32)

@@ -8,7 +8,7 @@ import numpy as np
 
 from gptmap.compiled import library
 from gptmap.errors import GptmapError
-from gptmap.formats.stored import ALL, Stored
+from gptmap.formats.stored import ALL, LazyArray
 from gptmap.tensors.kernels import all_finite, cast, cast_into
 
 TILE_ELEMENTS = 2**17
@@ -35,7 +35,7 @@ def _encode_compiled(groups: np.ndarray, *results: np.ndarray) -> bool:
 
 
 def _round_to_half(values: np.ndarray) -> np.ndarray:
-    """In place. Rounding float32's result gives what float16 arithmetic would, many times faster than numpy's."""
+    """Round in place. Rounding float32's result gives what float16 arithmetic would, far faster than numpy's."""
     cast_into(cast(values, "float16"), values)
     return values
 
@@ -65,10 +65,10 @@ def _settle_zeros(values: np.ndarray, low: np.ndarray) -> None:
     low[groups] = np.take_along_axis(backwards, (backwards == 0).argmax(axis=1)[:, None], axis=1)
 
 
-class Decoded(Stored):
+class DecodedArray(LazyArray):
     """The weight that three quantised variables stand for, with the grouped axis last, in the dtype of its scales."""
 
-    def __init__(self, codes: Stored, scale: Stored, bias: Stored) -> None:
+    def __init__(self, codes: LazyArray, scale: LazyArray, bias: LazyArray) -> None:
         *leading, self._groups, words = codes.shape
         super().__init__(
             codes.name, (*leading, self._groups * words * 4), "float32" if scale.dtype == "float32" else "float16"

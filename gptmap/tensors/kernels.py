@@ -1,12 +1,11 @@
-"""The inner loop: cast, check and transpose. The compiled kernel does it if it can, and numpy or numkong otherwise.
+"""The inner loop: cast, check and transpose. The compiled kernel does it if it can, and numpy otherwise.
 
-The kernel and numkong give up at a value that is not finite, so the bits of a NaN are always numpy's.
+The kernel gives up at a value that is not finite, so the bits of a NaN are always numpy's.
 """
 
 from __future__ import annotations
 
 import math
-import sys
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Iterator
@@ -14,17 +13,14 @@ from typing import Iterator
 import numpy as np
 
 from gptmap.compiled import library
-from gptmap.errors import GptmapError
+from gptmap.errors import GptmapError, option
 from gptmap.formats.stored import BFLOAT16, array_dtype, widen_bfloat16
-from gptmap.spelling import option
 
 CACHE_LINE_BYTES = 64
 TILE_ELEMENTS = 2**18
 # A row length that is a power of two would put a whole column into one cache set.
 TRANSPOSE_TILE = (512, 480)
 KINDS = {np.dtype(np.float16): 0, BFLOAT16: 1, np.dtype(np.float32): 2}  # as kernel.c numbers them
-HALF_AND_SINGLE = {np.dtype(np.float16), np.dtype(np.float32)}
-HAS_NUMKONG = sys.version_info >= (3, 10)  # it has no wheels for earlier ones
 
 _is_tolerant = ContextVar("tolerates values that are not finite", default=False)
 
@@ -40,7 +36,7 @@ def tolerating_non_finite() -> Iterator[None]:
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """A new array that starts at a cache line. The kernel transposes into one twice as fast."""
+    """Return a new array that starts at a cache line. The kernel transposes into one twice as fast."""
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + CACHE_LINE_BYTES, np.uint8)
     return np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % CACHE_LINE_BYTES)
@@ -88,7 +84,7 @@ def _is_column_major(matrix: np.ndarray) -> bool:
 
 
 def _copy_compiled(source: np.ndarray, out: np.ndarray) -> bool:
-    """False, with `out` unfinished, if the kernel cannot take these matrices or a result is not finite."""
+    """Copy with the kernel. Return False if it cannot take these matrices, or a result is not finite."""
     source_kind, out_kind = KINDS.get(source.dtype), KINDS.get(out.dtype)
     if not library.kernel or source_kind is None or out_kind is None:
         return False
@@ -112,7 +108,7 @@ def all_finite(values: np.ndarray) -> bool:
 
 
 def cast(values: np.ndarray, dtype: str) -> np.ndarray:
-    """A new array. bfloat16 comes as `BFLOAT16`."""
+    """Return a new array. bfloat16 comes as `BFLOAT16`."""
     out = np.empty(values.shape, array_dtype(dtype))
     cast_into(values, out)
     return out
@@ -131,19 +127,8 @@ def cast_into(source: np.ndarray, out: np.ndarray) -> None:
             source = widen_bfloat16(source)
         if out.dtype == BFLOAT16:
             out.view(np.uint16)[...] = _round_to_bfloat16(source.astype(np.float32, copy=False))
-        elif not _cast_with_numkong(source, out):
+        else:
             np.copyto(out, source, casting="same_kind")
-
-
-def _cast_with_numkong(source: np.ndarray, out: np.ndarray) -> bool:
-    """Between float16 and float32, ten times as fast as numpy. False if it cannot, or a result is not finite."""
-    if not HAS_NUMKONG or {source.dtype, out.dtype} != HALF_AND_SINGLE or not source.size:
-        return False
-    import numkong
-
-    contiguous = np.require(source, requirements=["C", "A"])
-    numkong.astype(contiguous, "f16" if out.dtype == np.float16 else "f32", out=out)
-    return all_finite(out)
 
 
 def _round_to_bfloat16(values: np.ndarray) -> np.ndarray:

@@ -1,8 +1,7 @@
 """Lazy matrices. Slicing, joining and transposing them is free; values move once, when a band is read.
 
->>> from gptmap.formats.stored import MemoryArray
->>> x = Leaf(MemoryArray("x", np.arange(6.0).reshape(2, 3)))
->>> concat([x.T[1:, :], Full((1, 2), 9)]).read("float32").tolist()
+>>> x = from_array("x", np.arange(6.0).reshape(2, 3))
+>>> concat([x.T[1:, :], ConstantMatrix((1, 2), 9)]).read("float32").tolist()
 [[1.0, 4.0], [2.0, 5.0], [9.0, 9.0]]
 """
 
@@ -10,15 +9,74 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
+from collections import defaultdict
 from itertools import accumulate
-from typing import Callable, Iterator, Sequence
+from typing import Callable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
-from gptmap.formats.stored import MemoryArray, Stored
-from gptmap.tensors.pieces import Piece, copy_pieces
+from gptmap.compiled import library
+from gptmap.formats.stored import LazyArray, MemoryArray
+from gptmap.tensors.kernels import copy_or_refuse
+
+TRANSPOSED_ROWS = 64  # a tile's height is the length of each run that it writes
+TALLEST_ROWS = 512  # also what numpy needs, whose calls cost more than the kernel's
+NARROW_COLUMNS = 2**10  # narrower pieces get taller tiles, so that the work outweighs the call
+NEAR_COLUMNS = 2**10
 
 SMALL_BAND_BYTES = 2**22
+
+CACHED_BAND_BYTES = 2**22
+LONG_ROW_BYTES = 2**12
+
+
+class BlockCopy(NamedTuple):
+    """The block that starts at this row and column, and where it goes."""
+
+    stored: LazyArray
+    top: int
+    left: int
+    out: np.ndarray
+
+    @property
+    def right(self) -> int:
+        return self.left + int(self.out.shape[1])
+
+
+def copy_pieces(pieces: Sequence[BlockCopy]) -> None:
+    same_rows = defaultdict(list)
+    for piece in sorted(pieces, key=lambda piece: (piece.top, piece.left)):  # a checksum is fed in the file's order
+        if piece.out.size:
+            same_rows[id(piece.stored), piece.top, len(piece.out)].append(piece)
+    for group in same_rows.values():
+        for neighbours in _neighbours(group):
+            _copy_together(neighbours)
+
+
+def _neighbours(pieces: Sequence[BlockCopy]) -> Iterator[Sequence[BlockCopy]]:
+    first = 0
+    for index in range(1, len(pieces)):
+        if pieces[index].left - pieces[index - 1].right > NEAR_COLUMNS:
+            yield pieces[first:index]
+            first = index
+    yield pieces[first:]
+
+
+def _copy_together(pieces: Sequence[BlockCopy]) -> None:
+    stored, top, left, out = pieces[0]
+    columns = range(left, max(piece.right for piece in pieces))
+    short_rows = TRANSPOSED_ROWS if library.kernel else TALLEST_ROWS
+    least_rows = 1 if out.strides[1] == out.itemsize else short_rows
+    if len(pieces) > 1:
+        narrowness = NARROW_COLUMNS * len(pieces) // len(columns)
+        least_rows = min(short_rows * max(1, narrowness), TALLEST_ROWS)
+
+    def copy(done: int, tile: np.ndarray) -> None:
+        for piece in pieces:
+            values = tile[:, piece.left - left : piece.right - left]
+            copy_or_refuse(stored.name, values, piece.out[done : done + len(tile)])
+
+    stored.scan(range(top, top + len(out)), columns, copy, least_rows)
 
 
 class Matrix(ABC):
@@ -30,11 +88,11 @@ class Matrix(ABC):
 
     @property
     def T(self) -> Matrix:
-        return _Transposed(self)
+        return _TransposedMatrix(self)
 
     def __getitem__(self, block: tuple[slice, slice]) -> Matrix:
         rows, columns = (range(size)[part] for size, part in zip(self.shape, block))
-        return _Window(self, rows.start, columns.start, (len(rows), len(columns)))
+        return _MatrixWindow(self, rows.start, columns.start, (len(rows), len(columns)))
 
     def read(self, dtype: str) -> np.ndarray:
         out = np.empty(self.shape, dtype)
@@ -55,7 +113,7 @@ class Matrix(ABC):
             yield band
 
     def built(self) -> Matrix:
-        """The same matrix, ready for many reads."""
+        """Return the same matrix, ready for many reads."""
         return self
 
     def lies_along(self, axis: int) -> bool:
@@ -63,42 +121,42 @@ class Matrix(ABC):
         return False
 
     def seams(self, axis: int) -> Sequence[int]:
-        """The rows or columns, in order, at which one of its parts ends and the next begins."""
+        """Return the rows or columns, in order, at which one of its parts ends and the next begins."""
         return ()
 
-    def _collect(self, pieces: list[Piece], out: np.ndarray, top: int, left: int) -> None:
+    def _collect(self, pieces: list[BlockCopy], out: np.ndarray, top: int, left: int) -> None:
         """Fill `out` now, or add the pieces that will."""
         self.copy_to(out, top, left)
 
 
-class _Arranged(Matrix):
+class _ArrangedMatrix(Matrix):
     """A matrix that computes nothing: it only says which stored values go where."""
 
     def copy_to(self, out: np.ndarray, top: int, left: int) -> None:
-        pieces: list[Piece] = []
+        pieces: list[BlockCopy] = []
         self._collect(pieces, out, top, left)
         copy_pieces(pieces)
 
     @abstractmethod
-    def _collect(self, pieces: list[Piece], out: np.ndarray, top: int, left: int) -> None: ...
+    def _collect(self, pieces: list[BlockCopy], out: np.ndarray, top: int, left: int) -> None: ...
 
 
-class Leaf(_Arranged):
-    def __init__(self, stored: Stored) -> None:
+class ArrayMatrix(_ArrangedMatrix):
+    def __init__(self, stored: LazyArray) -> None:
         self.stored, self.shape = stored, stored.flat_shape
 
-    def _collect(self, pieces: list[Piece], out: np.ndarray, top: int, left: int) -> None:
-        pieces.append(Piece(self.stored, top, left, out))
+    def _collect(self, pieces: list[BlockCopy], out: np.ndarray, top: int, left: int) -> None:
+        pieces.append(BlockCopy(self.stored, top, left, out))
 
     def lies_along(self, axis: int) -> bool:
         return axis == (1 if self.stored.is_column_major else 0)
 
 
 def from_array(name: str, array: np.ndarray) -> Matrix:
-    return Leaf(MemoryArray(name, array))
+    return ArrayMatrix(MemoryArray(name, array))
 
 
-class Full(Matrix):
+class ConstantMatrix(Matrix):
     def __init__(self, shape: tuple[int, int], value: float = 0) -> None:
         self.shape, self.value = shape, value
 
@@ -109,7 +167,7 @@ class Full(Matrix):
         return True
 
 
-class Deferred(_Arranged):
+class DeferredMatrix(_ArrangedMatrix):
     """A matrix that is built at each read, so that a plan stays small and reads no weights."""
 
     def __init__(self, shape: tuple[int, int], build: Callable[[], Matrix]) -> None:
@@ -118,7 +176,7 @@ class Deferred(_Arranged):
     def built(self) -> Matrix:
         return self.build().built()
 
-    def _collect(self, pieces: list[Piece], out: np.ndarray, top: int, left: int) -> None:
+    def _collect(self, pieces: list[BlockCopy], out: np.ndarray, top: int, left: int) -> None:
         self.build()._collect(pieces, out, top, left)
 
     def lies_along(self, axis: int) -> bool:
@@ -128,11 +186,11 @@ class Deferred(_Arranged):
         return self.build().seams(axis)
 
 
-class _Transposed(_Arranged):
+class _TransposedMatrix(_ArrangedMatrix):
     def __init__(self, inner: Matrix) -> None:
         self.inner, self.shape = inner, (inner.shape[1], inner.shape[0])
 
-    def _collect(self, pieces: list[Piece], out: np.ndarray, top: int, left: int) -> None:
+    def _collect(self, pieces: list[BlockCopy], out: np.ndarray, top: int, left: int) -> None:
         self.inner._collect(pieces, out.T, left, top)
 
     def lies_along(self, axis: int) -> bool:
@@ -142,11 +200,11 @@ class _Transposed(_Arranged):
         return self.inner.seams(1 - axis)
 
 
-class _Window(_Arranged):
+class _MatrixWindow(_ArrangedMatrix):
     def __init__(self, inner: Matrix, top: int, left: int, shape: tuple[int, int]) -> None:
         self.inner, self.top, self.left, self.shape = inner, top, left, shape
 
-    def _collect(self, pieces: list[Piece], out: np.ndarray, top: int, left: int) -> None:
+    def _collect(self, pieces: list[BlockCopy], out: np.ndarray, top: int, left: int) -> None:
         self.inner._collect(pieces, out, self.top + top, self.left + left)
 
     def lies_along(self, axis: int) -> bool:
@@ -157,13 +215,13 @@ class _Window(_Arranged):
         return [seam - start for seam in self.inner.seams(axis) if 0 < seam - start < self.shape[axis]]
 
 
-class _Stack(_Arranged):
+class _StackedMatrix(_ArrangedMatrix):
     def __init__(self, parts: Sequence[Matrix]) -> None:
         self.parts = parts
         self.starts = list(accumulate((part.shape[0] for part in parts), initial=0))
         self.shape = self.starts[-1], parts[0].shape[1]
 
-    def _collect(self, pieces: list[Piece], out: np.ndarray, top: int, left: int) -> None:
+    def _collect(self, pieces: list[BlockCopy], out: np.ndarray, top: int, left: int) -> None:
         while len(out):
             index = bisect_right(self.starts, top) - 1
             count = self.starts[index + 1] - top
@@ -181,9 +239,35 @@ class _Stack(_Arranged):
 def concat(parts: Sequence[Matrix], axis: int = 0) -> Matrix:
     if len(parts) == 1:
         return parts[0]
-    return _Stack([part.T for part in parts]).T if axis else _Stack(parts)
+    return _StackedMatrix([part.T for part in parts]).T if axis else _StackedMatrix(parts)
 
 
 def same_values(first: Matrix, second: Matrix) -> bool:
     pairs = zip(first.bands("float32"), second.bands("float32"))
     return first.shape == second.shape and all(np.array_equal(a, b) for a, b in pairs)
+
+
+def band_rows(matrix: Matrix, row_bytes: int, memory_bytes: int) -> list[range]:
+    """Return the rows of each band, from top to bottom.
+
+    Long rows that lie as their source's do go in bands that stay in the cache. Otherwise a band is as tall as the
+    memory allows: a transposed band's height is the length of each read, and narrow shards share their reads.
+    """
+    if matrix.lies_along(0) and row_bytes >= LONG_ROW_BYTES:
+        memory_bytes = min(memory_bytes, CACHED_BAND_BYTES)
+    tallest, height = max(1, memory_bytes // max(1, row_bytes)), matrix.shape[0]
+    ends, bands, top = [*matrix.seams(0), height], [], 0
+    while top < height:
+        fitting = bisect_right(ends, top + tallest)
+        if fitting and ends[fitting - 1] > top:  # whole parts
+            bottom = ends[fitting - 1]
+        else:  # an even share of the rest of a part
+            rest = ends[fitting] - top
+            bottom = top + _divide_up(rest, _divide_up(rest, tallest))
+        bands.append(range(top, bottom))
+        top = bottom
+    return bands
+
+
+def _divide_up(number: int, divisor: int) -> int:
+    return -(-number // divisor)

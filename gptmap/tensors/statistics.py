@@ -7,8 +7,7 @@ from typing import Iterator, NamedTuple
 
 import numpy as np
 
-from gptmap.formats.checksum import postponed_checks
-from gptmap.formats.stored import ALL, BFLOAT16, Stored
+from gptmap.formats.stored import ALL, BFLOAT16, LazyArray, postponed_checks
 from gptmap.tensors.kernels import aligned_empty, cast, cast_into, tolerating_non_finite
 from gptmap.tensors.matrix import Matrix
 
@@ -20,13 +19,13 @@ CROSSED_BLOCK_BYTES, CROSSED_BLOCK_WIDTH = 2**24, 2**12
 INFINITY_BITS = {np.dtype(np.float16): 0x7C00, BFLOAT16: 0x7F80, np.dtype(np.float32): 0x7F800000}
 
 
-class Comparison(NamedTuple):
+class MatrixDistance(NamedTuple):
     squared_norm_of_first: float
     squared_norm_of_difference: float
     equal: bool
 
 
-class Summary(NamedTuple):
+class ValueCounts(NamedTuple):
     nans: int
     infinities: int
     largest_magnitude: float  # of the finite values, or 0
@@ -34,14 +33,14 @@ class Summary(NamedTuple):
     zeros: int
 
 
-def compare(first: Matrix, second: Matrix, dtype: str) -> Comparison:
+def compare(first: Matrix, second: Matrix, dtype: str) -> MatrixDistance:
     """Compare two matrices of one shape, after casting both to float16, bfloat16 or float32.
 
     They are equal if their bits are, but for the signs of zeros. What is not finite shows in the norms.
 
-    >>> from gptmap.tensors.matrix import Full
-    >>> compare(Full((2, 2), 3), Full((2, 2), 2), "float16")
-    Comparison(squared_norm_of_first=36.0, squared_norm_of_difference=4.0, equal=False)
+    >>> from gptmap.tensors.matrix import ConstantMatrix
+    >>> compare(ConstantMatrix((2, 2), 3), ConstantMatrix((2, 2), 2), "float16")
+    MatrixDistance(squared_norm_of_first=36.0, squared_norm_of_difference=4.0, equal=False)
     """
     if first.shape != second.shape:
         raise ValueError(f"Cannot compare shapes {first.shape} and {second.shape}.")
@@ -53,7 +52,7 @@ def compare(first: Matrix, second: Matrix, dtype: str) -> Comparison:
             norm += part.squared_norm_of_first
             difference += part.squared_norm_of_difference
             equal &= part.equal
-    return Comparison(norm, difference, equal)
+    return MatrixDistance(norm, difference, equal)
 
 
 def _tile_pairs(first: Matrix, second: Matrix, dtype: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -83,17 +82,17 @@ class _TileComparer:
         wide = np.float32 if dtype == "float16" else np.float64  # in which no square overflows or vanishes
         self._first, self._second = np.empty((2, TILE_ELEMENTS), wide)
 
-    def compare(self, first: np.ndarray, second: np.ndarray) -> Comparison:
+    def compare(self, first: np.ndarray, second: np.ndarray) -> MatrixDistance:
         values = self._widen(first, self._first)
         norm = _squared_norm(values)
         if math.isfinite(norm) and _have_same_bytes(first, second):
-            return Comparison(norm, 0.0, True)
+            return MatrixDistance(norm, 0.0, True)
         values -= self._widen(second, self._second)
         difference = _squared_norm(values)
         if math.isfinite(difference):
-            return Comparison(norm, difference, difference == 0)
+            return MatrixDistance(norm, difference, difference == 0)
         agrees = (_bits(first) == _bits(second)) | (values == 0)
-        return Comparison(norm, difference, bool(agrees.all()))
+        return MatrixDistance(norm, difference, bool(agrees.all()))
 
     def _widen(self, tile: np.ndarray, memory: np.ndarray) -> np.ndarray:
         wide = memory[: len(tile)]
@@ -116,22 +115,22 @@ def _bits(values: np.ndarray) -> np.ndarray:
     return values.view(f"u{values.itemsize}")
 
 
-def summarise(stored: Stored, rows: slice = ALL) -> Summary:
+def summarise(stored: LazyArray, rows: slice = ALL) -> ValueCounts:
     """Count the kinds of value in these rows of the flattened array.
 
     >>> from gptmap.formats.stored import MemoryArray
     >>> summarise(MemoryArray("x", np.array([np.nan, -np.inf, -2, -0.0, 1], np.float16)))
-    Summary(nans=1, infinities=1, largest_magnitude=2.0, negatives=2, zeros=1)
+    ValueCounts(nans=1, infinities=1, largest_magnitude=2.0, negatives=2, zeros=1)
     """
     height, width = stored.flat_shape
-    parts = [Summary(0, 0, 0.0, 0, 0)]
+    parts = [ValueCounts(0, 0, 0.0, 0, 0)]
     with postponed_checks():
         stored.scan(range(height)[rows], range(width), lambda _, tile: parts.append(_summarise_tile(tile)))
     nans, infinities, largest, negatives, zeros = zip(*parts)
-    return Summary(int(sum(nans)), int(sum(infinities)), max(largest), int(sum(negatives)), int(sum(zeros)))
+    return ValueCounts(int(sum(nans)), int(sum(infinities)), max(largest), int(sum(negatives)), int(sum(zeros)))
 
 
-def _summarise_tile(tile: np.ndarray) -> Summary:
+def _summarise_tile(tile: np.ndarray) -> ValueCounts:
     if tile.dtype not in INFINITY_BITS:
         return _summarise_values(tile.astype(np.float64))
     # Finite floats order as their bits do, and numpy is many times faster on integers than on halves.
@@ -141,14 +140,14 @@ def _summarise_tile(tile: np.ndarray) -> Summary:
     if largest[0] >= INFINITY_BITS[tile.dtype]:
         return _summarise_values(cast(tile, "float32"))
     magnitude = float(cast(largest.view(tile.dtype), "float32")[0])
-    return Summary(0, 0, magnitude, _count(bits > sign), _count(magnitudes == 0))
+    return ValueCounts(0, 0, magnitude, _count(bits > sign), _count(magnitudes == 0))
 
 
-def _summarise_values(values: np.ndarray) -> Summary:
+def _summarise_values(values: np.ndarray) -> ValueCounts:
     with np.errstate(invalid="ignore"):
         largest = float(np.abs(values[np.isfinite(values)]).max(initial=0))
         nans, infinities = _count(np.isnan(values)), _count(np.isinf(values))
-        return Summary(nans, infinities, largest, _count(values < 0), _count(values == 0))
+        return ValueCounts(nans, infinities, largest, _count(values < 0), _count(values == 0))
 
 
 def _count(flags: np.ndarray) -> int:

@@ -2,7 +2,7 @@
 
 # ruff: noqa: E402
 
-from gptmap.extras import require
+from gptmap.errors import require
 
 require("gptmap.training", "torch", "transformers", "omegaconf")
 

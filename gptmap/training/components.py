@@ -10,16 +10,16 @@ import transformers
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import PreTrainedModel
 
-from gptmap.huggingface.configs import preset_or_config
+from gptmap.huggingface.configs import read_named_model_or_config
 from gptmap.kinds import ConfigLike
 from gptmap.model.config import ModelConfig
-from gptmap.model.layout import Layout
+from gptmap.model.table import Layout
 
 IGNORED_LABEL = -100
 
 
 def build_model(config: ModelConfig, layout: Layout) -> PreTrainedModel:
-    model_class = getattr(transformers, layout.hf_class)
+    model_class = getattr(transformers, config.model_type.hf_class(layout))
     return model_class(model_class.config_class.from_dict(config.to_json(layout)))
 
 
@@ -39,11 +39,11 @@ def initialize_model(config: ConfigLike, seed: int | None = None) -> PreTrainedM
     >>> initialize_model("gpt2_micro", seed=0).config.n_layer
     2
     """
-    parsed = preset_or_config(config).config
+    parsed = read_named_model_or_config(config).config
     with torch.random.fork_rng(devices=[], enabled=seed is not None):
         if seed is not None:
             torch.default_generator.manual_seed(seed)
-        return build_model(parsed, parsed.architecture.table.layouts[0])
+        return build_model(parsed, parsed.model_type.table.layouts[0])
 
 
 def initialize_optimizer(

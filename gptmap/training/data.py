@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Mapping, NamedTuple, Sequence, TypeVar
 import torch
 
 from gptmap.errors import GptmapError
-from gptmap.training.recipes import Dataset
+from gptmap.training.recipes import DatasetSection
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -30,7 +30,7 @@ class Example(NamedTuple):
     label: int = 0
 
 
-def read_records(file: str, dataset: Dataset, labelled: bool) -> list[Record]:
+def read_records(file: str, dataset: DatasetSection, labelled: bool) -> list[Record]:
     """A text file is one record. A .jsonl file has one on each line."""
     path = Path(os.path.expanduser(file))
     try:
@@ -45,7 +45,7 @@ def read_records(file: str, dataset: Dataset, labelled: bool) -> list[Record]:
     return [Record(text)]
 
 
-def _record(line: str, where: str, dataset: Dataset, labelled: bool) -> Record:
+def _record(line: str, where: str, dataset: DatasetSection, labelled: bool) -> Record:
     try:
         fields = json.loads(line)
     except ValueError as error:

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from gptmap.errors import GptmapError, os_errors
+from gptmap.execution.staging import Staging
 from gptmap.formats.documents import json_bytes
 from gptmap.formats.source_file import SourceFile
-from gptmap.formats.stored import Stored
+from gptmap.formats.stored import LazyArray
 from gptmap.formats.torch_reader import read_torch
 from gptmap.kinds import PathLike
-from gptmap.running.staging import Staging
 
 if TYPE_CHECKING:
     from torch.optim.lr_scheduler import LRScheduler
@@ -110,7 +110,7 @@ def _read_state(path: Path) -> object:
 
 
 def _with_tensors(value: object) -> object:
-    if isinstance(value, Stored):
+    if isinstance(value, LazyArray):
         owned = np.require(value.read(), requirements=["C", "W"])
         return torch.from_numpy(owned).to(getattr(torch, value.dtype))
     if isinstance(value, dict):

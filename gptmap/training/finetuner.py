@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Callable, Iterator, Mapping, Sequence
 import torch
 
 from gptmap.errors import GptmapError, os_errors
-from gptmap.model.layout import Task
+from gptmap.execution.output import check_free_space, private_mode
 from gptmap.model.logical import Origin
-from gptmap.running.job import check_free_space
-from gptmap.running.output import private_mode
+from gptmap.model.table import Task
 from gptmap.training import data, starting
 from gptmap.training.components import initialize_optimizer, initialize_scheduler, shifted_cross_entropy
 from gptmap.training.data import Example

@@ -20,7 +20,7 @@ SUFFIXES = (".yaml", ".yml")
 
 
 @dataclass
-class Dataset:
+class DatasetSection:
     train: str = MISSING
     validation: Optional[str] = None
     validation_fraction: float = 0.1  # of `train`, held out if there is no validation file
@@ -33,13 +33,13 @@ class Dataset:
 
 
 @dataclass
-class Dataloader:
+class DataloaderSection:
     batch_size: int = 4
     shuffle: bool = True
 
 
 @dataclass
-class Optimizer:
+class OptimizerSection:
     lr: float = 5e-5
     weight_decay: float = 0.01
     betas: List[float] = field(default_factory=lambda: [0.9, 0.999])
@@ -47,13 +47,13 @@ class Optimizer:
 
 
 @dataclass
-class Scheduler:
+class SchedulerSection:
     warmup_steps: int = 0
     total_steps: Optional[int] = None
 
 
 @dataclass
-class Trainer:
+class TrainerSection:
     name: str = "language_modeling"
     epochs: int = 1
     output_dir: str = "runs"
@@ -66,7 +66,7 @@ class Trainer:
 
 
 @dataclass
-class Model:
+class ModelSection:
     source: str = MISSING
     config: Optional[str] = None
     cache_dir: Optional[str] = None
@@ -85,12 +85,12 @@ class Recipe:
         trainer: The task, the epochs and the output.
     """
 
-    model: Model = field(default_factory=Model)
-    dataset: Dataset = field(default_factory=Dataset)
-    dataloader: Dataloader = field(default_factory=Dataloader)
-    optimizer: Optimizer = field(default_factory=Optimizer)
-    lr_scheduler: Scheduler = field(default_factory=Scheduler)
-    trainer: Trainer = field(default_factory=Trainer)
+    model: ModelSection = field(default_factory=ModelSection)
+    dataset: DatasetSection = field(default_factory=DatasetSection)
+    dataloader: DataloaderSection = field(default_factory=DataloaderSection)
+    optimizer: OptimizerSection = field(default_factory=OptimizerSection)
+    lr_scheduler: SchedulerSection = field(default_factory=SchedulerSection)
+    trainer: TrainerSection = field(default_factory=TrainerSection)
 
     @property
     def run_folder(self) -> Path:
@@ -147,7 +147,7 @@ def _fill_schema(path: Path, content: bytes, overrides: Sequence[str]) -> Recipe
 
 
 def _expansion(value: object) -> int:
-    """The most copies of one value that `${...}` can make: each text may repeat the one before it."""
+    """Return the most copies of one value that `${...}` can make: each text may repeat the one before it."""
     if isinstance(value, (dict, list)):
         return math.prod(map(_expansion, value.values() if isinstance(value, dict) else value))
     return max(1, str(value).count("${"))

@@ -7,39 +7,39 @@ from typing import Mapping, Sequence
 
 from transformers import GPT2TokenizerFast, PreTrainedModel
 
-from gptmap.architectures import gpt2, gptj
+from gptmap.api.popxl_source import CheckpointOptions, open_popxl
+from gptmap.architectures.gpt2 import mapping as gpt2
 from gptmap.architectures.gpt2.config import NEW_TOKENS
+from gptmap.architectures.gptj import mapping as gptj
 from gptmap.errors import GptmapError
 from gptmap.huggingface import live
-from gptmap.huggingface.assembling import assembled_model
-from gptmap.huggingface.companions import companions_in
-from gptmap.huggingface.folders import locate
-from gptmap.huggingface.source import Reading, open_source
+from gptmap.huggingface.hub import companions_in, locate
+from gptmap.huggingface.source import SourceOptions, open_source
+from gptmap.huggingface.state_dict import assemble_model
+from gptmap.ipu.checkpoint import is_popxl
+from gptmap.ipu.target import retarget
 from gptmap.model.config import ModelConfig
-from gptmap.model.layout import Task
 from gptmap.model.logical import Model
-from gptmap.model.retargeting import retarget
+from gptmap.model.table import Task
 from gptmap.training.components import build_model
 from gptmap.training.recipes import Recipe
-from gptmap.workflows.identifying import Hints
-from gptmap.workflows.popxl_sources import is_popxl, open_popxl
 
 
 def read_start(recipe: Recipe, task: Task) -> Model:
     source, config = recipe.model.source, recipe.model.config
     if is_popxl(source):
-        checkpoint = open_popxl(source, Hints(config))
+        checkpoint = open_popxl(source, CheckpointOptions(config))
         checkpoint.check_config(allow_mismatch=False)
         model, _ = checkpoint.read()
     else:
-        opened = open_source(source, Reading(config, cache_dir=recipe.model.cache_dir))
+        opened = open_source(source, SourceOptions(config, cache_dir=recipe.model.cache_dir))
         own_task = Task.CLASSIFICATION if opened.config.classes else task
-        model = assembled_model(opened, opened.config.architecture.layout_for(own_task))
-    architecture = model.config.architecture
-    if architecture not in (gpt2.ARCHITECTURE, gptj.ARCHITECTURE):
-        raise GptmapError(f"gptmap fine-tunes GPT-2 and GPT-J. For {architecture.title}, use transformers' Trainer.")
-    if architecture.layout_for(task).task is not task:
-        raise GptmapError(f"No IPU graph has a {architecture.title} classifier. Use GPT-2.")
+        model = assemble_model(opened, opened.config.model_type.layout_for(own_task))
+    model_type = model.config.model_type
+    if model_type not in (gpt2.MODEL_TYPE, gptj.MODEL_TYPE):
+        raise GptmapError(f"gptmap fine-tunes GPT-2 and GPT-J. For {model_type.title}, use transformers' Trainer.")
+    if model_type.layout_for(task).task is not task:
+        raise GptmapError(f"No IPU graph has a {model_type.title} classifier. Use GPT-2.")
     model.run_checks()
     return model
 
@@ -62,7 +62,7 @@ def class_numbers(labels: Sequence[str | int | None], config: ModelConfig) -> di
 
 
 def torch_model(model: Model, task: Task, classes: Mapping[str, int], seed: int, pad_id: int) -> PreTrainedModel:
-    layout, is_new = model.config.architecture.layout_for(task), not model.config.classes
+    layout, is_new = model.config.model_type.layout_for(task), not model.config.classes
     if classes and is_new:
         names = {str(number): name for name, number in classes.items()}
         model = replace(model, config=model.config.updated(id2label=names))

@@ -9,13 +9,56 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gptmap.formats.stored import ALL, Stored
-from gptmap.graphs.codes import CodedVariable
-from gptmap.graphs.places import Place
-from gptmap.graphs.twin import Weights
-from gptmap.graphs.variables import Band, Variable, as_tensor, band_spans
-from gptmap.tensors.kernels import all_finite
-from gptmap.verification.tolerances import copy_across, near, same_bits, within_step
+from gptmap.formats.stored import ALL, LazyArray
+from gptmap.graphs.placements import Placement
+from gptmap.graphs.reference import SourceWeights
+from gptmap.graphs.variables import Band, CodedVariable, ShardedVariable, as_tensor, band_spans
+from gptmap.tensors.kernels import aligned_empty, all_finite, copy_checked, tolerating_non_finite
+
+MERGE_SLACK = 2e-6  # relative plus absolute, before the cast: float32 sums depend on their order
+CANCELLATION_SLACK = 1e-14  # what float64 leaves of a sum that should be zero
+# Half a step, and what float16 adds in rounding the scale, the quotient and the decoded sum.
+CODE_STEPS, CODE_OF_VALUE, CODE_ABSOLUTE = 0.55, 2**-10, 1e-6
+LARGEST_CODE = 15
+
+
+def copy_across(source: Tensor, out: Tensor) -> None:
+    """`out[...] = source` for matrices, without rounding. torch is slow at that if one is transposed."""
+    with tolerating_non_finite():
+        copy_checked(source.numpy(), out.numpy())
+
+
+def same_bits(found: Tensor, expected: Tensor) -> np.ndarray:
+    """Compare two matrices element by element, after casting the expected one. The two zeros differ."""
+    wanted = expected.to(found.dtype).numpy()
+    if not wanted.flags.c_contiguous and wanted.strides[0] < wanted.strides[1]:
+        # Comparing across a transpose takes several times as long as transposing first.
+        in_wanted_order = torch.from_numpy(aligned_empty(wanted.T.shape, wanted.dtype)).T
+        copy_across(found, in_wanted_order)
+        found = in_wanted_order
+    bits = f"i{wanted.itemsize}"
+    return np.asarray(found.numpy().view(bits) == wanted.view(bits))
+
+
+def near(found: Tensor, expected: Tensor, is_merged: bool, is_computed: Tensor) -> np.ndarray:
+    """A merged weight has its slack before the cast, and a computed element may differ in its last bit."""
+    slack = MERGE_SLACK * (1 + expected.abs()) if is_merged else CANCELLATION_SLACK * is_computed
+    low, high = ((expected + sign * slack).to(found.dtype).numpy() for sign in (-1, 1))
+    computed, infinity = is_computed.numpy(), low.dtype.type(np.inf)
+    with np.errstate(all="ignore"):
+        low = np.where(computed, np.nextafter(low, -infinity), low)
+        high = np.where(computed, np.nextafter(high, infinity), high)
+        is_between = (low <= found.numpy()) & (found.numpy() <= high)
+    return np.where(computed | is_merged, is_between, same_bits(found, expected))
+
+
+def within_step(decoded: Tensor, expected: Tensor, group: int) -> bool:
+    """Groups run along the last axis. Each is judged by the step of the source's own values in float16."""
+    groups = expected.half().float().reshape(-1, group)
+    low, high = groups.amin(dim=1), groups.amax(dim=1)
+    allowed = CODE_STEPS * (high - low) / LARGEST_CODE + CODE_OF_VALUE * torch.maximum(-low, high) + CODE_ABSOLUTE
+    errors = (decoded.float().reshape(-1, group) - groups).abs_().amax(dim=1)
+    return bool((errors <= allowed).all())
 
 
 class Tile(NamedTuple):
@@ -36,16 +79,16 @@ class Slack:
 
 
 @dataclass(frozen=True)
-class Comparison:
-    """One variable against the tensors that it must hold.
+class ElementCheck:
+    """The check of one variable against the tensors that it must hold.
 
     Each source element that agrees takes the variable's value, which is rounded and may differ within its slack.
     The twin then has the very weights that the graph has, so that the gate on their outputs can stay tight.
     """
 
-    place: Place
-    variable: Variable
-    weights: Weights
+    place: Placement
+    variable: ShardedVariable
+    weights: SourceWeights
     feature_blocks: int
     dtype: str
     slack: Slack = Slack()
@@ -69,7 +112,7 @@ class Comparison:
         return self.place.oriented(self.weights(source))
 
     def _tiles(self, replica: int, band: Band) -> Iterator[Tile]:
-        """They cover the part of the band that the source has."""
+        """Cut the part of the band that the source has into tiles."""
         variable = self.variable
         i, j = divmod(replica % (variable.replicas // self.copies), 1 if variable.is_vector else self.feature_blocks)
         piece_start = 0
@@ -134,7 +177,7 @@ def _rectangle(top: int, left: int, height: int, width: int) -> tuple[slice, sli
     return slice(top, top + height), slice(left, left + width)
 
 
-def constant_fault(stored: Stored, expected: Tensor) -> str | None:
+def constant_fault(stored: LazyArray, expected: Tensor) -> str | None:
     found = as_tensor(stored.block(ALL, ALL)).flatten()
     agrees = same_bits(found[None], expected.reshape(1, -1))
     if agrees.all():
@@ -146,12 +189,12 @@ def constant_fault(stored: Stored, expected: Tensor) -> str | None:
     return f"{stored.name} differs from its formula, first in element {first}: it holds {values}."
 
 
-def blocks_of(stored: Stored) -> Iterator[np.ndarray]:
+def blocks_of(stored: LazyArray) -> Iterator[np.ndarray]:
     for rows in band_spans(*stored.flat_shape):
         yield stored.block(rows, ALL)
 
 
-def finite_fault(stored: Stored) -> str | None:
+def finite_fault(stored: LazyArray) -> str | None:
     if all(all_finite(block) for block in blocks_of(stored)):
         return None
     return f"{stored.name} holds NaN or infinity."

@@ -10,12 +10,11 @@ import numpy as np
 import torch
 
 from gptmap.errors import GptmapError
-from gptmap.formats.stored import ALL, ArraySpec, Stored
-from gptmap.graphs.places import Place, PooledThirds
-from gptmap.graphs.variables import Variable, as_tensor
+from gptmap.formats.stored import ALL, ArraySpec, LazyArray
+from gptmap.graphs.placements import Placement, PooledThirds
+from gptmap.graphs.variables import ShardedVariable, as_tensor
 from gptmap.tensors.kernels import all_finite
-from gptmap.verification.elements import Comparison, blocks_of
-from gptmap.verification.tolerances import near
+from gptmap.verification.elements import ElementCheck, blocks_of, near
 from gptmap.verification.weights import HeldWeights
 
 
@@ -23,7 +22,7 @@ from gptmap.verification.weights import HeldWeights
 class OptimizerState:
     """A state's `optim.` variables, and those that a session of its form has."""
 
-    variables: Mapping[str, Stored]
+    variables: Mapping[str, LazyArray]
     specs: Mapping[str, ArraySpec]
 
     def form_fault(self, name: str) -> str | None:
@@ -41,8 +40,8 @@ class OptimizerState:
 class SourceOptimizer(NamedTuple):
     """Adam's state, by the names of the source's tensors and oriented as they are."""
 
-    first: Mapping[str, Stored]
-    second: Mapping[str, Stored]
+    first: Mapping[str, LazyArray]
+    second: Mapping[str, LazyArray]
     steps: Mapping[str, float]
 
 
@@ -51,12 +50,12 @@ class TrainedVariable:
     """A weight of a state that has optimizer variables."""
 
     name: str  # in the state
-    weight: Stored
-    place: Place | None  # None if the source lacks it
+    weight: LazyArray
+    place: Placement | None  # None if the source lacks it
     feature_blocks: int
 
     def faults(self, state: OptimizerState, source: SourceOptimizer) -> Iterator[str]:
-        checks: dict[str, Callable[[Stored], str | None]] = {
+        checks: dict[str, Callable[[LazyArray], str | None]] = {
             "first_order": partial(self._moment_fault, source=source.first, may_be_negative=True),
             "second_order": partial(self._moment_fault, source=source.second, may_be_negative=False),
             "step": partial(self._step_fault, steps=source.steps),
@@ -70,7 +69,7 @@ class TrainedVariable:
             if fault:
                 yield fault
 
-    def _moment_fault(self, found: Stored, source: Mapping[str, Stored], may_be_negative: bool) -> str | None:
+    def _moment_fault(self, found: LazyArray, source: Mapping[str, LazyArray], may_be_negative: bool) -> str | None:
         copies = found.flat_shape[0] // self.weight.flat_shape[0]  # data parallelism repeats some sharded vectors
         for block in blocks_of(found):
             if not all_finite(block):
@@ -83,7 +82,9 @@ class TrainedVariable:
             return None
         return self._difference(found, self.place, source, copies)
 
-    def _difference(self, found: Stored, place: Place, source: Mapping[str, Stored], copies: int) -> str | None:
+    def _difference(
+        self, found: LazyArray, place: Placement, source: Mapping[str, LazyArray], copies: int
+    ) -> str | None:
         moments = HeldWeights(source)
         if isinstance(place, PooledThirds):
             mean = as_tensor(found.block(ALL, ALL)).double().mean(dim=0).to(getattr(torch, found.dtype))
@@ -91,11 +92,11 @@ class TrainedVariable:
             if near(mean[None], expected[None], is_merged=False, is_computed=torch.tensor(True)).all():
                 return None
             return f"The mean entry of {found.name} differs from the optimizer file's moment of {place.sources[0]}."
-        variable = Variable(found, is_vector=len(source[place.sources[0]].shape) == 1)
-        fault = Comparison(place, variable, moments, self.feature_blocks, found.dtype, copies=copies).first_fault()
+        variable = ShardedVariable(found, is_vector=len(source[place.sources[0]].shape) == 1)
+        fault = ElementCheck(place, variable, moments, self.feature_blocks, found.dtype, copies=copies).first_fault()
         return fault and f"In the optimizer's state, {fault}"
 
-    def _step_fault(self, found: Stored, steps: Mapping[str, float]) -> str | None:
+    def _step_fault(self, found: LazyArray, steps: Mapping[str, float]) -> str | None:
         step = float(found.read().item())
         if not 0 <= step < np.inf:
             return f"{found.name} is {step:g}, which is no count of steps."

@@ -2,27 +2,82 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import torch
+from torch import Tensor
 
-from gptmap.formats.checksum import postponed_checks
-from gptmap.formats.stored import Stored
-from gptmap.graphs.stages import Graph, Stage
-from gptmap.spelling import option
-from gptmap.verification.heads import Logits, check_head
+from gptmap.errors import option
+from gptmap.formats.stored import LazyArray, postponed_checks
+from gptmap.graphs.stages import Graph, HeadUse, Stage, TokenChoice
 from gptmap.verification.moments import OptimizerState, SourceOptimizer, TrainedVariable
 from gptmap.verification.result import Findings, Verification
 from gptmap.verification.side_by_side import TOLERANCE, SideBySide
 from gptmap.verification.tokens import Tokens
 
+LOSS_SLACK = 1e-4  # float32's own error
+
 LARGEST_FLOAT16 = 65504
 MOST_FAILURES = 20
 
 
+class Logits(NamedTuple):
+    exact: Tensor  # transformers', on the source as it is
+    rounded: Tensor  # transformers', on the source as the checkpoint's dtype holds it
+    own: Tensor  # the graph's, with padding
+
+
+def check_head(head: HeadUse, logits: Logits, ids: Tensor, session_vocab: int, findings: Findings) -> None:
+    vocab = logits.exact.shape[1]
+    unpadded = logits.own[:, :vocab]
+    findings.figures.update(
+        logit_error=float((unpadded - logits.exact).abs().max()),
+        top1_agreement=float((unpadded.argmax(dim=1) == logits.exact.argmax(dim=1)).double().mean()),
+        rounding_logit_error=float((logits.rounded - logits.exact).abs().max()),
+    )
+    if not head.predicts_tokens:
+        return
+    source_loss, rounded_loss, own_loss = (_loss(head, scores[:, :vocab], ids) for scores in logits)
+    findings.figures.update(source_loss=source_loss, checkpoint_loss=own_loss, rounding_loss=rounded_loss - source_loss)
+    if head.loss_covers_padding:
+        padded_loss = findings.figures["padded_loss"] = _loss(head, logits.own, ids)
+        _check_padded_loss(own_loss, padded_loss, math.log(logits.own.shape[1] / vocab), findings)
+    if head.choice is not TokenChoice.NONE:
+        choosable = logits.own if head.choice is TokenChoice.PADDED else logits.own[:, :session_vocab]
+        _check_choice(choosable, vocab, findings)
+
+
+def _loss(head: HeadUse, logits: Tensor, ids: Tensor) -> float:
+    if head.labels_are_next_tokens:
+        logits, ids = logits[:-1], ids[1:]
+    shifted = logits - logits.amax(dim=1, keepdim=True)
+    losses = shifted.exp().sum(dim=1).double().log() - shifted[torch.arange(len(ids)), ids]
+    counted = losses[ids != 0] if head.loss_skips_zero else losses
+    return float(counted.sum() / max(1, len(counted)))
+
+
+def _check_padded_loss(own: float, padded: float, allowed: float, findings: Findings) -> None:
+    """Rows that are the mean of the real ones add at most ln(padded V / V)."""
+    if padded - own > allowed + LOSS_SLACK:
+        findings.failures.append(
+            f"The padding raises the loss from {own:.4f} to {padded:.4f}; at most {allowed:.4f} may be added. "
+            "The training loss takes its softmax over the padding too, and a trained model's real logits lie "
+            f"far below those of zero rows. Convert with {option('pad_rows', 'mean')}, the default."
+        )
+
+
+def _check_choice(choosable: Tensor, vocab: int, findings: Findings) -> None:
+    if (choosable.argmax(dim=1) >= vocab).any():
+        findings.failures.append(
+            f"Generation would choose padding: the session has {choosable.shape[1]} tokens and the model {vocab}. "
+            f"Convert with {option('pad_rows', 'mean')}."
+        )
+
+
 @dataclass(frozen=True)
-class Subject:
+class CheckpointUnderTest:
     """The checkpoint or session that is on trial."""
 
     graph: Graph[Any]
@@ -33,13 +88,13 @@ class Subject:
 
 
 def prove(
-    subject: Subject,
-    source: Mapping[str, Stored],
+    subject: CheckpointUnderTest,
+    source: Mapping[str, LazyArray],
     source_optimizer: SourceOptimizer | None,
     tokens: Tokens,
     findings: Findings,
 ) -> Verification:
-    """`findings` has what was found before any value was read."""
+    """Run every check of the values. `findings` has what was found before any value was read."""
     graph, ids = subject.graph, torch.as_tensor(tokens.ids, dtype=torch.int64)
     stages = list(graph.stages(ids))
     graph.twin  # noqa: B018 (a transformers that cannot compute the model is refused before anything is read)
@@ -56,7 +111,7 @@ def prove(
     return _result(subject, tokens, findings)
 
 
-def _is_lossless(subject: Subject, source: Mapping[str, Stored]) -> bool:
+def _is_lossless(subject: CheckpointUnderTest, source: Mapping[str, LazyArray]) -> bool:
     if any(stored.dtype == "uint16" for stored in subject.graph.variables.stored.values()):
         return False
     return subject.dtype == "float32" or all(stored.dtype == subject.dtype for stored in source.values())
@@ -85,7 +140,7 @@ def _overflow(findings: Findings) -> Iterator[str]:
 
 
 def _check_optimizer(
-    subject: Subject, stages: Sequence[Stage], source: SourceOptimizer | None, findings: Findings
+    subject: CheckpointUnderTest, stages: Sequence[Stage], source: SourceOptimizer | None, findings: Findings
 ) -> None:
     if not subject.optimizer.variables:
         if source:
@@ -105,7 +160,7 @@ def _check_optimizer(
         findings.failures += variable.faults(subject.optimizer, source or SourceOptimizer({}, {}, {}))
 
 
-def _result(subject: Subject, tokens: Tokens, findings: Findings) -> Verification:
+def _result(subject: CheckpointUnderTest, tokens: Tokens, findings: Findings) -> Verification:
     failures = findings.failures[:MOST_FAILURES]
     if len(findings.failures) > MOST_FAILURES:
         failures.append(f"There are {len(findings.failures) - MOST_FAILURES} more faults.")

@@ -11,12 +11,12 @@ from typing import Mapping
 import torch
 from torch import Tensor
 
-from gptmap.formats.stored import MemoryArray, Stored
-from gptmap.graphs.peaks import Peaks
-from gptmap.graphs.places import Place
-from gptmap.graphs.stages import Reading, Stage
-from gptmap.graphs.variables import Variable, Variables
-from gptmap.verification.elements import Comparison, Slack, constant_fault, finite_fault
+from gptmap.formats.stored import LazyArray, MemoryArray
+from gptmap.graphs.operations import Peaks
+from gptmap.graphs.placements import Placement
+from gptmap.graphs.stages import Stage, StageReading
+from gptmap.graphs.variables import GraphVariables, ShardedVariable
+from gptmap.verification.elements import ElementCheck, Slack, constant_fault, finite_fault
 from gptmap.verification.result import Findings, Float16Peak
 from gptmap.verification.weights import HeldWeights
 
@@ -35,9 +35,9 @@ class SideBySide:
     def __init__(
         self,
         ids: Tensor,
-        variables: Variables,
+        variables: GraphVariables,
         peaks: Peaks,
-        source: Mapping[str, Stored],
+        source: Mapping[str, LazyArray],
         dtype: str,
         findings: Findings,
     ) -> None:
@@ -75,9 +75,9 @@ class SideBySide:
         self._record(stage, error, faults, reading.notes)
 
     def _misplaced(
-        self, stage: Stage, reading: Reading, rewritten: Mapping[str, Tensor], weights: HeldWeights
-    ) -> dict[Place, str]:
-        """The fault of each variable that does not hold the source's elements. This also rounds the weights."""
+        self, stage: Stage, reading: StageReading, rewritten: Mapping[str, Tensor], weights: HeldWeights
+    ) -> dict[Placement, str]:
+        """Return the fault of each variable that does not hold the source's elements. This also rounds the weights."""
         merged = {source for place in stage.places for source in place.sources if weights.is_merged(source)}
         if merged:
             merged.update(rewritten)
@@ -85,7 +85,7 @@ class SideBySide:
         for place in stage.places:
             slack = Slack(merged, rewritten, is_computed=place.variable in reading.computed)
             variable = self._variable(place, reading, is_vector=weights(place.sources[0]).ndim == 1)
-            comparison = Comparison(place, variable, weights, self._variables.feature_blocks, self._dtype, slack)
+            comparison = ElementCheck(place, variable, weights, self._variables.feature_blocks, self._dtype, slack)
             fault = comparison.first_fault()
             if fault:
                 faults[place] = fault
@@ -100,10 +100,10 @@ class SideBySide:
         faults += [finite_fault(stored[name]) for name in stage.new]
         return [fault for fault in faults if fault]
 
-    def _variable(self, place: Place, reading: Reading, is_vector: bool) -> Variable:
+    def _variable(self, place: Placement, reading: StageReading, is_vector: bool) -> ShardedVariable:
         if place.variable in reading.derived:
             name = self._variables.stored[place.variable].name
-            return Variable(MemoryArray(name, reading.derived[place.variable].numpy()), is_vector=True)
+            return ShardedVariable(MemoryArray(name, reading.derived[place.variable].numpy()), is_vector=True)
         return self._variables.vector(place.variable) if is_vector else self._variables.matrix(place.variable)
 
     def _record(self, stage: Stage, error: float, faults: list[str], notes: list[str]) -> None:

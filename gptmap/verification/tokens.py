@@ -8,8 +8,7 @@ from typing import Callable, Mapping, NamedTuple
 
 import numpy as np
 
-from gptmap.errors import GptmapError
-from gptmap.spelling import option
+from gptmap.errors import GptmapError, option
 
 MOST_CHARACTERS = 2**16
 PASSAGE = (

@@ -12,7 +12,6 @@ from gptmap import GptmapError, GptmapWarning, HostSession
 
 from families import GPT2, GPTJ, weights
 from support import (
-    DATA,
     WTE,
     assert_refused,
     assert_same,
@@ -27,7 +26,6 @@ from support import (
     write_tokenizer,
 )
 
-RUNS = DATA / "checkpoints" / "data-parallel"
 FLOAT32 = {"tp": 2, "dtype": "float32"}
 
 

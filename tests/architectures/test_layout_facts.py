@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
-from gptmap.architectures import ARCHITECTURES
-from gptmap.architectures.bloom.constants import causal_mask
+from gptmap.architectures import MODEL_TYPES
+from gptmap.architectures.bloom.mapping import causal_mask
 from gptmap.model.dims import LOGITS, TOKENS
-from gptmap.model.layout import Task
+from gptmap.model.table import Task
 
 from families import GPTJ
 from spoiling import Converted
 
-EVERY_LAYOUT = [layout for architecture in ARCHITECTURES for layout in architecture.table.layouts]
+EVERY_LAYOUT = [layout for model_type in MODEL_TYPES for layout in model_type.table.layouts]
 BY_NAME = {layout.name: layout for layout in reversed(EVERY_LAYOUT)}
 
 

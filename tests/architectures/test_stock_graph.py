@@ -10,9 +10,9 @@ import gptmap
 from gptmap import GptmapError, GptmapWarning, HostSession
 
 from support import (
-    DATA,
     GPT2,
     PATCHED,
+    RUNS,
     application,
     assert_refused,
     assert_same,
@@ -35,7 +35,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:The QKV bias")
 BIAS, HF_BIAS = "decoder.0.attention.heads.qkv_bias", "transformer.h.0.attn.c_attn.bias"
 HF_WEIGHT = "transformer.h.0.attn.c_attn.weight"
 STOCK = {"tp": 2, "tp2": 2, "graph": "stock", "dtype": "float32"}
-RUNS = DATA / "checkpoints" / "data-parallel"
 
 
 def folded(convert, tensors, **options):

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from gptmap.architectures import parse_config
-from gptmap.architectures.bloom.constants import alibi
+from gptmap.architectures.bloom.mapping import alibi
 from gptmap.model.dims import Axis
-from gptmap.model.rows import Role
+from gptmap.model.table import Role
 
 from families import BLOOM, FAMILIES, LAYOUTS
 from support import blank_model
@@ -31,15 +31,15 @@ def role_in(model, name):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_rows_have_the_order_shapes_and_roles_of_transformers_parameters(name):
     config = parse_config(LAYOUTS[name], "config")
-    architecture, sizes = config.architecture, {**config.sizes, "classes": 3}
-    layout, conventions = architecture.layout_named(name), architecture.conventions
-    model = blank_model(LAYOUTS[name], layout.hf_class)
+    model_type, sizes = config.model_type, {**config.sizes, "classes": 3}
+    layout, conventions = model_type.layout_named(name), model_type.conventions
+    model = blank_model(LAYOUTS[name], model_type.hf_class(layout))
     expected = []
     for key, parameter in model.named_parameters():
         bare = conventions.head if key == conventions.live_head() else key.replace(conventions.prefix, "", 1)
         expected.append((bare, tuple(parameter.shape), role_in(model, key)))
-    roles = {key: weight.role for weight in architecture.table.weights(layout, 2) for key in weight.hf}
-    found = [(key, shape, roles[key]) for key, shape in architecture.table.hf_shapes(layout, sizes).items()]
+    roles = {key: weight.role for weight in model_type.table.weights(layout, 2) for key in weight.hf}
+    found = [(key, shape, roles[key]) for key, shape in model_type.table.hf_shapes(layout, sizes).items()]
     if name == "t5-lm" and len(expected) < len(found):  # transformers 5 ties every new one
         assert found.pop() == ("lm_head.weight", (132, 64), Role.HEAD)
     assert found == expected
@@ -47,7 +47,7 @@ def test_rows_have_the_order_shapes_and_roles_of_transformers_parameters(name):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_which_families_cut_attention_apart(family):
-    table = parse_config(FAMILIES[family], "config").architecture.table
+    table = parse_config(FAMILIES[family], "config").model_type.table
     assert table.has_axis(Axis.ATTENTION) == (family in ("llama", "gptneox"))
 
 
@@ -62,4 +62,4 @@ def test_alibi_is_transformers(heads):
 
 
 def test_blooms_sequence_length_is_its_applications_by_default():
-    assert parse_config(BLOOM, "config").architecture.table.session_sizes == {"sequence_length": 2048}
+    assert parse_config(BLOOM, "config").model_type.table.session_sizes == {"sequence_length": 2048}

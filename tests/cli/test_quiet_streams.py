@@ -12,12 +12,12 @@ from support import GPTMAP
 # A command during which other libraries speak up.
 NOISY = """
 import logging, warnings
-from gptmap.cli import app, main, running
+from gptmap.cli import app, main, process
 from gptmap.errors import warn
 
 @app.command()
 def noisy():
-    with running.messages():
+    with process.messages():
         from huggingface_hub.utils import logging as hub_logging, tqdm
 
         hub_logging.get_logger("huggingface_hub.file_download").warning("a log line of the Hub's")

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 import gptmap
 from gptmap import GptmapError
-from gptmap.formats.npz_reader import read_npz
+from gptmap.formats.npz import read_npz
 from gptmap.formats.safetensors import read_safetensors
 from gptmap.formats.source_file import SourceFile
 
@@ -72,7 +72,7 @@ def test_no_call_of_unix_alone_is_needed(gptj, convert, monkeypatch):
     monkeypatch.setattr("ctypes.pythonapi", object())
     monkeypatch.setattr("gptmap.compiled.library.kernel", None)
     monkeypatch.setattr("gptmap.formats.source_file.PYTHON_READ_BYTES", 0)
-    monkeypatch.setattr("gptmap.running.executor.BAND_BYTES", 700)
+    monkeypatch.setattr("gptmap.execution.executor.BAND_BYTES", 700)
     found = convert(convert(gptj, tp=2), gptmap.to_hf) / "model.safetensors"
     assert found.read_bytes() == expected.read_bytes()
 

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from gptmap import GptmapError
-from gptmap.formats import inflated
-from gptmap.formats.npz_reader import read_npz
+from gptmap.execution.executor import Executor
+from gptmap.execution.steps import Step
+from gptmap.formats import zip as inflated
+from gptmap.formats.npz import read_npz
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import ArraySpec
-from gptmap.running.executor import Executor
-from gptmap.running.steps import Step
-from gptmap.tensors.matrix import Leaf
+from gptmap.tensors.matrix import ArrayMatrix
 from gptmap.tensors.statistics import compare, summarise
 
 PATH = Path("x.npz")
@@ -44,7 +44,7 @@ def test_blocks_in_any_order(monkeypatch, save, order, dtype, shape):
     save(PATH, x=values)
     array = opened()
     flat = values.reshape(array.flat_shape)
-    assert np.array_equal(Leaf(array).T.read("float16"), flat.T)
+    assert np.array_equal(ArrayMatrix(array).T.read("float16"), flat.T)
     for _ in range(15):
         rows, columns = (slice(*sorted(random.randint(0, size + 1, 2))) for size in flat.shape)
         assert np.array_equal(array.block(rows, columns), flat[rows, columns])
@@ -55,7 +55,7 @@ def test_only_the_rows_that_are_asked_for_are_kept(monkeypatch, fortran_order):
     write_zeros((2**20, 32), zipfile.ZIP_DEFLATED, fortran_order)
     monkeypatch.setattr("tempfile.tempdir", "no-such-folder")
     tracemalloc.start()
-    rows = Leaf(opened())[:100, :].read("float16")
+    rows = ArrayMatrix(opened())[:100, :].read("float16")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert rows.tolist() == [[0] * 32] * 100
@@ -79,7 +79,7 @@ def test_other_compressions_are_refused_unopened(monkeypatch, compression):
 
 
 def step_of(array):
-    return Step.plain("x", Leaf(array)[10:20, 5:9], ArraySpec("x", (10, 4), "float16"))
+    return Step.plain("x", ArrayMatrix(array)[10:20, 5:9], ArraySpec("x", (10, 4), "float16"))
 
 
 READERS = {

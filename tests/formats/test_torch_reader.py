@@ -33,11 +33,10 @@ from torch_files import (
 )
 
 from gptmap import GptmapError
-from gptmap.formats import torch_views
+from gptmap.formats import torch_reader as torch_views
 from gptmap.formats.inert_pickle import Placeholder
-from gptmap.formats.stored import FileArray
-from gptmap.formats.torch_tensors import as_stored
-from gptmap.tensors.matrix import Leaf
+from gptmap.formats.stored import FileArray, as_stored
+from gptmap.tensors.matrix import ArrayMatrix
 
 DTYPES = "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool complex64 complex128".split()  # noqa: SIM905
 KINDS = ("FloatStorage", "IntStorage")
@@ -196,7 +195,7 @@ def test_views_as_matrices_in_several_blocks(view, dtype, monkeypatch):
     monkeypatch.setattr(torch_views, "TRANSPOSED_BLOCK_ELEMENTS", 100)
     monkeypatch.setattr("gptmap.formats.stored.BLOCK_ELEMENTS", 100)
     tensor = view(noise(60, 300).to(dtype))
-    matrix = Leaf(read(save(tensor)).content)
+    matrix = ArrayMatrix(read(save(tensor)).content)
     assert np.array_equal(matrix[2:, 1:9].read("float32"), values_of(tensor)[2:, 1:9])
     assert np.array_equal(matrix.T.read("float32"), values_of(tensor).T)
 

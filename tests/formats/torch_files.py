@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from gptmap.formats.source_file import SourceFile
-from gptmap.formats.stored import Stored
+from gptmap.formats.stored import LazyArray
 from gptmap.formats.torch_reader import read_torch
 
 FORMS = [(is_zip, protocol) for is_zip in (True, False) for protocol in (2, 3, 4, 5)]
@@ -59,7 +59,7 @@ def values_of(tensor):
 def assert_same(found, wanted):
     """`found` is gptmap's reading of what torch loads as `wanted`."""
     if isinstance(wanted, torch.Tensor):
-        assert isinstance(found, Stored)
+        assert isinstance(found, LazyArray)
         assert (found.shape, f"torch.{found.dtype}") == (tuple(wanted.shape), str(wanted.dtype))
         assert found.read().dtype == values_of(wanted).dtype
         assert found.read().tobytes() == values_of(wanted).tobytes()
@@ -77,7 +77,7 @@ def assert_same(found, wanted):
 
 
 def tensors_in(content):
-    if isinstance(content, Stored):
+    if isinstance(content, LazyArray):
         yield content
     elif isinstance(content, (dict, list, tuple)):
         for item in content.values() if isinstance(content, dict) else content:

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from gptmap import GptmapError
-from gptmap.graphs.twin import release_of
+from gptmap.graphs.reference import release_of
 
 from families import BLOOM, FAMILIES, GPTNEOX, LLAMA, T5
 from spoiling import Converted

@@ -8,26 +8,31 @@ import torch
 
 from gptmap.architectures import parse_config
 from gptmap.formats.stored import MemoryArray
-from gptmap.graphs.stages import Setting
+from gptmap.graphs.stages import GraphInputs
 
-from support import DATA, GPT2, variables, weights
+from support import DATA, GPT2, RUNS, variables, weights
 
-RUNS = DATA / "checkpoints" / "data-parallel"
 RECORDED = sorted(path.stem for path in (DATA / "logits").glob("*.npz"))
+
+
+# These graphs hold their rotary tables or their alibi in float16.
+TOLERANCES = {"gptj": 5e-4, "llama": 1e-3, "gptneox": 1e-3, "bloom": 1e-3}
 
 
 def graph_of(checkpoint, config, tp2=1, is_stock=False):
     arrays = {name[4:] if name.startswith("fwd.") else name: x for name, x in variables(checkpoint).items()}
     stored = {name: MemoryArray(name, x) for name, x in arrays.items() if not name.startswith("optim.")}
     config = parse_config(config, "the config")
-    return config.architecture.load_graph()(config, Setting(stored, frozenset({"score.weight"}), tp2, is_stock))
+    return config.model_type.application.load_graph()(
+        config, GraphInputs(stored, frozenset({"score.weight"}), tp2, is_stock)
+    )
 
 
 def recorded_graph(name, convert):
     if name.endswith("-dp2"):
         return graph_of(RUNS / name, json.loads((RUNS / "config.json").read_text()), 2, name.startswith("stock"))
     if name == "gpt2-classification":
-        return graph_of(DATA / "checkpoints" / name, GPT2)
+        return graph_of(RUNS / name, GPT2)
     case = json.loads((DATA / "cases" / f"{name.replace('-stock', '').replace('-corrected', '')}.json").read_text())
     config, options = case["hf_config"], case["options"]
     checkpoint = convert(weights(config), config=config, layout=case["layout"], pad_rows="zero", **options)
@@ -39,16 +44,18 @@ def recorded_graph(name, convert):
 def test_the_output_is_graphcores(name, convert):
     with np.load(DATA / "logits" / f"{name}.npz") as recorded:
         ids, expected = torch.from_numpy(recorded["ids"]).long(), recorded["output"]
-    *stages, last = recorded_graph(name, convert).stages(ids)
+        decoder = [torch.from_numpy(recorded["decoder_ids"]).long()] if "decoder_ids" in recorded else []
+    *stages, last = recorded_graph(name, convert).stages(ids, *decoder)
     if name != "gpt2-model":  # that graph ends before the tied head, which `verify` runs for its figures
         stages.append(last)
     x = ids
     for stage in stages:
         x = stage.run(x)
+    if name.startswith(("llama-lm", "gptneox-lm")):  # these graphs cut the padding off
+        x = x[:, : expected.shape[1]]
     assert x.shape == expected.shape
-    # GPT-J's graph holds its rotary tables in float16.
-    assert np.abs(x.numpy() - expected).max() < (5e-4 if name.startswith("gptj") else 1e-5)
+    assert np.abs(x.numpy() - expected).max() < TOLERANCES.get(name.partition("-")[0], 1e-5)
 
 
 def test_every_record_is_there():
-    assert len(RECORDED) == 15
+    assert len(RECORDED) == 32

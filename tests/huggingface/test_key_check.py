@@ -8,8 +8,7 @@ import pytest
 from gptmap import GptmapError, MismatchError
 from gptmap.architectures import parse_config
 from gptmap.formats.stored import MemoryArray
-from gptmap.huggingface.key_check import check_keys, fullest_layout, own_layout
-from gptmap.huggingface.regularising import Source
+from gptmap.huggingface.state_dict import HfStateDict, check_keys, fullest_layout, own_layout
 
 from families import CLASSIFIER, GPT2, GPTJ, LLAMA, weights
 
@@ -18,13 +17,13 @@ HEAD = "lm_head.weight"
 
 def source_of(config, drop=(), add=None, **fields):
     parsed, arrays = parse_config(config, "config"), {**weights(config), **(add or {})}
-    prefix = parsed.architecture.conventions.prefix
+    prefix = parsed.model_type.conventions.prefix
     tensors = {name.replace(prefix, "", 1): MemoryArray(name, x) for name, x in arrays.items() if name not in drop}
-    return Source(replace(parsed, classes=3 if "score.weight" in tensors else 0), tensors, **fields)
+    return HfStateDict(replace(parsed, classes=3 if "score.weight" in tensors else 0), tensors, **fields)
 
 
 def check(source, layout):
-    check_keys(source, source.config.architecture.layout_named(layout))
+    check_keys(source, source.config.model_type.layout_named(layout))
 
 
 def refusal(source, layout):

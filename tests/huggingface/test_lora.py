@@ -8,8 +8,8 @@ import pytest
 import gptmap
 from gptmap import GptmapError, GptmapWarning, HostSession
 from gptmap.formats.stored import ALL, MemoryArray
-from gptmap.huggingface.source import Choice, Reading, open_source
-from gptmap.tensors import low_rank
+from gptmap.huggingface.source import SourceOptions, open_source
+from gptmap.tensors import computed as low_rank
 
 from families import FAMILIES, GPT2, LLAMA, T5, seeded, weights
 from sources import (
@@ -201,7 +201,7 @@ def test_such_a_classifier_pads_with_its_own_tokenizers_token(gpt2):
     adapter = write_adapter({"score.weight": seeded("score", (2, 64))}, task_type="SEQ_CLS")
     (adapter / "vocab.json").write_text('{"a": 0, "[PAD]": 7}')
     (adapter / "special_tokens_map.json").write_text('{"pad_token": "[PAD]"}')
-    config = open_source(gpt2, Reading(choice=Choice(adapter=adapter))).config
+    config = open_source(gpt2, SourceOptions(adapter=adapter)).config
     assert (config.classes, config.other["pad_token_id"]) == (2, 7)
 
 

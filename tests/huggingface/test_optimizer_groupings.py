@@ -10,7 +10,7 @@ import torch
 import gptmap
 from gptmap import GptmapError, GptmapWarning
 from gptmap.huggingface.optimizer_reader import read_named_adam
-from gptmap.huggingface.source import Reading, open_source
+from gptmap.huggingface.source import SourceOptions, open_source
 
 from families import FAMILIES, GPTJ, T5, weights
 from sources import PREFIXES, save_torch
@@ -36,7 +36,7 @@ def marked_adam(config, is_spared=SPARED["vectors"], order=(False, True)):
 
 
 def read(config, optimizer):
-    source = open_source(weights(config), Reading(config))
+    source = open_source(weights(config), SourceOptions(config))
     return read_named_adam(source, source.config.default_layout, optimizer)
 
 

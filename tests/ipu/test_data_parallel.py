@@ -11,9 +11,9 @@ import gptmap
 from gptmap import HostSession
 
 from support import (
-    DATA,
     GPT2,
     PATCHED,
+    RUNS,
     assert_refused,
     assert_same,
     exported,
@@ -25,7 +25,6 @@ from support import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:The QKV bias", "ignore:The export is approximate")
-RUNS = DATA / "checkpoints" / "data-parallel"
 FORMS = {
     "corrected-2x2-dp2": {"tp": 2, "tp2": 2, "dp": 2, "graph": "corrected"},
     "stock-2x2-dp2": {"tp": 2, "tp2": 2, "dp": 2, "graph": "stock"},

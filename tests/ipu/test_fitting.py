@@ -7,8 +7,7 @@ import pytest
 from gptmap import GptmapError, HostSession, MismatchError
 from gptmap.architectures import parse_config
 from gptmap.formats.stored import ArraySpec
-from gptmap.ipu.fitting import fit, settle_graph
-from gptmap.ipu.recognition import recognise, without_fwd
+from gptmap.ipu.recognition import fit_to_model, recognise, settle_graph, without_fwd
 
 from families import BLOOM, GPT2, GPTJ
 from support import session_arrays
@@ -22,7 +21,7 @@ def specs_of(config, **options):
 
 
 def fitted(specs, config, **changes):
-    return fit(replace(recognise(specs, "It"), **changes), specs, parse_config(config, "config"), "It")
+    return fit_to_model(replace(recognise(specs, "It"), **changes), specs, parse_config(config, "config"), "It")
 
 
 @pytest.mark.parametrize(

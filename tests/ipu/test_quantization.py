@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import gptmap
 from gptmap import GptmapError, HostSession
 from gptmap.formats.stored import MemoryArray
-from gptmap.tensors.four_bit import Decoded, encode
+from gptmap.tensors.four_bit import DecodedArray, encode
 
 from support import (
     GPTJ,
@@ -48,7 +48,7 @@ def test_codes_at_any_range(spread, centre, group, seed):
     codes, decoded = plain(rows, group)
     assert np.array_equal(np.stack([words >> shift & 15 for shift in (12, 8, 4, 0)], -1).reshape(8, 32), codes)
     parts = (MemoryArray("x", part.reshape(8, 32 // group, -1)) for part in (words, scale, bias))
-    assert np.array_equal(Decoded(*parts).block(slice(2, 7), slice(3, 21)), decoded[2:7, 3:21])
+    assert np.array_equal(DecodedArray(*parts).block(slice(2, 7), slice(3, 21)), decoded[2:7, 3:21])
 
 
 @pytest.mark.parametrize(("tp", "dim"), [(1, -1), (4, -1), (1, 0), (4, 0)])

@@ -3,8 +3,7 @@
 import pytest
 
 from gptmap.architectures import parse_config
-from gptmap.ipu.quantization import Quantization
-from gptmap.ipu.sharding import CORRECTED, STOCK, Sharding
+from gptmap.ipu.sharding import CORRECTED, STOCK, Quantization, Sharding
 from gptmap.model.dims import Mesh
 
 from families import BLOOM, GPT2, GPTJ, LLAMA
@@ -14,9 +13,9 @@ TWO_D, ADAM = "gpt2-pretraining-2d", ("float32", "float32")
 
 def sharding(config, layout, mesh, **options):
     config = parse_config(config, "config")
-    architecture = config.architecture
-    sizes = {**architecture.table.session_sizes, **config.sizes}
-    return Sharding(architecture, architecture.layout_named(layout), mesh, "float16", sizes, **options)
+    model_type = config.model_type
+    sizes = {**model_type.table.session_sizes, **config.sizes}
+    return Sharding(model_type, model_type.layout_named(layout), mesh, "float16", sizes, **options)
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from gptmap.ipu.shards import join, split
-from gptmap.model.dims import HEADS, HIDDEN, LOGITS, QKV, TOKENS, Mesh
-from gptmap.model.geometry import Geometry, divisors
+from gptmap.ipu.split import join, split
+from gptmap.model.dims import HEADS, HIDDEN, LOGITS, QKV, TOKENS, Geometry, Mesh, divisors
 from gptmap.tensors.matrix import from_array
 
 SIZES = {"hidden": 6, "vocab": 33}

@@ -3,7 +3,6 @@ import shutil
 import pytest
 
 from gptmap.compiled import build, library
-from gptmap.tensors import kernels
 
 
 @pytest.fixture(scope="session")
@@ -16,13 +15,10 @@ def builds(tmp_path_factory):
     return {name: path and library.load(path) for name, path in paths.items()}
 
 
-@pytest.fixture(params=["numpy", "numkong", "native", "portable"])
+@pytest.fixture(params=["numpy", "native", "portable"])
 def engine(request, monkeypatch):
     """Runs a test with each way of doing the inner loops."""
     kernel = None
-    if request.param == "numkong" and not kernels.HAS_NUMKONG:
-        pytest.skip("numkong needs Python 3.10")
-    monkeypatch.setattr(kernels, "HAS_NUMKONG", request.param == "numkong")
     if request.param in ("native", "portable"):
         if not shutil.which("cc"):
             pytest.skip("needs a C compiler")

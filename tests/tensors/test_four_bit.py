@@ -6,7 +6,7 @@ import pytest
 from gptmap import GptmapError
 from gptmap.compiled import library
 from gptmap.formats.stored import ALL, MemoryArray
-from gptmap.tensors.four_bit import Decoded, encode
+from gptmap.tensors.four_bit import DecodedArray, encode
 
 ROWS = np.random.RandomState(0).standard_normal((6, 32)).astype(np.float16)
 
@@ -18,7 +18,7 @@ def _with_and_without_the_kernel(request, monkeypatch):
 
 
 def decoded(rows, group):
-    return Decoded(
+    return DecodedArray(
         *(MemoryArray("x", part.reshape(len(rows), rows.shape[1] // group, -1)) for part in encode("x", group, rows))
     )
 

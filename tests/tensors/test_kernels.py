@@ -151,7 +151,7 @@ def test_a_group_whose_span_overflows_is_refused(engine):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_decoding_is_in_the_dtype_of_the_scales(dtype):
     codes, scale, bias = np.uint16([[[0x0F73]]]), np.full((1, 1, 1), 0.3, dtype), np.full((1, 1, 1), -1.7, dtype)
-    decoded = four_bit.Decoded(*(MemoryArray("w", part) for part in (codes, scale, bias)))
+    decoded = four_bit.DecodedArray(*(MemoryArray("w", part) for part in (codes, scale, bias)))
     assert decoded.dtype == dtype
     assert decoded.read().tobytes() == (np.array([0, 15, 7, 3], dtype) * scale[0] + bias[0]).tobytes()
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from gptmap.tensors.computed import padded, with_mean_rows
 from gptmap.tensors.matrix import from_array
-from gptmap.tensors.padding import padded, with_mean_rows
 
 VALUES = np.float32([[1, 2, 3], [3, 4, 8]])
 

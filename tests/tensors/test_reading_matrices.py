@@ -5,26 +5,25 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gptmap.formats import checksum, stored
-from gptmap.formats.npz_reader import read_npz
+from gptmap.execution.executor import Executor
+from gptmap.execution.steps import Step
+from gptmap.formats import stored
+from gptmap.formats.npz import read_npz
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import ArraySpec, FileArray
-from gptmap.running.executor import Executor
-from gptmap.running.steps import Step
-from gptmap.tensors.banding import band_rows
-from gptmap.tensors.matrix import Deferred, Full, Leaf, concat, from_array
+from gptmap.tensors.matrix import ArrayMatrix, ConstantMatrix, DeferredMatrix, band_rows, concat, from_array
 
 VALUES = np.random.RandomState(0).standard_normal((192, 12288)).astype(np.float32)
 
 
 def on_disk(values):
     Path("raw").write_bytes(b"odd" + values.tobytes())
-    return Leaf(FileArray(ArraySpec("x", values.shape, values.dtype.name), SourceFile(Path("raw")), 3))
+    return ArrayMatrix(FileArray(ArraySpec("x", values.shape, values.dtype.name), SourceFile(Path("raw")), 3))
 
 
 def in_npz(values):
     np.savez("x.npz", x=values)
-    return Leaf(read_npz(SourceFile(Path("x.npz"))))
+    return ArrayMatrix(read_npz(SourceFile(Path("x.npz"))))
 
 
 def in_bands(matrix):
@@ -44,7 +43,7 @@ def reads(monkeypatch):
 
         return counted
 
-    for module, name in ((stored, "read_at"), (stored, "read_runs"), (checksum, "read_at")):
+    for module, name in ((stored, "read_at"), (stored, "read_runs")):
         monkeypatch.setattr(module, name, counting(getattr(module, name)))
     return sizes
 
@@ -64,7 +63,7 @@ ARRANGEMENTS = {
 @pytest.mark.parametrize("make", [on_disk, in_npz])
 @pytest.mark.parametrize("engine", ["numpy", "native"], indirect=True)
 def test_values(engine, make, name, monkeypatch):
-    monkeypatch.setattr("gptmap.running.executor.BAND_BYTES", 700_000)
+    monkeypatch.setattr("gptmap.execution.executor.BAND_BYTES", 700_000)
     expected = ARRANGEMENTS[name](VALUES, np.vstack).astype(np.float16)
     assert np.array_equal(in_bands(ARRANGEMENTS[name](make(VALUES), concat)), expected)
 
@@ -92,8 +91,8 @@ def test_bands_end_where_shards_do():
     assert heights(shards, 250) == [200, 100]
     assert heights(shards, 100) == [100] * 3
     assert heights(shards, 99) == [50] * 6
-    assert heights(Deferred(shards.shape, lambda: shards).T[:, 30:250].T, 100) == [70, 100, 50]
-    assert heights(Full((2, 8)), 0) == [1, 1]
+    assert heights(DeferredMatrix(shards.shape, lambda: shards).T[:, 30:250].T, 100) == [70, 100, 50]
+    assert heights(ConstantMatrix((2, 8)), 0) == [1, 1]
 
 
 def test_a_subclass_of_file_array_is_read_through_its_own_block():
@@ -102,4 +101,4 @@ def test_a_subclass_of_file_array_is_read_through_its_own_block():
             return -super().block(rows, columns)
 
     plain = on_disk(VALUES[:3]).stored
-    assert np.array_equal(Leaf(Negated(plain, plain.file, plain.offset)).read("float32"), -VALUES[:3])
+    assert np.array_equal(ArrayMatrix(Negated(plain, plain.file, plain.offset)).read("float32"), -VALUES[:3])

@@ -10,7 +10,7 @@ from gptmap import GptmapError
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import ArraySpec, FileArray, MemoryArray
 from gptmap.tensors import statistics
-from gptmap.tensors.matrix import Full, from_array
+from gptmap.tensors.matrix import ConstantMatrix, from_array
 from gptmap.tensors.statistics import compare, summarise
 
 
@@ -54,7 +54,7 @@ def test_zeros_and_values_that_are_not_finite(engine, dtype):
 
 def test_the_extremes_of_float16_neither_vanish_nor_overflow(engine):
     assert compare(row(2.0**-24), row(0), "float16") == (2.0**-48, 2.0**-48, False)
-    largest = compare(Full((512, 256), 65504), Full((512, 256), -65504), "float16")
+    largest = compare(ConstantMatrix((512, 256), 65504), ConstantMatrix((512, 256), -65504), "float16")
     assert largest.squared_norm_of_difference == pytest.approx(2**17 * 131008.0**2, rel=1e-5)
 
 
@@ -67,7 +67,7 @@ def test_overflow_shows_and_is_refused_again_afterwards():
 
 def test_shapes_must_agree():
     with pytest.raises(ValueError, match="shapes"):
-        compare(Full((1, 2)), Full((2, 1)), "float32")
+        compare(ConstantMatrix((1, 2)), ConstantMatrix((2, 1)), "float32")
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])

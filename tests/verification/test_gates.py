@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gptmap
-from gptmap.graphs.replicas import Replicas
+from gptmap.graphs.operations import Replicas
 
 from families import BLOOM, FAMILIES, GPTNEOX, LLAMA, T5
 from spoiling import Converted, setting
@@ -38,7 +38,7 @@ def test_t5_numbers_the_decoders_layers_after_the_encoders():
 
 def test_a_variable_that_no_stage_checks_fails(monkeypatch):
     converted = Converted(T5)
-    monkeypatch.setattr("gptmap.architectures.t5.placement.unused", lambda _: [])
+    monkeypatch.setattr("gptmap.architectures.t5.graph._unused_variables", lambda _: [])
     assert "no variable transformer.encoder.0.ln_2.weight" in converted.faults(None)
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from gptmap.graphs.stages import Choice, Head
-from gptmap.verification.heads import Logits, check_head
+from gptmap.graphs.stages import HeadUse, TokenChoice
+from gptmap.verification.proof import Logits, check_head
 from gptmap.verification.result import Findings
 
 IDS = torch.tensor([1, 0, 2, 1])
@@ -36,7 +36,7 @@ def test_the_figures(is_next, skips_zero):
     own[2, 1] -= 3
     own[0, 2] -= 2.5
     padded = with_padding(own, -203.0)
-    head = Head(labels_are_next_tokens=is_next, loss_skips_zero=skips_zero, loss_covers_padding=True)
+    head = HeadUse(labels_are_next_tokens=is_next, loss_skips_zero=skips_zero, loss_covers_padding=True)
     expected = {"logit_error": 3, "top1_agreement": 0.5, "rounding_logit_error": 0.5}
     expected.update(source_loss=loss(EXACT), checkpoint_loss=loss(own), padded_loss=loss(padded))
     expected.update(rounding_loss=loss(rounded) - loss(EXACT))
@@ -46,28 +46,28 @@ def test_the_figures(is_next, skips_zero):
 @pytest.mark.parametrize(("ids", "loss"), [([0, 0], 0), ([0, 1], math.log(3))])
 def test_the_loss_of_one_counted_token_or_none(ids, loss):
     flat = torch.zeros(2, 3)
-    findings = checked(Head(loss_skips_zero=True), flat, flat, flat, torch.tensor(ids))
+    findings = checked(HeadUse(loss_skips_zero=True), flat, flat, flat, torch.tensor(ids))
     assert findings.figures["source_loss"] == pytest.approx(loss)
 
 
 @pytest.mark.parametrize(("excess", "passes"), [(0.9e-4, True), (1.1e-4, False)])
 def test_padding_may_add_the_log_of_its_share_to_the_loss(excess, passes):
     flat, padding = torch.zeros(4, 3), math.log(4 * math.exp(excess) - 3)
-    findings = checked(Head(Choice.NONE, loss_covers_padding=True), with_padding(flat, padding), flat, flat)
+    findings = checked(HeadUse(TokenChoice.NONE, loss_covers_padding=True), with_padding(flat, padding), flat, flat)
     assert (not findings.failures) == passes
 
 
 @pytest.mark.parametrize(
     ("choice", "session_vocab", "padding", "passes"),
     [
-        (Choice.SESSION, 3, (0.0, 0.0), True),
-        (Choice.SESSION, 4, (-300.0, 0.0), True),
-        (Choice.SESSION, 4, (-197.5, -300.0), False),  # at two of the four positions
-        (Choice.PADDED, 3, (-300.0, 0.0), False),
-        (Choice.PADDED, 3, (-300.0, -300.0), True),
-        (Choice.NONE, 5, (0.0, 0.0), True),
+        (TokenChoice.SESSION, 3, (0.0, 0.0), True),
+        (TokenChoice.SESSION, 4, (-300.0, 0.0), True),
+        (TokenChoice.SESSION, 4, (-197.5, -300.0), False),  # at two of the four positions
+        (TokenChoice.PADDED, 3, (-300.0, 0.0), False),
+        (TokenChoice.PADDED, 3, (-300.0, -300.0), True),
+        (TokenChoice.NONE, 5, (0.0, 0.0), True),
     ],
 )
 def test_no_padding_that_generation_can_choose_may_win(choice, session_vocab, padding, passes):
-    findings = checked(Head(choice), with_padding(EXACT, *padding), session_vocab=session_vocab)
+    findings = checked(HeadUse(choice), with_padding(EXACT, *padding), session_vocab=session_vocab)
     assert (not findings.failures) == passes

@@ -9,9 +9,9 @@ import torch
 
 from gptmap import GptmapError
 from gptmap.formats.stored import ArraySpec, MemoryArray
-from gptmap.graphs.stages import Head, Reading, Stage
+from gptmap.graphs.stages import HeadUse, Stage, StageReading
 from gptmap.verification.moments import OptimizerState
-from gptmap.verification.proof import Subject, prove
+from gptmap.verification.proof import CheckpointUnderTest, prove
 from gptmap.verification.result import Findings
 
 from families import GPT2
@@ -27,7 +27,7 @@ def layer(number, own=2.0, twin=2.0, **fields):
 
 
 def saying(**fields):
-    return lambda weights: Reading(**fields)
+    return lambda weights: StageReading(**fields)
 
 
 def proved(*stages, stored=(), peaks=(), dtype="float16", source_dtype="float32", head=None, optimizer=None):
@@ -39,7 +39,7 @@ def proved(*stages, stored=(), peaks=(), dtype="float16", source_dtype="float32"
     source = {"w": MemoryArray("w", np.full(3, 2, np.float16 if source_dtype == "float16" else np.float32))}
     if source_dtype == "bfloat16":  # numpy has none, and no stage reads it
         source = {"w": ArraySpec("w", (3,), source_dtype)}
-    subject = Subject(graph, OptimizerState({}, {}), dtype, 3, "a toy")
+    subject = CheckpointUnderTest(graph, OptimizerState({}, {}), dtype, 3, "a toy")
     return prove(subject, source, optimizer, SimpleNamespace(ids=[0, 1, 2], source="three"), Findings())
 
 
@@ -67,7 +67,7 @@ def test_after_a_fault_later_layers_are_judged_on_sound_input():
 
 
 def test_the_figures_are_of_the_graphs_own_output_after_a_fault_too():
-    assert proved(layer(0, own=3), layer(1), head=Head()).logit_error == 12 * (6 - 4)
+    assert proved(layer(0, own=3), layer(1), head=HeadUse()).logit_error == 12 * (6 - 4)
 
 
 def test_what_a_reading_finds_is_told():
@@ -121,7 +121,7 @@ def test_the_first_overflow_and_the_largest_are_named():
 )
 def test_rounding_is_blamed_only_where_there_is_any(dtype, source_dtype, stored_dtype, is_lossless):
     stages, stored = [layer(0, own=2 + 2**-10, new=["n"]), layer(1)], [MemoryArray("n", np.zeros(2, stored_dtype))]
-    result = proved(*stages, stored=stored, dtype=dtype, source_dtype=source_dtype, head=Head())
+    result = proved(*stages, stored=stored, dtype=dtype, source_dtype=source_dtype, head=HeadUse())
     assert result.rounding_logit_error == (0 if is_lossless else 24 * 2**-10)
 
 
@@ -137,7 +137,7 @@ def test_a_model_that_transformers_cannot_compute_is_refused_before_any_stage_ru
         def twin(self):
             raise GptmapError("This transformers is too old.")
 
-    subject = Subject(Uncomputable(stages=lambda _: []), OptimizerState({}, {}), "float16", 3, "a toy")
+    subject = CheckpointUnderTest(Uncomputable(stages=lambda _: []), OptimizerState({}, {}), "float16", 3, "a toy")
     with pytest.raises(GptmapError, match="too old"):
         prove(subject, {}, None, SimpleNamespace(ids=[0]), Findings())
 

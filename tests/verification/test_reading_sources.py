@@ -15,8 +15,8 @@ from gptmap import GptmapError
 from gptmap.formats import safetensors as own_reader
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import FileArray
-from gptmap.tensors.low_rank import LowRankSum
-from gptmap.verification import library_loader
+from gptmap.tensors.computed import LowRankSum
+from gptmap.verification import weights as library_loader
 
 from families import T5
 from support import (

@@ -4,14 +4,12 @@ import numpy as np
 import pytest
 
 import gptmap
-from gptmap.architectures.gpt2 import readings
 
 from spoiling import Converted, setting, stepping
-from support import CLASSIFIER, DATA, GPT2, put_variable, weights
+from support import CLASSIFIER, GPT2, RUNS, put_variable, weights
 
 ATTENTION = "decoder.1.attention."
 QKV, ENTRIES = f"{ATTENTION}heads.qkv.weight", f"{ATTENTION}heads.qkv_bias"
-RUNS = DATA / "checkpoints" / "data-parallel"
 WEIGHT, BIAS = "transformer.h.1.attn.c_attn.weight", "transformer.h.1.attn.c_attn.bias"
 
 
@@ -56,7 +54,7 @@ def test_a_source_that_cannot_be_folded_fails():
 
 def test_a_fold_that_changes_the_model_fails(monkeypatch):
     converted = stock()
-    monkeypatch.setattr(readings, "_turn_heads", lambda *_: 1.0)
+    monkeypatch.setattr("gptmap.architectures.gpt2.graph._turn_heads", lambda *_: 1.0)
     assert "computes something else" in converted.faults(None)
 
 

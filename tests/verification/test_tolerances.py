@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from gptmap.verification.tolerances import near, same_bits, within_step
+from gptmap.verification.elements import near, same_bits, within_step
 
 
 def is_near(found, expected, is_merged=False, is_computed=False):

@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from gptmap.model.arithmetic import LAYER_NORM_EPSILON, Departure, unless_equal
-from gptmap.model.config import ModelConfig
-from gptmap.model.config_parsing import check_divides
+from gptmap.model.config import ModelConfig, check_divides
 from gptmap.model.dims import Sizes
-from gptmap.model.layout import Layout
+from gptmap.model.mismatches import LAYER_NORM_EPSILON, ConfigMismatch, unless_equal
+from gptmap.model.table import Layout
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class BloomConfig(ModelConfig):
     def derived_sizes(self) -> Sizes:
         return {"inner": 4 * self.hidden_size}
 
-    def departures(self, layout: Layout | None = None) -> list[Departure]:
+    def mismatches(self, layout: Layout | None = None) -> list[ConfigMismatch]:
         key, change = "apply_residual_connection_post_layernorm", "Take each residual from the norm's output"
         return [
             *unless_equal("layer_norm_epsilon", self.layer_norm_epsilon, LAYER_NORM_EPSILON),

@@ -10,14 +10,53 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gptmap.architectures.bloom import placement
 from gptmap.architectures.bloom.config import BloomConfig
-from gptmap.graphs.activations import TANH_GELU, activation
-from gptmap.graphs.attention import MASK_PENALTY, attend, causal_mask, split_heads
-from gptmap.graphs.stages import Choice, Graph, Head, Stage
-from gptmap.graphs.twin import Twin, Weights, build, need_transformers
+from gptmap.graphs.operations import MASK_PENALTY, TANH_GELU, activation, attend, causal_mask, split_heads
+from gptmap.graphs.placements import Columns, HeadByHead, Placement, Rows, SourceRectangle, weight_and_bias, whole
+from gptmap.graphs.reference import ReferenceModel, SourceWeights, build_empty_model, need_transformers
+from gptmap.graphs.stages import Graph, HeadUse, Stage, TokenChoice
+from gptmap.graphs.variables import ShardedVariable
 
-TABLES = [half.variable for half in placement.halves()]
+WORDS = "word_embeddings.weight"
+
+EMBEDDING_NORM = weight_and_bias("embedding.post_embedding_norm", "word_embeddings_layernorm")
+FINAL_NORM = weight_and_bias("ln_f", "ln_f")
+
+
+class EmbeddingHalf(Placement):
+    """The left (0) or right (1) half of the columns of each replica's part of the embedding."""
+
+    def __init__(self, side: int, source: str) -> None:
+        super().__init__(f"embedding.weight_{side + 1}", source)
+        self._side = side
+
+    def pieces(self, i: int, j: int, variable: ShardedVariable, source_width: int) -> list[SourceRectangle]:
+        return [
+            SourceRectangle(self.sources[0], i * variable.height, (2 * j + self._side) * variable.width, variable.width)
+        ]
+
+
+def _embedding_halves(source: str = WORDS) -> list[Placement]:
+    return [EmbeddingHalf(0, source), EmbeddingHalf(1, source)]
+
+
+def _layer_placements(number: int, head_size: int) -> list[Placement]:
+    attention, mlp, source = f"decoder.{number}.attention", f"decoder.{number}.feed_forward", f"h.{number}"
+    return [
+        *weight_and_bias(f"{attention}.ln_1", f"{source}.input_layernorm"),
+        HeadByHead(f"{attention}.qkv.weight", f"{source}.self_attention.query_key_value.weight", head_size),
+        HeadByHead(f"{attention}.qkv_bias", f"{source}.self_attention.query_key_value.bias", head_size),
+        Rows(f"{attention}.output.weight", f"{source}.self_attention.dense.weight", transposed=True),
+        whole(f"{attention}.output_bias", f"{source}.self_attention.dense.bias"),
+        *weight_and_bias(f"{mlp}.ln_2", f"{source}.post_attention_layernorm"),
+        Columns(f"{mlp}.intermediate.weight", f"{source}.mlp.dense_h_to_4h.weight", transposed=True),
+        Columns(f"{mlp}.intermediate_bias", f"{source}.mlp.dense_h_to_4h.bias"),
+        Rows(f"{mlp}.output.weight", f"{source}.mlp.dense_4h_to_h.weight", transposed=True),
+        whole(f"{mlp}.output_bias", f"{source}.mlp.dense_4h_to_h.bias"),
+    ]
+
+
+TABLES = [half.variable for half in _embedding_halves()]
 
 
 class BloomGraph(Graph[BloomConfig]):
@@ -28,27 +67,25 @@ class BloomGraph(Graph[BloomConfig]):
         return min(self._sequence_length, super().most_tokens)
 
     @property
-    def head(self) -> Head | None:
-        return Head(Choice.PADDED) if self.state_names["ln_f.weight"].startswith("head.") else None
+    def head(self) -> HeadUse | None:
+        return HeadUse(TokenChoice.PADDED) if self.state_names["ln_f.weight"].startswith("head.") else None
 
     def stages(self, ids: Tensor) -> Iterator[Stage]:
         table = self.variables.matrix(TABLES[0])
         offsets = {"embedding.offset": torch.arange(table.replicas // self.setting.feature_blocks) * table.height}
-        yield Stage(
-            "The embedding", self._embed, self._embed_twin, [*placement.halves(), *placement.EMBEDDING_NORM], offsets
-        )
+        yield Stage("The embedding", self._embed, self._embed_twin, [*_embedding_halves(), *EMBEDDING_NORM], offsets)
 
         alibi, mask = self._stored_alibi(), causal_mask(self._sequence_length, MASK_PENALTY)
         for number in range(self.config.n_layer):
             constants = {f"decoder.{number}.attention.alibi": alibi, f"decoder.{number}.attention.causal_mask": mask}
-            stage = self.layer_stage(number, self._layer, placement.layer(number, self._head_size))
+            stage = self.layer_stage(number, self._layer, _layer_placements(number, self._head_size))
             yield replace(stage, constants=constants)
 
-        yield self.norm_stage(partial(self._norm, "ln_f"), "ln_f", placement.FINAL_NORM)
+        yield self.norm_stage(partial(self._norm, "ln_f"), "ln_f", FINAL_NORM)
         if self.head:
             # A source whose head is not its embedding is another model.
-            source = "lm_head.weight" if "lm_head.weight" in self.setting.source_names else placement.WORDS
-            yield self.tied_head_stage(placement.halves(source))
+            source = "lm_head.weight" if "lm_head.weight" in self.setting.source_names else WORDS
+            yield self.tied_head_stage(_embedding_halves(source))
 
     @property
     def _head_size(self) -> int:
@@ -98,13 +135,13 @@ class BloomGraph(Graph[BloomConfig]):
         activate = activation(TANH_GELU)
         return self.replicas.row_parallel(f"{scope}.output", [activate(part) for part in inner], f"{scope}.output_bias")
 
-    def _embed_twin(self, weights: Weights, ids: Tensor) -> Tensor:
-        return self.twin.norm("word_embeddings_layernorm", weights, weights(placement.WORDS)[ids])
+    def _embed_twin(self, weights: SourceWeights, ids: Tensor) -> Tensor:
+        return self.twin.norm("word_embeddings_layernorm", weights, weights(WORDS)[ids])
 
-    def build_twin(self) -> Twin:
+    def build_twin(self) -> ReferenceModel:
         config = self.config
         need_transformers("4.25", "a BLOOM")
-        model = build(
+        model = build_empty_model(
             "BloomModel",
             n_layer=1,
             hidden_size=config.hidden_size,
@@ -113,7 +150,7 @@ class BloomGraph(Graph[BloomConfig]):
             apply_residual_connection_post_layernorm=config.apply_residual_connection_post_layernorm,
             slow_but_exact=False,  # it changes transformers' own result
         )
-        return Twin(model, layers="h", norms=["word_embeddings_layernorm", "ln_f"])
+        return ReferenceModel(model, layers="h", norms=["word_embeddings_layernorm", "ln_f"])
 
 
 GRAPH = BloomGraph

@@ -1,13 +1,87 @@
-"""GPT-2's config."""
+"""GPT-2's config, and the keys that GPT-J took over from it."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from typing import ClassVar, Mapping
 
-from gptmap.architectures.gpt2.base_config import GPTConfig
+from typing_extensions import Self
+
+from gptmap.model.config import ModelConfig, check_divides
+from gptmap.model.dims import Sizes
+from gptmap.model.mismatches import (
+    LAYER_NORM_EPSILON,
+    TANH_GELU,
+    ConfigMismatch,
+    gelu_mismatches,
+    inner_size_mismatches,
+    unless_equal,
+)
+from gptmap.model.table import Layout
 
 NEW_TOKENS = {"pad_token": "<|pad|>", "sep_token": "<|sep|>", "cls_token": "<|cls|>"}
+
+
+@dataclass(frozen=True)
+class GPTConfig(ModelConfig):
+    SIZE_KEYS: ClassVar = {
+        "layers": "n_layer",
+        "hidden": "n_embd",
+        "heads": "n_head",
+        "inner": "n_inner",
+        "vocab": "vocab_size",
+        "positions": "n_positions",
+    }
+    ALIASES: ClassVar = {
+        "hidden_size": "n_embd",
+        "num_hidden_layers": "n_layer",
+        "num_attention_heads": "n_head",
+        "max_position_embeddings": "n_positions",
+    }
+    PROBABILITIES: ClassVar = ("resid_pdrop", "embd_pdrop", "attn_pdrop")
+
+    n_positions: int = 1024
+    n_embd: int = 768
+    n_layer: int = 12
+    n_head: int = 12
+    n_inner: int | None = None
+    activation_function: str = "gelu_new"
+    layer_norm_epsilon: float = 1e-5
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    add_cross_attention: bool = False
+    pruned_heads: Mapping[str, object] | None = None
+
+    @classmethod
+    def respell(cls, given: dict[str, object], where: str) -> None:
+        context = given.pop("n_ctx", None)
+        if context is not None and "max_position_embeddings" not in given:
+            given.setdefault("n_positions", context)
+
+    def settled(self, where: str) -> Self:
+        check_divides(self, "n_head", "n_embd", where)
+        is_tanh = self.activation_function in TANH_GELU
+        return replace(
+            self,
+            activation_function="gelu_new" if is_tanh else self.activation_function,
+            n_inner=None if self.n_inner == 4 * self.n_embd else self.n_inner,
+            pruned_heads=self.pruned_heads or None,
+        )
+
+    def derived_sizes(self) -> Sizes:
+        return {"inner": self.n_inner or 4 * self.n_embd}
+
+    def mismatches(self, layout: Layout | None = None) -> list[ConfigMismatch]:
+        how = "The stock graph's feed-forward layer must be given that size."
+        return [
+            *gelu_mismatches("activation_function", self.activation_function),
+            *inner_size_mismatches("n_inner", self.sizes["inner"], "n_embd", self.n_embd, how),
+            *unless_equal("layer_norm_epsilon", self.layer_norm_epsilon, LAYER_NORM_EPSILON),
+            *unless_equal("scale_attn_weights", self.scale_attn_weights, True),
+            *unless_equal("scale_attn_by_inverse_layer_idx", self.scale_attn_by_inverse_layer_idx, False),
+            *unless_equal("add_cross_attention", self.add_cross_attention, False),
+            *unless_equal("pruned_heads", self.pruned_heads or {}, {}),
+        ]
 
 
 @dataclass(frozen=True)
@@ -38,6 +112,10 @@ class GPT2Config(GPTConfig):
         pad, sep, cls = (self.other.get(f"{role}_id") for role in NEW_TOKENS)
         return pad == first or (sep, cls) == (first + 1, first + 2)
 
+    @property
+    def vocab_without_new_tokens(self) -> int:
+        return self.vocab_size - (len(NEW_TOKENS) if self.has_new_tokens else 0)
+
     def with_new_tokens(self) -> GPT2Config:
         if self.has_new_tokens:
             return self
@@ -46,7 +124,7 @@ class GPT2Config(GPTConfig):
         return self.grown(keeps_pad=bool(is_classifier and has_own_pad))
 
     def grown(self, keeps_pad: bool) -> GPT2Config:
-        """With rows for the new tokens. An export appends CLS to each text unless the model keeps its own padding."""
+        """Add rows for the new tokens. An export appends CLS to each text unless the model keeps its own padding."""
         first = self.vocab_size
         grown = replace(self, vocab_size=first + len(NEW_TOKENS))
         if keeps_pad and self.other.get("pad_token_id") != first:

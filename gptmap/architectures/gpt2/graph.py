@@ -2,24 +2,172 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from functools import partial
-from typing import Iterator
+from typing import Iterator, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from gptmap.architectures.gpt2 import placement, readings
 from gptmap.architectures.gpt2.config import GPT2Config
-from gptmap.architectures.gpt2.placement import POSITIONS, WORDS
-from gptmap.graphs.activations import activation, as_graph_has_it
-from gptmap.graphs.attention import attend, causal_mask, split_heads
-from gptmap.graphs.places import Columns, Rows, weight_and_bias
-from gptmap.graphs.stages import Choice, Graph, Head, Reading, Stage
-from gptmap.graphs.twin import Twin, Weights, build
+from gptmap.graphs.operations import activation, as_graph_has_it, attend, causal_mask, split_heads
+from gptmap.graphs.placements import Columns, Placement, PooledThirds, Rows, Thirds, weight_and_bias, whole
+from gptmap.graphs.reference import ReferenceModel, SourceWeights, build_empty_model
+from gptmap.graphs.stages import Graph, HeadUse, Stage, StageReading, TokenChoice
+from gptmap.graphs.variables import GraphVariables
+
+WORDS, POSITIONS = "embeddings.word", "embeddings.positional"
+EMBEDDINGS = (Rows(f"{WORDS}.weight", "wte.weight"), Rows(f"{POSITIONS}.weight", "wpe.weight"))
+
+SHORTEST_QUERY_BIAS = 1 / 64  # of the longest
 
 LOSS_OFFSET = "loss.fwd.word_offset"
 OFFSETS = {f"{WORDS}.offset": WORDS, f"{POSITIONS}.offset": POSITIONS, LOSS_OFFSET: WORDS}
+
+
+class BiasNames(NamedTuple):
+    qkv: str
+    attention: str
+    intermediate: str
+    output: str
+
+
+def _bias_names(number: int, is_2d: bool) -> BiasNames:
+    """Return the names of a layer's biases, which the two applications spell differently."""
+    attention, mlp = f"decoder.{number}.attention", f"decoder.{number}.feed_forward"
+    if is_2d:
+        return BiasNames(
+            f"{attention}.heads.qkv_bias", f"{attention}.output_bias", f"{mlp}.intermediate_bias", f"{mlp}.output_bias"
+        )
+    return BiasNames(f"{attention}.heads.qkv.bias", f"{attention}.bias", f"{mlp}.intermediate.bias", f"{mlp}.bias")
+
+
+def _layer_placements(number: int, is_2d: bool, is_stock: bool) -> list[Placement]:
+    attention, mlp, source = f"decoder.{number}.attention", f"decoder.{number}.feed_forward", f"h.{number}"
+    bias = _bias_names(number, is_2d)
+    qkv_bias = PooledThirds if is_stock else Thirds
+    return [
+        *weight_and_bias(f"{attention}.ln_1", f"{source}.ln_1"),
+        Thirds(f"{attention}.heads.qkv.weight", f"{source}.attn.c_attn.weight"),
+        qkv_bias(bias.qkv, f"{source}.attn.c_attn.bias"),
+        Rows(f"{attention}.output.weight", f"{source}.attn.c_proj.weight"),
+        whole(bias.attention, f"{source}.attn.c_proj.bias"),
+        *weight_and_bias(f"{mlp}.ln_2", f"{source}.ln_2"),
+        Columns(f"{mlp}.intermediate.weight", f"{source}.mlp.c_fc.weight"),
+        Columns(bias.intermediate, f"{source}.mlp.c_fc.bias"),
+        Rows(f"{mlp}.output.weight", f"{source}.mlp.c_proj.weight"),
+        whole(bias.output, f"{source}.mlp.c_proj.bias"),
+    ]
+
+
+def _read_score_head(variables: GraphVariables) -> StageReading:
+    """transformers' classifier has no bias, so an export adds to `ln_f.bias` the shortest shift that gives it."""
+    score, bias = variables.entries("score.weight").double(), variables.whole("score.bias").double()
+    if not bias.any() or not score.isfinite().all():
+        return StageReading()
+    shifted = variables.whole("ln_f.bias").double() + bias @ torch.linalg.pinv(score)
+    return StageReading(
+        derived={"ln_f.bias": shifted.float()[None]},
+        computed={"ln_f.bias"},
+        notes=["score.bias is not zero, so ln_f.bias is compared with that bias folded in, as an export has it."],
+    )
+
+
+def _read_stock_layer(variables: GraphVariables, weights: SourceWeights, number: int, heads: int) -> StageReading:
+    """Return a layer of the stock 2D graph as a reader sees it, and the source as that graph needs it."""
+    shards = variables.matrix(f"decoder.{number}.attention.output.weight").replicas // variables.feature_blocks
+    reading = _read_entries(variables, number, shards)
+    groups = weights(f"h.{number}.attn.c_attn.bias").reshape(3, shards, -1)
+    if not (groups == groups[:, :1]).all():
+        _fold(weights, f"h.{number}", heads, reading)
+    return reading
+
+
+def _read_entries(variables: GraphVariables, number: int, shards: int) -> StageReading:
+    names = _bias_names(number, is_2d=True)
+    entries = variables.entries(names.qkv)
+    if (entries.view(torch.int32) == entries[0].view(torch.int32)).all():
+        return StageReading(derived={names.qkv: entries[0].repeat(shards, 1)})
+
+    mean = entries.double().mean(dim=0)
+    reading = StageReading(derived={names.qkv: mean.float().repeat(shards, 1)}, computed={names.qkv})
+    queries, _, values = (entries.double() - mean).chunk(3, dim=1)
+    if values.any():
+        output = f"decoder.{number}.attention.output.weight"
+        reading.derived[names.attention] = (
+            variables.entries(names.attention) + _shift(variables, output, values)
+        ).float()
+        reading.computed.add(names.attention)
+    if queries.any():
+        reading.excess = (
+            "Training has pulled the query thirds of qkv_bias apart, which no GPT-2 expresses. "
+            "The layers' errors show what taking their mean costs."
+        )
+        reading.notes.append(reading.excess)
+    return reading
+
+
+def _shift(variables: GraphVariables, output: str, values: Tensor) -> Tensor:
+    """What each block j of the attention's output gains from its entry's own value bias."""
+    matrix, blocks = variables.matrix(output), variables.feature_blocks
+    shift = torch.zeros(blocks, matrix.width, dtype=torch.float64)
+    for replica in range(matrix.replicas):
+        j = replica % blocks
+        for band in matrix.bands(replica):
+            shift[j] += values[j, band.rows] @ band.values.double()
+    return shift
+
+
+def _fold(weights: SourceWeights, scope: str, heads: int, reading: StageReading) -> None:
+    """Rewrite a layer so that all its heads have the same bias, and it computes what it did."""
+    fused = weights(f"{scope}.attn.c_attn.weight").double()
+    matrix = fused.view(len(fused), 3, heads, -1)
+    bias = weights(f"{scope}.attn.c_attn.bias").double().view(3, heads, -1)
+    norm_bias = weights(f"{scope}.ln_1.bias").double()
+
+    is_live = matrix[:, 0].any(dim=0).any(dim=1) | bias[0].any(dim=1)
+    matrix[:, 1, ~is_live] = 0
+    if _has_short_query(bias[0, is_live]):
+        lift = weights(f"{scope}.ln_1.weight").double() / 4
+        norm_bias += lift
+        bias -= (lift @ fused).view(bias.shape)
+    if _has_short_query(bias[0, is_live]):
+        reading.faults.append(f"{scope}.attn.c_attn.bias cannot be folded, so no stock graph computes this source.")
+        return
+
+    projection = weights(f"{scope}.attn.c_proj.weight").double()
+    output_bias = weights(f"{scope}.attn.c_proj.bias").double() + bias[2].flatten() @ projection
+    common = torch.zeros_like(bias)
+    if bias[0].any():
+        common[0] = _turn_heads(matrix, bias[0], is_live)
+    reading.rewritten = {
+        f"{scope}.ln_1.bias": norm_bias.float(),
+        f"{scope}.attn.c_attn.weight": fused.float(),
+        f"{scope}.attn.c_attn.bias": common.flatten().float(),
+        f"{scope}.attn.c_proj.bias": output_bias.float(),
+    }
+    reading.notes.append("The source is folded for the stock graph. A folded value may differ in its last bit.")
+
+
+def _has_short_query(queries: Tensor) -> bool:
+    lengths = queries.norm(dim=1)
+    return len(lengths) > 0 and bool(lengths.min() < SHORTEST_QUERY_BIAS * lengths.max())
+
+
+def _turn_heads(matrix: Tensor, queries: Tensor, is_live: Tensor) -> Tensor:
+    """Reflect and scale each live head in place, so that its query bias is (c, ..., c). Returns c."""
+    size, lengths = queries.shape[1], queries.norm(dim=1)
+    middle = torch.sqrt(lengths[is_live].min() * lengths[is_live].max() / size)
+    common = torch.exp2(torch.log2(middle).round())
+    for head in is_live.nonzero().flatten().tolist():
+        sign = 1.0 if queries[head].sum() >= 0 else -1.0
+        normal = queries[head] / lengths[head] + sign / math.sqrt(size)
+        reflection = torch.eye(size, dtype=torch.float64) - 2 * torch.outer(normal, normal) / (normal @ normal)
+        scale = -sign * common * math.sqrt(size) / lengths[head]
+        matrix[:, 0, head] = matrix[:, 0, head] @ reflection * scale
+        matrix[:, 1, head] = matrix[:, 1, head] @ reflection / scale
+    return common
 
 
 class GPT2Graph(Graph[GPT2Config]):
@@ -30,17 +178,17 @@ class GPT2Graph(Graph[GPT2Config]):
         return min(self.config.n_positions, super().most_tokens)
 
     @property
-    def head(self) -> Head:
+    def head(self) -> HeadUse:
         if self._compares_scores:
-            return Head(Choice.NONE, predicts_tokens=False)
+            return HeadUse(TokenChoice.NONE, predicts_tokens=False)
         if self._is_pretraining:
-            return Head(Choice.NONE, loss_skips_zero=True, loss_covers_padding=True)
-        return Head(Choice.SESSION if self._generates else Choice.NONE, loss_skips_zero=True)
+            return HeadUse(TokenChoice.NONE, loss_skips_zero=True, loss_covers_padding=True)
+        return HeadUse(TokenChoice.SESSION if self._generates else TokenChoice.NONE, loss_skips_zero=True)
 
     def stages(self, ids: Tensor) -> Iterator[Stage]:
-        yield Stage("The embedding", self._embed, _embed_twin, placement.EMBEDDINGS, self._offsets())
+        yield Stage("The embedding", self._embed, _embed_twin, EMBEDDINGS, self._offsets())
         for number in range(self.config.n_layer):
-            places = placement.layer(number, self._is_2d, self._is_stock)
+            places = _layer_placements(number, self._is_2d, self._is_stock)
             yield replace(self.layer_stage(number, self._layer, places), read=partial(self._read_layer, number))
         yield from self._output_stages()
 
@@ -83,7 +231,7 @@ class GPT2Graph(Graph[GPT2Config]):
         return self.replicas.layer_norm(name, x, self.config.layer_norm_epsilon)
 
     def _layer(self, number: int, x: Tensor) -> Tensor:
-        replicas, biases = self.replicas, placement.biases(number, self._is_2d)
+        replicas, biases = self.replicas, _bias_names(number, self._is_2d)
         attention, mlp = f"decoder.{number}.attention", f"decoder.{number}.feed_forward"
         update = self._attention(number, self._norm(f"{attention}.ln_1", x))
         x = replicas.add(x, update + self.variables.whole(biases.attention))
@@ -97,7 +245,7 @@ class GPT2Graph(Graph[GPT2Config]):
     def _attention(self, number: int, x: Tensor) -> Tensor:
         scope = f"decoder.{number}.attention"
         shards = self.replicas.column_parallel(f"{scope}.heads.qkv", x)
-        entries = self.variables.entries(placement.biases(number, self._is_2d).qkv)
+        entries = self.variables.entries(_bias_names(number, self._is_2d).qkv)
         if not self._is_stock:
             heads = [self._attend(number, shard + entry) for shard, entry in zip(shards, entries)]
             return self.replicas.row_parallel(f"{scope}.output", heads)
@@ -116,10 +264,10 @@ class GPT2Graph(Graph[GPT2Config]):
         query, key, value = split_heads(fused, 3, head_size)
         return attend(query, key, value, scale, causal_mask(len(fused)), self.peaks)
 
-    def _read_layer(self, number: int, weights: Weights) -> Reading:
+    def _read_layer(self, number: int, weights: SourceWeights) -> StageReading:
         if not self._is_stock:
-            return Reading()
-        return readings.stock_layer(self.variables, weights, number, self.config.n_head)
+            return StageReading()
+        return _read_stock_layer(self.variables, weights, number, self.config.n_head)
 
     def _output_stages(self) -> Iterator[Stage]:
         """A layout that has no head to compare runs the tied one all the same, for the figures of its logits."""
@@ -131,11 +279,11 @@ class GPT2Graph(Graph[GPT2Config]):
                 twin=lambda weights, x: norm.twin(weights, x) @ weights("score.weight").T,
                 places=[*norm.places, Columns("score.weight", "score.weight", transposed=True)],
                 new=["score.bias"],
-                read=lambda _: readings.score_head(self.variables),
+                read=lambda _: _read_score_head(self.variables),
             )
             return
         if "score.weight" in self.variables:
-            reading = Reading(notes=["The source has no score head, so the checkpoint's need only be finite."])
+            reading = StageReading(notes=["The source has no score head, so the checkpoint's need only be finite."])
             yield replace(norm, new=["score.weight", "score.bias"], read=lambda _: reading)
         else:
             yield norm
@@ -148,12 +296,12 @@ class GPT2Graph(Graph[GPT2Config]):
         return self.tied_head_stage([Rows(f"{WORDS}.weight", source)])
 
     def _score(self, x: Tensor) -> Tensor:
-        """The classes' logits, after each token."""
+        """Return the classes' logits, after each token."""
         return self.replicas.logits("score", self._norm("ln_f", x), "score.bias")
 
-    def build_twin(self) -> Twin:
+    def build_twin(self) -> ReferenceModel:
         config, positions = self.config, self.most_tokens
-        model = build(
+        model = build_empty_model(
             "GPT2Model",
             n_layer=config.n_layer,
             n_embd=config.n_embd,
@@ -167,10 +315,10 @@ class GPT2Graph(Graph[GPT2Config]):
         )
         # A layer's input has its positions added already.
         model.wpe = nn.Embedding(positions, config.n_embd, _weight=torch.zeros(positions, config.n_embd), _freeze=True)
-        return Twin(model, layers="h", norms=["ln_f"])
+        return ReferenceModel(model, layers="h", norms=["ln_f"])
 
 
-def _embed_twin(weights: Weights, ids: Tensor) -> Tensor:
+def _embed_twin(weights: SourceWeights, ids: Tensor) -> Tensor:
     return weights("wte.weight")[ids] + weights("wpe.weight")[: len(ids)]
 
 

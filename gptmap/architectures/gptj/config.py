@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar, Mapping
 
-from gptmap.architectures.gpt2.base_config import GPTConfig
-from gptmap.model.arithmetic import ROTARY_BASE, Departure, Severity, refused_if
-from gptmap.model.layout import Layout
+from gptmap.architectures.gpt2.config import GPTConfig
+from gptmap.model.mismatches import ROTARY_BASE, ConfigMismatch, Severity, refused_if
+from gptmap.model.table import Layout
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,14 @@ class GPTJConfig(GPTConfig):
     def recognises(cls, raw: Mapping[str, object]) -> bool:
         return "n_embd" in raw and "rotary_dim" in raw
 
-    def departures(self, layout: Layout | None = None) -> list[Departure]:
-        return super().departures(layout) + self._rotary_departures()
+    def mismatches(self, layout: Layout | None = None) -> list[ConfigMismatch]:
+        return super().mismatches(layout) + self._rotary_mismatches()
 
-    def _rotary_departures(self) -> list[Departure]:
+    def _rotary_mismatches(self) -> list[ConfigMismatch]:
         head_size, rotated = self.n_embd // self.n_head, self.rotary_dim
         if rotated is None:
-            return [Departure("rotary_dim", head_size, Severity.ADAPT, "rotary_dim is null; the graph needs a number")]
+            return [
+                ConfigMismatch("rotary_dim", head_size, Severity.ADAPT, "rotary_dim is null; the graph needs a number")
+            ]
         text = f"rotary_dim is {rotated}; it must be even, and at most the head size, {head_size}"
         return refused_if(rotated % 2 or rotated > head_size, "rotary_dim", text)

@@ -7,19 +7,32 @@ from typing import Iterator, Mapping
 
 from torch import Tensor
 
-from gptmap.architectures.gptj import placement
 from gptmap.architectures.gptj.config import GPTJConfig
-from gptmap.formats.stored import Stored
-from gptmap.graphs.activations import activation, as_graph_has_it
-from gptmap.graphs.attention import Rotary, attend, causal_mask, split_heads
-from gptmap.graphs.codes import CodedVariables
-from gptmap.graphs.places import weight_and_bias
-from gptmap.graphs.stages import Graph, Head, Reading, Stage
-from gptmap.graphs.twin import Twin, Weights, build
-from gptmap.graphs.variables import Variables
+from gptmap.formats.stored import LazyArray
+from gptmap.graphs.operations import Rotary, activation, as_graph_has_it, attend, causal_mask, split_heads
+from gptmap.graphs.placements import Columns, Placement, Rows, weight_and_bias, whole
+from gptmap.graphs.reference import ReferenceModel, SourceWeights, build_empty_model
+from gptmap.graphs.stages import Graph, HeadUse, Stage, StageReading
+from gptmap.graphs.variables import CodedVariables, GraphVariables
+
+HEAD = (Columns("head.weight", "lm_head.weight", transposed=True), Columns("head.bias", "lm_head.bias"))
 
 ROTARY_BASE = 10000
 HIGHEST_PADDING_BIAS = -1e3
+
+
+def _layer_placements(number: int) -> list[Placement]:
+    attention, mlp, source = f"decoder.{number}.attention", f"decoder.{number}.feed_forward", f"h.{number}"
+    qkv = [f"{source}.attn.{part}_proj.weight" for part in "qkv"]
+    return [
+        *weight_and_bias(f"decoder.{number}.ln_1", f"{source}.ln_1"),
+        Columns(f"{attention}.heads.qkv.weight", *qkv, transposed=True),
+        Rows(f"{attention}.output.weight", f"{source}.attn.out_proj.weight", transposed=True),
+        Columns(f"{mlp}.intermediate.weight", f"{source}.mlp.fc_in.weight", transposed=True),
+        Columns(f"{mlp}.intermediate.bias", f"{source}.mlp.fc_in.bias"),
+        Rows(f"{mlp}.output.weight", f"{source}.mlp.fc_out.weight", transposed=True),
+        whole(f"{mlp}.bias", f"{source}.mlp.fc_out.bias"),
+    ]
 
 
 class GPTJGraph(Graph[GPTJConfig]):
@@ -28,10 +41,10 @@ class GPTJGraph(Graph[GPTJConfig]):
         return min(self.config.n_positions, super().most_tokens)
 
     @property
-    def head(self) -> Head | None:
-        return Head() if "head.bias" in self.variables else None
+    def head(self) -> HeadUse | None:
+        return HeadUse() if "head.bias" in self.variables else None
 
-    def address(self, stored: Mapping[str, Stored]) -> Variables:
+    def address(self, stored: Mapping[str, LazyArray]) -> GraphVariables:
         qkv, output = (f"decoder.0.attention.{name}.weight_compressed" for name in ("heads.qkv", "output"))
         if qkv not in stored:
             return super().address(stored)
@@ -44,11 +57,11 @@ class GPTJGraph(Graph[GPTJConfig]):
     def stages(self, ids: Tensor) -> Iterator[Stage]:
         yield self.embedding_stage("embeddings.word.weight", "wte.weight")
         for number in range(self.config.n_layer):
-            yield self.layer_stage(number, self._layer, placement.layer(number))
+            yield self.layer_stage(number, self._layer, _layer_placements(number))
         yield self.norm_stage(partial(self._norm, "ln_f"), "ln_f", weight_and_bias("ln_f", "ln_f"))
         if self.head:
             run = partial(self.replicas.logits, "head", bias="head.bias")
-            yield Stage("The head", run, _head_twin, placement.HEAD, read=self._check_padding_bias)
+            yield Stage("The head", run, _head_twin, HEAD, read=self._check_padding_bias)
 
     @property
     def _head_size(self) -> int:
@@ -79,15 +92,17 @@ class GPTJGraph(Graph[GPTJConfig]):
         query, key = rotary.turn_neighbours(query), rotary.turn_neighbours(key)
         return attend(query, key, value, self._head_size**-0.5, causal_mask(len(fused)), self.peaks)
 
-    def _check_padding_bias(self, weights: Weights) -> Reading:
+    def _check_padding_bias(self, weights: SourceWeights) -> StageReading:
         padding = self.variables.whole("head.bias")[len(weights("lm_head.bias")) :]
         if (padding > HIGHEST_PADDING_BIAS).any():
-            return Reading(faults=["The padding of lm_head.head.bias is not -1e4, so generation could choose padding."])
-        return Reading()
+            return StageReading(
+                faults=["The padding of lm_head.head.bias is not -1e4, so generation could choose padding."]
+            )
+        return StageReading()
 
-    def build_twin(self) -> Twin:
+    def build_twin(self) -> ReferenceModel:
         config = self.config
-        model = build(
+        model = build_empty_model(
             "GPTJModel",
             n_layer=1,
             n_embd=config.n_embd,
@@ -98,10 +113,10 @@ class GPTJGraph(Graph[GPTJConfig]):
             activation_function=as_graph_has_it(config.activation_function),
             layer_norm_epsilon=config.layer_norm_epsilon,
         )
-        return Twin(model, layers="h", norms=["ln_f"])
+        return ReferenceModel(model, layers="h", norms=["ln_f"])
 
 
-def _head_twin(weights: Weights, x: Tensor) -> Tensor:
+def _head_twin(weights: SourceWeights, x: Tensor) -> Tensor:
     return x @ weights("lm_head.weight").T + weights("lm_head.bias")
 
 

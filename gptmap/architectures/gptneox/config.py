@@ -6,12 +6,18 @@ from dataclasses import dataclass
 from typing import ClassVar, Mapping
 
 from gptmap.errors import GptmapError
-from gptmap.model import arithmetic
-from gptmap.model.arithmetic import Departure, refused_if, unless_equal
-from gptmap.model.config import ModelConfig
-from gptmap.model.config_parsing import check_divides
-from gptmap.model.layout import Layout
-from gptmap.model.rotary import respell_rotary, scaling_departures
+from gptmap.model.config import ModelConfig, check_divides
+from gptmap.model.mismatches import (
+    LAYER_NORM_EPSILON,
+    ConfigMismatch,
+    gelu_mismatches,
+    inner_size_mismatches,
+    refused_if,
+    respell_rotary,
+    scaling_mismatches,
+    unless_equal,
+)
+from gptmap.model.table import Layout
 
 
 @dataclass(frozen=True)
@@ -58,18 +64,16 @@ class GPTNeoXConfig(ModelConfig):
     def rotary_dim(self) -> int:
         return int(self.head_size * self.rotary_pct)
 
-    def departures(self, layout: Layout | None = None) -> list[Departure]:
+    def mismatches(self, layout: Layout | None = None) -> list[ConfigMismatch]:
         how = "DollyFeedForwardTP must be given that as ff_size."
         sequential = "Feed its feed-forward layer with the attention's result"
         rotated = f"rotary_pct is {self.rotary_pct}, which turns {self.rotary_dim} features; the graph needs pairs"
         return [
-            *arithmetic.gelu_departures("hidden_act", self.hidden_act),
-            *arithmetic.inner_size_departures(
-                "intermediate_size", self.intermediate_size, "hidden_size", self.hidden_size, how
-            ),
-            *scaling_departures(self.rope_scaling),
+            *gelu_mismatches("hidden_act", self.hidden_act),
+            *inner_size_mismatches("intermediate_size", self.intermediate_size, "hidden_size", self.hidden_size, how),
+            *scaling_mismatches(self.rope_scaling),
             *unless_equal("use_parallel_residual", self.use_parallel_residual, True, sequential),
-            *unless_equal("layer_norm_eps", self.layer_norm_eps, arithmetic.LAYER_NORM_EPSILON),
+            *unless_equal("layer_norm_eps", self.layer_norm_eps, LAYER_NORM_EPSILON),
             *refused_if(not self.attention_bias, "attention_bias", "attention_bias is false; the graph has biases"),
             *refused_if(self.rotary_dim == 0 or self.rotary_dim % 2, "rotary_pct", rotated),
         ]

@@ -7,24 +7,47 @@ from typing import Iterator
 
 from torch import Tensor
 
-from gptmap.architectures.gptneox import placement
 from gptmap.architectures.gptneox.config import GPTNeoXConfig
-from gptmap.graphs.activations import activation, as_graph_has_it
-from gptmap.graphs.attention import MASK_PENALTY, Rotary, attend, causal_mask, split_heads
-from gptmap.graphs.stages import Graph, Head, Stage
-from gptmap.graphs.twin import ROTARY_MODULE_RELEASE, Twin, build, need_transformers, scaling_settings
+from gptmap.graphs.operations import MASK_PENALTY, Rotary, activation, as_graph_has_it, attend, causal_mask, split_heads
+from gptmap.graphs.placements import Columns, HeadByHead, Placement, Rows, weight_and_bias, whole
+from gptmap.graphs.reference import (
+    ROTARY_MODULE_RELEASE,
+    ReferenceModel,
+    build_empty_model,
+    need_transformers,
+    scaling_settings,
+)
+from gptmap.graphs.stages import Graph, HeadUse, Stage
+
+FINAL_NORM = weight_and_bias("ln_f", "final_layer_norm")
+
+
+def _layer_placements(number: int, head_size: int) -> list[Placement]:
+    attention, mlp, source = f"decoder.{number}.attention", f"decoder.{number}.feed_forward", f"layers.{number}"
+    return [
+        *weight_and_bias(f"decoder.{number}.ln_1", f"{source}.input_layernorm"),
+        HeadByHead(f"{attention}.heads.qkv.weight", f"{source}.attention.query_key_value.weight", head_size),
+        HeadByHead(f"{attention}.heads.qkv.bias", f"{source}.attention.query_key_value.bias", head_size),
+        Rows(f"{attention}.output.weight", f"{source}.attention.dense.weight", transposed=True),
+        whole(f"{attention}.output_bias", f"{source}.attention.dense.bias"),
+        *weight_and_bias(f"decoder.{number}.ln_2", f"{source}.post_attention_layernorm"),
+        Columns(f"{mlp}.intermediate.weight", f"{source}.mlp.dense_h_to_4h.weight", transposed=True),
+        Columns(f"{mlp}.intermediate.bias", f"{source}.mlp.dense_h_to_4h.bias"),
+        Rows(f"{mlp}.output.weight", f"{source}.mlp.dense_4h_to_h.weight", transposed=True),
+        whole(f"{mlp}.bias", f"{source}.mlp.dense_4h_to_h.bias"),
+    ]
 
 
 class GPTNeoXGraph(Graph[GPTNeoXConfig]):
     @property
-    def head(self) -> Head | None:
-        return Head() if "head.weight" in self.variables else None
+    def head(self) -> HeadUse | None:
+        return HeadUse() if "head.weight" in self.variables else None
 
     def stages(self, ids: Tensor) -> Iterator[Stage]:
         yield self.embedding_stage("embeddings.word.weight", "embed_in.weight")
         for number in range(self.config.num_hidden_layers):
-            yield self.layer_stage(number, self._layer, placement.layer(number, self.config.head_size))
-        yield self.norm_stage(partial(self._norm, "ln_f"), "final_layer_norm", placement.FINAL_NORM)
+            yield self.layer_stage(number, self._layer, _layer_placements(number, self.config.head_size))
+        yield self.norm_stage(partial(self._norm, "ln_f"), "final_layer_norm", FINAL_NORM)
         if self.head:
             yield self.head_stage("head", "embed_out.weight")
 
@@ -56,12 +79,12 @@ class GPTNeoXGraph(Graph[GPTNeoXConfig]):
         activate = activation(as_graph_has_it(self.config.hidden_act))
         return self.replicas.row_parallel(f"{scope}.output", [activate(part) for part in inner], f"{scope}.bias")
 
-    def build_twin(self) -> Twin:
+    def build_twin(self) -> ReferenceModel:
         config = self.config
         if config.rope_scaling:
             need_transformers(ROTARY_MODULE_RELEASE, "a GPT-NeoX with rope_scaling")
         need_transformers("4.25", "a GPT-NeoX")
-        model = build(
+        model = build_empty_model(
             "GPTNeoXModel",
             num_hidden_layers=1,
             hidden_size=config.hidden_size,
@@ -74,7 +97,7 @@ class GPTNeoXGraph(Graph[GPTNeoXConfig]):
             rotary_emb_base=config.rotary_emb_base,
             **scaling_settings(config.rope_scaling, config.other),
         )
-        return Twin(model, layers="layers", norms=["final_layer_norm"])
+        return ReferenceModel(model, layers="layers", norms=["final_layer_norm"])
 
 
 GRAPH = GPTNeoXGraph

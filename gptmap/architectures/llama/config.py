@@ -5,12 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import ClassVar, Mapping
 
-from gptmap.model.arithmetic import ROTARY_BASE, Departure, refused_if, unless_equal
-from gptmap.model.config import ModelConfig
-from gptmap.model.config_parsing import check_divides
+from gptmap.model.config import ModelConfig, check_divides
 from gptmap.model.dims import Sizes
-from gptmap.model.layout import Layout
-from gptmap.model.rotary import respell_rotary, scaling_departures
+from gptmap.model.mismatches import (
+    ROTARY_BASE,
+    ConfigMismatch,
+    refused_if,
+    respell_rotary,
+    scaling_mismatches,
+    unless_equal,
+)
+from gptmap.model.table import Layout
 
 
 @dataclass(frozen=True)
@@ -61,13 +66,13 @@ class LlamaConfig(ModelConfig):
     def derived_sizes(self) -> Sizes:
         return {"key-value features": self.num_key_value_heads * self.head_size}
 
-    def departures(self, layout: Layout | None = None) -> list[Departure]:
+    def mismatches(self, layout: Layout | None = None) -> list[ConfigMismatch]:
         activation = "silu" if self.hidden_act == "swish" else self.hidden_act
         set_base = f"Set rotary_pos_emb_base to {self.rope_theta} in modelling/attention.py"
         other_head_size = f"head_dim is {self.head_dim}; the graph's heads have hidden_size / heads = {self.head_size}"
         return [
             *unless_equal("rope_theta", self.rope_theta, ROTARY_BASE, set_base),
-            *scaling_departures(self.rope_scaling),
+            *scaling_mismatches(self.rope_scaling),
             *unless_equal("hidden_act", activation, "silu", "Replace the activation of its feed-forward layer"),
             *refused_if(self.attention_bias, "attention_bias", "attention_bias is true; the graph has no such bias"),
             *refused_if(self.mlp_bias, "mlp_bias", "mlp_bias is true; the graph has no such bias"),

@@ -7,26 +7,48 @@ from typing import Iterator
 
 from torch import Tensor
 
-from gptmap.architectures.llama import placement
 from gptmap.architectures.llama.config import LlamaConfig
-from gptmap.graphs.activations import activation
-from gptmap.graphs.attention import MASK_PENALTY, Rotary, attend, causal_mask, split_heads
-from gptmap.graphs.stages import Graph, Head, Stage
-from gptmap.graphs.twin import ROTARY_MODULE_RELEASE, Twin, build, need_transformers, scaling_settings
+from gptmap.graphs.operations import MASK_PENALTY, Rotary, activation, attend, causal_mask, split_heads
+from gptmap.graphs.placements import Columns, Placement, Rows, whole
+from gptmap.graphs.reference import (
+    ROTARY_MODULE_RELEASE,
+    ReferenceModel,
+    build_empty_model,
+    need_transformers,
+    scaling_settings,
+)
+from gptmap.graphs.stages import Graph, HeadUse, Stage
+
+FINAL_NORM = (whole("ln_f.weight", "norm.weight"),)
 
 STOCK_ROTARY_BASE = 10000
 
 
+def _layer_placements(number: int) -> list[Placement]:
+    attention, mlp, source = f"decoder.{number}.attention", f"decoder.{number}.feed_forward", f"layers.{number}"
+    query, key, value, output = (f"{source}.self_attn.{part}_proj.weight" for part in "qkvo")
+    return [
+        whole(f"decoder.{number}.ln_1.weight", f"{source}.input_layernorm.weight"),
+        Columns(f"{attention}.heads.q.weight", query, transposed=True),
+        Columns(f"{attention}.heads.kv.weight", key, value, transposed=True),
+        Rows(f"{attention}.output.weight", output, transposed=True),
+        whole(f"decoder.{number}.ln_2.weight", f"{source}.post_attention_layernorm.weight"),
+        Columns(f"{mlp}.gate_proj.weight", f"{source}.mlp.gate_proj.weight", transposed=True),
+        Columns(f"{mlp}.up_proj.weight", f"{source}.mlp.up_proj.weight", transposed=True),
+        Rows(f"{mlp}.down_proj.weight", f"{source}.mlp.down_proj.weight", transposed=True),
+    ]
+
+
 class LlamaGraph(Graph[LlamaConfig]):
     @property
-    def head(self) -> Head | None:
-        return Head() if "head.weight" in self.variables else None
+    def head(self) -> HeadUse | None:
+        return HeadUse() if "head.weight" in self.variables else None
 
     def stages(self, ids: Tensor) -> Iterator[Stage]:
         yield self.embedding_stage("embeddings.word.weight", "embed_tokens.weight")
         for number in range(self.config.num_hidden_layers):
-            yield self.layer_stage(number, self._layer, placement.layer(number))
-        yield self.norm_stage(partial(self._norm, "ln_f"), "norm", placement.FINAL_NORM)
+            yield self.layer_stage(number, self._layer, _layer_placements(number))
+        yield self.norm_stage(partial(self._norm, "ln_f"), "norm", FINAL_NORM)
         if self.head:
             yield self.head_stage("head", "lm_head.weight")
 
@@ -62,7 +84,7 @@ class LlamaGraph(Graph[LlamaConfig]):
         gated = [self.peaks.see("gated product", activate(gate) * up) for gate, up in zip(gates, ups)]
         return self.replicas.row_parallel(f"{scope}.down_proj", gated)
 
-    def build_twin(self) -> Twin:
+    def build_twin(self) -> ReferenceModel:
         config = self.config
         # The newest need comes first, so that one upgrade is enough.
         if config.rope_scaling:
@@ -72,7 +94,7 @@ class LlamaGraph(Graph[LlamaConfig]):
         if config.num_key_value_heads != config.num_attention_heads:
             need_transformers("4.31", "a Llama with grouped key-value heads")
         need_transformers("4.28", "a Llama")
-        model = build(
+        model = build_empty_model(
             "LlamaModel",
             num_hidden_layers=1,
             hidden_size=config.hidden_size,
@@ -84,7 +106,7 @@ class LlamaGraph(Graph[LlamaConfig]):
             rope_theta=float(config.rope_theta),
             **scaling_settings(config.rope_scaling, config.other),
         )
-        return Twin(model, layers="layers", norms=["norm"])
+        return ReferenceModel(model, layers="layers", norms=["norm"])
 
 
 GRAPH = LlamaGraph

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
-from gptmap.model.arithmetic import Departure, gelu_departures, refused_if
 from gptmap.model.config import NOT_A_KEY, ModelConfig
 from gptmap.model.dims import Sizes
-from gptmap.model.layout import Layout
+from gptmap.model.mismatches import ConfigMismatch, gelu_mismatches, refused_if
+from gptmap.model.table import Layout
 
 SCALES = "scale_decoder_outputs"
 
@@ -65,7 +65,7 @@ class T5Config(ModelConfig):
     def derived_sizes(self) -> Sizes:
         return {"attention features": self.num_heads * self.d_kv}
 
-    def departures(self, layout: Layout | None = None) -> list[Departure]:
+    def mismatches(self, layout: Layout | None = None) -> list[ConfigMismatch]:
         is_gated = self.feed_forward_proj.startswith("gated-") and self.other.get("is_gated_act", True)
         not_gated = (
             f"feed_forward_proj is {self.feed_forward_proj!r}, as in the original T5; "
@@ -79,7 +79,7 @@ class T5Config(ModelConfig):
             f"the output is scaled (tie_word_embeddings, or {SCALES}, is not false); "
             "the graph does not multiply it by d_model ** -0.5"
         )
-        activation = gelu_departures("dense_act_fn or the end of feed_forward_proj", self.dense_act_fn)
+        activation = gelu_mismatches("dense_act_fn or the end of feed_forward_proj", self.dense_act_fn)
         return [
             *refused_if(not is_gated, "feed_forward_proj", not_gated),
             *refused_if(self.num_decoder_layers != self.num_layers, "num_decoder_layers", other_depth),

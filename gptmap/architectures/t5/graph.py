@@ -12,68 +12,106 @@ from typing import Iterator
 import torch
 from torch import Tensor
 
-from gptmap.architectures.t5 import placement
 from gptmap.architectures.t5.config import T5Config
 from gptmap.errors import GptmapError
-from gptmap.graphs.activations import activation, as_graph_has_it
-from gptmap.graphs.attention import MASK_PENALTY, attend, causal_mask, split_heads
-from gptmap.graphs.places import Rows
-from gptmap.graphs.stages import Choice, Graph, Head, Stage
-from gptmap.graphs.twin import Twin, Weights, build, need_transformers
+from gptmap.graphs.operations import MASK_PENALTY, activation, as_graph_has_it, attend, causal_mask, split_heads
+from gptmap.graphs.placements import Columns, Placement, Rows, whole
+from gptmap.graphs.reference import ReferenceModel, SourceWeights, build_empty_model, need_transformers
+from gptmap.graphs.stages import Graph, HeadUse, Stage, TokenChoice
+
+POSITION_TABLES = {"encoder": "embeddings.rel_pos_weight", "decoder": "decoder_embeddings.rel_pos_weight"}
+POSITION_SOURCE = "layer.0.SelfAttention.relative_attention_bias.weight"
+ENCODER_NORM = whole("encoder_head.ln_f.weight", "encoder.final_layer_norm.weight")
+FINAL_NORM = whole("ln_f.weight", "decoder.final_layer_norm.weight")
 
 WORDS = "embeddings.word.weight"
 FLOAT32_MASK_PENALTY = -1e9
 
 
+def _layer_placements(stack: str, number: int) -> list[Placement]:
+    """Every layer uses the position table of its stack's first."""
+    scope, source = f"{stack}.{number}", f"{stack}.block.{number}.layer"
+    last = f"{source}.{2 if stack == 'decoder' else 1}"
+    query, key, value, output = (f"{source}.0.SelfAttention.{part}.weight" for part in "qkvo")
+    gate, up, down = (f"{last}.DenseReluDense.{part}.weight" for part in ("wi_0", "wi_1", "wo"))
+    return [
+        Columns(POSITION_TABLES[stack], f"{stack}.block.0.{POSITION_SOURCE}"),
+        whole(f"{scope}.ln_1.weight", f"{source}.0.layer_norm.weight"),
+        Columns(f"{scope}.attention.heads.qkv.weight", query, key, value, transposed=True),
+        Rows(f"{scope}.attention.output.weight", output, transposed=True),
+        *(_cross_attention_placements(scope, f"{source}.1") if stack == "decoder" else []),
+        whole(f"{scope}.ln_3.weight", f"{last}.layer_norm.weight"),
+        Columns(f"{scope}.feed_forward.intermediate.weight", gate, up, transposed=True),
+        Rows(f"{scope}.feed_forward.output.weight", down, transposed=True),
+    ]
+
+
+def _cross_attention_placements(scope: str, source: str) -> list[Placement]:
+    query, key, value, output = (f"{source}.EncDecAttention.{part}.weight" for part in "qkvo")
+    return [
+        whole(f"{scope}.ln_2.weight", f"{source}.layer_norm.weight"),
+        Columns(f"{scope}.cross_attention.heads.q.weight", query, transposed=True),
+        Columns(f"{scope}.cross_attention.heads.kv.weight", key, value, transposed=True),
+        Rows(f"{scope}.cross_attention.output.weight", output, transposed=True),
+    ]
+
+
+def _unused_variables(number: int) -> list[str]:
+    """Return the encoder's cross-attention, whose result the graph multiplies by zero."""
+    return [place.variable for place in _cross_attention_placements(f"encoder.{number}", source="")]
+
+
 class T5Graph(Graph[T5Config]):
     @property
-    def head(self) -> Head | None:
+    def head(self) -> HeadUse | None:
         if "head.weight" not in self.variables:
             return None
-        return Head(Choice.PADDED, labels_are_next_tokens=False, loss_covers_padding=True)
+        return HeadUse(TokenChoice.PADDED, labels_are_next_tokens=False, loss_covers_padding=True)
 
-    def stages(self, ids: Tensor) -> Iterator[Stage]:
+    def stages(self, ids: Tensor, decoder_ids: Tensor | None = None) -> Iterator[Stage]:
+        """By default the decoder gets the same tokens, shifted right."""
         layers = self.config.num_layers
+        if decoder_ids is None:
+            decoder_ids = torch.cat([torch.tensor([self._start_token]), ids[:-1]])
+        count = len(decoder_ids)
         yield self.embedding_stage(WORDS, "shared.weight")
         for number in range(layers):
             yield Stage(
                 f"Layer {number} (the encoder's {number})",
                 run=partial(self._encoder_layer, number),
                 twin=partial(self._encoder_layer_twin, number),
-                places=placement.layer("encoder", number),
-                new=placement.unused(number),
+                places=_layer_placements("encoder", number),
+                new=_unused_variables(number),
                 layer=number,
             )
-        yield self._bridge_stage(ids)
+        yield self._bridge_stage(decoder_ids)
         for number in range(layers):
             yield Stage(
                 f"Layer {layers + number} (the decoder's {number})",
                 run=partial(self._decoder_layer, number),
                 twin=partial(self._decoder_layer_twin, number),
-                places=placement.layer("decoder", number),
+                places=_layer_placements("decoder", number),
                 layer=layers + number,
             )
         yield Stage(
             "The final norm",
-            run=lambda both: self._norm("ln_f", both[: len(ids)]),
-            twin=lambda weights, both: self.twin.norm("final_layer_norm", weights, both[: len(ids)]),
-            places=[placement.FINAL_NORM],
+            run=lambda both: self._norm("ln_f", both[:count]),
+            twin=lambda weights, both: self.twin.norm("final_layer_norm", weights, both[:count]),
+            places=[FINAL_NORM],
         )
         if self.head:
             yield self.head_stage("head", "lm_head.weight")
 
-    def _bridge_stage(self, ids: Tensor) -> Stage:
-        """The decoder gets the same tokens, shifted right."""
-        shifted = torch.cat([torch.tensor([self._start_token]), ids[:-1]])
+    def _bridge_stage(self, shifted: Tensor) -> Stage:
 
         def run(x: Tensor) -> Tensor:
             return torch.cat([self.replicas.look_up([WORDS], shifted), self._norm("encoder_head.ln_f", x)])
 
-        def twin(weights: Weights, x: Tensor) -> Tensor:
+        def twin(weights: SourceWeights, x: Tensor) -> Tensor:
             memory = self._encoder_twin.norm("final_layer_norm", weights, x)
             return torch.cat([weights("shared.weight")[shifted], memory])
 
-        return Stage("The decoder's input", run, twin, [placement.ENCODER_NORM, Rows(WORDS, "shared.weight")])
+        return Stage("The decoder's input", run, twin, [ENCODER_NORM, Rows(WORDS, "shared.weight")])
 
     @property
     def _start_token(self) -> int:
@@ -99,7 +137,7 @@ class T5Graph(Graph[T5Config]):
     def _self_attention(self, stack: str, number: int, x: Tensor) -> Tensor:
         scope, is_causal = f"{stack}.{number}", stack == "decoder"
         shards = self.replicas.column_parallel(f"{scope}.attention.heads.qkv", self._norm(f"{scope}.ln_1", x))
-        tables = self.variables.entries(placement.POSITION_TABLES[stack]).chunk(len(shards))
+        tables = self.variables.entries(POSITION_TABLES[stack]).chunk(len(shards))
         buckets = self._buckets(len(x), is_causal)
         penalty = MASK_PENALTY if self.variables.stored[WORDS].dtype == "float16" else FLOAT32_MASK_PENALTY
         mask = causal_mask(len(x), penalty if is_causal else 0.0)
@@ -110,7 +148,7 @@ class T5Graph(Graph[T5Config]):
         return self.replicas.row_parallel(f"{scope}.attention.output", heads)
 
     def _buckets(self, tokens: int, is_causal: bool) -> Tensor:
-        """The row of the position table for each query and key."""
+        """Return the row of the position table for each query and key."""
         ahead = torch.arange(tokens)[None] - torch.arange(tokens)[:, None]
         count = self.config.relative_attention_num_buckets // (1 if is_causal else 2)
         distance = (-ahead).clamp(min=0) if is_causal else ahead.abs()
@@ -139,25 +177,25 @@ class T5Graph(Graph[T5Config]):
             gated.append(self.peaks.see("gated product", activate(gate) * up))
         return self.replicas.row_parallel(f"{scope}.feed_forward.output", gated)
 
-    def _encoder_layer_twin(self, number: int, weights: Weights, x: Tensor) -> Tensor:
+    def _encoder_layer_twin(self, number: int, weights: SourceWeights, x: Tensor) -> Tensor:
         return self._encoder_twin.layer(number, _with_first_table(weights), x)
 
-    def _decoder_layer_twin(self, number: int, weights: Weights, both: Tensor) -> Tensor:
+    def _decoder_layer_twin(self, number: int, weights: SourceWeights, both: Tensor) -> Tensor:
         x, memory = both.chunk(2)
         x = self.twin.layer(number, _with_first_table(weights), x, encoder_hidden_states=memory[None])
         return torch.cat([x, memory])
 
-    def build_twin(self) -> Twin:
+    def build_twin(self) -> ReferenceModel:
         return self._build_stack("decoder")
 
     @cached_property
-    def _encoder_twin(self) -> Twin:
+    def _encoder_twin(self) -> ReferenceModel:
         return self._build_stack("encoder")
 
-    def _build_stack(self, stack: str) -> Twin:
+    def _build_stack(self, stack: str) -> ReferenceModel:
         config = self.config
         need_transformers("4.25", "a T5")
-        model = build(
+        model = build_empty_model(
             "T5Model",
             num_layers=1,
             d_model=config.d_model,
@@ -169,16 +207,18 @@ class T5Graph(Graph[T5Config]):
             layer_norm_epsilon=config.layer_norm_epsilon,
             feed_forward_proj=f"gated-{as_graph_has_it(config.dense_act_fn)}",
         )
-        return Twin(model.get_submodule(stack), layers="block", norms=["final_layer_norm"], prefix=f"{stack}.")
+        return ReferenceModel(
+            model.get_submodule(stack), layers="block", norms=["final_layer_norm"], prefix=f"{stack}."
+        )
 
 
-def _with_first_table(weights: Weights) -> Weights:
+def _with_first_table(weights: SourceWeights) -> SourceWeights:
     """The twin runs every layer as its first, which is the one that holds the position table."""
 
     def look_up(name: str) -> Tensor:
-        if name.endswith(placement.POSITION_SOURCE):
+        if name.endswith(POSITION_SOURCE):
             stack = name.partition(".")[0]
-            return weights(f"{stack}.block.0.{placement.POSITION_SOURCE}")
+            return weights(f"{stack}.block.0.{POSITION_SOURCE}")
         return weights(name)
 
     return look_up

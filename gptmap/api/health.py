@@ -1,0 +1,192 @@
+"""Reading every value of a checkpoint, to say how its run is doing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Mapping
+
+import numpy as np
+
+from gptmap.execution.executor import Executor
+from gptmap.execution.steps import Step
+from gptmap.formats.stored import FLOATS, ArraySpec, LazyArray
+from gptmap.ipu.join import Joiner
+from gptmap.ipu.sharding import MOMENTS, OPTIM, STEP, Sharding
+from gptmap.ipu.soundness import mixture_fault
+from gptmap.model.dims import matrix_shape
+from gptmap.model.table import Role, Weight
+from gptmap.report import listed
+from gptmap.tensors.computed import mean_row
+from gptmap.tensors.matrix import ArrayMatrix, Matrix
+from gptmap.tensors.statistics import ValueCounts, summarise
+
+LARGEST_HALF = float(np.finfo(np.float16).max)
+SECOND_MOMENT = "second moment"
+OPTIMIZER_KINDS = {MOMENTS[0]: "first moment", MOMENTS[1]: SECOND_MOMENT, STEP: "step"}
+
+
+@dataclass(frozen=True)
+class WeightPadding:
+    weight: Weight
+    joiner: Joiner
+
+    def drift(self) -> float | None:
+        """From the nearer of what a conversion may write: the fill, or the mean token. None without padding."""
+        sharding = self.joiner.sharding
+        if sharding.quantization_of(self.weight):
+            return None
+        real, padding = self._split(self.joiner.padded_weight(self.weight))
+        if padding is None:
+            return None
+        drifts = _row_distances(padding, np.float32(self.weight.param.fill))
+        if drifts.any() and self.weight.role in (Role.WORD_EMBEDDING, Role.HEAD):
+            drifts = np.minimum(drifts, _row_distances(padding, mean_row(real, sharding.dtype)))
+        return float(drifts.max())
+
+    def zeros_in(self, moment: ArraySpec) -> int:
+        _, padding = self._split(self.joiner.padded_moment(self.weight, moment))
+        bands = () if padding is None else padding.bands("float32")
+        return sum(int(np.count_nonzero(band == 0)) for band in bands)
+
+    def _split(self, matrix: Matrix) -> tuple[Matrix, Matrix | None]:
+        """The real rows and the padding's, with the padded dimension down. Only a config says where that starts."""
+        dims, sizes = self.weight.dims, self.joiner.sizes
+        if sizes is None or not any(dim.align for dim in dims):
+            return matrix, None
+        real_rows, real_columns = matrix_shape(dims, sizes)
+        if dims[-1].align:
+            matrix, real_rows = matrix.T, real_columns
+        return matrix[:real_rows, :], matrix[real_rows:, :] if real_rows < matrix.shape[0] else None
+
+
+def _row_distances(rows: Matrix, expected: np.ndarray | np.float32) -> np.ndarray:
+    return np.concatenate([np.abs(band - expected).max(axis=1) for band in rows.bands("float32")])
+
+
+@dataclass(frozen=True)
+class VariableHealth:
+    """The values of one variable. None stands for what does not apply to it.
+
+    Attributes:
+        name: As the checkpoint or the model's file has it.
+        kind: "weight", "first moment", "second moment" or "step".
+        nans: How many values are NaN.
+        infinities: How many are infinite.
+        largest: The largest finite magnitude.
+        headroom: How many times that fits into float16's largest value. None if it is zero.
+        negative: How many values of a second moment or a step count are below zero, which Adam never makes.
+        dead: How many values of a second moment are zero after training, because they never had a gradient.
+        padding_drift: How far the padding is, at most, from what a conversion would write there.
+    """
+
+    name: str
+    kind: str
+    nans: int
+    infinities: int
+    largest: float
+    headroom: float | None
+    negative: int | None = None
+    dead: int | None = None
+    padding_drift: float | None = None
+
+    @property
+    def is_faulty(self) -> bool:
+        """Whether a value is not finite, or is negative where it cannot be."""
+        return bool(self.nans or self.infinities or self.negative)
+
+
+@dataclass(frozen=True)
+class Health:
+    variables: tuple[VariableHealth, ...]
+    faults: tuple[str, ...]
+
+
+def health_of_tensors(tensors: Mapping[str, LazyArray], jobs: int | None) -> Health:
+    """Judge the values of a Hugging Face model, which has neither shards nor padding."""
+    found = [_health(name, tensors[name], summary) for name, summary in _summaries(tensors, jobs).items()]
+    return Health(tuple(found), tuple(f"{_fault(health)}." for health in found if health.is_faulty))
+
+
+def health_of_state(joiner: Joiner, jobs: int | None) -> Health:
+    sharding, variables = joiner.sharding, joiner.state.variables
+    summaries = _summaries({name: variables[name] for name in sharding.variables()}, jobs)
+    found = {name: _health(name, variables[name], summary) for name, summary in summaries.items()}
+    _add_padding_drift(found, joiner)
+    if any(joiner.state.steps().values()):
+        _add_dead_moments(found, summaries, joiner)
+    shard_counts = _shard_counts(sharding)
+    faults = [
+        f"{_fault(health)}, in {_faulty_shards(name, variables[name], shard_counts.get(name, 1))}."
+        for name, health in found.items()
+        if health.is_faulty
+    ]
+    mixture = mixture_fault(joiner.state)
+    return Health(tuple(found.values()), (*faults, mixture) if mixture else tuple(faults))
+
+
+def _summaries(arrays: Mapping[str, LazyArray], jobs: int | None) -> dict[str, ValueCounts]:
+    """Count the values of each array of floats, in their order."""
+    steps = [Step.plain(name, ArrayMatrix(array), array) for name, array in arrays.items() if array.dtype in FLOATS]
+    summaries: dict[str, ValueCounts] = {}
+
+    def read(step: Step) -> None:
+        summaries[step.source] = summarise(arrays[step.source])
+
+    Executor(jobs).run(steps, read)
+    return {name: summaries[name] for name in arrays if name in summaries}
+
+
+def _health(name: str, array: LazyArray, summary: ValueCounts) -> VariableHealth:
+    kind = OPTIMIZER_KINDS[name[name.rindex(".") :]] if name.startswith(OPTIM) else "weight"
+    largest = summary.largest_magnitude
+    return VariableHealth(
+        name=array.name,
+        kind=kind,
+        nans=summary.nans,
+        infinities=summary.infinities,
+        largest=largest,
+        headroom=LARGEST_HALF / largest if largest else None,
+        negative=summary.negatives if kind in (SECOND_MOMENT, "step") else None,
+    )
+
+
+def _add_padding_drift(found: dict[str, VariableHealth], joiner: Joiner) -> None:
+    for weight in joiner.sharding.table:
+        names = [spec.name for spec in joiner.sharding.weight_specs(weight) if spec.name in found]
+        if not any(found[name].is_faulty for name in names):
+            drift = WeightPadding(weight, joiner).drift()
+            found.update({name: replace(found[name], padding_drift=drift) for name in names})
+
+
+def _add_dead_moments(found: dict[str, VariableHealth], summaries: Mapping[str, ValueCounts], joiner: Joiner) -> None:
+    """Padding, and a variable that the graph never uses, are not meant to get a gradient."""
+    for weight in joiner.sharding.table:
+        _, second, _ = joiner.sharding.optimizer_specs(weight)
+        if weight.role is not Role.UNUSED and not found[second.name].is_faulty:
+            dead = summaries[second.name].zeros - WeightPadding(weight, joiner).zeros_in(second)
+            found[second.name] = replace(found[second.name], dead=dead)
+
+
+def _shard_counts(sharding: Sharding) -> dict[str, int]:
+    """Count the shards of each variable that has a leading axis for them."""
+    counts = {name: sharding.geometry(constant).shards for name, constant in sharding.constants.items()}
+    for weight in sharding.table:
+        if len(sharding.host_shape(weight)) > len(weight.dims):
+            specs = [*sharding.weight_specs(weight), *sharding.optimizer_specs(weight)]
+            counts.update({spec.name: spec.shape[0] for spec in specs if spec.shape})
+    return counts
+
+
+def _fault(health: VariableHealth) -> str:
+    counts = {"NaN": health.nans, "infinite": health.infinities, "negative": health.negative or 0}
+    kinds = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+    return f"{health.name} has {kinds} {'value' if sum(counts.values()) == 1 else 'values'}"
+
+
+def _faulty_shards(name: str, array: LazyArray, shard_count: int) -> str:
+    height, faulty = array.flat_shape[0] // shard_count, []
+    for shard in range(shard_count):
+        summary = summarise(array, slice(shard * height, (shard + 1) * height))
+        if _health(name, array, summary).is_faulty:
+            faulty.append(shard)
+    return f"shard {faulty[0]}" if len(faulty) == 1 else f"shards {listed(faulty, most=16)}"

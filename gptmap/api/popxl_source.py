@@ -1,0 +1,250 @@
+"""Opening a PopXL checkpoint or session, and finding out which model it holds."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from pathlib import Path
+from typing import Mapping, Union, get_args
+
+from gptmap import limits
+from gptmap.errors import GptmapError, option, warn
+from gptmap.huggingface.configs import FoundConfig, read_config
+from gptmap.huggingface.hub import companions_in, preferring
+from gptmap.huggingface.state_dict import warn_of_odd_labels
+from gptmap.huggingface.tokenizer import count_tokens, read_tokenizer, special_ids, with_counted_tokens
+from gptmap.ipu.app_config import AppConfig, read_preset, read_presets
+from gptmap.ipu.checkpoint import RawState, read_checkpoint
+from gptmap.ipu.join import join_model
+from gptmap.ipu.manifest import MANIFEST
+from gptmap.ipu.session import Session, read_session
+from gptmap.ipu.sharding import Sharding
+from gptmap.ipu.soundness import dropped_rows_fault, mixture_fault, stale_fault
+from gptmap.ipu.state import State
+from gptmap.kinds import Arguments, ConfigLike, GraphName, PathLike, check_choice, options_of
+from gptmap.model.config import ModelConfig
+from gptmap.model.dims import Mesh
+from gptmap.model.logical import Model, Origin
+from gptmap.model.mismatches import ConfigMismatch, Severity, check_arithmetic, check_possible
+from gptmap.model.table import Role
+
+NEW_TOKEN_KEYS = ("pad_token_id", "sep_token_id", "cls_token_id")
+
+PopxlLike = Union[PathLike, Session]
+
+
+@dataclass(frozen=True)
+class CheckpointOptions:
+    """What the user says about a checkpoint, whose own files show neither its heads nor its true vocabulary."""
+
+    config: ConfigLike | FoundConfig | None = None
+    app_config: PathLike | None = None
+    preset: str | None = None
+    from_tp: int | None = None
+    from_tp2: int | None = None
+    graph: str | None = None
+    tokenizer: PathLike | None = None  # in place of the checkpoint's own
+    fallback_config: FoundConfig | None = None
+    salvage: bool = False  # read a state that is stale, mixed or larger than its config
+    option_prefix: str = ""  # "from_" where `graph` and `preset` themselves describe a destination
+
+    def refuse_for_hugging_face(self) -> None:
+        names = ("app_config", "preset", "from_tp", "from_tp2", "graph")
+        given = " and ".join(option(name) for name in names if getattr(self, name) is not None)
+        if given:
+            raise GptmapError(f"{given} can only describe a PopXL checkpoint, and this is a Hugging Face model.")
+
+    def mesh(self) -> Mesh | None:
+        if self.from_tp is None and self.from_tp2 is None:
+            return None
+        if self.from_tp is None or self.from_tp2 is None:
+            raise GptmapError(f"Pass both {option('from_tp')} and {option('from_tp2')}: headerless files show neither.")
+        tp = limits.check_size(option("from_tp"), self.from_tp, limits.HEADS)
+        return Mesh.of(tp, limits.check_size(option("from_tp2"), self.from_tp2, limits.HEADS))
+
+
+def input_options(arguments: Arguments, app_config: PathLike | None = None) -> CheckpointOptions:
+    """Read the options of a function that has a destination too, and so calls its input's graph `from_graph`."""
+    own = {"graph": arguments["from_graph"], "preset": arguments.get("from_preset"), "app_config": app_config}
+    return options_of(CheckpointOptions, arguments, **own, option_prefix="from_")
+
+
+def as_held(config: ModelConfig, state: State) -> ModelConfig:
+    """A classifier's vocabulary may be given with its new tokens or without."""
+    recorded = state.manifest.config if state.manifest else None
+    if recorded is None:
+        return with_counted_tokens(config, state.companions) if state.found.layout.classifies else config
+    base_vocab = recorded.vocab_without_new_tokens
+    if recorded.has_new_tokens and not config.has_new_tokens and config.vocab_size in (base_vocab, recorded.vocab_size):
+        marks = {key: recorded.other[key] for key in NEW_TOKEN_KEYS if key in recorded.other}
+        return config.updated(vocab_size=recorded.vocab_size, **marks)
+    return config
+
+
+@dataclass(frozen=True)
+class PopxlSource:
+    """An opened checkpoint or session, with the config of its model if that is known."""
+
+    state: State
+    config: ModelConfig | None
+    config_is_recorded: bool
+    options: CheckpointOptions
+
+    @property
+    def origin(self) -> Origin:
+        return self.state.origin
+
+    def known_config(self) -> ModelConfig:
+        if self.config is None:
+            raise GptmapError(
+                f"{self.state.where} has no {MANIFEST}, so its head count and true vocabulary are unknown.\n"
+                f"Name the model's config with {option('config')}, or the application's with {option('app_config')}."
+            )
+        return self.config
+
+    def check_config(self, allow_mismatch: bool) -> None:
+        check_arithmetic(self._new_mismatches(), allow_mismatch)
+        config = self.known_config()
+        if not self.config_is_recorded and self.state.found.layout.classifies and config.default_layout.classifies:
+            warn_of_odd_labels(self.state.held_config(config))
+
+    def check_possible(self) -> None:
+        """Refuse only what no graph can hold, which is enough for a command that writes nothing."""
+        check_possible(self._new_mismatches())
+
+    def _new_mismatches(self) -> list[ConfigMismatch]:
+        """What gptmap.json records was checked when it was recorded, perhaps by a release that accepted more."""
+        config, layout, manifest = self.known_config(), self.state.found.layout, self.state.manifest
+        if self.config_is_recorded:
+            return []
+        recorded = manifest.config.mismatches(layout) if manifest else []
+        accepted = [entry for entry in recorded if entry.severity is Severity.REFUSE]
+        return [entry for entry in config.mismatches(layout) if entry not in accepted]
+
+    def read(self, with_optimizer: bool = False, stock_mesh: Mesh | None = None) -> tuple[Model, Sharding]:
+        """Read the logical model. `stock_mesh` is the destination's mesh, if that is for the stock graph."""
+        config, sharding = self.state.fit_to_model(self.known_config(), with_optimizer)
+        self.check_graph_is_known()
+        for fault in self.faults(config, sharding):
+            if not self.options.salvage:
+                raise GptmapError(f"{fault}\nTo take it as it is all the same, pass {option('salvage', True)}.")
+            warn(fault)
+        return join_model(self.state, config, sharding, keep_entries=stock_mesh == sharding.mesh), sharding
+
+    def check_graph_is_known(self) -> None:
+        self.state.check_graph_is_known(self.options.option_prefix + "graph")
+
+    def faults(self, config: ModelConfig, sharding: Sharding) -> list[str]:
+        """Why this may not be the model that was trained. The arguments are what `state.fit` gives."""
+        state = self.state
+        faults = [stale_fault(state), mixture_fault(state)]
+        # gptmap.json shows what is padding, unless a session has trained the files beside it.
+        may_have_grown = state.manifest is None or state.is_mapped_folder
+        if may_have_grown:
+            faults.append(dropped_rows_fault(state, config, sharding))
+        if state.manifest is None or self.options.tokenizer:
+            faults.append(_dropped_tokens_fault(state, config, sharding))
+        return [fault for fault in faults if fault]
+
+
+def open_popxl(source: PopxlLike, options: CheckpointOptions) -> PopxlSource:
+    """Read the headers, and find the model: the given config, else the recorded one, else a preset's."""
+    graph_option = options.option_prefix + "graph"
+    check_choice(graph_option, options.graph, get_args(GraphName))
+    named_tokenizer = {} if options.tokenizer is None else read_tokenizer(options.tokenizer)
+    given = None if options.config is None else read_config(options.config)
+    raw = read_checkpoint(source) if isinstance(source, (str, os.PathLike)) else read_session(source)
+    if not (given or raw.manifest or options.app_config):
+        given = options.fallback_config
+
+    # A tokenizer that was named wins over the checkpoint's own, and that over one beside the config.
+    beside = given or options.fallback_config
+    own_files = preferring(companions_in(raw.origin.folder), beside.companions if beside else {})
+    companions = preferring(named_tokenizer, own_files)
+
+    described, mesh = given or raw.manifest, options.mesh()
+    config = described.config if described else None
+    preset = _choose_preset(raw, options, config, companions)
+    if preset:
+        model_type = config.model_type if config else raw.model_type
+        settings = preset.settings(model_type)
+        config = config or settings.model_config(model_type).updated(**special_ids(companions))
+        settings.check_model(config)
+        if mesh is None and raw.manifest is None:
+            mesh = settings.mesh
+
+    state = raw.state(config, mesh)
+    _check_mesh(state, options.mesh())
+    state = state.with_graph(options.graph, graph_option)
+    state = replace(state, companions=companions, origin=state.origin.including(*(given.files if given else ())))
+    return PopxlSource(state, config and as_held(config, state), bool(raw.manifest) and not given, options)
+
+
+class PresetFit(IntEnum):
+    NONE = 0
+    SHAPES = 1
+    SHAPES_AND_DEGREES = 2
+
+
+def _choose_preset(
+    raw: RawState, options: CheckpointOptions, config: ModelConfig | None, companions: Mapping[str, Path]
+) -> AppConfig | None:
+    """Take the preset that was named, or else the one that fits the shapes best."""
+    file, option_name = options.app_config, options.option_prefix + "preset"
+    if file is None or options.preset is not None:
+        return read_preset(file, options.preset, option_name)
+    presets = read_presets(file)
+    if raw.manifest:
+        return None
+    fits = {name: _try_preset(preset, raw, options, config, companions) for name, preset in presets.items()}
+    best = max(fits.values(), default=PresetFit.NONE)
+    fitting = [name for name, fit in fits.items() if fit is best and fit is not PresetFit.NONE]
+    if len(fitting) == 1:
+        return presets[fitting[0]]
+    shapes, name_one = f"the shapes of {raw.where}", f"Name one with {option(option_name)}"
+    if fitting:
+        raise GptmapError(f"Several presets in {file} fit {shapes}.\n{name_one}: {', '.join(fitting)}.")
+    raise GptmapError(f"No preset in {file} fits {shapes}.\n{name_one} to see why: {', '.join(presets)}.")
+
+
+def _try_preset(
+    preset: AppConfig,
+    raw: RawState,
+    options: CheckpointOptions,
+    given: ModelConfig | None,
+    companions: Mapping[str, Path],
+) -> PresetFit:
+    try:
+        model_type = given.model_type if given else raw.model_type
+        settings = preset.settings(model_type)
+        if given and settings.misfits(given):
+            return PresetFit.NONE
+        config = settings.model_config(model_type)
+        state = replace(raw.state(config, options.mesh() or settings.mesh), companions=companions)
+        config, sharding = state.fit_to_model(as_held(config, state), with_optimizer=False)
+        check_possible(config.mismatches(sharding.layout))
+    except GptmapError:
+        return PresetFit.NONE
+    has_spare_rows = any(sharding.sizes[name] != size for name, size in config.sizes.items())
+    if has_spare_rows:
+        return PresetFit.NONE
+    mesh = settings.mesh if sharding.layout.two_dimensional else replace(settings.mesh, tp2=1)
+    return PresetFit.SHAPES_AND_DEGREES if sharding.mesh == mesh else PresetFit.SHAPES
+
+
+def _dropped_tokens_fault(state: State, config: ModelConfig, sharding: Sharding) -> str | None:
+    embedding = next(weight for weight in sharding.table if weight.role is Role.WORD_EMBEDDING)
+    tokens, vocab = count_tokens(state.companions), config.vocab_size
+    if min(tokens, sharding.geometry(embedding).rows.padded) <= vocab:
+        return None
+    return (
+        f"The tokenizer has {tokens} tokens and the config {vocab}, so rows of {state.where} that the tokenizer names "
+        "would be dropped as padding. Give the run's own tokenizer, and a config with its vocab_size."
+    )
+
+
+def _check_mesh(state: State, stated: Mesh | None) -> None:
+    found = state.found.mesh
+    if stated and (stated.tp, stated.tp2) != (found.tp, found.tp2):
+        raise GptmapError(f"{state.where} has tp {found.tp} and tp2 {found.tp2}, not {stated.tp} and {stated.tp2}.")

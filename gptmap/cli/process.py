@@ -1,0 +1,182 @@
+"""Running an API call as a command: its warnings, errors, progress, output streams and exit status."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shlex
+import sys
+import warnings
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, Iterator, TextIO
+
+import typer
+
+import gptmap
+from gptmap.cli import printing
+from gptmap.errors import GptmapError, GptmapWarning, Speller, os_errors, spelled_by
+from gptmap.execution.ranks import CTRL_C, MpiGroup, exit_follows, held
+from gptmap.kinds import Arguments
+
+if TYPE_CHECKING:
+    from gptmap.execution.writer import Progress
+
+
+BAD_INPUT, INTERRUPTED = 2, 130
+
+
+def write_line(stream: TextIO, text: str) -> OSError | None:
+    """Return the failure, if there is one. A stream that has failed takes everything from then on."""
+    encoding = stream.encoding or "utf-8"
+    try:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+        stream.flush()
+    except OSError as error:
+        discard(stream)
+        return error
+    return None
+
+
+def discard(stream: TextIO) -> None:
+    """Python flushes the stream again as it exits, and a failure there would change the exit status."""
+    with suppress(OSError), open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+class FlagSpeller(Speller):
+    """Spells `pad_rows="mean"` as `--pad-rows mean`, and `sync=False` as `--no-sync`."""
+
+    def option(self, name: str, value: object) -> str:
+        flag = name.replace("_", "-")
+        if value is False:
+            return f"--no-{flag}"
+        if value is None or value is True:
+            return f"--{flag}"
+        return f"--{flag} {shlex.quote(str(value))}"
+
+    def command(self, name: str) -> str:
+        return f"gptmap {name.replace('_', '-')}"
+
+
+def prepare_process() -> None:
+    """What only a process that runs one command, and then exits, may do."""
+    exit_follows()
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # it was closed before the start
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+    # Libraries read these as they are imported. tqdm draws the bars of the Hub's client and of transformers.
+    os.environ.setdefault("TQDM_LEAVE", "")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("TQDM_DISABLE", "1")
+
+
+def convert(function: str, options: Arguments) -> None:
+    """Run a public function that writes a folder."""
+    mpi, dry_run = options["mpi"], options["dry_run"]
+    with held(CTRL_C if mpi else ()):
+        with messages():
+            speaks = not mpi or MpiGroup().leads
+        interrupted = "interrupted; nothing was committed. Run again with --resume to continue."
+        with messages(speaks, interrupted), _progress_bar(speaks and not dry_run) as progress:
+            result = _call(function, {**options, "progress": progress})
+    if speaks and dry_run:
+        show(printing.conversion(result))
+    elif speaks:
+        announce(printing.conversion(result))
+
+
+def examine(function: str, options: Arguments) -> Any:
+    """Run a public function that only reads, and return its result."""
+    with messages():
+        return _call(function, options)
+
+
+def _call(function: str, options: Arguments) -> Any:
+    """A command's options are its function's, but for the two here. The function is imported only now."""
+    arguments = {name: value for name, value in options.items() if name != "json"}
+    if "no_sync" in arguments:
+        arguments["sync"] = not arguments.pop("no_sync")
+    return getattr(gptmap, function)(**arguments)
+
+
+def show(text: str) -> None:
+    """Print what a command was run for. Failing to is an error, unless the reader has had enough and left."""
+    failure = write_line(sys.stdout, text)
+    if failure and not isinstance(failure, BrokenPipeError):
+        _say("error", f"Standard output: {failure.strerror}.")
+        raise typer.Exit(BAD_INPUT)
+
+
+def announce(text: str) -> None:
+    """Print news of an output. The exit status speaks of that output, so failing to print does not change it."""
+    failure = write_line(sys.stdout, text)
+    if failure and not isinstance(failure, BrokenPipeError):
+        _say("warning", f"Standard output: {failure.strerror}.")
+
+
+def _say(label: str, message: object) -> None:
+    write_line(sys.stderr, printing.labelled(label, str(message)))
+
+
+@contextmanager
+def messages(speaks: bool = True, interrupted: str = "interrupted.") -> Iterator[None]:
+    """Print the block's warnings, and turn its errors into a message and an exit status."""
+
+    def say(label: str, message: object) -> None:
+        if speaks:
+            _say(label, message)
+
+    def show_warning(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
+        if issubclass(category, GptmapWarning) or sys.stderr.isatty():
+            say("warning", message)
+
+    with warnings.catch_warnings(), _logs_on_a_terminal_only(), spelled_by(FlagSpeller()):
+        warnings.simplefilter("default", GptmapWarning)
+        warnings.showwarning = show_warning
+        try:
+            with os_errors():
+                yield
+        except GptmapError as error:
+            say("error", error)
+            raise typer.Exit(BAD_INPUT) from None
+        except KeyboardInterrupt:
+            say("error", interrupted)
+            raise typer.Exit(INTERRUPTED) from None
+
+
+@contextmanager
+def _logs_on_a_terminal_only() -> Iterator[None]:
+    """gptmap logs nothing, so every log line is another library's."""
+    before = logging.root.manager.disable
+    if not sys.stderr.isatty():
+        logging.disable()
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+@contextmanager
+def _progress_bar(wanted: bool) -> Iterator[Progress | None]:
+    if not (wanted and sys.stderr.isatty()):
+        yield None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
+    bar = progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+    task = bar.add_task("")
+
+    def advance(done: int, total: int) -> None:
+        bar.update(task, completed=done, total=total)
+        bar.start()  # only now, so that the Hub's own download bars have the terminal first
+
+    try:
+        yield advance
+    finally:
+        try:
+            bar.stop()
+        except OSError:  # the terminal has gone, perhaps after the commit
+            discard(sys.stderr)

@@ -1,0 +1,111 @@
+"""Running steps on threads. numpy, the casts, the checksums and file I/O all release the GIL."""
+
+from __future__ import annotations
+
+import os
+import threading
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from typing import Callable, Iterator, Sequence
+
+import numpy as np
+
+from gptmap import limits
+from gptmap.errors import option
+from gptmap.execution.steps import Step
+from gptmap.formats.stored import PostponedChecks, postponed_checks, storage_dtype
+from gptmap.tensors.kernels import aligned_empty
+from gptmap.tensors.matrix import band_rows
+
+BAND_BYTES = 48 * 2**20
+ALL_BANDS_BYTES = 2**28
+ENCODED_BYTES = 2**21
+MOST_DEFAULT_JOBS = 16  # more than these wait for the disk
+
+
+class Executor:
+    def __init__(self, jobs: int | None = None, memory_bytes: int = ALL_BANDS_BYTES) -> None:
+        """`memory_bytes` is for the bands of all threads together."""
+        if jobs is not None:
+            jobs = limits.check_size(option("jobs"), jobs, limits.JOBS)
+        self.jobs = jobs or min(_cores(), MOST_DEFAULT_JOBS)
+        self._band_bytes = min(BAND_BYTES, memory_bytes // self.jobs)
+        self._stopping, self._thread = threading.Event(), threading.local()
+
+    def run(self, steps: Sequence[Step], work: Callable[[Step], None]) -> None:
+        """Do the work for each step, the largest first. The first failure stops the rest."""
+        self._stopping.clear()
+        with ThreadPoolExecutor(self.jobs) as pool:
+            futures = []
+            try:
+                futures += [pool.submit(work, step) for step in sorted(steps, key=lambda step: -step.nbytes)]
+                for future in as_completed(futures):
+                    future.result()
+            except BaseException:
+                self._stopping.set()
+                for future in futures:
+                    future.cancel()
+                raise
+
+    def bands(self, step: Step) -> Iterator[Sequence[np.ndarray]]:
+        """The next rows of each of the step's targets. The source's checksums hold once the last band has come."""
+        height, width = step.matrix.shape
+        row_bytes = width * np.dtype(step.band_dtype).itemsize
+        memory, checks = self._memory(row_bytes), PostponedChecks()
+        with checks.collecting():
+            matrix = step.matrix.built()
+            cuts = band_rows(matrix, row_bytes, memory.nbytes)
+        for rows in cuts:
+            if self._stopping.is_set():
+                raise CancelledError
+            band = np.ndarray((len(rows), width), step.band_dtype, memory.data)
+            with checks.collecting():
+                matrix.copy_to(band, rows.start, 0)
+            if rows.stop == height:
+                checks.finish()
+            # What is encoded takes new memory, so that goes a few rows at a time.
+            count = len(band) if step.is_direct else max(1, ENCODED_BYTES // row_bytes)
+            for top in range(0, len(band), count):
+                with checks.collecting():
+                    arrays = step.finish(band[top : top + count])
+                yield arrays
+
+    def check(self, steps: Sequence[Step]) -> None:
+        """Raise whatever running the steps would, and keep none of their values."""
+
+        def read(step: Step) -> None:
+            for _ in self.bands(step):
+                pass
+
+        self.run(steps, read)
+
+    def _memory(self, least_bytes: int) -> np.ndarray:
+        """Return this thread's buffer. It is kept from step to step, since fresh pages must be zeroed."""
+        size = max(least_bytes, self._band_bytes)
+        if len(getattr(self._thread, "memory", ())) < size:
+            self._thread.memory = aligned_empty((size,), np.dtype(np.uint8))
+        memory: np.ndarray = self._thread.memory
+        return memory
+
+    def to_arrays(self, steps: Sequence[Step]) -> dict[str, np.ndarray]:
+        """Return every target by its name. bfloat16 comes as its bits, in uint16."""
+        targets = (target for step in steps for target in step.targets)
+        arrays = {target.name: aligned_empty(target.shape, storage_dtype(target.dtype)) for target in targets}
+
+        def fill(step: Step) -> None:
+            outputs = [arrays[target.name].reshape(step.matrix.shape[0], -1) for target in step.targets]
+            if step.is_direct:
+                with postponed_checks():
+                    step.matrix.copy_to(outputs[0], 0, 0)
+                return
+            top = 0
+            for bands in self.bands(step):
+                for output, band in zip(outputs, bands):
+                    output[top : top + len(band)] = band
+                top += len(bands[0])
+
+        self.run(steps, fill)
+        return arrays
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,80 @@
+"""A conversion as data: every name, shape and dtype is known before any weight is read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Callable, Mapping, Sequence
+
+import numpy as np
+
+from gptmap.formats.stored import ArraySpec, Container, array_dtype, storage_dtype
+from gptmap.model.logical import Origin
+from gptmap.tensors.kernels import copy_or_refuse
+from gptmap.tensors.matrix import Matrix
+
+
+@dataclass(frozen=True)
+class Step:
+    """One matrix that becomes one array, or through `encode` several."""
+
+    source: str
+    matrix: Matrix
+    dtype: str
+    targets: tuple[ArraySpec, ...]
+    split: str = "whole"
+    encode: Callable[[np.ndarray], Sequence[np.ndarray]] | None = None  # a band of rows to a band of each target
+
+    @classmethod
+    def plain(cls, source: str, matrix: Matrix, target: ArraySpec, split: str = "whole") -> Step:
+        return cls(source, matrix, target.dtype, (target,), split)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(target.nbytes for target in self.targets)
+
+    @property
+    def band_dtype(self) -> str:
+        """What the matrix is read as. bfloat16, which numpy lacks, is rounded from float32."""
+        return "float32" if self.dtype == "bfloat16" else self.dtype
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the matrix can be read straight into its target."""
+        return not self.encode and self.band_dtype == self.targets[0].dtype
+
+    def finish(self, band: np.ndarray) -> list[np.ndarray]:
+        """Return a band of the matrix as a band of each target, in that target's dtype."""
+        arrays = self.encode(band) if self.encode else [band]
+        return [self._as_target(array, target.dtype) for array, target in zip(arrays, self.targets)]
+
+    def _as_target(self, array: np.ndarray, dtype: str) -> np.ndarray:
+        if array.dtype == array_dtype(dtype):
+            return array
+        out = np.empty(array.shape, array_dtype(dtype))
+        copy_or_refuse(self.source, array, out)
+        return out.view(storage_dtype(dtype))
+
+
+@dataclass(frozen=True)
+class FolderPlan:
+    """Everything that goes into one output folder."""
+
+    description: str
+    steps: Sequence[Step]
+    containers: Sequence[Container]  # between them, they hold every target of the steps
+    documents: Mapping[str, bytes | Path] = field(default_factory=dict)  # other files: their bytes, or what to copy
+    origin: Origin = field(default_factory=Origin)
+    checks: Sequence[Callable[[], None]] = ()  # those that read weights, and so are left out of a dry run
+    settings: object = None  # whatever else shapes the values, so that a resumed run notices a change
+
+    def extended(self, other: FolderPlan) -> FolderPlan:
+        """Add the files of another plan."""
+        return replace(
+            self,
+            description=f"{self.description}, with {other.description}",
+            steps=[*self.steps, *other.steps],
+            containers=[*self.containers, *other.containers],
+            documents={**self.documents, **other.documents},
+            origin=self.origin.including(*other.origin.files),
+        )

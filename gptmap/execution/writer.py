@@ -1,0 +1,253 @@
+"""Writing one process's share of a plan into the staged files, with a journal that lets the next run resume."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import os
+import re
+import shutil
+import threading
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from numbers import Number
+from pathlib import Path
+from typing import BinaryIO, Callable, Iterable, Mapping, NamedTuple, Sequence
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32
+
+from gptmap.execution.executor import Executor
+from gptmap.execution.staging import Staging, background_flushes
+from gptmap.execution.steps import FolderPlan, Step
+from gptmap.formats.stored import ArraySpec, file_crc32
+from gptmap.kinds import Arguments
+from gptmap.version import __version__
+
+ENTRY = re.compile(r"^([0-9a-f]{8}) (\S+)\n", re.MULTILINE)  # a torn last line does not match
+
+FILE_OVERHEAD_BYTES = 4096
+WRITE_BYTES = 2**18  # still in the cache after its checksum; whole bands take the kernel twice as long
+FALLOCATE = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
+
+Progress = Callable[[int, int], None]
+EARLY_FLUSH_BYTES = 2**20  # smaller arrays wait for their file's last flush
+
+
+class Fingerprint(NamedTuple):
+    """Changes with the source's files, with any option that shapes the output, and with gptmap's version."""
+
+    shared: str  # the same on every host
+    inodes: str  # some network file systems number files anew on each host
+
+    @classmethod
+    def of(cls, plan: FolderPlan, request: Arguments) -> Fingerprint:
+        """`request` has all arguments that may shape the output. Files count as they were when they were opened."""
+        inodes, files = [], []
+        for file in plan.origin.files:
+            inode, *size_and_times = file.signature
+            inodes.append(inode)
+            files.append((str(file.path.resolve()), size_and_times))
+        facts = (
+            __version__,
+            {name: _comparable(value) for name, value in request.items()},
+            plan.settings,
+            files,
+            [(step.source, step.targets) for step in plan.steps],
+            [container.name for container in plan.containers],
+            [(name, content if isinstance(content, bytes) else None) for name, content in plan.documents.items()],
+        )
+        return cls(_digest(facts), _digest(inodes))
+
+
+def _comparable(argument: object) -> object:
+    """Spell an argument alike in every process. A live object, which cannot be resumed, counts by its class."""
+    if isinstance(argument, (str, os.PathLike)):
+        path = os.path.expanduser(argument)
+        return os.path.realpath(path) if os.path.exists(path) else path
+    if isinstance(argument, (list, tuple)):
+        return [_comparable(item) for item in argument]
+    return argument if argument is None or isinstance(argument, Number) else type(argument).__name__
+
+
+def _digest(facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+class Journal:
+    """The checksum of each finished array. Each rank has its own file, since NFS cannot append atomically."""
+
+    def __init__(self, folder: Path, rank: int) -> None:
+        self._folder, self._own, self._lock = folder, folder / f"journal.{rank}", threading.Lock()
+        self._fingerprint = folder / "fingerprint"
+
+    def begin(self, fingerprint: Fingerprint) -> None:
+        self._fingerprint.write_text(" ".join(fingerprint))
+
+    def begun_with(self) -> Fingerprint | None:
+        text = self._fingerprint.read_text("ascii", errors="replace") if self._fingerprint.exists() else ""
+        shared, _, inodes = text.partition(" ")
+        return Fingerprint(shared, inodes) if text else None
+
+    def record(self, checksums: Mapping[str, int]) -> None:
+        with self._lock, open(self._own, "a", encoding="utf-8") as file:
+            file.writelines(f"{checksum:08x} {name}\n" for name, checksum in checksums.items())
+
+    def checksums(self) -> dict[str, int]:
+        texts = (path.read_text("utf-8", errors="replace") for path in self._folder.glob("journal.*"))
+        return {name: int(checksum, 16) for text in texts for checksum, name in ENTRY.findall(text)}
+
+
+class StagedFiles:
+    def __init__(self, plan: FolderPlan, folder: Path) -> None:
+        self._plan, self._folder = plan, folder
+        self._paths = [folder / f"{index}.part" for index in range(len(plan.containers))]
+        self._places = {
+            name: (path, offset)
+            for path, container in zip(self._paths, plan.containers)
+            for name, offset in container.offsets.items()
+        }
+
+    def bytes_needed(self) -> int:
+        """Return the disk space that is still to be taken."""
+        containers, documents = self._plan.containers, self._plan.documents.values()
+        total = sum(container.end for container in containers)
+        total += sum(len(content) if isinstance(content, bytes) else content.stat().st_size for content in documents)
+        taken = sum(_bytes_taken(path.stat()) for path in self._paths if path.exists())
+        return total + FILE_OVERHEAD_BYTES * (len(containers) + len(documents)) - taken
+
+    def interleaved(self, steps: Sequence[Step]) -> list[Step]:
+        """Return an order in which threads mostly write to different files: the kernel lets one at a time into each."""
+        return sorted(steps, key=lambda step: self._places[step.targets[0].name][1])
+
+    def write(self, step: Step, bands: Iterable[Sequence[np.ndarray]]) -> dict[str, int]:
+        """Put the step's arrays in their places, and return their checksums."""
+        checksums = [0] * len(step.targets)
+        with ExitStack() as stack:
+            files = [stack.enter_context(self._open(target)) for target in step.targets]
+            for arrays in bands:
+                for index, (file, array) in enumerate(zip(files, arrays)):
+                    checksums[index] = _write_checksummed(file, array, checksums[index])
+        return {target.name: checksum for target, checksum in zip(step.targets, checksums)}
+
+    def _open(self, target: ArraySpec) -> BinaryIO:
+        path, offset = self._places[target.name]
+        file = open(path, "wb", opener=lambda name, flags: os.open(name, flags & ~os.O_TRUNC, 0o666))  # noqa: SIM115
+        _reserve(file, offset, target.nbytes)
+        file.seek(offset)
+        return file
+
+    def holds(self, step: Step, checksums: Mapping[str, int]) -> bool:
+        """Whether the step's bytes are on disk. A journal's word is not enough after a power cut."""
+        for target in step.targets:
+            path, offset = self._places[target.name]
+            if target.name not in checksums or not path.exists():
+                return False
+            if file_crc32(path, offset, target.nbytes) != checksums[target.name]:
+                return False
+        return True
+
+    def seal(self, checksums: Mapping[str, int]) -> dict[str, Path]:
+        """Finish every file, and say what each is to be called."""
+        files = {entry.name: entry.seal(path, checksums) for path, entry in zip(self._paths, self._plan.containers)}
+        for index, (name, content) in enumerate(self._plan.documents.items()):
+            files[name] = self._folder / f"document-{index}.part"
+            if isinstance(content, bytes):
+                files[name].write_bytes(content)
+            else:
+                shutil.copyfile(content, files[name])
+        return files
+
+
+def _bytes_taken(status: os.stat_result) -> int:
+    return status.st_blocks * 512 if hasattr(status, "st_blocks") else status.st_size  # Windows leaves no holes
+
+
+def _reserve(file: BinaryIO, offset: int, size: int) -> None:
+    """Make writing cheaper on Linux. A failure does not matter, since the writes report a full disk.
+
+    Not os.posix_fallocate: where the call is missing, as on older NFS, glibc reads and writes every block instead.
+    """
+    if hasattr(ctypes.pythonapi, "fallocate64"):
+        FALLOCATE(("fallocate64", ctypes.pythonapi))(file.fileno(), 0, offset, size)
+
+
+def _write_checksummed(file: BinaryIO, array: np.ndarray, checksum: int) -> int:
+    """Write the array, and return the checksum continued over its bytes."""
+    data = array.data.cast("B")
+    room = WRITE_BYTES - file.tell() % WRITE_BYTES  # aligned pieces get large pages of the file cache
+    while data:
+        piece, data, room = data[:room], data[room:], WRITE_BYTES
+        checksum = crc32(piece, checksum)
+        file.write(piece)
+    return checksum
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one process wrote in this run."""
+
+    variables: int
+    bytes: int
+
+
+class ShareWriter:
+    def __init__(
+        self, plan: FolderPlan, steps: Sequence[Step], staging: Staging, journal: Journal, progress: Progress | None
+    ) -> None:
+        self.steps, self._staging, self._journal, self._progress = steps, staging, journal, progress
+        self.parts = StagedFiles(plan, staging.folder)
+        self.checksums: dict[str, int] = {}
+        self._stop_sign = staging.folder / "stop"
+        self._written: list[Step] = []
+        self._done, self._total, self._lock = 0, sum(step.nbytes for step in steps), threading.Lock()
+        self._files = {
+            array.name: staging.folder / f"{index}.part"
+            for index, container in enumerate(plan.containers)
+            for array in container.arrays
+        }
+
+    def write(self, executor: Executor) -> Share:
+        """Write each step that an earlier run has not finished. The disk takes large ones while the next are made."""
+        earlier = self._journal.checksums()
+
+        def work(step: Step) -> None:
+            self._staging.check_still_locked()
+            if self._stop_sign.exists():
+                return
+            if self.parts.holds(step, earlier):
+                finished = {target.name: earlier[target.name] for target in step.targets}
+            else:
+                finished = self.parts.write(step, executor.bands(step))
+                self._journal.record(finished)
+                self._written.append(step)
+            if self._staging.sync and step.nbytes >= EARLY_FLUSH_BYTES:
+                for file in self._files_of([step]):
+                    flush(file)
+            self._count(step, finished)
+
+        with background_flushes() as flush:
+            executor.run(self.parts.interleaved(self.steps), work)
+        return Share(sum(len(step.targets) for step in self._written), sum(step.nbytes for step in self._written))
+
+    def flush(self) -> None:
+        """A host can flush only what is in its own cache, so the leader cannot do this for the other ranks."""
+        self._staging.flush(self._files_of(self.steps))
+
+    def stop_all(self) -> None:
+        """Have every rank skip the steps that it has not begun."""
+        with suppress(OSError):  # on a full disk, they will fail by themselves
+            self._stop_sign.touch()
+
+    def let_all_run(self) -> None:
+        self._stop_sign.unlink(missing_ok=True)
+
+    def _files_of(self, steps: Sequence[Step]) -> set[Path]:
+        return {self._files[target.name] for step in steps for target in step.targets}
+
+    def _count(self, step: Step, checksums: dict[str, int]) -> None:
+        with self._lock:
+            self.checksums.update(checksums)
+            self._done += step.nbytes
+            if self._progress:
+                self._progress(self._done, self._total)

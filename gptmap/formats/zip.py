@@ -1,0 +1,179 @@
+"""Zip archives, which .npz and torch files both are: opening one, inflating a member, and framing a new one.
+
+A new one is framed here, in the ZIP64 form at any size, because zipfile cannot take bytes that are already in place,
+and its CRC would cost a fifth of a conversion.
+"""
+
+from __future__ import annotations
+
+import io
+import struct
+import threading
+import zipfile
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Iterator, Sequence
+
+from gptmap import limits
+from gptmap.errors import GptmapError
+from gptmap.formats.diagnosis import damaged
+from gptmap.formats.source_file import SourceFile
+
+INPUT_BYTES, OUTPUT_BYTES = 2**16, 2**20
+BOOKMARKS = 32  # each holds the inflater's state, of about 100 kB
+RECENT_MEMBERS = 6  # a thread works on one or two weights at a time, and a quantised weight is three arrays
+
+ZIP64_VERSION = 45
+EPOCH_DATE = 0x21  # 1980-01-01, so that equal arrays give equal files
+SEE_ZIP64 = 0xFFFFFFFF
+PADDING_FIELD = struct.Struct("<2sH")
+
+
+class _BoundedFile(io.FileIO):
+    """zipfile reads an archive's whole directory in one call, whatever size the archive claims for it."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        limits.enforce(f"The header size of {self.name!s} in bytes", size or 0, limits.HEADER_BYTES)
+        return super().read(size)
+
+
+@contextmanager
+def open_archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    with _BoundedFile(path) as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                yield archive
+        except GptmapError:
+            raise
+        except Exception as error:  # zipfile, zlib and numpy raise a dozen kinds on damaged input
+            raise damaged(path, error) from error
+
+
+if TYPE_CHECKING:
+    import zlib
+
+    from _typeshed import WriteableBuffer
+else:
+    from zlib_ng import zlib_ng as zlib  # the same interface, but its own stubs lack some of it
+
+
+class InflatedFile(SourceFile):
+    """The member as a file of its own. Its deflated bytes lie in this range of the archive."""
+
+    _thread = threading.local()
+
+    def __init__(self, archive: SourceFile, deflated: range, size: int) -> None:
+        self.path, self.size, self.signature = archive.path, size, archive.signature
+        self._deflated = deflated
+
+    @contextmanager
+    def open(self) -> Iterator[io.RawIOBase]:
+        if not hasattr(self._thread, "stream_of"):
+            self._thread.stream_of = lru_cache(RECENT_MEMBERS)(
+                lambda member: _InflatingStream(member._deflated, member.size)
+            )
+        stream = self._thread.stream_of(self)
+        with super().open() as stream.archive:
+            try:
+                yield stream
+            except zlib.error as error:
+                raise damaged(self.path, error) from error
+
+    def is_worth_skipping(self, size: int) -> bool:
+        return False
+
+
+class _InflatingStream(io.RawIOBase):
+    """Seeking resumes from the nearest bookmark. They are left at even distances, on the first way through."""
+
+    archive: io.RawIOBase
+
+    def __init__(self, deflated: range, size: int) -> None:
+        self._unread, self._position = deflated, 0
+        self._inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+        self._bookmarks = [(self._inflater.copy(), deflated)]
+        self._spacing = max(OUTPUT_BYTES, size // BOOKMARKS)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        index = min(offset // self._spacing, len(self._bookmarks) - 1)
+        if not index * self._spacing <= self._position <= offset:
+            inflater, self._unread = self._bookmarks[index]
+            self._inflater, self._position = inflater.copy(), index * self._spacing
+        while self._position < offset and self._inflate(offset - self._position):
+            pass
+        return self._position
+
+    def readinto(self, buffer: WriteableBuffer) -> int:
+        out = memoryview(buffer)
+        data = self._inflate(len(out))
+        out[: len(data)] = data
+        return len(data)
+
+    def _inflate(self, most: int) -> bytes:
+        """Return the next bytes, or none at the end."""
+        next_bookmark = len(self._bookmarks) * self._spacing
+        most = min(most, OUTPUT_BYTES, next_bookmark - self._position)
+        data = b""
+        while not data and not self._inflater.eof:
+            self.archive.seek(self._unread.start)
+            deflated = self.archive.read(min(INPUT_BYTES, len(self._unread)))
+            data = self._inflater.decompress(deflated, most)
+            self._unread = self._unread[len(deflated) - len(self._inflater.unconsumed_tail) :]
+            if not deflated:
+                break
+        self._position += len(data)
+        if self._position == next_bookmark:
+            self._bookmarks.append((self._inflater.copy(), self._unread))
+        return data
+
+
+@dataclass(frozen=True)
+class MemberFrame:
+    """An uncompressed member of `size` bytes, whose local header lies at `offset`."""
+
+    name: str
+    size: int
+    offset: int = 0
+    alignment: int = 1  # of the data
+
+    @property
+    def start(self) -> int:
+        return self.offset + len(self.local_header(0))
+
+    @property
+    def end(self) -> int:
+        return self.start + self.size
+
+    def local_header(self, checksum: int) -> bytes:
+        extra = _zip64_field(self.size, self.size)
+        if self.alignment > 1:
+            unpadded = 4 + len(self._fields(checksum, extra)) + len(self.name) + len(extra) + PADDING_FIELD.size
+            padding = -(self.offset + unpadded) % self.alignment
+            extra += PADDING_FIELD.pack(b"FB", padding) + b"Z" * padding  # torch's own field for this
+        return b"PK\3\4" + self._fields(checksum, extra) + self.name.encode() + extra
+
+    def directory_entry(self, checksum: int) -> bytes:
+        far_offset = [self.offset] if self.offset >= SEE_ZIP64 else []
+        extra = _zip64_field(self.size, self.size, *far_offset)
+        made_by, place = struct.pack("<H", ZIP64_VERSION), struct.pack("<10xL", min(self.offset, SEE_ZIP64))
+        return b"PK\1\2" + made_by + self._fields(checksum, extra) + place + self.name.encode() + extra
+
+    def _fields(self, checksum: int, extra: bytes) -> bytes:
+        lengths = len(self.name.encode()), len(extra)
+        return struct.pack("<5H3L2H", ZIP64_VERSION, 0, 0, 0, EPOCH_DATE, checksum, SEE_ZIP64, SEE_ZIP64, *lengths)
+
+
+def directory(entries: Sequence[bytes], start: int) -> bytes:
+    """Build the zip directory that follows the last member, which ends at `start`."""
+    listed, count = b"".join(entries), len(entries)
+    size, short_count = len(listed), min(count, 0xFFFF)
+    end64 = struct.pack("<4sQ2H2L4Q", b"PK\6\6", 44, ZIP64_VERSION, ZIP64_VERSION, 0, 0, count, count, size, start)
+    locator = struct.pack("<4sLQL", b"PK\6\7", 0, start + size, 1)
+    end = struct.pack("<4s4H2LH", b"PK\5\6", 0, 0, short_count, short_count, size, min(start, SEE_ZIP64), 0)
+    return listed + end64 + locator + end
+
+
+def _zip64_field(*values: int) -> bytes:
+    return struct.pack(f"<2H{len(values)}Q", 1, 8 * len(values), *values)

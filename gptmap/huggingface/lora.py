@@ -1,0 +1,319 @@
+"""PEFT's LoRA adapters: reading one, and merging it into a state dict as `merge_and_unload` does."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Mapping, NamedTuple
+
+from gptmap.errors import GptmapError, option
+from gptmap.formats.documents import read_json
+from gptmap.formats.source_file import SourceFile
+from gptmap.formats.stored import FLOATS, LazyArray, as_stored
+from gptmap.huggingface.hub import Folder, Location, companions_in, locate, preferring
+from gptmap.huggingface.state_dict import HfStateDict
+from gptmap.huggingface.tensor_names import IgnoreGlobs, TensorNames, cleaned, names_of, shortenings
+from gptmap.huggingface.weight_files import FileContents, SafetensorsReader, are_equal, has_weights, read_contents
+from gptmap.model.config import HeadTie, ModelType
+from gptmap.model.table import Role
+from gptmap.report import Report, in_first_layer
+from gptmap.tensors.computed import LowRankSum, ScaledSum
+
+SETTINGS = "adapter_config.json"
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+DEFAULT_RANK_AND_ALPHA = 8
+# These leave the base model as it was. The others subtract the adapter's first value from it.
+PLAIN_INITS = (None, True, False, "gaussian", "eva", "orthogonal")
+# PEFT keeps adding variants, and switches most of them on with a field of the last two forms.
+VARIANT = re.compile(
+    r"trainable_token_indices|layer_replication|target_parameters|alora_invocation_tokens|enable_lora|use_.*|.*_config"
+)
+MERGED_VARIANTS = ("use_rslora", "use_dora", "eva_config", "runtime_config")
+MERGE_YOURSELF = "Merge it with PEFT's merge_and_unload(), and convert the result."
+
+LINEAR_PAIR, EMBEDDING_PAIR = ("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B")
+BIAS, MAGNITUDE = "lora_B.bias", "lora_magnitude_vector"
+PEFT_PREFIX = re.compile(r"\Abase_model\.model\.")
+HOLDERS = re.compile(r"(?<=\.)(base_layer|modules_to_save)\.")
+LOW_RANK_KEY = re.compile(
+    rf"(?P<module>.+)\.(?P<part>{'|'.join(map(re.escape, (*LINEAR_PAIR, *EMBEDDING_PAIR, BIAS, MAGNITUDE)))})"
+    r"(?:\.weight)?"
+)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    where: str
+    settings: Mapping[str, object]
+    contents: FileContents
+    files: tuple[SourceFile, ...]
+    companions: Mapping[str, Path]
+
+    def locate_base(self, cache_dir: str | None) -> Location:
+        base, revision = self.settings.get("base_model_name_or_path"), self.settings.get("revision")
+        way_out = f"Name the base model as the source, and pass {option('adapter', self.where)}."
+        if not base or not isinstance(base, str):
+            raise GptmapError(f"The adapter {self.where} names no base model.\n{way_out}")
+        is_local = "\0" in base or os.path.exists(os.path.expanduser(base))
+        try:
+            place = locate(base, str(revision) if revision and not is_local else None, cache_dir)
+        except (GptmapError, OSError, ValueError) as error:
+            message = f"The base model of the adapter {self.where} was not found: {error}\n{way_out}"
+            raise GptmapError(message) from error
+        if is_adapter(place):
+            raise GptmapError(f"The base model of the adapter {self.where}, {base}, is an adapter too.\n{way_out}")
+        return place
+
+    def rank(self, module: str) -> float:
+        rank = self._for_module("r", "rank_pattern", module)
+        if rank < 1:
+            raise GptmapError(f"The adapter {self.where} gives {module} the rank {rank}.")
+        return rank
+
+    def scale(self, module: str) -> float:
+        rank, alpha = self.rank(module), self._for_module("lora_alpha", "alpha_pattern", module)
+        return alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
+
+    def _for_module(self, key: str, patterns_key: str, module: str) -> float:
+        patterns = self.settings.get(patterns_key) or {}
+        if not isinstance(patterns, dict):
+            raise GptmapError(f"{patterns_key} of the adapter {self.where} must map module names to numbers.")
+        try:
+            matching = [value for pattern, value in patterns.items() if re.match(rf"(.*\.)?({pattern})$", module)]
+        except (re.error, RecursionError, OverflowError) as error:
+            raise GptmapError(f"{patterns_key} of the adapter {self.where} has a wrong pattern: {error}.") from error
+        value = matching[0] if matching else self.settings.get(key, DEFAULT_RANK_AND_ALPHA)
+        if not isinstance(value, (int, float)) or not abs(value) < 2**32:
+            raise GptmapError(f"{key} of the adapter {self.where} is {value!r} for {module}; it must be a number.")
+        return value
+
+
+def has_adapter(folder: Folder) -> bool:
+    return any(map(folder.has, (SETTINGS, *WEIGHTS)))
+
+
+def is_adapter(place: Location) -> bool:
+    """Whether it is one of an adapter's files, or a folder that has no other weights."""
+    if place.file:
+        return place.file in (SETTINGS, *WEIGHTS)
+    return has_adapter(place.folder) and not has_weights(place.folder)
+
+
+def read_adapter(place: Location, read_safetensors: SafetensorsReader) -> Adapter:
+    folder, where = place.folder, str(place.folder)
+    weights = place.file if place.file not in (None, SETTINGS) else next(filter(folder.has, WEIGHTS), None)
+    if weights is None or not folder.has(SETTINGS):
+        folder.check_reached()
+        raise GptmapError(f"{where} is no whole PEFT adapter, which is {SETTINGS} with {' or '.join(WEIGHTS)}.")
+    settings_file = SourceFile(folder.fetch(SETTINGS))
+    settings = read_json(settings_file.path)
+    _check_variant(settings, where)
+    contents = read_contents([SourceFile(folder.fetch(weights))], where, read_safetensors)
+    if not contents.saved:
+        raise GptmapError(f"The adapter {where} is empty: it was saved without its weights. Save it again.")
+    return Adapter(where, settings, contents, (settings_file, *contents.origin.files), companions_in(folder.path))
+
+
+def _check_variant(settings: Mapping[str, object], where: str) -> None:
+    kind, init = settings.get("peft_type"), settings.get("init_lora_weights")
+    if kind != "LORA":
+        raise GptmapError(f"The adapter {where} has peft_type {kind}, and gptmap merges only LORA.\n{MERGE_YOURSELF}")
+    if init not in PLAIN_INITS:
+        raise GptmapError(
+            f"The adapter {where} has init_lora_weights {init!r}, which changes the base model too.\n{MERGE_YOURSELF}"
+        )
+    for key, value in settings.items():
+        if value and VARIANT.fullmatch(key) and key not in MERGED_VARIANTS:
+            raise GptmapError(
+                f"The adapter {where} uses {key}, a variant that gptmap does not merge.\n{MERGE_YOURSELF}"
+            )
+
+
+@dataclass
+class LoraUpdate:
+    """The low-rank tensors of one module."""
+
+    module: str  # as the adapter names it
+    parts: dict[str, LazyArray] = field(default_factory=dict)  # by their endings
+
+
+@dataclass
+class AdapterChanges:
+    """What an adapter changes, by the name of the base model's tensor."""
+
+    replacements: dict[str, LazyArray] = field(default_factory=dict)
+    updates: dict[str, LoraUpdate] = field(default_factory=dict)
+
+    @property
+    def names(self) -> set[str]:
+        return {*self.replacements, *self.updates}
+
+
+class _AdapterKey(NamedTuple):
+    target: str  # the family's name of the base's tensor
+    module: str = ""
+    part: str = ""  # empty if the tensor replaces the base's
+
+
+def sort_changes(adapter: Adapter, model_type: ModelType, ignoring: IgnoreGlobs, report: Report) -> AdapterChanges:
+    """Whatever fits nowhere goes into the report."""
+    names, prefix, changes = names_of(model_type), model_type.conventions.prefix, AdapterChanges()
+    for stored_name, value in adapter.contents.saved.items():
+        name = str(stored_name)
+        short_name = PEFT_PREFIX.sub("", cleaned(name))
+        key, tensor = _parse(short_name, names), as_stored(name, value)
+        if ignoring.matches(name, *shortenings(short_name, prefix)) or ".original_module." in name:
+            continue
+        if key is None or tensor is None:
+            report.unknown.append(name)
+        elif names.is_buffer(key.target):  # with `bias: all`, PEFT saves whatever has that word in its name
+            continue
+        elif tensor.dtype not in FLOATS:
+            report.malformed.append(f"{name} is {tensor.dtype}, expected floats")
+        elif key.part:
+            update = changes.updates.setdefault(key.target, LoraUpdate(key.module))
+            _put(update.parts, key.part, tensor, report)
+        else:
+            _put(changes.replacements, key.target, tensor, report)
+    if not (changes.names or report.unknown or report.malformed):
+        report.causes.append("It is empty: none of its tensors changes the model.")
+    _resolve_copies(changes, model_type, report)
+    return changes
+
+
+def _parse(name: str, names: TensorNames) -> _AdapterKey | None:
+    low_rank = LOW_RANK_KEY.fullmatch(name)
+    split = names.split(f"{low_rank['module']}.weight" if low_rank else HOLDERS.sub("", name))
+    if split is None or names.owner(split.prefix):
+        return None
+    return _AdapterKey(split.name, low_rank["module"], low_rank["part"]) if low_rank else _AdapterKey(split.name)
+
+
+def _put(tensors: dict[str, LazyArray], slot: str, tensor: LazyArray, report: Report) -> None:
+    if slot in tensors and not are_equal(tensors[slot], tensor):
+        report.causes.append(f"{tensors[slot].name} and {tensor.name} stand for one tensor, and differ.")
+    tensors[slot] = tensor
+
+
+def _resolve_copies(changes: AdapterChanges, model_type: ModelType, report: Report) -> None:
+    """Where several modules share one tensor, a change to only some of them cannot be held."""
+    copies = model_type.conventions.copies
+    replaced = set(changes.replacements)
+    for name, original in copies.items():
+        sharers = {other for other in copies if copies[other] == original}
+        is_replaced_everywhere = original in replaced or sharers <= replaced
+        if name in changes.updates or (name in replaced and not is_replaced_everywhere):
+            report.causes.append(f"It changes {name} by itself, but that is tied to {original}, as it is on the IPU.")
+        changes.updates.pop(name, None)
+        if name in replaced:
+            _put(changes.replacements, original, changes.replacements.pop(name), report)
+
+
+def merge_adapter(source: HfStateDict, adapter: Adapter, ignoring: IgnoreGlobs) -> HfStateDict:
+    report, model_type = Report(), source.config.model_type
+    changes = sort_changes(adapter, model_type, ignoring, report)
+    merger = _LoraMerger(model_type, adapter, {**source.tensors, **changes.replacements}, report)
+    for name, update in changes.updates.items():
+        merger.add(name, update)
+    advice = f"To drop tensors that are no part of the model, pass {option('ignore')}." if report.unknown else ""
+    report.raise_any(f"The adapter {adapter.where} does not fit this {model_type.title}.", advice)
+
+    merged = replace(
+        source,
+        tensors=merger.tensors,
+        copies={name: copies for name, copies in source.copies.items() if name not in changes.names},
+        implied=source.implied - changes.names,
+        adapted=frozenset(name for name, tensor in merger.tensors.items() if tensor is not source.tensors.get(name)),
+        origin=source.origin.including(*adapter.files),
+        companions=preferring(adapter.companions, source.companions),
+        torch_files=source.torch_files + adapter.contents.torch_files,
+    )
+    if model_type.table.hf_name(Role.SCORE) in changes.replacements:
+        return _as_classifier(merged)
+    return _with_tie_settled(merged, source, changes, adapter.where)
+
+
+@dataclass
+class _LoraMerger:
+    model_type: ModelType
+    adapter: Adapter
+    tensors: dict[str, LazyArray]
+    report: Report
+
+    def add(self, name: str, update: LoraUpdate) -> None:
+        """Add the update to the weight of this name, and to its bias if it has one for that."""
+        base, parts = self.tensors.get(name), update.parts
+        if base is None and name == self.model_type.conventions.head and self.model_type.head_is_tied:
+            return  # no layout that has this head is possible now
+        if base is None or len(base.shape) != 2:
+            self.report.unknown += [tensor.name for tensor in parts.values()]
+            return
+        is_embedding, is_out_in = self._kind_of(name)
+        outputs, inputs = base.shape if is_out_in else base.shape[::-1]
+        down, up = EMBEDDING_PAIR if is_embedding else LINEAR_PAIR
+        rank, scale = self.adapter.rank(update.module), self.adapter.scale(update.module)
+        bias = name.rpartition(".")[0] + ".bias"
+
+        shapes: dict[str, tuple[float, ...]] = {down: (rank, inputs), up: (outputs, rank)}
+        if self.adapter.settings.get("use_dora"):
+            shapes[MAGNITUDE] = (outputs,)
+        if bias in self.tensors and (BIAS in parts or self.adapter.settings.get("lora_bias")):
+            shapes[BIAS] = self.tensors[bias].shape
+        if not self._has_parts(update, shapes):
+            return
+        self.tensors[name] = LowRankSum(base, parts[down], parts[up], scale, is_out_in, parts.get(MAGNITUDE))
+        if BIAS in shapes:
+            self.tensors[bias] = ScaledSum(self.tensors[bias], parts[BIAS], scale)
+
+    def _kind_of(self, name: str) -> tuple[bool, bool]:
+        """Whether the weight is an embedding, and whether it is stored (out, in)."""
+        for weight in self.model_type.table.sample_weights():
+            if in_first_layer(name) in weight.hf:
+                return weight.role in (Role.WORD_EMBEDDING, Role.LOOKUP), weight.param.form.transposed
+        return False, True  # a head that the graph ties has no row
+
+    def _has_parts(self, update: LoraUpdate, shapes: dict[str, tuple[float, ...]]) -> bool:
+        missing = [f"{update.module}.{part}" for part in shapes if part not in update.parts]
+        self.report.missing += missing
+        for part, tensor in update.parts.items():
+            if part in shapes:
+                self.report.compare(tensor.name, tensor.shape, shapes[part])
+            else:
+                self.report.unknown.append(tensor.name)
+        return not missing
+
+
+def _as_classifier(source: HfStateDict) -> HfStateDict:
+    config = source.config.updated(architectures=[source.config.model_type.classes.classifier])
+    if len(config.labels or ()) == 1:  # some language models' configs have one, which means nothing
+        config = config.with_labels([])
+    return _headless(replace(source, config=config))
+
+
+def _with_tie_settled(merged: HfStateDict, base: HfStateDict, changes: AdapterChanges, where: str) -> HfStateDict:
+    model_type = base.config.model_type
+    embedding, head = model_type.embedding_name, model_type.conventions.head
+    was_tied = embedding in base.tensors and (base.config.is_tied or head in base.implied)
+    if not was_tied or changes.names.isdisjoint((embedding, head)):
+        return merged
+    if embedding in changes.updates or head in changes.updates:
+        return _headless(
+            merged,
+            f"The adapter {where} has LoRA on half of a tied pair, the embedding and the head. PEFT would merge it "
+            "into both, which is not the model that was trained.",
+        )
+    if are_equal(merged.tensors[embedding], merged.tensors.get(head, base.tensors[embedding])):
+        return merged
+    if model_type.conventions.tie is HeadTie.IN_GRAPH:
+        obstacle = f"The adapter {where} unties the head from the embedding, but the IPU's head is tied to it."
+        return _headless(merged, obstacle)
+    return replace(merged, config=merged.config.updated(tie_word_embeddings=False), implied=merged.implied - {head})
+
+
+def _headless(source: HfStateDict, obstacle: str = "") -> HfStateDict:
+    head = source.config.model_type.conventions.head
+    tensors = {name: tensor for name, tensor in source.tensors.items() if name != head}
+    return replace(source, tensors=tensors, implied=source.implied - {head}, head_obstacle=obstacle)

@@ -1,0 +1,282 @@
+"""Picking one model's tensors out of all that a file holds, whatever a training run has made of their names."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from itertools import takewhile
+from typing import Iterable, Mapping, NamedTuple, Sequence
+
+from gptmap import limits
+from gptmap.errors import GptmapError, option, warn
+from gptmap.formats.inert_pickle import Placeholder
+from gptmap.formats.stored import LazyArray, as_stored
+from gptmap.huggingface.weight_files import FileContents, Saved, SavedEntry, entries_of, is_tensor, whole_object
+from gptmap.kinds import Globs
+from gptmap.model.config import ModelType
+from gptmap.report import LAYER_NUMBER, listed
+
+WRAPPERS = ("model", "state_dict", "model_state_dict", "module")
+# What torch.compile, FSDP and activation checkpointing put into the names of the modules that they wrap.
+INNER_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+LEADING_WRAPPER = re.compile(rf"({'|'.join(WRAPPERS)})\.")
+
+QUANTIZED = re.compile(r"\.(qweight|qzeros|g_idx|SCB|absmax|quant_map|quant_state)\b")
+
+
+def cleaned(name: str) -> str:
+    return INNER_WRAPPERS.sub("", name)
+
+
+def peeled(name: str) -> list[str]:
+    """Return the name, and what is left of it as each of the usual wrappers comes off."""
+    names = [cleaned(name)]
+    while match := LEADING_WRAPPER.match(names[-1]):
+        names.append(names[-1][match.end() :])
+    return names
+
+
+def common_prefix(names: Sequence[str]) -> str:
+    """Return the prefix that all the names share, in whole parts with their dots.
+
+    >>> common_prefix(["run.student.body", "run.student_ema.body"])
+    'run.'
+    """
+    parts_in_step = zip(*(name.split(".")[:-1] for name in names))
+    shared = takewhile(lambda parts: len(set(parts)) == 1, parts_in_step)
+    return "".join(f"{parts[0]}." for parts in shared)
+
+
+def shortenings(name: str, prefix: str) -> list[str]:
+    """Return the name, and what is left of it as each part comes off that it shares with the prefix.
+
+    >>> shortenings("run.student.head.weight", "run.student.body.")
+    ['run.student.head.weight', 'student.head.weight', 'head.weight']
+    """
+    shared_parts = common_prefix([name, prefix]).count(".")
+    return [name.split(".", count)[-1] for count in range(shared_parts + 1)]
+
+
+class SplitName(NamedTuple):
+    prefix: str  # whatever stands before the family's own name
+    name: str
+
+
+class TensorNames:
+    """The tensors that one family may have, at any layer."""
+
+    def __init__(self, model_type: ModelType) -> None:
+        conventions = model_type.conventions
+        weights = (name for weight in model_type.table.sample_weights() for name in weight.hf)
+        templates = [LAYER_NUMBER.sub(r"\1{n}.", name) for name in weights]
+        templates += [conventions.head, *conventions.aliases, *conventions.copies, *conventions.buffers]
+        self._known = re.compile(rf"(?<![^.])({_any_of(templates)})\Z")
+        self._buffers = re.compile(_any_of(conventions.buffers))
+        self._aliases = conventions.aliases
+        self._meaningless = {*WRAPPERS, *conventions.prefix.split(".")}
+
+    def split(self, name: str) -> SplitName | None:
+        """Split a name into its prefix and the family's own name, or return None if it does not end in one."""
+        name = cleaned(name)
+        match = self._known.search(name)
+        return SplitName(name[: match.start()], self._aliases.get(match[1], match[1])) if match else None
+
+    def owner(self, prefix: str) -> tuple[str, ...]:
+        """Return the same for all prefixes of one model, such as its body's and its head's."""
+        return tuple(part for part in prefix.split(".") if part and part not in self._meaningless)
+
+    def telling_part(self, prefix: str) -> str:
+        """Return the prefix up to its last part that tells one model from another."""
+        parts = prefix.split(".")
+        while parts and not self.owner(parts[-1]):
+            parts.pop()
+        return ".".join(parts)
+
+    def is_buffer(self, name: str) -> bool:
+        return bool(self._buffers.fullmatch(name))
+
+
+@lru_cache(maxsize=None)
+def names_of(model_type: ModelType) -> TensorNames:
+    return TensorNames(model_type)
+
+
+def _any_of(templates: Iterable[str]) -> str:
+    return "|".join(re.escape(template).replace(r"\{n\}", "[0-9]{1,18}") for template in dict.fromkeys(templates))
+
+
+def _as_tuple(globs: object) -> tuple[str, ...]:
+    given = tuple(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else (globs,)
+    if not all(isinstance(glob, str) for glob in given):
+        raise GptmapError(f"{option('ignore')} takes globs as text, such as 'v_head.*'.")
+    return given
+
+
+class IgnoreGlobs:
+    """The user's globs, and which of them have matched."""
+
+    def __init__(self, globs: Globs | None) -> None:
+        self.globs = _as_tuple(globs or ())
+        self._unused = list(self.globs)
+
+    def matches(self, *spellings: str) -> bool:
+        matching = [glob for glob in self.globs if any(fnmatchcase(name, glob) for name in spellings)]
+        self._unused = [glob for glob in self._unused if glob not in matching]
+        return bool(matching)
+
+    def warn_of_unused(self) -> None:
+        for glob in self._unused:
+            warn(f"{option('ignore', glob)} matches no tensor.")
+
+
+class PrefixError(GptmapError):
+    """Nothing lies under the prefix that the user chose."""
+
+
+def wrapper_scope(contents: FileContents) -> str:
+    """The usual keys that lead to the weights. They win over other entries, such as an average of the weights."""
+    scope, wrapped = "", _wrapped_in(contents.saved)
+    while wrapped:
+        if len(wrapped) > 1:
+            keys = " and ".join(wrapped)
+            raise GptmapError(f"{contents.where} holds weights under both {keys}. Choose with {option('prefix')}.")
+        key, inner = wrapped.popitem()
+        scope, wrapped = f"{scope}{key}.", _wrapped_in(inner)
+    return scope
+
+
+def _wrapped_in(saved: Saved) -> dict[str, Saved]:
+    values = {key: saved.get(key) for key in WRAPPERS}
+    return {key: value for key, value in values.items() if isinstance(value, Mapping) and _is_state_dict(value)}
+
+
+def _is_state_dict(saved: Saved) -> bool:
+    """Whether the dict holds tensors, and not settings."""
+    return not saved or any(is_tensor(entry.value) or entry.key.endswith("weight") for entry in entries_of(saved))
+
+
+def under_prefix(entries: Sequence[SavedEntry], prefix: str, where: str) -> list[SavedEntry]:
+    if not isinstance(prefix, str):
+        raise GptmapError(f"{option('prefix')} takes one name as text, such as 'student'.")
+    start = cleaned(prefix.rstrip(".") + ".")
+    kept, dropped = [], []
+    for entry in entries:
+        if any(name.startswith(start) for name in peeled(entry.path)):
+            kept.append(entry)
+        elif is_tensor(entry.value):
+            dropped.append(entry)
+    others = listed(dict.fromkeys(map(_first_name, dropped)))
+    if not kept:
+        raise PrefixError(f"{option('prefix', prefix)} matches nothing in {where}, whose tensors lie under {others}.")
+    if dropped:
+        warn(f"{option('prefix', prefix)} drops {len(dropped)} tensors of {where}, under {others}.")
+    return kept
+
+
+def _first_name(entry: SavedEntry) -> str:
+    """Return the first part of the name that is not one of the usual wrappers."""
+    return peeled(entry.path)[-1].partition(".")[0]
+
+
+@dataclass
+class SelectedTensors:
+    tensors: dict[str, LazyArray] = field(default_factory=dict)  # by the family's names, without its buffers
+    extras: dict[str, str] = field(default_factory=dict)  # the others' names as stored, and without the prefix
+
+    def add_weight(self, name: str, tensor: LazyArray) -> None:
+        if name in self.tensors:
+            raise GptmapError(f"{self.tensors[name].name} and {tensor.name} are both {name}. Keep one of them.")
+        self.tensors[name] = tensor
+
+    def add_extra(self, stored_name: str, short_name: str) -> None:
+        if "lora_" in stored_name:
+            raise GptmapError(
+                f"{stored_name} belongs to an unmerged LoRA adapter. Merge it first, with PEFT's merge_and_unload(), "
+                f"or save the adapter alone and pass it as {option('adapter')}."
+            )
+        if QUANTIZED.search(stored_name):
+            raise GptmapError(f"{stored_name} belongs to GPTQ or bitsandbytes weights. Dequantise them first.")
+        self.extras[stored_name] = short_name
+
+
+@dataclass(frozen=True)
+class _FoundModel:
+    names: dict[str, str]  # from the path of each of its entries to the family's name
+    container: str  # the keys that lead to the innermost dict that holds them all
+    prefix: str  # what all of their paths have before the family's names
+
+
+def select(contents: FileContents, names: TensorNames, prefix: str | None, ignoring: IgnoreGlobs) -> SelectedTensors:
+    scope = "" if prefix else wrapper_scope(contents)
+    entries = _entries_in(contents, scope)
+    if prefix:
+        entries = under_prefix(entries, prefix, contents.where)
+    # Globs are tried twice: now, so that they can drop a whole model, and again once the model's prefix is known.
+    entries = [entry for entry in entries if not ignoring.matches(entry.key, entry.path, *peeled(entry.path))]
+    model = _find_model(entries, names, contents.where)
+    if not prefix and not scope:  # what lies beside an unusual wrapper is the training script's
+        entries = [entry for entry in entries if entry.container.startswith(model.container)]
+
+    selected = SelectedTensors()
+    for entry in entries:
+        own_name, spellings = model.names.get(entry.path), shortenings(cleaned(entry.path), model.prefix)
+        if ignoring.matches(*spellings, own_name or entry.path):
+            continue
+        stored_name = shortenings(entry.path, model.container or scope)[-1]
+        if own_name and not names.is_buffer(own_name):
+            selected.add_weight(own_name, _as_tensor(stored_name, entry.value, contents.where))
+        elif not own_name and is_tensor(entry.value):
+            selected.add_extra(stored_name, spellings[-1])
+    return selected
+
+
+def _entries_in(contents: FileContents, scope: str) -> list[SavedEntry]:
+    entries = list(entries_of(contents.saved))
+    limits.enforce(f"The number of tensors in {contents.where}", len(entries), limits.VARIABLES)
+    return [entry for entry in entries if entry.container.startswith(scope) and not entry.is_optimizer_state]
+
+
+def _find_model(entries: Sequence[SavedEntry], names: TensorNames, where: str) -> _FoundModel:
+    """The entries that have the family's names under one prefix. Only a prefix with layers counts as a model's."""
+    known = [(entry, split) for entry in entries if (split := names.split(entry.path))]
+    prefixes = {names.owner(split.prefix): split.prefix for _, split in known if LAYER_NUMBER.match(split.name)}
+    if len(prefixes) > 1:
+        raise _several_models(list(prefixes.values()), names, where)
+    if not prefixes:
+        _refuse_whole_object(entries, where)
+    owner = next(iter(prefixes), ())
+    own = [(entry, split) for entry, split in known if names.owner(split.prefix) == owner]
+    return _FoundModel(
+        names={entry.path: split.name for entry, split in own},
+        container=common_prefix([entry.container for entry, _ in own]),
+        prefix=common_prefix([split.prefix for _, split in own]),
+    )
+
+
+def _several_models(prefixes: Sequence[str], names: TensorNames, where: str) -> GptmapError:
+    all_prefixes = listed((prefix or "no prefix" for prefix in prefixes), most=12)
+    example = max(map(names.telling_part, prefixes), key=lambda part: (bool(part), part.count(".")))
+    return GptmapError(
+        f"{where} holds several models, under {all_prefixes}\n"
+        f"Choose one, as with {option('prefix', example)}, or drop the others with {option('ignore')}."
+    )
+
+
+def _refuse_whole_object(entries: Sequence[SavedEntry], where: str) -> None:
+    """In a file that has no layers of a model, an object under a usual key is the model. So is a lone one."""
+    objects = {entry.key: entry.value for entry in entries if isinstance(entry.value, Placeholder)}
+    for key, value in objects.items():
+        if key in WRAPPERS or len(entries) == 1:
+            raise whole_object(where, value)
+
+
+def _as_tensor(name: str, value: object, where: str) -> LazyArray:
+    tensor = as_stored(name, value)
+    if tensor is None:
+        raise GptmapError(
+            f"{name} in {where} is no dense tensor, but a {getattr(value, 'name', value)}, and gptmap never runs a "
+            "checkpoint's code.\nGather or dequantise the weights, and save them as plain tensors."
+        )
+    return tensor

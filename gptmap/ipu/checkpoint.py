@@ -1,0 +1,268 @@
+"""Checkpoint folders: TaskSession's, and the flat kind whose headerless files a session maps into memory."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Collection, Iterator, Mapping, Sequence
+
+from gptmap import limits
+from gptmap.errors import GptmapError, command, option
+from gptmap.execution.steps import FolderPlan, Step
+from gptmap.formats.documents import json_bytes
+from gptmap.formats.npz import NpzContainer, read_npz
+from gptmap.formats.source_file import SourceFile
+from gptmap.formats.stored import ArraySpec, Container, FileArray, LazyArray
+from gptmap.ipu.manifest import MANIFEST, Manifest, manifest_bytes, read_manifest
+from gptmap.ipu.recognition import majority, recognise, recognise_layout, telling_moments, without_fwd
+from gptmap.ipu.sharding import CORRECTED, MOMENTS, OPTIM, STOCK, Sharding, check_feasible, mapped_layouts
+from gptmap.ipu.split import for_graph, variable_steps
+from gptmap.ipu.state import State
+from gptmap.ipu.target import Target, retarget
+from gptmap.kinds import PathLike
+from gptmap.model.config import ModelConfig, ModelType
+from gptmap.model.dims import ROOMY_SIZES, TOKENS, Dim, Mesh
+from gptmap.model.logical import Model, Origin
+from gptmap.model.table import Layout, Task
+from gptmap.report import Report, in_first_layer
+from gptmap.tensors.computed import DEFAULT_SEED
+
+FLOAT_OF_SIZE = {2: "float16", 4: "float32"}
+
+MODEL, SESSION_INFO, DATALOADER = "model", "session_info.json", "dataloader.bin"
+
+
+def mapped_variables(model_type: ModelType, layers: int) -> dict[str, str]:
+    """Map each file that such a model may have to its variable."""
+    layout = mapped_layouts()[model_type]
+    assert layout.mapped_file
+    moments = ("float32", "float32") if model_type.application.training else None
+    names = Sharding(model_type, layout, Mesh.of(1), "float32", {"layers": layers}, moments=moments).variables()
+    return {layout.mapped_file(name): name for name in names}
+
+
+def family_of_files(file_names: Collection[str]) -> ModelType:
+    found = set(map(in_first_layer, file_names))
+    return max(mapped_layouts(), key=lambda model_type: len(found.intersection(mapped_variables(model_type, 1))))
+
+
+def read_headerless(
+    files: Mapping[str, SourceFile], others: Mapping[str, LazyArray], config: ModelConfig, mesh: Mesh, where: str
+) -> dict[str, LazyArray]:
+    """Give each file its shape and dtype, and check its size. `others` have headers, and are a newer save's."""
+    layouts = mapped_layouts()
+    if config.model_type not in layouts:
+        names = " and ".join(layout.name for layout in layouts.values())
+        raise GptmapError(
+            f"{where} holds .npy files, which only {names} have. The model is a {config.model_type.title}."
+        )
+    variable_of = mapped_variables(config.model_type, config.sizes["layers"])
+    by_variable = {variable_of.get(name, name): file for name, file in files.items()}
+    by_variable = {name: file for name, file in by_variable.items() if name not in others}
+    lengths = {name: spec.nbytes for name, spec in others.items()}
+    lengths.update({name: file.size for name, file in by_variable.items()})
+
+    sizes = {**config.model_type.table.session_sizes, **config.sizes}
+    assumed = Sharding(config.model_type, layouts[config.model_type], mesh, "float32", sizes)
+    check_feasible(assumed)
+    sharding = _with_graph(_with_dp(_with_room(_with_dtypes(assumed, lengths), lengths), lengths), lengths)
+    expected, report, variables = sharding.variables(), Report(), {}
+    for name, file in by_variable.items():
+        spec = expected.get(name, ArraySpec(name, (file.size,), "uint8"))  # the strict check names such a stranger
+        report.compare(file.path.name, f"{file.size} bytes", f"{spec.nbytes} bytes")
+        variables[name] = FileArray(replace(spec, name=file.path.name), file)
+    report.raise_any(f"The files in {where} are truncated, or are not this model as {sharding.describe()}.")
+    return dict(variables)
+
+
+def _with_dtypes(sharding: Sharding, lengths: Mapping[str, int]) -> Sharding:
+    final_norm = sharding.table[-1].variable
+
+    def dtype_of(name: str) -> str:
+        return FLOAT_OF_SIZE.get(lengths.get(name, 0) // sharding.sizes["hidden"], "float32")
+
+    first, second = (dtype_of(OPTIM + final_norm + kind) for kind in MOMENTS)
+    return replace(sharding, dtype=dtype_of(final_norm), moments=(first, second))
+
+
+def _with_room(sharding: Sharding, lengths: Mapping[str, int]) -> Sharding:
+    """A size that is the session's own follows from the length of a variable that grows with it."""
+    rows: list[tuple[str, tuple[Dim, ...]]] = [(name, row.dims) for name, row in sharding.constants.items()]
+    rows += [(sharding.weight_specs(weight)[0].name, weight.dims) for weight in sharding.table]
+    for size in (*ROOMY_SIZES, *sharding.model_type.table.session_sizes):
+        witness = next((name for name, dims in rows if [dim.size for dim in dims].count(size) == 1), None)
+        if witness is not None and witness in lengths:
+            unpadded = TOKENS.align * sharding.mesh.tp
+            bytes_each = sharding.resized(**{size: unpadded}).variables()[witness].nbytes // unpadded
+            least = sharding.sizes[size] if size in ROOMY_SIZES else 1
+            sharding = sharding.resized(**{size: max(least, lengths[witness] // bytes_each)})
+    return sharding
+
+
+def _with_dp(sharding: Sharding, lengths: Mapping[str, int]) -> Sharding:
+    copies = (lengths[spec.name] // spec.nbytes for spec in telling_moments(sharding) if spec.name in lengths)
+    return replace(sharding, dp=max(1, majority(copies, 1)))
+
+
+def _with_graph(sharding: Sharding, lengths: Mapping[str, int]) -> Sharding:
+    def agreement(candidate: Sharding) -> int:
+        return sum(lengths.get(name) == spec.nbytes for name, spec in candidate.variables().items())
+
+    return max((replace(sharding, graph=graph) for graph in (CORRECTED, STOCK)), key=agreement)
+
+
+class NoShapesError(GptmapError):
+    """Headerless files come without the config and the degrees that give their shapes."""
+
+
+def _variable_file_names(folder: Path) -> Iterator[str]:
+    """Hidden files are an editor's or macOS's (`._name`), never variables."""
+    if folder.is_dir():
+        with os.scandir(folder) as entries:
+            names = (entry.name for entry in entries)
+            yield from (name for name in names if name.endswith((".npz", ".npy")) and not name.startswith("."))
+
+
+def find_checkpoint(path: Path) -> tuple[Path, Path] | None:
+    """Return the checkpoint's folder and the one that holds its variables, if the path is either."""
+    if any(_variable_file_names(path / MODEL)):
+        return path, path / MODEL
+    if any("decoder.0." in name for name in _variable_file_names(path)):
+        is_inner = path.resolve().name == MODEL and not (path / MANIFEST).exists()
+        return (path.resolve().parent if is_inner else path), path
+    if (path / MANIFEST).is_file():
+        return path, path / MODEL
+    return None
+
+
+@dataclass(frozen=True)
+class RawState:
+    """What can be read of a checkpoint or a session before its model is known."""
+
+    where: str
+    with_headers: Mapping[str, LazyArray]
+    origin: Origin
+    manifest: Manifest | None = None
+    headerless: Mapping[str, SourceFile] = field(default_factory=dict)  # by file name
+    is_flat: bool = False
+    live_variables: Mapping[str, object] = field(default_factory=dict)  # a session's own
+
+    @property
+    def model_type(self) -> ModelType:
+        if self.headerless and len(self.headerless) > len(self.with_headers):
+            return family_of_files(self.headerless)
+        return recognise_layout((name for name in self.with_headers if not name.startswith(OPTIM)), self.where)[0]
+
+    def state(self, config: ModelConfig | None, mesh: Mesh | None) -> State:
+        """`config` and `mesh` give their shapes to headerless files that come without gptmap.json."""
+        folder, variables = self.origin.folder, dict(self.with_headers)
+        if self._has_variables_without_headers():
+            if self.manifest:
+                config, mesh = self.manifest.config, mesh or self.manifest.mesh
+            if not config or not mesh:
+                raise NoShapesError(
+                    f"{self.where} holds headerless .npy files and no {MANIFEST}.\nGive their shapes with "
+                    f"{option('config')}, {option('from_tp')} and {option('from_tp2')}, or with {option('app_config')}."
+                )
+            variables.update(read_headerless(self.headerless, variables, config, mesh, self.where))
+        run_files = [folder / name for name in (SESSION_INFO, DATALOADER)] if folder else []
+        return State(
+            self.where,
+            variables,
+            recognise(variables, self.where, self.live_variables),
+            self.origin,
+            self.manifest,
+            training_files={file.name: file for file in run_files if file.is_file()},
+            is_mapped_folder=self.is_flat and bool(self.headerless),
+        )
+
+    def _has_variables_without_headers(self) -> bool:
+        """A later save may have written each headerless variable again, as an .npz file."""
+        if not self.headerless:
+            return False
+        mapped_file = mapped_layouts()[family_of_files(self.headerless)].mapped_file
+        assert mapped_file
+        return not set(map(mapped_file, self.with_headers)).issuperset(self.headerless)
+
+
+def read_checkpoint(checkpoint: PathLike) -> RawState:
+    path = Path(os.path.expanduser(checkpoint))
+    if not os.fspath(checkpoint) or not path.exists():
+        raise GptmapError(f"{os.fspath(checkpoint) or 'An empty path'} does not exist.")
+    folders = find_checkpoint(path)
+    if not folders:
+        raise GptmapError(
+            f"{path} is not a PopXL checkpoint: it has no {MANIFEST}, and no variables in it or in model/.\n"
+            f"A Hugging Face model goes through {command('to_ipu')}."
+        )
+    root, folder = folders
+    names = list(_variable_file_names(folder))
+    limits.enforce(f"The number of variables in {root}", len(names), limits.VARIABLES)
+    files = [SourceFile(folder / name) for name in sorted(names)]
+    origin, manifest = Origin(tuple(files), root), None
+    if (root / MANIFEST).exists():
+        origin = origin.including(SourceFile(root / MANIFEST))
+        manifest = read_manifest(root / MANIFEST)
+    with_headers = without_fwd({file.path.stem: read_npz(file) for file in files if file.path.suffix == ".npz"})
+    headerless = {file.path.name: file for file in files if file.path.suffix == ".npy"}
+    return RawState(str(root), with_headers, origin, manifest, headerless, is_flat=folder == root)
+
+
+def plan_checkpoint(model: Model, layout: Layout, target: Target) -> FolderPlan:
+    seed = DEFAULT_SEED if target.seed is None else target.seed
+    model = retarget(model, layout, target.classes, seed)
+    sharding = target.sharding(model.config, layout, model.adam.dtypes if model.adam else None)
+    target.warn_of_vocab(sharding)
+    target.check_mappable(sharding, has_trained_moments=bool(model.adam and model.adam.step))
+    model = for_graph(model, sharding)
+
+    limits.enforce("The number of variables", len(sharding.variables()), limits.VARIABLES)
+    steps = [_under_state_names(step, sharding) for step in variable_steps(model, sharding, target.pad_rows)]
+    options = {"pad_rows": target.pad_rows, "seed": seed, "memmap": target.memmap}
+    documents: dict[str, bytes | Path] = {
+        **model.companions,
+        SESSION_INFO: _session_info(model),
+        **model.training_files,
+        MANIFEST: manifest_bytes(model, sharding, options),
+    }
+    containers = _variable_files(steps, sharding, target.memmap)
+    return FolderPlan(sharding.summary(), steps, containers, documents, model.origin, model.checks, settings=target)
+
+
+def _variable_files(steps: Sequence[Step], sharding: Sharding, memmap: bool) -> list[Container]:
+    arrays, mapped_file = [array for step in steps for array in step.targets], sharding.layout.mapped_file
+    if memmap and mapped_file:
+        file_names = {sharding.state_name(name): mapped_file(name) for name in sharding.variables()}
+        return [Container(file_names[array.name], [array]) for array in arrays]
+    return [NpzContainer(f"{MODEL}/{array.name}.npz", array) for array in arrays]
+
+
+def _under_state_names(step: Step, sharding: Sharding) -> Step:
+    return replace(step, targets=tuple(replace(spec, name=sharding.state_name(spec.name)) for spec in step.targets))
+
+
+def _session_info(model: Model) -> bytes:
+    """Loading replaces the session's own record, and the pretraining scripts read both keys from it."""
+    keys = ("steps", "total_steps") if model.layout.task is Task.PRETRAINING else ("steps",)
+    steps = (model.adam.run_steps or model.adam.step) if model.adam else 0
+    return json_bytes(dict.fromkeys(keys, steps))
+
+
+def is_popxl(source: object) -> bool:
+    return _folders(source) is not None or hasattr(source, "get_named_tensors_data")
+
+
+def has_manifest(source: object) -> bool:
+    folders = _folders(source)
+    return folders is not None and (folders[0] / MANIFEST).exists()
+
+
+def has_headerless_files(source: object) -> bool:
+    folders = _folders(source)
+    return folders is not None and any(folders[1].glob("*.npy"))
+
+
+def _folders(source: object) -> tuple[Path, Path] | None:
+    is_path = isinstance(source, (str, os.PathLike)) and os.fspath(source)
+    return find_checkpoint(Path(os.path.expanduser(is_path))) if is_path else None

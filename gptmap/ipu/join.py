@@ -1,0 +1,93 @@
+"""From a session's variables to the logical model. Padding and constants are dropped unread."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from gptmap.architectures import edits_of
+from gptmap.errors import GptmapError
+from gptmap.formats.stored import ArraySpec
+from gptmap.ipu.sharding import STOCK, Sharding
+from gptmap.ipu.split import join
+from gptmap.ipu.state import State
+from gptmap.model.config import ModelConfig
+from gptmap.model.dims import Sizes, matrix_shape
+from gptmap.model.logical import AdamState, Model
+from gptmap.model.table import Weight
+from gptmap.tensors.four_bit import DecodedArray
+from gptmap.tensors.matrix import ArrayMatrix, Matrix, concat
+
+
+def join_model(state: State, config: ModelConfig, sharding: Sharding, keep_entries: bool = False) -> Model:
+    """Join the shards. `keep_entries` is for a destination of the stock graph on the same mesh."""
+    joiner = Joiner(state, config.sizes, sharding)
+    model = Model(config, sharding.layout, {}, origin=state.origin)
+    table = model.table
+    for weight in table:
+        joiner.check_offsets(weight)
+    model = replace(
+        model,
+        weights={weight.key: joiner.weight(weight) for weight in table},
+        names={weight.key: state.variables[sharding.weight_specs(weight)[0].name].name for weight in table},
+        adam=joiner.adam(table),
+        companions=state.companions,
+        training_files=state.training_files,
+    )
+    stock_graph = edits_of(sharding.model_type).stock_graph
+    if stock_graph is None or sharding.graph != STOCK:
+        return model
+    if keep_entries:
+        return replace(model, has_trained_entries=True)
+    return stock_graph.without_entries(model, sharding.mesh)
+
+
+@dataclass(frozen=True)
+class Joiner:
+    state: State
+    sizes: Sizes | None  # the model's own, if they are known
+    sharding: Sharding
+
+    def weight(self, weight: Weight) -> Matrix:
+        return self._unpadded(self.padded_weight(weight), weight)
+
+    def padded_weight(self, weight: Weight) -> Matrix:
+        parts = [self.state.variables[spec.name] for spec in self.sharding.weight_specs(weight)]
+        quantization = self.sharding.quantization_of(weight)
+        if quantization:
+            return join(
+                ArrayMatrix(DecodedArray(*parts)), self.sharding.geometry(weight), quantization.groups_inputs(weight)
+            )
+        return self._joined(concat([ArrayMatrix(part) for part in parts], axis=1), weight)
+
+    def padded_moment(self, weight: Weight, spec: ArraySpec) -> Matrix:
+        """Join a moment's shards. Of data-parallel copies, the first is taken."""
+        return self._joined(ArrayMatrix(self.state.variables[spec.name]), weight)
+
+    def adam(self, table: list[Weight]) -> AdamState | None:
+        if not self.sharding.moments:
+            return None
+        first, second, steps = {}, {}, {}
+        for weight in table:
+            first_spec, second_spec, step_spec = self.sharding.optimizer_specs(weight)
+            first[weight.key] = self._unpadded(self.padded_moment(weight, first_spec), weight)
+            second[weight.key] = self._unpadded(self.padded_moment(weight, second_spec), weight)
+            steps[weight.key] = float(ArrayMatrix(self.state.variables[step_spec.name]).read("float32").item())
+        groups = self.state.manifest.groups if self.state.manifest else ()
+        return AdamState(first, second, steps, self.sharding.moments, groups)
+
+    def check_offsets(self, weight: Weight) -> None:
+        for name in weight.offsets:
+            variable, expected = self.state.variables[name], self.sharding.offsets(weight)
+            found = variable.read().ravel().tolist()
+            if found != expected:
+                raise GptmapError(
+                    f"{variable.name} is {found}, but the shards' shapes give {expected}.\n"
+                    "The checkpoint mixes saves of different sessions, or was written by a wrong mapping."
+                )
+
+    def _joined(self, variable: Matrix, weight: Weight) -> Matrix:
+        return variable if self.sharding.has_entries(weight) else join(variable, self.sharding.geometry(weight))
+
+    def _unpadded(self, padded: Matrix, weight: Weight) -> Matrix:
+        height, width = matrix_shape(weight.dims, self.sizes or self.sharding.sizes)
+        return padded if self.sharding.has_entries(weight) else padded[:height, :width]

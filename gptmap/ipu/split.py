@@ -1,0 +1,140 @@
+"""From the logical model to a session's variables: padding, cutting, offsets, constants, casting and quantising."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from gptmap.architectures import edits_of
+from gptmap.execution.steps import Step
+from gptmap.ipu.sharding import STOCK, Sharding
+from gptmap.model.dims import Geometry, matrix_shape
+from gptmap.model.logical import AdamState, Model
+from gptmap.model.table import Role, Weight
+from gptmap.tensors import four_bit
+from gptmap.tensors.computed import padded, with_mean_rows
+from gptmap.tensors.matrix import ConstantMatrix, DeferredMatrix, Matrix, concat, from_array
+
+
+def split(padded: Matrix, geometry: Geometry, transposed: bool) -> Matrix:
+    """Return the shards one under another, as a variable's bytes lie."""
+    rows, columns = geometry.rows, geometry.columns
+
+    def shard(row: int, column: int) -> Matrix:
+        blocks = [padded[rows.span(0, row), columns.span(block, column)] for block in range(columns.fused)]
+        return concat(blocks, axis=1).T if transposed else concat(blocks, axis=1)
+
+    height, width = (columns.per_shard, rows.per_shard) if transposed else (rows.per_shard, columns.per_shard)
+    shape = geometry.shards * height, width
+    return DeferredMatrix(shape, lambda: concat([shard(*replica) for replica in geometry.replicas]))
+
+
+def join(variable: Matrix, geometry: Geometry, transposed: bool = False) -> Matrix:
+    """Undo `split`."""
+    rows, columns = geometry.rows, geometry.columns
+    height = columns.per_shard if transposed else rows.per_shard
+    shards = {place: variable[n * height : (n + 1) * height, :] for n, place in enumerate(geometry.replicas)}
+
+    def part(row: int, column: int, block: int) -> Matrix:
+        shard = shards[row, column].T if transposed else shards[row, column]
+        return shard[:, block * columns.part : (block + 1) * columns.part]
+
+    def shard_row(row: int) -> Matrix:
+        parts = [part(row, column, block) for block in range(columns.fused) for column in range(columns.shards)]
+        return concat(parts, axis=1)
+
+    return concat([shard_row(row) for row in range(rows.shards)])
+
+
+def for_graph(model: Model, sharding: Sharding) -> Model:
+    """Return the model as the destination's graph must hold it."""
+    stock_graph = edits_of(sharding.model_type).stock_graph
+    if stock_graph and sharding.graph == STOCK and not model.has_trained_entries:
+        return stock_graph.with_entries(model, sharding.mesh)
+    return model
+
+
+def variable_steps(model: Model, sharding: Sharding, pad_rows: str | None) -> list[Step]:
+    """Steps for the weights that the model has, and for its optimizer state if the sharding has a place for it."""
+    adam, steps = model.adam if sharding.moments else None, []
+    for weight in sharding.table:
+        if weight.role is Role.UNUSED:  # a session starts from uninitialised memory
+            source, matrix = "(zeros)", ConstantMatrix(matrix_shape(weight.dims, sharding.sizes))
+            steps += _weight_steps(source, matrix, weight, sharding)
+        elif weight.key in model.weights:
+            source = model.names.get(weight.key, "(new)")
+            steps += _weight_steps(source, _with_mean_tokens(model, weight, sharding, pad_rows), weight, sharding)
+        else:
+            continue
+        steps += offset_steps(weight, sharding)
+        if adam:
+            steps += _optimizer_steps(source, adam, weight, sharding)
+    return steps + constant_steps(sharding)
+
+
+def offset_steps(weight: Weight, sharding: Sharding) -> list[Step]:
+    offsets = from_array("offsets", np.array(sharding.offsets(weight), np.int32))
+    return [Step.plain("(offsets)", offsets, spec, "first rows") for spec in sharding.offset_specs(weight)]
+
+
+def constant_steps(sharding: Sharding) -> list[Step]:
+    steps = []
+    for name, constant in sharding.constants.items():
+        values = constant.make(sharding.sizes, sharding.dtype)
+        steps.append(Step.plain("(constant)", values, sharding.constant_spec(name), "computed"))
+    return steps
+
+
+def _with_mean_tokens(model: Model, weight: Weight, sharding: Sharding, pad_rows: str | None) -> Matrix:
+    """A zero logit beats a trained model's real ones, so the padding of the weight that gives them gets their mean."""
+    matrix, layout, geometry = model.weights[weight.key], sharding.layout, sharding.geometry(weight)
+    if weight.role is Role.WORD_EMBEDDING:
+        by_token, all_tokens = matrix, geometry.rows.padded
+        gives_logits = sharding.model_type.head_is_tied and layout.predicts_tokens
+    elif weight.role is Role.HEAD and not any(param.role is Role.HEAD_BIAS for param in layout.head):
+        by_token, all_tokens, gives_logits = matrix.T, geometry.columns.padded, True
+    else:
+        return matrix
+    if pad_rows == "zero" or not (pad_rows or gives_logits):
+        return matrix
+    grown = with_mean_rows(by_token, all_tokens, sharding.dtype)
+    return grown.T if weight.role is Role.HEAD else grown
+
+
+def _shards(matrix: Matrix, weight: Weight, sharding: Sharding, fill: float = 0, transposed: bool = False) -> Matrix:
+    if sharding.has_entries(weight):
+        return matrix
+    geometry = sharding.geometry(weight)
+    return split(padded(matrix, (geometry.rows.padded, geometry.columns.padded), fill), geometry, transposed)
+
+
+def _description(weight: Weight, sharding: Sharding) -> str:
+    return "one entry for each of tp2" if sharding.has_entries(weight) else sharding.geometry(weight).describe()
+
+
+def _weight_steps(source: str, matrix: Matrix, weight: Weight, sharding: Sharding) -> list[Step]:
+    targets, description = sharding.weight_specs(weight), _description(weight, sharding)
+    quantization = sharding.quantization_of(weight)
+    if quantization:
+        shards = _shards(matrix, weight, sharding, transposed=quantization.groups_inputs(weight))
+        encode = partial(four_bit.encode, source, quantization.group)
+        return [Step(source, shards, "float16", targets, f"{description}, 4-bit", encode)]
+    shards, width = _shards(matrix, weight, sharding, weight.param.fill), targets[0].shape[-1]
+    if len(targets) == 1:
+        return [Step.plain(source, shards, targets[0], description)]
+    pieces = (shards[:, index * width : (index + 1) * width] for index in range(len(targets)))
+    return [Step.plain(source, piece, target, description) for piece, target in zip(pieces, targets)]
+
+
+def _optimizer_steps(source: str, adam: AdamState, weight: Weight, sharding: Sharding) -> list[Step]:
+    *targets, step_target = sharding.optimizer_specs(weight)
+    steps = []
+    for moments, target in zip((adam.first, adam.second), targets):
+        if weight.role is Role.UNUSED:
+            matrix: Matrix = ConstantMatrix(target.flat_shape)
+        else:
+            matrix = concat([_shards(moments[weight.key], weight, sharding)] * sharding.moment_copies(weight))
+        steps.append(Step.plain(f"(moment of) {source}", matrix, target, _description(weight, sharding)))
+    count = ConstantMatrix((1, 1), adam.steps.get(weight.key, adam.step))
+    return [*steps, Step.plain("(step)", count, step_target)]

@@ -1,0 +1,108 @@
+"""Where a config asks for other arithmetic than an application's graph does."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Iterable, Mapping
+
+from gptmap.errors import GptmapError, option, warn
+
+TANH_GELU = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_accurate")
+EXACT_GELU = ("gelu", "gelu_python")
+LAYER_NORM_EPSILON = 1e-5
+ROTARY_BASE = 10000
+
+
+class Severity(Enum):
+    ADVICE = auto()  # the graph computes the model once it is given a setting
+    SLIGHT = auto()  # the outputs differ slightly
+    ADAPT = auto()  # the tensors fit, but only a changed graph computes the model
+    REFUSE = auto()  # the graph has no place for the tensors, or no model has this setting
+
+
+@dataclass(frozen=True)
+class ConfigMismatch:
+    key: str
+    graph_value: object
+    severity: Severity
+    text: str
+
+
+def unless_equal(key: str, value: object, graph_value: object, change: str = "") -> list[ConfigMismatch]:
+    """Report a value that is not the graph's. `change` says how to adapt the graph, if the value does not."""
+    if value == graph_value:
+        return []
+    text = f"{key} is {value!r}; the graph has {graph_value!r}" + (f". {change}" if change else "")
+    return [ConfigMismatch(key, graph_value, Severity.ADAPT, text)]
+
+
+def refused_if(condition: object, key: str, text: str) -> list[ConfigMismatch]:
+    return [ConfigMismatch(key, None, Severity.REFUSE, text)] if condition else []
+
+
+def gelu_mismatches(key: str, activation: str) -> list[ConfigMismatch]:
+    if activation in EXACT_GELU:
+        text = (
+            f"The model uses the exact GELU ({key}) and the stock graph the tanh form, so outputs differ slightly. "
+            "popxl.ops.geluerf is the exact one."
+        )
+        return [ConfigMismatch(key, TANH_GELU[0], Severity.SLIGHT, text)]
+    if activation in TANH_GELU:
+        return []
+    return unless_equal(key, activation, TANH_GELU[0], "Replace popxl.ops.gelu in its feed-forward layer")
+
+
+def inner_size_mismatches(key: str, inner: int, hidden_key: str, hidden: int, how: str) -> list[ConfigMismatch]:
+    if inner == 4 * hidden:
+        return []
+    return [
+        ConfigMismatch(
+            key, 4 * hidden, Severity.ADVICE, f"{key} is {inner}, not 4 x {hidden_key} = {4 * hidden}. {how}"
+        )
+    ]
+
+
+def check_possible(mismatches: Iterable[ConfigMismatch]) -> None:
+    lines = [f"  {entry.text}" for entry in mismatches if entry.severity is Severity.REFUSE]
+    if lines:
+        raise GptmapError("\n".join(["The application's graph cannot hold this model:", *lines]))
+
+
+def check_arithmetic(mismatches: list[ConfigMismatch], allow_mismatch: bool) -> None:
+    check_possible(mismatches)
+    lines = [f"  {entry.text}" for entry in mismatches if entry.severity is Severity.ADAPT]
+    mismatch = "\n".join(["The stock graph would compute another model:", *lines])
+    if lines and not allow_mismatch:
+        raise GptmapError(
+            f"{mismatch}\nIf your graph is adapted to this, pass {option('allow_config_mismatch', True)}."
+        )
+    for entry in mismatches:
+        if entry.severity is not Severity.ADAPT:
+            warn(entry.text)
+    if lines:
+        warn(mismatch)
+
+
+def respell_rotary(given: dict[str, object], older_keys: Mapping[str, str], where: str) -> None:
+    """Turn `rope_parameters` into `rope_scaling` and the family's `older_keys`, in place. The newer spelling wins."""
+    older, newer = given.pop("rope_scaling", {}), given.pop("rope_parameters", {})
+    if not isinstance(older, Mapping) or not isinstance(newer, Mapping):
+        raise GptmapError(f"rope_scaling and rope_parameters in {where} must be objects or null.")
+    scaling = dict(newer or older)
+    for key, older_key in older_keys.items():
+        value = scaling.pop(key, None)
+        if value is not None:
+            given.pop(key, None)
+            given[older_key] = value
+    kind = scaling.get("rope_type", scaling.get("type"))
+    is_scaled = kind != "default" if kind else "factor" in scaling
+    if is_scaled:
+        given["rope_scaling"] = {**scaling, "type": kind, "rope_type": kind} if newer else scaling
+
+
+def scaling_mismatches(scaling: Mapping[str, object] | None) -> list[ConfigMismatch]:
+    if scaling is None:
+        return []
+    line = f"rope_scaling is {dict(scaling)!r}; the graph's rotary tables are not scaled, and must be scaled likewise"
+    return [ConfigMismatch("rope_scaling", None, Severity.ADAPT, line)]

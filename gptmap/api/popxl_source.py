@@ -136,13 +136,10 @@ class PopxlSource:
         self.state.check_graph_is_known(self.options.option_prefix + "graph")
 
     def faults(self, config: ModelConfig, sharding: Sharding) -> list[str]:
-        """Why this may not be the model that was trained. The arguments are what `state.fit` gives."""
+        """Why this may not be the model that was trained. The arguments are what `State.fit_to_model` gives."""
         state = self.state
-        faults = [stale_fault(state), mixture_fault(state)]
-        # gptmap.json shows what is padding, unless a session has trained the files beside it.
-        may_have_grown = state.manifest is None or state.is_mapped_folder
-        if may_have_grown:
-            faults.append(dropped_rows_fault(state, config, sharding))
+        # gptmap.json does not vouch for the padding, since a session may have saved over the files beside it.
+        faults = [stale_fault(state), mixture_fault(state), dropped_rows_fault(state, config, sharding)]
         if state.manifest is None or self.options.tokenizer:
             faults.append(_dropped_tokens_fault(state, config, sharding))
         return [fault for fault in faults if fault]

@@ -133,11 +133,14 @@ def reshard(
         check_requantize(old, requantize)
 
         new_layout = target.choose_layout(held_config, old.layout)
-        target = target.with_preset(held_config, new_layout).inheriting(old, new_layout, source.state.manifest)
+        target = target.with_preset(held_config, new_layout).inheriting(source.state, new_layout)
         stock_mesh = target.mesh() if new_layout.has_two_graphs and target.graph != CORRECTED else None
         model, _ = source.read(not drop_optimizer, stock_mesh)
         _check_nothing_is_dropped_unasked(model, new_layout, target)
         model = carry_training(model, new_layout, is_quantized=bool(target.quantize_group))
+        if model.adam and target.hides_weights_behind_optimizer(new_layout):
+            warn("Dropping the optimizer state: the preset has no training section, so its script would load nothing.")
+            model = replace(model, adam=None)
         if source.state.has_unasked_moments:
             way_out = f"on with {option('drop_optimizer', True)}"
             check_scripts_load(model, target, allow_config_mismatch or salvage, way_out)

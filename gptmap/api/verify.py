@@ -131,7 +131,7 @@ def verify(
     if state.manifest:
         findings.failures += _config_faults(state.manifest, held)
     findings.failures += _session_info_faults(state)
-    findings.failures += _preset_faults(options, state_dict, sharding)
+    findings.failures += _preset_faults(options, state_dict, whole)
     (findings.notes if salvage else findings.failures).extend(popxl.faults(held, sharding))
     result = prove(subject, state_dict.tensors, source_optimizer, tokens, findings)
     for origin in (state_dict.origin, state.origin):
@@ -152,7 +152,10 @@ def _preset_faults(options: CheckpointOptions, source: HfStateDict, sharding: Sh
     if preset is None:
         return
     layout = sharding.layout
-    wanted = Target(app_preset=preset).choose_layout(source.config, layout)
+    target = Target(app_preset=preset)
+    wanted = target.choose_layout(source.config, layout)
+    if sharding.moments and target.hides_weights_behind_optimizer(layout):
+        yield f"{preset.where} does not train, so its session would not know the names that optimizer state brings."
     # The two-dimensional application generates with a one-dimensional model.
     if wanted.name != layout.name and not (preset.is_two_dimensional and layout.task is Task.GENERATION):
         yield f"{preset.where} is for {wanted.name}, so its session would not load all of this {layout.name}."

@@ -140,8 +140,8 @@ def _vocabulary(source: HfStateDict) -> int:
 
 def _with_pad_token(config: ModelConfig, vocab: int, companions: Mapping[str, Path]) -> ModelConfig:
     """Find the pad token of a classifier whose config is still its base model's."""
-    if "pad_token_id" not in config.other and config.with_new_tokens().vocab_size == vocab:
-        config = config.with_new_tokens()
+    if "pad_token_id" not in config.other and config.with_new_tokens().vocab_size == vocab > config.vocab_size:
+        config = config.updated(vocab_size=vocab, pad_token_id=config.vocab_size)
     if "pad_token_id" in config.other:
         return config
     tokenizers_pad = special_ids(companions).get("pad_token_id")

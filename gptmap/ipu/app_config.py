@@ -118,11 +118,15 @@ class AppConfig:
     def is_two_dimensional(self) -> bool:
         return any(self._given(setting.path) is not None for setting in TWO_DEGREES.values())
 
+    @property
+    def trains(self) -> bool:
+        return _lookup(self.node, "training") is not NOT_GIVEN
+
     def facts(self, config: ModelConfig) -> PresetFacts:
         vocab = self._given("model.embedding.vocab_size")
         return PresetFacts(
             self.file_name,
-            trains=_lookup(self.node, "training") is not NOT_GIVEN,
+            trains=self.trains,
             spare_tokens=int(vocab) - config.vocab_size if isinstance(vocab, (int, float)) and vocab % 1 == 0 else None,
             is_classifier=bool(config.classes) or config.default_layout.classifies,
         )

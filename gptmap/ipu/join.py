@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Mapping
 
 from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError
@@ -72,7 +73,10 @@ class Joiner:
             first[weight.key] = self._unpadded(self.padded_moment(weight, first_spec), weight)
             second[weight.key] = self._unpadded(self.padded_moment(weight, second_spec), weight)
             steps[weight.key] = float(ArrayMatrix(self.state.variables[step_spec.name]).read("float32").item())
-        groups = self.state.manifest.groups if self.state.manifest else ()
+        manifest = self.state.manifest
+        groups = manifest.groups if manifest else ()
+        if manifest and max(steps.values()) != manifest.step:
+            groups = [_without_scheduled_rate(group) for group in groups]
         return AdamState(first, second, steps, self.sharding.moments, groups)
 
     def check_offsets(self, weight: Weight) -> None:
@@ -91,3 +95,8 @@ class Joiner:
     def _unpadded(self, padded: Matrix, weight: Weight) -> Matrix:
         height, width = matrix_shape(weight.dims, self.sizes or self.sharding.sizes)
         return padded if self.sharding.has_entries(weight) else padded[:height, :width]
+
+
+def _without_scheduled_rate(group: Mapping[str, object]) -> Mapping[str, object]:
+    """A rate that a schedule has set holds only for the step at which it was recorded."""
+    return {key: value for key, value in group.items() if key != "lr" or "initial_lr" not in group}

@@ -14,8 +14,8 @@ from gptmap.errors import GptmapError, option
 from gptmap.formats.documents import json_bytes, read_json
 from gptmap.ipu.sharding import CORRECTED, STOCK, Sharding
 from gptmap.model.config import ModelConfig
-from gptmap.model.dims import Axis, Mesh, Sizes
-from gptmap.model.logical import Model
+from gptmap.model.dims import ROOMY_SIZES, Axis, Mesh, Sizes
+from gptmap.model.logical import AdamState, Model
 
 MANIFEST = "gptmap.json"
 FORMAT_VERSION = 2
@@ -36,6 +36,7 @@ class Manifest:
     pad_rows: str | None
     has_optimizer: bool
     step: int
+    uneven_steps: frozenset[float]  # the step counts, if some weights were frozen for a while
     groups: Sequence[Mapping[str, object]]
 
     def stale(self, problem: str) -> GptmapError:
@@ -48,9 +49,11 @@ class Manifest:
                 f"says {self.layout}, tp {self.mesh.tp}, tp2 {self.mesh.tp2}, {self.dtype}, but the "
                 f"variables are {sharding.describe()}, {sharding.dtype}"
             )
+        # A run may have trained the session's spare rows, so a config may claim those.
+        room = {config.SIZE_KEYS[name]: size for name, size in self.sizes.items() if name in ROOMY_SIZES}
         for key in config.UNSEEN_KEYS:
-            given, recorded = config.fields.get(key), self.config.fields.get(key)
-            if given != recorded:
+            given, recorded = getattr(config, key), getattr(self.config, key)
+            if given != recorded and not (key in room and recorded < given <= room[key]):
                 raise GptmapError(f"The config has {key} = {given}, but {self.path} records {recorded}.")
         exact = sharding.resized(**{name: size for name, size in self.sizes.items() if name in sharding.sizes})
         is_too_small = any(size < config.sizes.get(name, 0) for name, size in self.sizes.items())
@@ -83,11 +86,16 @@ def manifest_bytes(model: Model, sharding: Sharding, options: Mapping[str, objec
             "dtype": sharding.dtype,
             "config": model.config.to_json(sharding.layout),
             "options": recorded,
-            "optimizer": {"step": adam.step, "groups": list(adam.groups)} if adam else None,
+            "optimizer": _optimizer_record(adam) if adam else None,
         }
     )
     limits.enforce(f"The size in bytes of {MANIFEST}, which holds the config,", len(content), limits.HEADER_BYTES)
     return content
+
+
+def _optimizer_record(adam: AdamState) -> dict[str, object]:
+    counts = sorted(set(adam.steps.values()))
+    return {"step": adam.step, "groups": list(adam.groups), **({"uneven_steps": counts} if len(counts) > 1 else {})}
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -133,6 +141,7 @@ def _parse(raw: Mapping[str, Any], path: Path) -> Manifest:
         pad_rows=options.get("pad_rows"),
         has_optimizer=bool(raw["optimizer"]),
         step=int(optimizer["step"]),
+        uneven_steps=frozenset(map(float, optimizer.get("uneven_steps", ()))),
         groups=groups,
     )
 

@@ -46,6 +46,9 @@ def mixture_fault(state: State) -> str | None:
     """A run steps all its weights together, so their step counts differ only if they come from two saves."""
     steps = {name: count for name, count in state.steps().items() if 0 <= count < math.inf}
 
+    if state.manifest and set(steps.values()) == state.manifest.uneven_steps:
+        return None  # as the optimizer had them that was converted
+
     def counts(*roles: Role) -> set[float]:
         return {steps[w.variable] for w in state.found.table if w.role in roles and w.variable in steps}
 
@@ -83,6 +86,9 @@ def dropped_rows_fault(state: State, config: ModelConfig, sharding: Sharding) ->
 
 def _are_trained(further: Matrix, real: Matrix) -> bool:
     with tolerating_non_finite(), np.errstate(all="ignore"):
+        first = further[:1, :].read("float32")
+        if all((band == first).all() for band in further.bands("float32")):
+            return False
         mean = mean_row(real, "float32")
         spread = _root_mean_square(_distances(real.bands("float32"), mean))
 

@@ -65,6 +65,8 @@ def variable_steps(model: Model, sharding: Sharding, pad_rows: str | None) -> li
         elif weight.key in model.weights:
             source = model.names.get(weight.key, "(new)")
             steps += _weight_steps(source, _with_mean_tokens(model, weight, sharding, pad_rows), weight, sharding)
+        elif adam and weight.key in adam.first:  # a session keeps its own head, and starts its state afresh
+            source = "(new)"
         else:
             continue
         steps += offset_steps(weight, sharding)

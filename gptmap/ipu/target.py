@@ -9,8 +9,8 @@ from gptmap import limits
 from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError, option, warn
 from gptmap.ipu.app_config import AppConfig
-from gptmap.ipu.manifest import Manifest
 from gptmap.ipu.sharding import STOCK, Quantization, Sharding, check_feasible, mapped_layouts, unbuildable_vocab
+from gptmap.ipu.state import State
 from gptmap.kinds import GraphName, PadRows, check_choice
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Axis, Mesh, Sizes
@@ -73,10 +73,19 @@ class Target:
 
     def _implied_layout(self, config: ModelConfig, default: Layout) -> Layout:
         model_type, preset = config.model_type, self.app_preset
+        layouts = model_type.table.layouts
         if self.memmap or self.tp2 not in (None, 1) or (preset and preset.is_two_dimensional):
-            return next((entry for entry in (default, *model_type.table.layouts) if entry.two_dimensional), default)
+            candidates = layouts if preset else (default, *layouts)
+            return next((entry for entry in candidates if entry.two_dimensional), default)
+        if preset is None:
+            return default
         task_of = model_type.application.schema_for(two_dimensional=False).task_of
-        return model_type.layout_for(task_of(preset.facts(config))) if preset and task_of else default
+        return model_type.layout_for(task_of(preset.facts(config))) if task_of else layouts[0]
+
+    def hides_weights_behind_optimizer(self, layout: Layout) -> bool:
+        """Whether the preset's script only infers, and would not know the names that optimizer state brings."""
+        preset = self.app_preset
+        return bool(preset and not (preset.trains or layout.fwd or layout.two_dimensional))
 
     def with_preset(self, config: ModelConfig, layout: Layout) -> Target:
         """Fill what the options left open from the application's preset, and check the model against that."""
@@ -95,9 +104,9 @@ class Target:
             given.pop("classes", None)
         return self.or_else(**given)
 
-    def inheriting(self, old: Sharding, layout: Layout, manifest: Manifest | None) -> Target:
+    def inheriting(self, state: State, layout: Layout) -> Target:
         """Fill what is still open from the checkpoint that is resharded."""
-        mesh = old.mesh
+        old, manifest, mesh = state.found, state.manifest, state.found.mesh
         kept: dict[str, object] = {"tp": mesh.tp, "dtype": old.dtype, "graph": old.graph}
         kept["sequence_length"] = old.sizes.get("sequence_length")
         if layout.two_dimensional:
@@ -111,6 +120,10 @@ class Target:
         if manifest:  # only it knows a larger session's exact sizes
             kept.update(vocab_size=manifest.sizes["vocab"], positions=manifest.sizes.get("positions"))
             kept["pad_rows"] = manifest.pad_rows
+        if manifest and self.memmap and not state.is_mapped_folder:
+            # gptmap may have assumed these, and mapped files must rest on no assumption.
+            defaults = {**old.model_type.table.session_sizes, "dp": 1}
+            kept = {name: value for name, value in kept.items() if value != defaults.get(name)}
         return self.or_else(**kept)
 
     def mesh(self) -> Mesh:

@@ -155,9 +155,10 @@ class ModelConfig(ABC):
         """How many classes the labels ask of a new score head. A language model's placeholders ask for nothing."""
         labels = self.labels or []
         are_placeholders = labels == [f"LABEL_{number}" for number in range(len(labels))]
-        if self.classes or not labels or (are_placeholders and not self.default_layout.classifies):
+        if self.classes or (are_placeholders and not self.default_layout.classifies):
             return None
-        return len(labels)
+        # transformers saves no labels for its default of two. The application's own classifier has another default.
+        return len(labels) or (None if self.has_new_tokens else 2)
 
     @property
     def has_new_tokens(self) -> bool:

@@ -21,6 +21,7 @@ from support import (
     exported,
     files,
     live_model,
+    put_variable,
     session_arrays,
     succeeds,
     variables,
@@ -79,6 +80,7 @@ def test_a_mapped_mask_needs_its_length(convert):
     succeeds("to-ipu", source, "preset", *mesh, *preset(sizes))
     succeeds("reshard", convert(source, tp=2, sequence_length=8), "input", *mesh)
     assert [gptmap.inspect(name).sequence_length for name in ("preset", "input")] == [8, 8]
+    assert_refused("reshard", convert(source, tp=2), *mesh, saying="--sequence-length")  # it was only assumed
 
 
 def test_mapped_moments_that_are_trained_need_the_data_parallel_degree(convert):
@@ -88,6 +90,8 @@ def test_mapped_moments_that_are_trained_need_the_data_parallel_degree(convert):
         convert(model, tp=2, tp2=2, memmap=True, **trained)
     line = convert(model, tp=2, tp2=1, memmap=True, **trained)  # where no shape depends on it
     assert_refused("reshard", line, "--tp2", 2, "--memmap", saying="--dp")
+    assumed = convert(model, tp=2, tp2=2, allow_config_mismatch=True, **trained)
+    assert_refused("reshard", assumed, "--memmap", saying="--dp")
     mesh = convert(line, gptmap.reshard, tp2=2, dp=3, memmap=True)
     assert gptmap.inspect(convert(mesh, gptmap.reshard, tp=4, memmap=True)).dp == 3
     assert gptmap.inspect(convert(model, tp=2, tp2=2, memmap=True, optimizer="fresh")).has_optimizer
@@ -167,11 +171,14 @@ def test_an_export_without_a_tokenizer_says_so(convert):
     assert not succeeds("to-hf", convert(write_tokenizer(source), tp=2), "out").lacks_tokenizer
 
 
-@pytest.mark.parametrize("told", [False, True])
+@pytest.mark.parametrize("told", ["", "beside gptmap.json", "alone"])
 def test_a_trained_classifier_without_a_pad_token_gives_the_same_scores(convert, told):
     blank_model(BYTES, "GPT2ForSequenceClassification").save_pretrained("model")
     source = write_tokenizer(Path("model"))
-    back = convert(convert(source, tp=2, dtype="float32"), gptmap.to_hf, format="bin", config=source if told else None)
+    checkpoint = convert(source, tp=2, dtype="float32")
+    if told == "alone":
+        (checkpoint / "gptmap.json").unlink()
+    back = convert(checkpoint, gptmap.to_hf, format="bin", config=source if told else None)
     texts = ["A cat sat.", "Hi", "Alone again"]
     before, after = (transformers.pipeline("text-classification", str(folder))(texts) for folder in (source, back))
     assert [entry["label"] for entry in after] == [entry["label"] for entry in before]
@@ -199,6 +206,7 @@ def test_a_new_classifier_whose_tokens_would_have_no_rows_is_refused(convert):
     [
         ({"architectures": ["GPT2ForSequenceClassification"], "id2label": {"0": "no", "1": "yes"}}, ["no", "yes"]),
         ({"architectures": ["GPT2ForSequenceClassification"], "num_labels": 2}, ["LABEL_0", "LABEL_1"]),
+        ({"architectures": ["GPT2ForSequenceClassification"]}, ["LABEL_0", "LABEL_1"]),
         ({"id2label": {"0": "no", "1": "yes"}}, ["no", "yes"]),
         ({"id2label": {"0": "LABEL_0"}}, ["LABEL_0", "LABEL_1", "LABEL_2"]),
     ],
@@ -214,3 +222,27 @@ def test_a_new_score_head_follows_the_configs_labels(convert, stated, labels):
 def test_a_preset_may_not_overrule_the_labels():
     source = write_model(Path("model"), {**GPT2, "id2label": {"0": "no", "1": "yes"}})
     assert_refused("to-ipu", source, *preset(file="mnli.yml"), saying="mnli_n_classes is 3; the model has 2")
+
+
+def test_an_inference_preset_gets_no_optimizer_state_that_hides_the_weights(gpt2, convert):
+    trained = convert(gpt2, tp=2, optimizer="fresh", allow_config_mismatch=True)
+    assert "does not train" in cli("verify", trained, gpt2, *preset()).out
+    assert "Dropping the optimizer" in succeeds("reshard", trained, "out", *preset()).err
+    assert_same(variables(Path("out")), variables(convert(gpt2, tp=2)))
+
+
+def test_every_familys_preset_is_for_a_session_with_a_head(gptj, convert):
+    sizes = "layers: 2, hidden_size: 64, attention: {heads: 4, rotary_dim: 8}, embedding: {vocab_size: 132}"
+    assert "is for gptj-lm" in cli("verify", convert(gptj, tp=2, layout="gptj-model"), gptj, *preset(sizes)).out
+
+
+def test_a_scheduled_rate_is_not_taken_for_a_later_steps(convert):
+    model = live_model(GPTJ)
+    optimizer = trained_optimizer(model)
+    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0)
+    checkpoint = convert(model, tp=2, optimizer=optimizer)
+    succeeds("to-hf", checkpoint, "unmoved", "--optimizer")
+    for name in variables(checkpoint):
+        if name.endswith(".step"):
+            put_variable(checkpoint, name, np.float32(20))
+    assert_refused("to-hf", checkpoint, "--optimizer", saying="--lr")

@@ -1,10 +1,12 @@
 """A checkpoint that is stale, mixed or larger than its config is refused, and opens with `salvage`."""
 
+import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import gptmap
 import gptmap.gpt2
@@ -12,14 +14,18 @@ from gptmap import GptmapError, GptmapWarning, HostSession
 
 from families import GPT2, GPTJ, weights
 from support import (
+    PATCHED,
     WTE,
     assert_refused,
     assert_same,
     blank_model,
     cli,
     exported,
+    live_model,
+    manifest,
     parameters,
     put_variable,
+    session_arrays,
     succeeds,
     variables,
     write_config,
@@ -164,3 +170,31 @@ def test_a_mapped_runs_own_moments_do_not_hide_its_weights_from_the_scripts(gpt2
     assert_refused("reshard", folder, saying=["session.state", "--drop-optimizer"])
     succeeds("reshard", folder, "weights", "--drop-optimizer")
     succeeds("reshard", with_moments, "asked-for")
+
+
+def test_rows_that_a_session_has_trained_and_saved_beside_gptmap_json(gpt2, convert):
+    larger = {**GPT2, "vocab_size": 200}
+    checkpoint = convert(weights(larger), config=larger, **FLOAT32)
+    record = manifest(checkpoint)
+    record["config"]["vocab_size"] = 131
+    (checkpoint / "gptmap.json").write_text(json.dumps(record))
+    assert_refused("to-hf", checkpoint, saying="trained rows")
+    assert_same(exported(convert(checkpoint, gptmap.to_hf, config=larger)), weights(larger))
+
+
+def test_a_weight_that_was_frozen_for_a_while_is_no_mixture(convert):
+    model = live_model(GPTJ)
+    optimizer, ids = torch.optim.AdamW(model.parameters()), torch.arange(8)[None]
+    for is_trained in (False, True):
+        model.transformer.wte.requires_grad_(is_trained)
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+    succeeds("to-hf", convert(model, tp=2, optimizer=optimizer), "out", "--optimizer")
+
+
+def test_fresh_state_is_for_a_score_head_that_the_session_keeps_too(gpt2, convert):
+    form = {"tp": 2, "layout": "gpt2-classification"}
+    session = HostSession(GPT2, optimizer=True, **form)
+    session.load_checkpoint(str(with_steps(convert(gpt2, optimizer="fresh", **form, **PATCHED), lambda name: 8)))
+    gptmap.load_into(session, gpt2, optimizer="fresh")
+    assert {float(array) for name, array in session_arrays(session).items() if name.endswith(".step")} == {0}

@@ -119,9 +119,9 @@ class GPT2Config(GPTConfig):
     def with_new_tokens(self) -> GPT2Config:
         if self.has_new_tokens:
             return self
-        is_classifier = self.classes or self.default_layout.classifies
-        has_own_pad = self.other.get("pad_token_id") not in (None, self.vocab_size)
-        return self.grown(keeps_pad=bool(is_classifier and has_own_pad))
+        # Only a model with a score head is saved as a classifier, and that head has never seen CLS.
+        has_own_pad = self.other.get("pad_token_id") is not None
+        return self.grown(keeps_pad=self.default_layout.classifies or bool(self.classes and has_own_pad))
 
     def grown(self, keeps_pad: bool) -> GPT2Config:
         """Add rows for the new tokens. An export appends CLS to each text unless the model keeps its own padding."""

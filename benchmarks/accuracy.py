@@ -35,7 +35,9 @@ SWAPPED = [
 def verified(model, spoil=None, **options):
     adapted = {"allow_config_mismatch": model == SMOLLM}
     with tempfile.TemporaryDirectory() as folder:
-        checkpoint = gptmap.to_ipu(model, Path(folder, "checkpoint"), sync=False, **options, **adapted).path
+        checkpoint = gptmap.to_ipu(
+            model, Path(folder, "checkpoint"), sync=False, allow_overflow=True, **options, **adapted
+        ).path
         if spoil:
             spoil(checkpoint)
         return gptmap.verify(checkpoint, model, **adapted)

@@ -1,6 +1,6 @@
 """The figures of docs/performance.md. Contenders are whole processes that take turns.
 
-python benchmarks/run.py SCRATCH_FOLDER [PART ...] [--release GPTMAP] [--old-python PYTHON]
+python benchmarks/run.py SCRATCH_FOLDER [PART ...] [--release GPTMAP] [--old-python PYTHON] [--old-release GPTMAP]
 
 `full` needs 65 GB of disk; the other parts need 25 GB, and 12 GB of memory for the conventional scripts.
 Models stay in the folder for the next run.
@@ -99,6 +99,7 @@ def to_ipu():
         "cp": copy(model),
         **with_release("to-ipu", *plain),
         "to-ipu, old Python": [settings.old_python, *new(*plain)[1:]],
+        "to-ipu, old Python, release": [settings.old_release, *plain, "--no-sync"],
         "to-ipu from .bin": new("to-ipu", "gptj4-bin", OUT, "--tp", 4),
         **with_release("4-bit", *plain, "--quantize-group", 64),
     }
@@ -115,6 +116,7 @@ def from_ipu():
         "inspect --values": [*GPTMAP, "inspect", checkpoint, "--values"],
         "cp of the float32 model": copy(model),
         "diff with the float32 model": [*GPTMAP, "diff", model, checkpoint],
+        "diff, release": [settings.release, "diff", model, checkpoint],
     }
     compare(checkpoint, commands)
 
@@ -140,18 +142,16 @@ def conventional():
 def llama():
     model, checkpoint = make_pair("llama4", {**LLAMA_2_7B, "num_hidden_layers": 4})
     commands = {"cp": copy(model), "to-ipu": new("to-ipu", model, OUT, "--tp", 4)}
+    commands["to-ipu --allow-overflow"] = [*commands["to-ipu"], "--allow-overflow"]
     compare(model, {**commands, "cp of the checkpoint": copy(checkpoint), "to-hf": new("to-hf", checkpoint, OUT)})
-    compare(model, {"conventional": [*JOB, "conventional", model, OUT]}, runs=1)
-    shutil.rmtree(model)
-    shutil.rmtree(checkpoint)
 
 
 def small():
     if not Path("gpt2").exists():
         measure([*JOB, "download", "openai-community/gpt2", "gpt2"])
-    commands = {"cp": copy("gpt2"), "to-ipu": new("to-ipu", "gpt2", OUT, "--tp", 4)}
+    commands = {"cp": copy("gpt2"), **with_release("to-ipu", "to-ipu", "gpt2", OUT, "--tp", 4)}
+    commands["inspect, release"] = [settings.release, "inspect", "gpt2"]
     compare("Real GPT-2", {**commands, "inspect": [*GPTMAP, "inspect", "gpt2"], "--help": [*GPTMAP, "--help"]})
-    compare("Real GPT-2", {"conventional": [*JOB, "conventional", "gpt2", OUT]}, runs=1)
 
 
 def live():
@@ -205,6 +205,7 @@ if __name__ == "__main__":
     parser.add_argument("--runs", type=int, default=7)
     parser.add_argument("--release", help="the gptmap command of release 1.1, to take turns too")
     parser.add_argument("--old-python", help="a Python 3.8 in which this gptmap is installed")
+    parser.add_argument("--old-release", help="The release's command on that Python.")
     settings = parser.parse_args()
     os.chdir(settings.scratch)
     for part in settings.parts:

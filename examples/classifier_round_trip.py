@@ -14,6 +14,6 @@ gptmap.to_hf(session, "classifier", config=MODEL, dtype="float32")
 
 model = AutoModelForSequenceClassification.from_pretrained("classifier")
 tokenizer = AutoTokenizer.from_pretrained("classifier")
-# The exported tokenizer builds text<|sep|>pair<|cls|>, as the application does.
-batch = tokenizer(["It rains.", "Yes."], ["It is wet.", "No."], padding=True, return_tensors="pt")
+# The exported tokenizer builds hypothesis<|sep|>premise<|cls|>, as the application does.
+batch = tokenizer(["It is wet.", "No."], ["It rains.", "Yes."], padding=True, return_tensors="pt")
 print("Logits of shape", tuple(model(**batch).logits.shape))

@@ -8,13 +8,16 @@ from gptmap.errors import GptmapError, GptmapWarning, MismatchError, MissingKeys
 from gptmap.version import __version__
 
 if TYPE_CHECKING:
-    from gptmap.api.diff import Difference, diff
+    from gptmap.api.diff import diff
+    from gptmap.api.difference import Difference
     from gptmap.api.host_session import HostSession
     from gptmap.api.init import init
     from gptmap.api.inspect import Inspection, inspect
     from gptmap.api.load_into import load_into
     from gptmap.api.plan import Plan, plan
+    from gptmap.api.rescale import rescale
     from gptmap.api.reshard import reshard
+    from gptmap.api.run import Run, run
     from gptmap.api.to_hf import to_hf
     from gptmap.api.to_ipu import to_ipu
     from gptmap.api.to_state_dict import to_state_dict
@@ -34,6 +37,7 @@ __all__ = [
     "MismatchError",
     "MissingKeysError",
     "Plan",
+    "Run",
     "Session",
     "Verification",
     "__version__",
@@ -42,7 +46,9 @@ __all__ = [
     "inspect",
     "load_into",
     "plan",
+    "rescale",
     "reshard",
+    "run",
     "to_hf",
     "to_ipu",
     "to_state_dict",
@@ -53,10 +59,11 @@ __all__ = [
 # Imported at first use, so that the command line's help does not wait for numpy.
 _HOMES = {
     "Conversion": "execution.output",
-    "Difference": "api.diff",
+    "Difference": "api.difference",
     "HostSession": "api.host_session",
     "Inspection": "api.inspect",
     "Plan": "api.plan",
+    "Run": "api.run",
     "Session": "ipu.session",
     "Verification": "verification.result",
     "diff": "api.diff",
@@ -64,7 +71,9 @@ _HOMES = {
     "inspect": "api.inspect",
     "load_into": "api.load_into",
     "plan": "api.plan",
+    "rescale": "api.rescale",
     "reshard": "api.reshard",
+    "run": "api.run",
     "to_hf": "api.to_hf",
     "to_ipu": "api.to_ipu",
     "to_state_dict": "api.to_state_dict",

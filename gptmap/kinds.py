@@ -33,10 +33,16 @@ class TransformersConfig(Protocol):
     def to_diff_dict(self) -> Mapping[str, object]: ...
 
 
+@runtime_checkable
+class LiveTokenizer(Protocol):
+    def save_pretrained(self, folder: str, /) -> object: ...
+
+
 PathLike = Union[str, "os.PathLike[str]"]
 ConfigLike = Union[PathLike, Mapping[str, object], TransformersConfig]
 # A path or Hub id, a live model or optimizer, or its state dict.
 TorchLike = Union[PathLike, HasStateDict, Mapping[str, object]]
+TokenizerLike = Union[PathLike, LiveTokenizer]
 Globs = Union[str, Sequence[str]]
 
 
@@ -45,6 +51,13 @@ def check_choice(name: str, value: object, choices: Iterable[object]) -> None:
     allowed = list(choices)
     if value is not None and value not in allowed:
         raise GptmapError(f"{option(name, value)} is not valid: it must be {' or '.join(map(str, allowed))}.")
+
+
+def dtype_name(dtype: Any) -> Any:
+    """Name a dtype of torch's or numpy's. A name, or None, stays as it is."""
+    if dtype is None or isinstance(dtype, str):
+        return dtype
+    return getattr(dtype, "__name__", str(dtype)).rpartition(".")[2]
 
 
 def options_of(kind: type[Options], arguments: Arguments, **others: object) -> Options:

@@ -6,6 +6,7 @@ from numbers import Real
 from gptmap.errors import GptmapError
 
 HEADER_BYTES = 8 * 2**20  # 0.15 MB; holds for configs and indexes too
+LOG_BYTES = 2**30  # a Trainer's state has 200 bytes for each step that it logged
 LAYERS = 1024  # 96
 HEADS = 4096  # 96
 CLASSES = 2**16

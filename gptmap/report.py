@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
-from typing import Iterable, Sequence
+from importlib import import_module
+from typing import Any, ClassVar, Iterable, Sequence
 
 from gptmap.errors import MismatchError, MissingKeysError
 
@@ -12,6 +13,7 @@ from gptmap.errors import MismatchError, MissingKeysError
 LAYER_NUMBER = re.compile(r"(?<![\w.])((?:[A-Za-z_]\w*\.)+)([0-9]{1,18})\.")
 FOLD_ABOVE = 12
 MOST_LINES = 40
+REPR_CHARACTERS = 200
 
 
 def count_layers(names: Iterable[str]) -> int:
@@ -51,6 +53,24 @@ def listed(items: Iterable[object], most: int = 6) -> str:
     return ", ".join(texts[:most]) + rest
 
 
+class Result:
+    """What a public function returns. It prints as its command does, in a notebook too, and its `repr` is one line."""
+
+    _SHOWN: ClassVar[tuple[str, ...]]  # the attributes that `repr` has
+
+    def __str__(self) -> str:
+        # Looked up only now, since the command line's code is no concern of a program that prints nothing.
+        return str(import_module("gptmap.cli.printing").as_text(self))
+
+    def __repr__(self) -> str:
+        values = ", ".join(f"{name}={getattr(self, name)!r}" for name in self._SHOWN if getattr(self, name) is not None)
+        line = f"{type(self).__name__}({values})"
+        return line if len(line) <= REPR_CHARACTERS else f"{line[: REPR_CHARACTERS - 4]}...)"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+
 @dataclass
 class Report:
     causes: list[str] = field(default_factory=list)
@@ -82,3 +102,8 @@ def _section(title: str, entries: Sequence[str]) -> list[str]:
     if len(lines) > MOST_LINES:
         lines[MOST_LINES:] = [f"and {len(lines) - MOST_LINES} more"]
     return [f"{title} ({len(entries)}):", *(f"  {line}" for line in lines)]
+
+
+def columns(rows: Sequence[Sequence[object]]) -> list[str]:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows)]
+    return ["  ".join(str(cell).ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]

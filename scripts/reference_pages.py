@@ -73,7 +73,7 @@ def described(heading, value):
 
 def result_parts():
     """The types that results hold, which are not imported by name."""
-    from gptmap.api.diff import TensorChange
+    from gptmap.api.difference import TensorChange
     from gptmap.api.health import VariableHealth
     from gptmap.api.plan import Degree
 

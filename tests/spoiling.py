@@ -32,7 +32,7 @@ class Converted:
                 degrees = {name: options[name] for name in ("tp", "tp2", "attention_tp", "layout") if name in options}
                 options["vocab_size"] = gptmap.plan(self.tensors, config=config, **degrees).degrees[0].vocab_size
             session = HostSession(config, **options)
-            gptmap.load_into(session, self.tensors, pad_rows=pad_rows, **self.options)
+            gptmap.load_into(session, self.tensors, pad_rows=pad_rows, allow_overflow=True, **self.options)
         self.arrays = {name[4:] if name.startswith("fwd.") else name: x for name, x in session_arrays(session).items()}
 
     def verify(self, spoil=None, tokens=24, **options):

@@ -30,7 +30,7 @@ RANKS = [
     {"__main__"},
 ]
 RANK = {room: rank for rank, rooms in enumerate(RANKS) for room in rooms}
-FAMILY_WORDS = re.compile(r"gpt-?[23j]|neox|llama|\bt5\b|bloom|dolly|pythia|nanogpt|mnli", re.IGNORECASE)
+FAMILY_WORDS = re.compile(r"gpt-?[23j]|neox|llama(?!3\b)|\bt5\b|bloom|dolly|pythia|nanogpt|mnli", re.IGNORECASE)
 OWN_KEYS = re.compile(r"\b(n_embd|n_head|n_layer|wte|wpe|c_attn|d_model|embed_tokens|embed_in|query_key_value)\b")
 
 

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import dataclass, replace
-from typing import Mapping, NamedTuple, Union, cast
+from dataclasses import replace
+from typing import Union, cast
 
+from gptmap.api.difference import Difference, DiffSide, compare_sides, folded, side_of_model, side_of_source
 from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, open_popxl
 from gptmap.errors import GptmapError, option, os_errors
-from gptmap.execution.executor import Executor
-from gptmap.execution.steps import Step
-from gptmap.formats.stored import ArraySpec
 from gptmap.huggingface.configs import FoundConfig, read_config
 from gptmap.huggingface.hub import check_no_revision, local_path, waiting_once
 from gptmap.huggingface.source import NoConfigError, SourceOptions, open_source
-from gptmap.huggingface.state_dict import HfStateDict, check_keys, fullest_layout, hf_tensors, without_score_bias
+from gptmap.huggingface.state_dict import (
+    HfStateDict,
+    assemble_model,
+    without_score_bias,
+)
 from gptmap.huggingface.tensor_names import IgnoreGlobs, PrefixError
 from gptmap.ipu.checkpoint import NoShapesError, has_headerless_files, has_manifest, is_popxl
 from gptmap.ipu.session import Session
+from gptmap.ipu.sharding import STOCK
 from gptmap.kinds import (
     ConfigLike,
     Globs,
@@ -27,11 +30,8 @@ from gptmap.kinds import (
     TorchLike,
     options_of,
 )
-from gptmap.model.config import ModelConfig, ModelType
-from gptmap.model.logical import Model
-from gptmap.model.table import Layout, Role, Task
-from gptmap.tensors.matrix import ArrayMatrix, Matrix
-from gptmap.tensors.statistics import MatrixDistance, compare
+from gptmap.model.config import ModelConfig
+from gptmap.model.dims import Mesh
 
 DiffInput = Union[TorchLike, Session]
 OpenedSide = Union[HfStateDict, PopxlSource]
@@ -56,10 +56,10 @@ def diff(
     graph: GraphName | None = None,
     jobs: int | None = None,
 ) -> Difference:
-    """Compare the weights of two models, whatever form each has.
+    """Compare two models, whatever form each has: their tensors, the settings that change results, and tokenizers.
 
-    Each pair of tensors is cast to the narrower of its two dtypes. Shards and padding do not count. A side without a
-    config takes `config` or `app_config`, or else the other side's.
+    Each pair of tensors is cast to the narrower of its two dtypes. Shards, padding and the stock graph's fold do not
+    count. A side without a config takes `config` or `app_config`, or else the other side's.
 
     Args:
         a: A Hugging Face model in any form that `to_ipu` takes, a PopXL checkpoint's folder, or a live session.
@@ -100,8 +100,7 @@ def diff(
     model_type, other = _config(first).model_type, _config(second).model_type
     if other is not model_type:
         raise GptmapError(f"One side is a {model_type.title}, and the other a {other.title}.")
-    sides = _side(first, second), _side(second, first)
-    difference = _compare_sides(*sides, _saved_names(model_type, *sides), tolerance, jobs)
+    difference = compare_sides(_side(first, second), _side(second, first), tolerance, jobs)
     for opened in (first, second):
         opened.origin.check_unchanged()
     return difference
@@ -113,15 +112,24 @@ def _config(opened: OpenedSide) -> ModelConfig:
 
 def _side(opened: OpenedSide, other: OpenedSide) -> DiffSide:
     if isinstance(opened, HfStateDict):
-        return _side_of_source(opened)
-    opened.check_possible()
-    model, sharding = opened.read()
-    model.run_checks()
-    # Hugging Face's classifier has the score bias folded in, and another checkpoint has it as it is.
-    is_against_export = isinstance(other, HfStateDict) and bool(other.config.classes)
-    if is_against_export:
-        model = without_score_bias(model, "float32")
-    return _side_of_model(model, sharding.dtype, with_score_bias=not is_against_export)
+        side = side_of_source(opened)
+        model = assemble_model(opened, side.layout) if _stock_mesh(other) else None
+    else:
+        opened.check_possible()
+        model, sharding = opened.read()
+        model.run_checks()
+        # Hugging Face's classifier has the score bias folded in, and another checkpoint has it as it is.
+        is_against_export = isinstance(other, HfStateDict) and bool(other.config.classes)
+        if is_against_export:
+            model = without_score_bias(model, "float32")
+        side = side_of_model(model, sharding.dtype, with_score_bias=not is_against_export)
+    mesh = _stock_mesh(other)
+    return folded(side, model, mesh) if model and mesh else side
+
+
+def _stock_mesh(opened: OpenedSide) -> Mesh | None:
+    is_stock = isinstance(opened, PopxlSource) and opened.state.found.graph == STOCK
+    return cast(PopxlSource, opened).state.found.mesh if is_stock else None
 
 
 class _SideOpener:
@@ -197,135 +205,3 @@ def _is_on_hub(source: DiffInput) -> bool:
 def _lent_config(opened: OpenedSide) -> FoundConfig | None:
     companions = opened.companions if isinstance(opened, HfStateDict) else opened.state.companions
     return FoundConfig(opened.config, companions) if opened.config else None
-
-
-@dataclass(frozen=True)
-class TensorChange:
-    """How one tensor differs between two models.
-
-    Attributes:
-        name: Its Hugging Face name.
-        relative: ‖B - A‖ / ‖A‖, after both are cast to `dtype`. If the shapes differ, it is of the part that both
-            have. It is infinite if only A is all zeros, and NaN if they differ and either is not finite.
-        equal: Whether shapes and values are the same.
-        dtype: The narrower of the two sides' dtypes.
-        shapes: A's and B's, as matrices, if they differ.
-    """
-
-    name: str
-    relative: float
-    equal: bool
-    dtype: str
-    shapes: tuple[tuple[int, int], tuple[int, int]] | None = None
-
-    def is_within(self, tolerance: float | None) -> bool:
-        """Whether it is equal, or has one shape and at most this relative change."""
-        return self.equal or (tolerance is not None and not self.shapes and self.relative <= tolerance)
-
-
-@dataclass(frozen=True)
-class Difference:
-    """What `diff` found. It is true if the models are equal.
-
-    Attributes:
-        equal: Whether both sides have the same tensors, and each is equal or within the tolerance.
-        tensors: Those that both sides have, in the model's order.
-        only_in_a: The names that B lacks.
-        only_in_b: The names that A lacks.
-        tolerance: The largest relative change that counted as equal, if one was given.
-    """
-
-    equal: bool
-    tensors: tuple[TensorChange, ...]
-    only_in_a: tuple[str, ...]
-    only_in_b: tuple[str, ...]
-    tolerance: float | None
-
-    def __bool__(self) -> bool:
-        return self.equal
-
-
-class TypedMatrix(NamedTuple):
-    matrix: Matrix
-    dtype: str
-
-
-class DiffSide(NamedTuple):
-    tensors: Mapping[str, TypedMatrix]  # without the family's prefix
-    layout: Layout
-
-
-def _side_of_source(source: HfStateDict) -> DiffSide:
-    model_type, layout = source.config.model_type, fullest_layout(source)
-    check_keys(source, layout)
-    names = list(model_type.table.hf_shapes(layout, source.config.sizes))
-    tensors = {name: TypedMatrix(ArrayMatrix(stored), stored.dtype) for name, stored in source.tensors.items()}
-    head, embedding = model_type.conventions.head, tensors[model_type.embedding_name]
-    if model_type.head_is_tied and head in tensors and not _change(head, embedding, tensors[head]).equal:
-        names.append(head)  # it is more than the embedding's other name
-    return DiffSide({name: tensors[name] for name in names}, layout)
-
-
-def _side_of_model(model: Model, dtype: str, with_score_bias: bool) -> DiffSide:
-    matrices = hf_tensors(model, model.weights)
-    names = model.config.model_type.table.hf_shapes(model.layout, model.config.sizes)
-    tensors = {name: TypedMatrix(matrices[name], dtype) for name in names}
-    for weight in model.table:
-        if weight.role is Role.SCORE_BIAS and with_score_bias:
-            tensors[weight.key] = TypedMatrix(model.weights[weight.key], dtype)
-    return DiffSide(tensors, model.layout)
-
-
-def _compare_sides(
-    a: DiffSide, b: DiffSide, names: Mapping[str, str], tolerance: float | None, jobs: int | None
-) -> Difference:
-    changes: dict[str, TensorChange] = {}
-    shared = [name for name in a.tensors if name in b.tensors]
-
-    def measure(step: Step) -> None:
-        name = step.source
-        changes[name] = _change(names[name], a.tensors[name], b.tensors[name])
-
-    matrices = {name: a.tensors[name].matrix for name in shared}
-    steps = [Step.plain(name, matrix, ArraySpec(name, matrix.shape, "float32")) for name, matrix in matrices.items()]
-    Executor(jobs).run(steps, measure)
-    only_in_a = tuple(names[name] for name in a.tensors if name not in b.tensors)
-    only_in_b = tuple(names[name] for name in b.tensors if name not in a.tensors)
-    tensors = tuple(changes[name] for name in shared)
-    equal = not only_in_a and not only_in_b and all(change.is_within(tolerance) for change in tensors)
-    return Difference(equal, tensors, only_in_a, only_in_b, tolerance)
-
-
-def _saved_names(model_type: ModelType, *sides: DiffSide) -> dict[str, str]:
-    """What a Hugging Face file calls each tensor. It has the family's prefix if either side has a head."""
-    has_head = any(side.layout.task is not Task.BARE for side in sides)
-    names = {name: model_type.saved_name(name, has_head) for side in sides for name in side.tensors}
-    in_no_file = (param.ipu for side in sides for param in side.layout.head if param.role is Role.SCORE_BIAS)
-    return {**names, **{name: name for name in in_no_file}}
-
-
-def _change(name: str, a: TypedMatrix, b: TypedMatrix) -> TensorChange:
-    shapes = None if a.matrix.shape == b.matrix.shape else (a.matrix.shape, b.matrix.shape)
-    height, width = map(min, zip(a.matrix.shape, b.matrix.shape))
-    changes = []
-    for dtype in _narrowest_dtypes(a, b):
-        comparison = compare(a.matrix[:height, :width], b.matrix[:height, :width], dtype)
-        change = TensorChange(name, _relative(comparison), comparison.equal and not shapes, dtype, shapes)
-        if comparison.equal:
-            return change
-        changes.append(change)
-    return changes[0]
-
-
-def _narrowest_dtypes(a: TypedMatrix, b: TypedMatrix) -> list[str]:
-    """Neither of the two 16-bit dtypes holds the other, so a copy in either counts as equal."""
-    return [dtype for dtype in ("float16", "bfloat16") if dtype in (a.dtype, b.dtype)] or ["float32"]
-
-
-def _relative(comparison: MatrixDistance) -> float:
-    squared_norm, squared_difference, equal = comparison
-    if equal:
-        return 0.0
-    if not math.isfinite(squared_norm + squared_difference):
-        return math.nan
-    return math.sqrt(squared_difference / squared_norm) if squared_norm else math.inf

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, Union, cast
 
 import numpy as np
 
-from gptmap.api.load_into import SessionLoader
-from gptmap.api.popxl_source import CheckpointOptions, open_popxl
+from gptmap.api.host_session import HostSession
+from gptmap.api.load_into import ADAPTATION, Adaptation, SessionLoader, adaptation_of
+from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, open_popxl, remember
 from gptmap.errors import GptmapError, os_errors
 from gptmap.huggingface import live
 from gptmap.huggingface.configs import FoundConfig
 from gptmap.huggingface.source import open_source
-from gptmap.huggingface.state_dict import check_keys, own_layout
+from gptmap.huggingface.state_dict import HfStateDict, check_keys, own_layout
 from gptmap.ipu.app_config import AppConfig
+from gptmap.ipu.checkpoint import is_popxl
 from gptmap.ipu.session import NamedTree, PopxlVariable, Session, SessionVariables, fetch
 from gptmap.ipu.target import retarget
 from gptmap.kinds import (
@@ -24,6 +26,7 @@ from gptmap.kinds import (
     TorchLike,
     options_of,
 )
+from gptmap.model.config import ModelType
 from gptmap.model.mismatches import check_arithmetic
 from gptmap.model.table import Role
 from gptmap.report import Report
@@ -32,30 +35,33 @@ if TYPE_CHECKING:
     import torch
 
 
+ModelLike = Union[TorchLike, Session]
 LiveModel = TypeVar("LiveModel", bound=HasStateDict)
 
 
 def map_hf_model(
     config: object,
     session: Session,
-    hf_model: TorchLike,
+    hf_model: ModelLike,
     *,
     graph: GraphName | None = None,
     pad_rows: PadRows | None = None,
     seed: int | None = None,
     allow_config_mismatch: bool = False,
+    allow_overflow: bool = False,
 ) -> dict[PopxlVariable, np.ndarray]:
-    """Cut a transformers model into the arrays of a session's variables. The session decides the layout.
+    """Cut a model into the arrays of a session's variables. The session decides the layout.
 
     Args:
         config: The application's own config.
         session: Its session. It is fetched, so that writing the result reverts nothing that was trained.
-        hf_model: The transformers model.
+        hf_model: A transformers model, a path, a Hub id, or a PopXL checkpoint or session of any degree.
         graph: Which two-dimensional graph the session runs, where its variables do not show that.
         pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean, in the weight that gives
             the logits.
         seed: Seeds a classifier's new tokens. Default: `config.model.seed`, or 42.
         allow_config_mismatch: Accept a config that only an adapted graph computes.
+        allow_overflow: Do not check that the activations fit float16.
 
     Returns:
         `{variable: array}`, for `session.write_variables_data`. The arrays are copies, and the model is not changed.
@@ -72,24 +78,26 @@ def map_hf_model(
 def map_pretrained(
     config: object,
     session: Session,
-    pretrained: TorchLike,
+    pretrained: ModelLike,
     *,
     graph: GraphName | None = None,
     pad_rows: PadRows | None = None,
     seed: int | None = None,
     allow_config_mismatch: bool = False,
+    allow_overflow: bool = False,
 ) -> dict[PopxlVariable, np.ndarray]:
-    """Cut a transformers model into the arrays of a session's variables. The session decides the layout.
+    """Cut a model into the arrays of a session's variables. The session decides the layout.
 
     Args:
         config: The application's own config.
         session: Its session. It is fetched, so that writing the result reverts nothing that was trained.
-        pretrained: The transformers model.
+        pretrained: A transformers model, a path, a Hub id, or a PopXL checkpoint or session of any degree.
         graph: Which two-dimensional graph the session runs, where its variables do not show that.
         pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean, in the weight that gives
             the logits.
         seed: Seeds a classifier's new tokens. Default: `config.model.seed`, or 42.
         allow_config_mismatch: Accept a config that only an adapted graph computes.
+        allow_overflow: Do not check that the activations fit float16.
 
     Returns:
         `{variable: array}`, for `session.write_variables_data`. The arrays are copies, and the model is not changed.
@@ -106,24 +114,26 @@ def map_pretrained(
 def map_variables(
     config: object,
     variables: NamedTree,
-    hf_model: TorchLike,
+    hf_model: ModelLike,
     *,
     graph: GraphName | None = None,
     pad_rows: PadRows | None = None,
     seed: int | None = None,
     allow_config_mismatch: bool = False,
+    allow_overflow: bool = False,
 ) -> dict[PopxlVariable, np.ndarray]:
-    """Cut a transformers model into the arrays of a session's variables. The session decides the layout.
+    """Cut a model into the arrays of a session's variables. The session decides the layout.
 
     Args:
         config: The application's own config.
         variables: `session.state`.
-        hf_model: The transformers model.
+        hf_model: A transformers model, a path, a Hub id, or a PopXL checkpoint or session of any degree.
         graph: Which two-dimensional graph the session runs, where its variables do not show that.
         pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean, in the weight that gives
             the logits.
         seed: Seeds a classifier's new tokens. Default: `config.model.seed`, or 42.
         allow_config_mismatch: Accept a config that only an adapted graph computes.
+        allow_overflow: Do not check that the activations fit float16.
 
     Returns:
         `{variable: array}`, for `session.write_variables_data`. The arrays are copies, and the model is not changed.
@@ -136,12 +146,42 @@ def map_variables(
 
 
 @os_errors()
-def _map(arguments: Arguments, variables: SessionVariables, source: TorchLike) -> dict[PopxlVariable, np.ndarray]:
-    loader = options_of(SessionLoader, arguments, variables=variables)
-    steps, origin = loader.as_configured(open_source(source), AppConfig(arguments["config"]))
+def _map(arguments: Arguments, variables: SessionVariables, source: ModelLike) -> dict[PopxlVariable, np.ndarray]:
+    config, session, found = arguments["config"], arguments.get("session"), variables.found
+    application, adaptation = AppConfig(config), _adaptation(config, session)
+    loader = options_of(SessionLoader, arguments, variables=variables, application=application, adaptation=adaptation)
+    opened = open_for_application(source, application, found.model_type)
+    if isinstance(opened, PopxlSource):
+        steps, model = loader.from_popxl(opened, optimizer=None, requantize=False)
+    else:
+        steps, model = loader.from_hugging_face(opened, optimizer=None)
     mapping = variables.mapping(steps)
-    origin.check_unchanged()
+    model.origin.check_unchanged()
+    remember(session, model)
     return mapping
+
+
+def _adaptation(config: object, session: object) -> Adaptation | None:
+    """A real session shows how its graph was adapted. For any other, the config speaks."""
+    asked = getattr(config, ADAPTATION, None)
+    if hasattr(session, "ir"):
+        built = adaptation_of(session)
+    else:
+        built = asked if asked and (asked.was_built or isinstance(session, HostSession)) else None
+    if asked and not built:
+        raise GptmapError("This session was built before its config was adapted. Call adapt first.")
+    return built
+
+
+def open_for_application(source: ModelLike, application: AppConfig, model_type: ModelType) -> HfStateDict | PopxlSource:
+    """A session's save has no config, and is then the model that the application's config describes."""
+    if not is_popxl(source):
+        return open_source(cast(TorchLike, source))
+    opened = open_popxl(cast(PopxlLike, source), CheckpointOptions())
+    if opened.config:
+        return opened
+    described = FoundConfig(application.settings(model_type).model_config(model_type))
+    return open_popxl(cast(PopxlLike, source), CheckpointOptions(config=described))
 
 
 def load_to_hf(

@@ -19,15 +19,16 @@ from gptmap.errors import GptmapError, option, warn
 from gptmap.execution.executor import Executor
 from gptmap.huggingface.configs import FoundConfig, read_named_model_or_config
 from gptmap.huggingface.tokenizer import with_counted_tokens
+from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import DATALOADER, MODEL, SESSION_INFO
 from gptmap.ipu.session import Session
 from gptmap.ipu.sharding import Sharding, needed_vocab, unbuildable_vocab
 from gptmap.ipu.split import constant_steps, offset_steps
 from gptmap.ipu.target import Target
-from gptmap.kinds import ConfigLike, Dtype, GraphName, options_of
+from gptmap.kinds import ConfigLike, Dtype, GraphName, PathLike, options_of
 from gptmap.model.logical import Model
 from gptmap.model.mismatches import check_possible
-from gptmap.model.table import Role
+from gptmap.model.table import Layout, Role
 from gptmap.tensors.computed import DEFAULT_SEED
 
 ReportMissing = Literal["warn", "error", "none"]
@@ -145,11 +146,10 @@ class CheckpointRotation:
 
 
 def _make_blank_variables(
-    found: FoundConfig, target: Target, with_optimizer: bool
+    found: FoundConfig, layout: Layout, target: Target, with_optimizer: bool
 ) -> tuple[Sharding, dict[str, np.ndarray]]:
     """Weights are zero, but for a score head, which the application draws. The names are the state's."""
     config, classifier = found.config, edits_of(found.config.model_type).classifier
-    layout = target.choose_layout(config, config.default_layout)
     check_possible(config.mismatches(layout))
     model = Model(config, layout, {})
     if classifier and layout.classifies:
@@ -177,13 +177,13 @@ class HostSession:
 
     Args:
         config: A preset's name, or the model's config: a path, a Hub id, a dict or a transformers config.
-        tp: The tensor-parallel degree.
+        tp: The tensor-parallel degree. Default: 1.
         tp2: The second degree, of a two-dimensional layout.
         attention_tp: How many ways attention is cut, where the family's graph can differ from `tp`.
         dp: The data-parallel degree, which changes the shapes of some moments on a two-dimensional mesh.
         layout: The name of the application's layout. Default: follows the model.
         graph: Which two-dimensional graph's shapes to have. Default: "stock".
-        dtype: Of the weights.
+        dtype: Of the weights. Default: "float16".
         sequence_length: The session's, for a family whose variables depend on it. Default: 2048.
         classes: Of a classifier's score head. Default: as the config has labels, or 3.
         quantize_group: Hold 4-bit weights, in groups of this size.
@@ -191,6 +191,8 @@ class HostSession:
         optimizer: Have Adam's variables in the state too.
         vocab_size: Make the session's vocabulary larger than the model's.
         positions: Give the session more positions than the model has.
+        app_config: The application's YAML file. Its preset supplies the options that are not given.
+        preset: The name of that preset.
         max_checkpoints: Delete the oldest saved folder once there are more than this, as TaskSession does.
 
     Attributes:
@@ -211,13 +213,13 @@ class HostSession:
         self,
         config: ConfigLike,
         *,
-        tp: int = 1,
+        tp: int | None = None,
         tp2: int | None = None,
         attention_tp: int | None = None,
         dp: int | None = None,
         layout: str | None = None,
         graph: GraphName | None = None,
-        dtype: Dtype = "float16",
+        dtype: Dtype | None = None,
         sequence_length: int | None = None,
         classes: int | None = None,
         quantize_group: int | None = None,
@@ -225,10 +227,16 @@ class HostSession:
         optimizer: bool = False,
         vocab_size: int | None = None,
         positions: int | None = None,
+        app_config: PathLike | None = None,
+        preset: str | None = None,
         max_checkpoints: int | None = None,
     ) -> None:
-        target = options_of(Target, locals())
-        sharding, arrays = _make_blank_variables(read_named_model_or_config(config), target, optimizer)
+        target = options_of(Target, locals(), app_preset=read_preset(app_config, preset))
+        found = read_named_model_or_config(config)
+        chosen_layout = target.choose_layout(found.config, found.config.default_layout)
+        target = target.with_preset(found.config, chosen_layout).or_else(tp=1)
+        sharding, arrays = _make_blank_variables(found, chosen_layout, target, optimizer)
+        self._found_config, self._sequence_length, self._summary = found, target.sequence_length, sharding.summary()
         if obstacle := unbuildable_vocab(sharding):
             raise GptmapError(f"{obstacle}\nHere, pass {option('vocab_size', needed_vocab(sharding))}.")
         grouping = HostGrouping(sharding.entry_assignment() * sharding.dp)
@@ -266,6 +274,9 @@ class HostSession:
         self._rotation = CheckpointRotation(1, deletes=False)
         self._dataloader: DataLoader | None = None
         self._attachments = 0
+
+    def __repr__(self) -> str:
+        return f"<HostSession: {getattr(self, '_summary', 'from arrays')}, {len(self._arrays)} variables>"
 
     def __enter__(self) -> HostSession:
         self._attachments += 1

@@ -8,9 +8,10 @@ from gptmap.api.overwrite import output_of
 from gptmap.api.to_ipu import FRESH, is_fresh
 from gptmap.errors import GptmapError, option
 from gptmap.execution.output import Conversion
-from gptmap.execution.writer import Progress
+from gptmap.execution.progress import Progress
 from gptmap.huggingface.configs import FoundConfig, read_named_model_or_config
 from gptmap.huggingface.tokenizer import with_counted_tokens
+from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import plan_checkpoint
 from gptmap.ipu.target import Target, check_scripts_load
 from gptmap.kinds import (
@@ -46,6 +47,8 @@ def init(
     seed: int = DEFAULT_SEED,
     classes: int | None = None,
     memmap: bool = False,
+    app_config: PathLike | None = None,
+    preset: str | None = None,
     optimizer: str | None = None,
     allow_config_mismatch: bool = False,
     overwrite: bool = False,
@@ -54,7 +57,7 @@ def init(
     sync: bool = True,
     jobs: int | None = None,
     mpi: bool = False,
-    progress: Progress | None = None,
+    progress: Progress | bool | None = None,
 ) -> Conversion:
     """Write a freshly initialised PopXL checkpoint.
 
@@ -69,12 +72,14 @@ def init(
         layout: Whose variables to write: the name of one application's layout. Default: follows the model.
         graph: Which two-dimensional graph to write for. "stock" folds the QKV bias. Default: "stock".
         dtype: Of the weights. Default: "float16".
-        sequence_length: The session's, for a family whose variables depend on it. Default: 2048, but not with `memmap`.
+        sequence_length: The session's, which `memmap` and a sliding window need. Otherwise 2048 is assumed for masks.
         pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean, in the weight that gives
             the logits.
         seed: The same seed gives the same model at every degree.
         classes: The classes of a new score head. Default: as the config has labels, or 3.
         memmap: Write the flat, headerless folder that a two-dimensional application maps.
+        app_config: The application's YAML file. Its preset supplies the options that are not given.
+        preset: The name of that preset.
         optimizer: "fresh" adds Adam's state, all zero.
         allow_config_mismatch: Accept a config that only an adapted graph computes, or optimizer state that only a
             patched script loads.
@@ -84,7 +89,7 @@ def init(
         sync: Flush the output to the disk, so that it survives a power cut.
         jobs: How many threads to use. Default: one for each core, up to 16.
         mpi: Share the work among the processes that mpiexec started.
-        progress: Called with the bytes that are done, and the total.
+        progress: True shows a bar. A function is called with the bytes that are done, and the total.
 
     Returns:
         What was written, and where.
@@ -103,7 +108,7 @@ def init(
         check_seed(seed)
         if optimizer is not None and not is_fresh(optimizer):
             raise GptmapError(f"A new model's optimizer state can only be {option('optimizer', FRESH)}.")
-        target = options_of(Target, arguments)
+        target = options_of(Target, arguments, app_preset=read_preset(app_config, preset), allow_overflow=True)
         found = read_named_model_or_config(preset_or_config)
         chosen_layout = target.choose_layout(found.config, found.config.default_layout)
         check_arithmetic(found.config.mismatches(chosen_layout), allow_config_mismatch)
@@ -111,7 +116,7 @@ def init(
         if optimizer:
             model = model.with_fresh_adam()
         check_scripts_load(model, target, allow_config_mismatch, f"without {option('optimizer')}")
-        plan = plan_checkpoint(model, chosen_layout, target)
+        plan = plan_checkpoint(model, chosen_layout, target.with_preset(model.config, chosen_layout))
     return output.write(plan)
 
 

@@ -30,7 +30,7 @@ from gptmap.kinds import (
 from gptmap.model.config import HeadTie, ModelConfig
 from gptmap.model.dims import Axis, Mesh
 from gptmap.model.table import Layout
-from gptmap.report import Report
+from gptmap.report import Report, Result
 
 
 @os_errors()
@@ -92,8 +92,8 @@ def inspect(
     return _inspect_hugging_face(open_source(cast(TorchLike, path_or_id), source_options), values, jobs)
 
 
-@dataclass(frozen=True)
-class Inspection:
+@dataclass(frozen=True, repr=False)
+class Inspection(Result):
     """What a model or a checkpoint is. None stands for what does not apply, or is not recorded.
 
     Attributes:
@@ -122,6 +122,8 @@ class Inspection:
         faults: A sentence for each variable that is not finite, each negative second moment or step count, and for
             step counts that show two saves.
     """
+
+    _SHOWN = "kind", "architecture", "layout", "tp", "dtype", "layers"
 
     kind: str
     architecture: str

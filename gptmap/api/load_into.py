@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple, cast, get_args
+from typing import Callable, List, NamedTuple, cast, get_args
 
-from gptmap.api.popxl_source import PopxlLike, PopxlSource, input_options, open_popxl
+from gptmap.api.popxl_source import PopxlLike, PopxlSource, input_options, open_popxl, remember
 from gptmap.api.reshard import carry_training, check_requantize
 from gptmap.api.to_ipu import is_fresh, model_for_ipu
 from gptmap.errors import GptmapError, os_errors, warn
@@ -14,6 +14,7 @@ from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import HfStateDict
 from gptmap.ipu.app_config import AppConfig, AppSettings
 from gptmap.ipu.checkpoint import is_popxl
+from gptmap.ipu.overflow import with_overflow_check
 from gptmap.ipu.recognition import check_family, fit_to_model, settle_graph
 from gptmap.ipu.session import WHERE, Session, SessionVariables
 from gptmap.ipu.sharding import STOCK, Sharding
@@ -31,7 +32,8 @@ from gptmap.kinds import (
 )
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import ROOMY_SIZES
-from gptmap.model.logical import Model, Origin
+from gptmap.model.logical import Model
+from gptmap.model.mismatches import ConfigMismatch, check_arithmetic
 from gptmap.model.table import Role
 from gptmap.tensors.computed import DEFAULT_SEED
 from gptmap.tensors.matrix import ArrayMatrix
@@ -49,6 +51,7 @@ def load_into(
     adapter: PathLike | None = None,
     optimizer: TorchLike | None = None,
     graph: GraphName | None = None,
+    sequence_length: int | None = None,
     pad_rows: PadRows | None = None,
     seed: int = DEFAULT_SEED,
     requantize: bool = False,
@@ -57,6 +60,7 @@ def load_into(
     from_graph: GraphName | None = None,
     salvage: bool = False,
     allow_config_mismatch: bool = False,
+    allow_overflow: bool = False,
     jobs: int | None = None,
 ) -> None:
     """Write a model into a session, in the session's own layout, degrees and dtype.
@@ -76,6 +80,7 @@ def load_into(
         optimizer: "fresh" for zero state, or a torch optimizer, its state dict, its file or a Trainer's checkpoint
             folder. A PopXL source brings its own.
         graph: Which two-dimensional graph the session runs, where its variables do not show that.
+        sequence_length: The session's. A model with a sliding window needs it, since the variables do not show it.
         pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean, in the weight that gives
             the logits.
         seed: Seeds a classifier's new tokens.
@@ -85,6 +90,7 @@ def load_into(
         from_graph: Which two-dimensional graph a PopXL source is for, where nothing in it shows that.
         salvage: Take a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
         allow_config_mismatch: Accept a config that only an adapted graph computes.
+        allow_overflow: Do not check that the activations fit float16.
         jobs: How many threads to use. Default: one for each core, up to 16.
 
     Raises:
@@ -101,20 +107,33 @@ def load_into(
     """
     arguments = dict(locals())
     variables = SessionVariables.of(session)
-    loader = options_of(SessionLoader, arguments, variables=variables)
+    length = sequence_length or getattr(session, "_sequence_length", None)  # a HostSession knows its own
+    loader = options_of(
+        SessionLoader, arguments, variables=variables, sequence_length=length, adaptation=adaptation_of(session)
+    )
     source_options = options_of(SourceOptions, arguments)
     if is_popxl(source):
         source_options.refuse_for_popxl()
         checkpoint = open_popxl(cast(PopxlLike, source), input_options(arguments))
-        steps, origin = loader.from_popxl(checkpoint, optimizer, requantize)
+        steps, model = loader.from_popxl(checkpoint, optimizer, requantize)
     else:
-        steps, origin = loader.from_hugging_face(open_source(cast(TorchLike, source), source_options), optimizer)
-    variables.write(session, steps, origin, jobs)
+        steps, model = loader.from_hugging_face(open_source(cast(TorchLike, source), source_options), optimizer)
+    variables.write(session, steps, model.origin, jobs)
+    remember(session, model)
+
+
+# Takes a model's departures from the stock graph, and returns those from the graph as it has been adapted.
+Adaptation = Callable[[ModelConfig, List[ConfigMismatch]], List[ConfigMismatch]]
+ADAPTATION = "_gptmap_adaptation"  # the attribute of an application's config, and of a session's IR, that holds one
+
+
+def adaptation_of(session: object) -> Adaptation | None:
+    return getattr(getattr(session, "ir", None), ADAPTATION, None)
 
 
 class SessionPlan(NamedTuple):
     steps: list[Step]
-    origin: Origin
+    model: Model
 
 
 @dataclass(frozen=True)
@@ -126,6 +145,10 @@ class SessionLoader:
     pad_rows: str | None = None
     seed: int | None = None
     allow_config_mismatch: bool = False
+    allow_overflow: bool = False
+    sequence_length: int | None = None
+    application: AppConfig | None = None  # a drop-in has the application's config, which knows more than shapes do
+    adaptation: Adaptation | None = None
 
     def __post_init__(self) -> None:
         check_choice("graph", self.graph, get_args(GraphName))
@@ -138,26 +161,18 @@ class SessionLoader:
     def from_hugging_face(self, source: HfStateDict, optimizer: TorchLike | None) -> SessionPlan:
         self._check_has_place_for(optimizer)
         check_family(self.found, source.config, WHERE)
-        return self._steps(
-            *self._fitted(model_for_ipu(source, self.found.layout, optimizer, self.allow_config_mismatch))
-        )
-
-    def as_configured(self, source: HfStateDict, application: AppConfig) -> SessionPlan:
-        """The application's config knows the exact vocabulary, which shapes do not."""
-        check_family(self.found, source.config, WHERE)
-        settings = application.settings(source.config.model_type, self.found.layout)
-        settings.check_model(source.config)
-        loader = self if self.seed is not None else replace(self, seed=settings.get("seed"))
-        model, sharding = loader._fitted(model_for_ipu(source, self.found.layout, None, self.allow_config_mismatch))
-        return self._steps(model, _checked_against(settings, sharding, model.config))
+        self._check_computes(source.config, source.config.mismatches(self.found.layout))
+        return self._steps(*self._fitted(model_for_ipu(source, self.found.layout, optimizer)))
 
     def from_popxl(self, source: PopxlSource, optimizer: TorchLike | None, requantize: bool) -> SessionPlan:
         self._check_has_place_for(optimizer)
         if optimizer is not None and not is_fresh(optimizer):
             raise GptmapError("A torch optimizer's state goes with a Hugging Face source. A checkpoint brings its own.")
         found = self.found
-        source.check_config(self.allow_config_mismatch)
-        check_family(found, source.known_config(), WHERE)
+        config = source.known_config()
+        check_family(found, config, WHERE)
+        # A checkpoint may have been accepted for an adapted graph, and an application's config shows if this is one.
+        self._check_computes(config, config.mismatches(found.layout) if self.application else source.new_mismatches())
         stock_mesh = found.mesh if found.graph == STOCK else None
         model, old = source.read(optimizer is None and bool(found.moments), stock_mesh)
         if source.state.found.moments and not found.moments:
@@ -168,9 +183,22 @@ class SessionLoader:
             # Codes that have the session's form already go in as they are, at no further loss.
             variables = source.state.variables
             steps = [Step.plain(name, ArrayMatrix(variables[name]), spec) for name, spec in old.variables().items()]
-            return SessionPlan(steps, model.origin)
+            return SessionPlan(steps, model)
         check_requantize(old, requantize)
         return self._steps(model, sharding)
+
+    def _settings(self, config: ModelConfig) -> AppSettings | None:
+        return self.application.settings(config.model_type, self.found.layout) if self.application else None
+
+    def _check_computes(self, config: ModelConfig, mismatches: list[ConfigMismatch]) -> None:
+        settings, length = self._settings(config), self.sequence_length
+        if settings:
+            settings.check_model(config)
+            length = settings.get("sequence_length", length)
+        mismatches = [*mismatches, *config.length_mismatches(length, self.found.dtype)]
+        check_arithmetic(
+            self.adaptation(config, mismatches) if self.adaptation else mismatches, self.allow_config_mismatch
+        )
 
     def _check_has_place_for(self, optimizer: TorchLike | None) -> None:
         if optimizer is not None and not self.found.moments:
@@ -183,18 +211,20 @@ class SessionLoader:
         found = self.found if model.adam else replace(self.found, moments=None)
         keeps_own_head = found.layout.classifies and not model.config.classes
         classes = found.sizes.get("classes") if keeps_own_head else None
-        model = retarget(model, found.layout, classes, DEFAULT_SEED if self.seed is None else self.seed)
+        settings = self._settings(model.config)
+        seed = settings.get("seed") if settings and self.seed is None else self.seed
+        model = retarget(model, found.layout, classes, DEFAULT_SEED if seed is None else seed)
         sharding = fit_to_model(found, self.variables.specs, model.config, WHERE)
         if keeps_own_head:
             body = (weight.key for weight in model.table if weight.role not in (Role.SCORE, Role.SCORE_BIAS))
             model = replace(model, weights={key: model.weights[key] for key in body})
-        return model, sharding
+        return model, _checked_against(settings, sharding, model.config) if settings else sharding
 
     def _steps(self, model: Model, sharding: Sharding) -> SessionPlan:
-        model = for_graph(model, sharding)
+        model = for_graph(model if self.allow_overflow else with_overflow_check(model, sharding), sharding)
         steps = variable_steps(model, sharding, self.pad_rows)
         model.run_checks()
-        return SessionPlan(steps, model.origin)
+        return SessionPlan(steps, model)
 
 
 def _checked_against(settings: AppSettings, sharding: Sharding, config: ModelConfig) -> Sharding:

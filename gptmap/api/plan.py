@@ -2,35 +2,45 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Mapping, cast
 
 from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError, command, option, os_errors
+from gptmap.huggingface.configs import CONFIG, read_named_model_or_config
+from gptmap.huggingface.hub import LocalFolder
 from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import HfStateDict, check_body
+from gptmap.huggingface.weight_files import has_weights
+from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import is_popxl
 from gptmap.ipu.sharding import Sharding, best_attention_degree, fitting_degrees, needed_vocab
-from gptmap.ipu.target import Target
+from gptmap.ipu.target import Target, takes_sequence_length
 from gptmap.kinds import (
     ConfigLike,
     Dtype,
     Globs,
     PathLike,
     TorchLike,
+    TransformersConfig,
     options_of,
 )
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Axis
 from gptmap.model.mismatches import Severity, check_possible
 from gptmap.model.table import Layout, Role, Task
+from gptmap.presets import PRESETS
+from gptmap.report import Result
 
-POD_SIZES = (2, 4, 8, 16, 32, 64)
+LARGEST_POD, USUAL_LENGTH = 64, 1024
 MOMENT_BYTES = 2 * 4  # two of float32 for each weight
 
 
 @os_errors()
 def plan(
-    source: TorchLike,
+    source: TorchLike | ConfigLike,
     *,
     tp: int | None = None,
     tp2: int | None = None,
@@ -38,6 +48,9 @@ def plan(
     layout: str | None = None,
     dtype: Dtype | None = None,
     sequence_length: int | None = None,
+    app_config: PathLike | None = None,
+    preset: str | None = None,
+    training: bool = False,
     yaml: bool = False,
     name: str | None = None,
     config: ConfigLike | None = None,
@@ -49,13 +62,18 @@ def plan(
     """Say what a Hugging Face model comes to at each degree that fits it, from its headers alone.
 
     Args:
-        source: A Hub id, a folder, a weights file, an adapter, a transformers model, or a state dict with `config`.
+        source: A Hub id, a folder, a weights file, an adapter, a transformers model, a state dict with `config`, or
+            a config alone.
         tp: Plan for this degree alone.
         tp2: The second degree, of a two-dimensional layout. It cuts the hidden size.
         attention_tp: How many ways to cut attention, where the family's graph can. Default: the most that fit.
         layout: The name of the application's layout. Default: follows the model.
         dtype: Of the weights. Default: "float16".
-        sequence_length: The session's, for a family whose variables depend on it. Default: 2048.
+        sequence_length: The session's. Default: 1024, or the model's positions if those are fewer, or 2048 where
+            variables depend on it. A model with a sliding window needs it.
+        app_config: The application's YAML file. Its preset supplies the options that are not given.
+        preset: The name of that preset.
+        training: Plan for the application's training script, and not for inference.
         yaml: Also give an entry for the application's YAML file. It needs `tp`.
         name: What to call that entry. Default: the model type and the degree.
         config: The model's config, where the source has none: a path, a Hub id, a dict or a transformers config.
@@ -78,14 +96,29 @@ def plan(
     [1, 2, 4]
     """
     arguments = dict(locals())
-    if (yaml or attention_tp is not None) and tp is None:
+    if (yaml or attention_tp is not None) and tp is None and app_config is None:
         raise GptmapError(f"{option('yaml', True) if yaml else option('attention_tp')} needs {option('tp')}.")
     if name is not None and not yaml:
         raise GptmapError(f"{option('name')} names the entry that {option('yaml', True)} gives. Pass both.")
     if is_popxl(source):
         raise GptmapError(f"The source is in a PopXL layout already. See {command('inspect')}.")
-    state_dict = open_source(source, options_of(SourceOptions, arguments, headers_only=True))
-    return _make_plan(state_dict, options_of(Target, arguments), yaml, name)
+    if config is None and _is_config(source):
+        found = read_named_model_or_config(cast(ConfigLike, source))
+        state_dict = HfStateDict(found.config, {}, companions=found.companions, has_headers=False)
+    else:
+        state_dict = open_source(cast(TorchLike, source), options_of(SourceOptions, arguments, headers_only=True))
+    target = options_of(Target, arguments, app_preset=read_preset(app_config, preset))
+    return _make_plan(state_dict, target, training, yaml, name)
+
+
+def _is_config(source: object) -> bool:
+    if not isinstance(source, (str, os.PathLike)):
+        return isinstance(source, TransformersConfig) or (isinstance(source, Mapping) and "model_type" in source)
+    path = Path(os.path.expanduser(source))
+    if path.is_dir():
+        return (path / CONFIG).is_file() and not has_weights(LocalFolder(path))
+    is_json = path.suffix.lower() == ".json" and "index" not in path.name and path.name != "adapter_config.json"
+    return is_json if path.exists() else source in PRESETS
 
 
 @dataclass(frozen=True)
@@ -113,8 +146,8 @@ class Degree:
     optimizer_bytes_per_ipu: int | None
 
 
-@dataclass(frozen=True)
-class Plan:
+@dataclass(frozen=True, repr=False)
+class Plan(Result):
     """How a model can be run. It gives sizes: only the compiler knows what fits an IPU's memory.
 
     Attributes:
@@ -126,6 +159,8 @@ class Plan:
         yaml: An entry for the application's YAML file, if one was asked for.
     """
 
+    _SHOWN = "architecture", "layout", "dtype"
+
     architecture: str
     layout: str
     dtype: str
@@ -134,26 +169,52 @@ class Plan:
     yaml: str | None = None
 
 
-def _make_plan(source: HfStateDict, target: Target, with_yaml: bool, name: str | None) -> Plan:
-    model_type = source.config.model_type.name
-    layout = target.choose_layout(source.config, source.config.default_layout)
+def _make_plan(source: HfStateDict, target: Target, training: bool, with_yaml: bool, name: str | None) -> Plan:
+    model_type, default = source.config.model_type, source.config.default_layout
+    if training and not model_type.application.training:
+        raise GptmapError(f"The {model_type.application.title} application does not train.")
+    if training and not default.classifies:
+        default = model_type.layout_for(Task.PRETRAINING)
+    layout = target.choose_layout(source.config, default)
+    target = target.with_preset(source.config, layout)
+    length = target.sequence_length
+    if not takes_sequence_length(model_type):
+        target = replace(target, sequence_length=None)
     mismatches = source.config.mismatches(layout)
     if with_yaml:
         check_possible(mismatches)
-    if all(entry.severity is not Severity.REFUSE for entry in mismatches):  # otherwise it has other tensors
+    # A model that the graph has no place for has other tensors.
+    if source.tensors and all(entry.severity is not Severity.REFUSE for entry in mismatches):
         check_body(source)
 
     config = _config_on_the_ipu(source, layout)
     degrees = _useful_degrees(config) if target.tp is None else [target.mesh().tp]
     shardings = [_at_degree(target, config, tp).sharding(config, layout, moments=None) for tp in degrees]
+    mismatches += config.length_mismatches(length, shardings[0].dtype)
+    obstacles = [entry.text for entry in mismatches]
+    if source.head_obstacle and layout.predicts_tokens:
+        obstacles.append(source.head_obstacle)
+    trains = training or layout.task in (Task.PRETRAINING, Task.CLASSIFICATION)
+    name = name or f"{model_type.name}_tp{degrees[0]}"
     return Plan(
-        architecture=model_type,
+        architecture=model_type.name,
         layout=layout.name,
         dtype=shardings[0].dtype,
         degrees=tuple(map(_degree_of, shardings)),
-        obstacles=_obstacles(source, layout),
-        yaml=_preset_yaml(config, shardings[0], name or f"{model_type}_tp{degrees[0]}") if with_yaml else None,
+        obstacles=tuple(obstacles),
+        yaml=_preset_yaml(config, shardings[0], length, trains, name) if with_yaml else None,
     )
+
+
+def _preset_length(config: ModelConfig, sharding: Sharding, given: int | None) -> int:
+    """An application gives a position beyond its table a zero embedding, in silence."""
+    positions, trained = sharding.sizes.get("positions"), config.other.get("max_position_embeddings")
+    if given is None and config.window:
+        raise GptmapError(f"sliding_window is {config.window}, so the preset needs {option('sequence_length')}.")
+    if given and positions and given > positions:
+        raise GptmapError(f"{option('sequence_length', given)} is beyond the model's {positions} positions.")
+    usual = min(USUAL_LENGTH, positions or (trained if isinstance(trained, int) else USUAL_LENGTH))
+    return given or sharding.sizes.get("sequence_length", usual)
 
 
 def _config_on_the_ipu(source: HfStateDict, layout: Layout) -> ModelConfig:
@@ -174,18 +235,11 @@ def _at_degree(target: Target, config: ModelConfig, tp: int) -> Target:
     return target
 
 
-def _obstacles(source: HfStateDict, layout: Layout) -> tuple[str, ...]:
-    obstacles = [entry.text for entry in source.config.mismatches(layout)]
-    if source.head_obstacle and layout.predicts_tokens:
-        obstacles.append(source.head_obstacle)
-    return tuple(obstacles)
-
-
 def _useful_degrees(config: ModelConfig) -> list[int]:
-    """A degree that needs attention cut fewer ways is listed only for whole pods."""
+    """A degree that needs attention cut fewer ways is listed up to the size of a pod."""
     model_type, sizes = config.model_type, config.sizes
-    pods = set(POD_SIZES).intersection(fitting_degrees(model_type, sizes, Axis.TP))
-    return sorted(pods.union(fitting_degrees(model_type, sizes)))
+    within_a_pod = (tp for tp in fitting_degrees(model_type, sizes, Axis.TP) if tp <= LARGEST_POD)
+    return sorted({*within_a_pod, *fitting_degrees(model_type, sizes)})
 
 
 def _degree_of(sharding: Sharding) -> Degree:
@@ -204,20 +258,21 @@ def _degree_of(sharding: Sharding) -> Degree:
     )
 
 
-def _preset_yaml(config: ModelConfig, sharding: Sharding, name: str) -> str:
+def _preset_yaml(config: ModelConfig, sharding: Sharding, length: int | None, trains: bool, name: str) -> str:
     import yaml
 
     schema = config.model_type.application.schema_for(sharding.layout.two_dimensional)
-    of_the_session = _session_settings(sharding)
+    of_the_session = {**_session_settings(sharding), "sequence_length": _preset_length(config, sharding, length)}
     entry: dict[str, object] = {}
     for own_name, setting in schema.settings.items():
         of_the_model = getattr(config, setting.key) if setting.key else None
         value = of_the_session.get(own_name, of_the_model)
         if value is not None or setting.null_is_a_value:
             _put(entry, setting.path, value)
-    if sharding.layout.task in (Task.PRETRAINING, Task.CLASSIFICATION):
+    _put(entry, "model.eval", not trains)
+    if trains:
         entry["training"] = {}  # it tells such a preset from one for generation
-    return yaml.safe_dump({"release": {name: entry}}, sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump({"release": {name: entry}}, sort_keys=False, allow_unicode=name.isprintable())
 
 
 def _session_settings(sharding: Sharding) -> dict[str, object]:
@@ -230,7 +285,6 @@ def _session_settings(sharding: Sharding) -> dict[str, object]:
         "tp2": mesh.tp2,
         "attention_tp": mesh.attention_tp if mesh.attention_tp != mesh.tp else None,
         "classes": sharding.sizes["classes"] or None,
-        "sequence_length": sharding.sizes.get("sequence_length"),
     }
 
 

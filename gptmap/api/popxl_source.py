@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from pathlib import Path
-from typing import Mapping, Union, get_args
+from typing import Any, Mapping, Union, get_args
 
 from gptmap import limits
 from gptmap.errors import GptmapError, option, warn
@@ -22,7 +22,7 @@ from gptmap.ipu.session import Session, read_session
 from gptmap.ipu.sharding import Sharding
 from gptmap.ipu.soundness import dropped_rows_fault, mixture_fault, stale_fault
 from gptmap.ipu.state import State
-from gptmap.kinds import Arguments, ConfigLike, GraphName, PathLike, check_choice, options_of
+from gptmap.kinds import Arguments, ConfigLike, GraphName, PathLike, TokenizerLike, check_choice, options_of
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Mesh
 from gptmap.model.logical import Model, Origin
@@ -44,7 +44,7 @@ class CheckpointOptions:
     from_tp: int | None = None
     from_tp2: int | None = None
     graph: str | None = None
-    tokenizer: PathLike | None = None  # in place of the checkpoint's own
+    tokenizer: TokenizerLike | None = None  # in place of the checkpoint's own
     fallback_config: FoundConfig | None = None
     salvage: bool = False  # read a state that is stale, mixed or larger than its config
     option_prefix: str = ""  # "from_" where `graph` and `preset` themselves describe a destination
@@ -104,16 +104,16 @@ class PopxlSource:
         return self.config
 
     def check_config(self, allow_mismatch: bool) -> None:
-        check_arithmetic(self._new_mismatches(), allow_mismatch)
+        check_arithmetic(self.new_mismatches(), allow_mismatch)
         config = self.known_config()
         if not self.config_is_recorded and self.state.found.layout.classifies and config.default_layout.classifies:
             warn_of_odd_labels(self.state.held_config(config))
 
     def check_possible(self) -> None:
         """Refuse only what no graph can hold, which is enough for a command that writes nothing."""
-        check_possible(self._new_mismatches())
+        check_possible(self.new_mismatches())
 
-    def _new_mismatches(self) -> list[ConfigMismatch]:
+    def new_mismatches(self) -> list[ConfigMismatch]:
         """What gptmap.json records was checked when it was recorded, perhaps by a release that accepted more."""
         config, layout, manifest = self.known_config(), self.state.found.layout, self.state.manifest
         if self.config_is_recorded:
@@ -145,6 +145,17 @@ class PopxlSource:
         return [fault for fault in faults if fault]
 
 
+def known_to(session: object) -> FoundConfig | None:
+    """A HostSession knows the model that it was last filled with, or else the one that it was made for."""
+    found = getattr(session, "_found_config", None)
+    return found if isinstance(found, FoundConfig) else None
+
+
+def remember(session: Any, model: Model) -> None:
+    if known_to(session):
+        session._found_config = FoundConfig(model.config, model.companions)
+
+
 def open_popxl(source: PopxlLike, options: CheckpointOptions) -> PopxlSource:
     """Read the headers, and find the model: the given config, else the recorded one, else a preset's."""
     graph_option = options.option_prefix + "graph"
@@ -153,7 +164,7 @@ def open_popxl(source: PopxlLike, options: CheckpointOptions) -> PopxlSource:
     given = None if options.config is None else read_config(options.config)
     raw = read_checkpoint(source) if isinstance(source, (str, os.PathLike)) else read_session(source)
     if not (given or raw.manifest or options.app_config):
-        given = options.fallback_config
+        given = known_to(source) or options.fallback_config
 
     # A tokenizer that was named wins over the checkpoint's own, and that over one beside the config.
     beside = given or options.fallback_config
@@ -171,11 +182,12 @@ def open_popxl(source: PopxlLike, options: CheckpointOptions) -> PopxlSource:
         if mesh is None and raw.manifest is None:
             mesh = settings.mesh
 
+    is_recorded = given is known_to(source) if given else bool(raw.manifest)
     state = raw.state(config, mesh)
     _check_mesh(state, options.mesh())
     state = state.with_graph(options.graph, graph_option)
     state = replace(state, companions=companions, origin=state.origin.including(*(given.files if given else ())))
-    return PopxlSource(state, config and as_held(config, state), bool(raw.manifest) and not given, options)
+    return PopxlSource(state, config and as_held(config, state), is_recorded, options)
 
 
 class PresetFit(IntEnum):

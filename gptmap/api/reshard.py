@@ -8,7 +8,7 @@ from gptmap.api.overwrite import output_of
 from gptmap.api.popxl_source import PopxlLike, input_options, open_popxl
 from gptmap.errors import GptmapError, option, warn
 from gptmap.execution.output import Conversion
-from gptmap.execution.writer import Progress
+from gptmap.execution.progress import Progress
 from gptmap.formats.documents import read_json
 from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import SESSION_INFO, has_manifest, plan_checkpoint
@@ -55,13 +55,14 @@ def reshard(
     from_graph: GraphName | None = None,
     salvage: bool = False,
     allow_config_mismatch: bool = False,
+    allow_overflow: bool = False,
     overwrite: bool = False,
     dry_run: bool = False,
     resume: bool = False,
     sync: bool = True,
     jobs: int | None = None,
     mpi: bool = False,
-    progress: Progress | None = None,
+    progress: Progress | bool | None = None,
 ) -> Conversion:
     """Give a checkpoint another degree, layout or dtype.
 
@@ -78,7 +79,7 @@ def reshard(
         layout: Whose variables to write: the name of one application's layout.
         graph: Which two-dimensional graph to write for. "stock" folds the QKV bias.
         dtype: Of the weights.
-        sequence_length: The session's, for a family whose variables depend on it.
+        sequence_length: The session's, where variables, rotary tables or a sliding window depend on it.
         pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean, in the weight that gives
             the logits.
         seed: Seeds a classifier's new tokens and a new score head. Default: 42.
@@ -99,13 +100,14 @@ def reshard(
             that.
         salvage: Take a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
         allow_config_mismatch: Accept a config that only an adapted graph computes.
+        allow_overflow: Do not check that the activations fit float16.
         overwrite: Replace `out` if it is one checkpoint, or empty.
         dry_run: Make every check that needs no weights, and write nothing.
         resume: Continue an interrupted run with the same source and options.
         sync: Flush the output to the disk, so that it survives a power cut.
         jobs: How many threads to use. Default: one for each core, up to 16.
         mpi: Share the work among the processes that mpiexec started.
-        progress: Called with the bytes that are done, and the total.
+        progress: True shows a bar. A function is called with the bytes that are done, and the total.
 
     Returns:
         What was written, and where.

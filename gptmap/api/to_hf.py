@@ -10,7 +10,7 @@ from gptmap.api.overwrite import output_of
 from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, open_popxl
 from gptmap.errors import GptmapError, option, warn
 from gptmap.execution.output import Conversion
-from gptmap.execution.writer import Progress
+from gptmap.execution.progress import Progress
 from gptmap.huggingface.configs import CONFIG, FoundConfig, read_config
 from gptmap.huggingface.folder_writer import plan_folder
 from gptmap.huggingface.hub import has_vocabulary
@@ -26,7 +26,9 @@ from gptmap.kinds import (
     FileFormat,
     GraphName,
     PathLike,
+    TokenizerLike,
     check_choice,
+    dtype_name,
     options_of,
 )
 from gptmap.model.logical import Model
@@ -38,7 +40,7 @@ def to_hf(
     *,
     dtype: ExportDtype | None = None,
     format: FileFormat = "safetensors",
-    tokenizer: PathLike | None = None,
+    tokenizer: TokenizerLike | None = None,
     labels: str | Sequence[str] | None = None,
     optimizer: bool = False,
     like: PathLike | None = None,
@@ -60,7 +62,7 @@ def to_hf(
     sync: bool = True,
     jobs: int | None = None,
     mpi: bool = False,
-    progress: Progress | None = None,
+    progress: Progress | bool | None = None,
 ) -> Conversion:
     """Convert a PopXL checkpoint to a folder that `from_pretrained` loads.
 
@@ -69,7 +71,7 @@ def to_hf(
         out: The folder to create.
         dtype: Of the weights. Default: that of the run that `like` names, or else the checkpoint's.
         format: "bin" writes torch files, which transformers 4.18 needs.
-        tokenizer: A tokenizer to put into the folder: a path or a Hub id.
+        tokenizer: A tokenizer to put into the folder: a live one, a path or a Hub id.
         labels: The names of a classifier's classes, in order: a list, or one text with commas.
         optimizer: Also write optimizer.pt, for torch's AdamW over two groups: the matrices, and the rest.
         like: Write the optimizer as this earlier run has it: a Trainer's checkpoint folder, or an optimizer's file.
@@ -94,7 +96,7 @@ def to_hf(
         sync: Flush the output to the disk, so that it survives a power cut.
         jobs: How many threads to use. Default: one for each core, up to 16.
         mpi: Share the work among the processes that mpiexec started.
-        progress: Called with the bytes that are done, and the total.
+        progress: True shows a bar. A function is called with the bytes that are done, and the total.
 
     Returns:
         What was written, and where.
@@ -109,6 +111,7 @@ def to_hf(
     >>> sorted(file.name for file in gptmap.to_hf(start, "model").path.iterdir())
     ['config.json', 'model.safetensors']
     """
+    dtype = dtype_name(dtype)
     arguments = dict(locals())
     output = output_of(arguments)
     with output.planning():

@@ -5,10 +5,11 @@ from __future__ import annotations
 from gptmap.api.overwrite import output_of
 from gptmap.errors import GptmapError, command, option
 from gptmap.execution.output import Conversion
-from gptmap.execution.writer import Progress
+from gptmap.execution.progress import Progress
 from gptmap.huggingface.optimizer_reader import with_optimizer
 from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import HfStateDict, assemble_model, check_no_head_is_lost
+from gptmap.huggingface.tokenizer import warn_of_tokenizer_code
 from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import is_popxl, plan_checkpoint
 from gptmap.ipu.sharding import check_trains
@@ -57,13 +58,14 @@ def to_ipu(
     ignore: Globs | None = None,
     adapter: PathLike | None = None,
     allow_config_mismatch: bool = False,
+    allow_overflow: bool = False,
     overwrite: bool = False,
     dry_run: bool = False,
     resume: bool = False,
     sync: bool = True,
     jobs: int | None = None,
     mpi: bool = False,
-    progress: Progress | None = None,
+    progress: Progress | bool | None = None,
 ) -> Conversion:
     """Convert a Hugging Face model to a checkpoint that a PopXL session loads.
 
@@ -77,7 +79,7 @@ def to_ipu(
         layout: Whose variables to write: the name of one application's layout. Default: follows the model.
         graph: Which two-dimensional graph to write for. "stock" folds the QKV bias. Default: "stock".
         dtype: Of the weights. Default: "float16".
-        sequence_length: The session's, for a family whose variables depend on it. Default: 2048, but not with `memmap`.
+        sequence_length: The session's, which `memmap` and a sliding window need. Otherwise 2048 is assumed for masks.
         pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean, in the weight that gives
             the logits.
         seed: Seeds a classifier's new tokens and a new score head. Default: 42.
@@ -96,13 +98,14 @@ def to_ipu(
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
         allow_config_mismatch: Accept a config that only an adapted graph computes, or optimizer state that only a
             patched script loads.
+        allow_overflow: Do not check that the activations fit float16.
         overwrite: Replace `out` if it is one checkpoint, or empty.
         dry_run: Make every check that needs no weights, and write nothing.
         resume: Continue an interrupted run with the same source and options.
         sync: Flush the output to the disk, so that it survives a power cut.
         jobs: How many threads to use. Default: one for each core, up to 16.
         mpi: Share the work among the processes that mpiexec started.
-        progress: Called with the bytes that are done, and the total.
+        progress: True shows a bar. A function is called with the bytes that are done, and the total.
 
     Returns:
         What was written, and where.
@@ -126,9 +129,11 @@ def to_ipu(
             raise GptmapError(f"The source is in a PopXL layout already. Use {command('reshard')} to change its form.")
         state_dict = open_source(source, options_of(SourceOptions, arguments, headers_only=dry_run))
         chosen_layout = target.choose_layout(state_dict.config, state_dict.config.default_layout)
-        model = model_for_ipu(state_dict, chosen_layout, optimizer, allow_config_mismatch)
+        check_arithmetic(state_dict.config.mismatches(chosen_layout), allow_config_mismatch)
+        model = model_for_ipu(state_dict, chosen_layout, optimizer)
         if layout is None:
             check_no_head_is_lost(state_dict, chosen_layout)
+        warn_of_tokenizer_code(model.companions)
         check_scripts_load(model, target, allow_config_mismatch, f"without {option('optimizer')}")
         plan = plan_checkpoint(model, chosen_layout, target.with_preset(model.config, chosen_layout))
     return output.write(plan)
@@ -138,8 +143,7 @@ def is_fresh(optimizer: object) -> bool:
     return isinstance(optimizer, str) and optimizer == FRESH
 
 
-def model_for_ipu(source: HfStateDict, layout: Layout, optimizer: TorchLike | None, allow_mismatch: bool) -> Model:
-    check_arithmetic(source.config.mismatches(layout), allow_mismatch)
+def model_for_ipu(source: HfStateDict, layout: Layout, optimizer: TorchLike | None) -> Model:
     model = assemble_model(source, layout)
     if optimizer is None:
         return model

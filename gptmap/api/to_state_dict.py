@@ -13,6 +13,7 @@ from gptmap.kinds import (
     GraphName,
     PathLike,
     check_choice,
+    dtype_name,
     options_of,
 )
 
@@ -63,6 +64,7 @@ def to_state_dict(
     """
     options = options_of(CheckpointOptions, locals())
     require("to_state_dict", "torch")
+    dtype = dtype_name(dtype)
     check_choice("dtype", dtype, get_args(ExportDtype))
     source = open_popxl(session_or_checkpoint, options)
     source.check_config(allow_config_mismatch)

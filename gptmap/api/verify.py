@@ -6,12 +6,13 @@ import os
 from dataclasses import replace
 from typing import Iterator, Mapping
 
-from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, open_popxl
+from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, known_to, open_popxl
 from gptmap.api.to_ipu import check_not_adapted, is_fresh
 from gptmap.errors import GptmapError, os_errors, require
 from gptmap.formats.documents import read_json
 from gptmap.formats.stored import LazyArray
 from gptmap.huggingface.configs import FoundConfig
+from gptmap.huggingface.encoding import tokenizer_difference
 from gptmap.huggingface.hub import preferring, waiting_once
 from gptmap.huggingface.optimizer_reader import ParameterState, read_named_adam, zero_state
 from gptmap.huggingface.source import SourceOptions, open_source
@@ -19,13 +20,14 @@ from gptmap.huggingface.state_dict import HfStateDict, check_keys, check_ties
 from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import SESSION_INFO, is_popxl
 from gptmap.ipu.manifest import Manifest
-from gptmap.ipu.sharding import OPTIM, STOCK, Sharding, check_trains
+from gptmap.ipu.overflow import build_graph, way_out_of_overflow
+from gptmap.ipu.sharding import OPTIM, Sharding, check_trains
 from gptmap.ipu.state import State
 from gptmap.ipu.target import Target
 from gptmap.kinds import ConfigLike, Globs, GraphName, PathLike, TorchLike, options_of
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import TOKENS
-from gptmap.model.mismatches import Severity, check_arithmetic
+from gptmap.model.mismatches import ConfigMismatch, Severity, check_arithmetic
 from gptmap.model.table import Layout, Task
 from gptmap.verification.result import Findings, Verification
 from gptmap.verification.tokens import choose_tokens
@@ -94,42 +96,47 @@ def verify(
     if is_popxl(source):
         raise GptmapError("The source is in a PopXL layout. Give the checkpoint first, then the Hugging Face model.")
     # These import torch, which no other function needs.
-    from gptmap.graphs.stages import GraphInputs
     from gptmap.verification.moments import OptimizerState, SourceOptimizer
     from gptmap.verification.proof import CheckpointUnderTest, prove
+    from gptmap.verification.reference import ReferenceModel
     from gptmap.verification.weights import LibraryLoader
 
     loader, options = LibraryLoader(), options_of(CheckpointOptions, arguments, config=None)
     # An application's config serves a source that has none, as it serves the checkpoint.
     lent = FoundConfig(open_popxl(checkpoint, options).known_config()) if app_config and not config else None
+    lent = lent or known_to(checkpoint)
     source_options = options_of(SourceOptions, arguments, fallback_config=lent, read_safetensors=loader)
     state_dict = open_source(source, source_options)
     popxl = open_popxl(checkpoint, replace(options, config=FoundConfig(state_dict.config, state_dict.companions)))
     state, layout = popxl.state, popxl.state.found.layout
-    check_arithmetic(state_dict.config.mismatches(layout), allow_config_mismatch)
+    mismatches = [*state_dict.config.mismatches(layout), *_length_mismatches(state_dict.config, state, options)]
+    check_arithmetic(mismatches, allow_config_mismatch)
     held, sharding = state.fit_to_model(popxl.known_config(), with_optimizer=False)
     _check_source(state_dict, layout)
     popxl.check_graph_is_known()
     source_optimizer = None if optimizer is None else SourceOptimizer(*_read_moments(state_dict, layout, optimizer))
     loader.forget()
 
-    weights = {name: array for name, array in state.variables.items() if not name.startswith(OPTIM)}
-    moments = {name: array for name, array in state.variables.items() if name not in weights}
-    inputs = GraphInputs(weights, frozenset(state_dict.tensors), sharding.mesh.tp2, is_stock=sharding.graph == STOCK)
+    moments = {name: array for name, array in state.variables.items() if name.startswith(OPTIM)}
     whole = replace(sharding, moments=state.found.moments)
     subject = CheckpointUnderTest(
-        graph=held.model_type.application.load_graph()(held, inputs),
+        graph=build_graph(held, sharding, state.variables, state_dict.tensors),
         optimizer=OptimizerState(moments, whole.variables()),
         dtype=sharding.dtype,
         session_vocab=_session_vocab(state, held, sharding),
         description=whole.summary(),
+        way_out_of_overflow=way_out_of_overflow(held.model_type),
     )
     tokenizer = preferring(state_dict.companions, state.companions)
     tokens = choose_tokens(tokenizer, text, state_dict.config.vocab_size, subject.graph.most_tokens)
 
+    tokens = tokens._replace(ids=subject.graph.as_input(tokens.ids))
+    subject.graph.twin = ReferenceModel(state_dict.config, subject.graph.stacks, len(tokens.ids))
+
     findings = Findings(notes=list(_notes(state_dict, held, sharding, optimizer)))
     if state.manifest:
         findings.failures += _config_faults(state.manifest, held)
+    findings.failures += _tokenizer_faults(state_dict, state, held)
     findings.failures += _session_info_faults(state)
     findings.failures += _preset_faults(options, state_dict, whole)
     (findings.notes if salvage else findings.failures).extend(popxl.faults(held, sharding))
@@ -137,6 +144,14 @@ def verify(
     for origin in (state_dict.origin, state.origin):
         origin.check_unchanged()
     return result
+
+
+def _length_mismatches(config: ModelConfig, state: State, options: CheckpointOptions) -> list[ConfigMismatch]:
+    """The session's length is a named preset's, or else the recorded one. The proof itself needs none."""
+    preset = read_preset(options.app_config, options.preset) if options.preset else None
+    length = preset and preset.settings(config.model_type, state.found.layout).get("sequence_length")
+    length = length or (state.manifest and state.manifest.sequence_length)
+    return config.length_mismatches(length, state.found.dtype) if length else []
 
 
 def _check_source(source: HfStateDict, layout: Layout) -> None:
@@ -182,6 +197,12 @@ def _config_faults(manifest: Manifest, config: ModelConfig) -> Iterator[str]:
             )
 
 
+def _tokenizer_faults(source: HfStateDict, state: State, config: ModelConfig) -> Iterator[str]:
+    difference = tokenizer_difference(source.companions, state.companions, config)
+    if difference:
+        yield f"The source's tokenizer and the checkpoint's differ: {difference}. An export would get the checkpoint's."
+
+
 def _session_info_faults(state: State) -> Iterator[str]:
     try:
         if SESSION_INFO in state.training_files:
@@ -207,14 +228,8 @@ def _read_moments(
 
 def _defining(config: ModelConfig) -> dict[str, object]:
     """Return the sizes and the arithmetic. Whether the head is tied is left out, since an export asks the weights."""
-    keys = [key for key in config.declared_keys() if key != "tie_word_embeddings"]
-    values = {key: getattr(config, key) for key in keys}
-    spelled = {key: _in_one_spelling(value) for key, value in values.items() if isinstance(value, Mapping)}
-    return {"model_type": config.model_type.name, **values, **spelled}
-
-
-def _in_one_spelling(settings: Mapping[str, object]) -> dict[str, object]:
-    return {"rope_type" if key == "type" else key: value for key, value in settings.items()}
+    sizes = {key: getattr(config, key) for key in config.SIZE_KEYS.values()}
+    return {"model_type": config.model_type.name, **sizes, **config.arithmetic()}
 
 
 def _notes(source: HfStateDict, held: ModelConfig, sharding: Sharding, optimizer: TorchLike | None) -> Iterator[str]:

@@ -11,7 +11,7 @@ from gptmap.api.overwrite import output_of
 from gptmap.architectures import MODEL_TYPES, edits_of
 from gptmap.errors import GptmapError, command, option
 from gptmap.execution.output import Conversion
-from gptmap.execution.writer import Progress
+from gptmap.execution.progress import Progress
 from gptmap.huggingface.folder_writer import plan_folder
 from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import assemble_model, fullest_layout
@@ -24,6 +24,7 @@ from gptmap.kinds import (
     PathLike,
     TorchLike,
     check_choice,
+    dtype_name,
     options_of,
 )
 from gptmap.model.logical import Model
@@ -47,7 +48,7 @@ def widen(
     sync: bool = True,
     jobs: int | None = None,
     mpi: bool = False,
-    progress: Progress | None = None,
+    progress: Progress | bool | None = None,
 ) -> Conversion:
     """Write a wider Hugging Face model that computes the same logits, with a head count that a degree divides.
 
@@ -70,7 +71,7 @@ def widen(
         sync: Flush the output to the disk, so that it survives a power cut.
         jobs: How many threads to use. Default: one for each core, up to 16.
         mpi: Share the work among the processes that mpiexec started.
-        progress: Called with the bytes that are done, and the total.
+        progress: True shows a bar. A function is called with the bytes that are done, and the total.
 
     Returns:
         What was written, and where. Its description says how much the weights have grown.
@@ -85,6 +86,7 @@ def widen(
     >>> gptmap.inspect(gptmap.widen(model, "wider", tp=3).path).heads
     6
     """
+    dtype = dtype_name(dtype)
     arguments = dict(locals())
     output = output_of(arguments)
     with output.planning():

@@ -17,6 +17,11 @@ MODULES = (
     "gptneox.mapping",
     "t5.mapping",
     "bloom.mapping",
+    "gptj.codegen",
+    "llama.mistral",
+    "llama.phi3",
+    "llama.qwen2",
+    "t5.mt5",
 )
 MODEL_TYPES: list[ModelType] = [import_module(f"{__name__}.{name}").MODEL_TYPE for name in MODULES]
 APPLICATIONS = tuple(dict.fromkeys(model_type.application for model_type in MODEL_TYPES))
@@ -31,7 +36,10 @@ def edits_of(model_type: ModelType) -> Edits:
 def parse_config(raw: Mapping[str, object], where: str, is_recorded: bool = False) -> ModelConfig:
     """Return the typed config of whichever family these keys describe."""
     if raw.get("quantization_config"):
-        raise GptmapError(f"{where} describes quantised weights (GPTQ or bitsandbytes). Dequantise them first.")
+        raise GptmapError(
+            f"{where} has a quantization_config, so it describes quantised weights (GPTQ or bitsandbytes).\n"
+            "Dequantise them first. If they are floats already, as after a merge, remove that field."
+        )
     for model_type in MODEL_TYPES:
         if _describes(raw, model_type):
             return parse_as(model_type, raw, where, is_recorded)

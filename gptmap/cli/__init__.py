@@ -2,27 +2,22 @@
 
 import atexit
 import gc
+import sys
+from itertools import chain
 from typing import Optional
 
 import typer
 from typing_extensions import Annotated
 
 from gptmap.cli import commands
+from gptmap.cli.help_pages import COMMAND_GROUPS, CommandHelp, MainHelp
 from gptmap.cli.process import prepare_process, show
 from gptmap.version import __version__
 
 # Plain help, since Rich's takes twice as long to appear.
-app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-app.command()(commands.plan)
-app.command("to-ipu")(commands.to_ipu)
-app.command("to-hf")(commands.to_hf)
-app.command()(commands.reshard)
-app.command()(commands.verify)
-app.command()(commands.inspect)
-app.command()(commands.diff)
-app.command()(commands.widen)
-app.command()(commands.init)
-app.command()(commands.finetune)
+app = typer.Typer(cls=MainHelp, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+for name in chain(*COMMAND_GROUPS.values()):
+    app.command(name, cls=CommandHelp)(getattr(commands, name.replace("-", "_")))
 
 
 def _print_version(wanted: bool) -> None:
@@ -45,6 +40,9 @@ def _root(
 
 def main() -> None:
     prepare_process()
+    # Typer takes a noticeable time to build each command, and only one is run.
+    named = [command for command in app.registered_commands if [command.name] == sys.argv[1:2]]
+    app.registered_commands = named or app.registered_commands
     # Collecting garbage while torch and transformers are imported, and again at exit, takes over a second.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)

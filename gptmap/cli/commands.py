@@ -5,8 +5,8 @@ from typing import List, Mapping, Optional
 import typer
 from typing_extensions import Annotated
 
-from gptmap.cli import heat_map, printing
 from gptmap.cli import options as o
+from gptmap.cli import printing
 from gptmap.cli.process import announce, convert, examine, messages, show
 
 
@@ -38,6 +38,7 @@ def to_ipu(
     ignore: o.Ignore = None,
     adapter: o.Adapter = None,
     allow_config_mismatch: o.AllowMismatch = False,
+    allow_overflow: o.AllowOverflow = False,
     overwrite: o.Overwrite = False,
     dry_run: o.DryRun = False,
     resume: o.Resume = False,
@@ -77,6 +78,7 @@ def reshard(
     from_graph: o.InputGraph = None,
     salvage: o.Salvage = False,
     allow_config_mismatch: o.AllowMismatch = False,
+    allow_overflow: o.AllowOverflow = False,
     overwrite: o.Overwrite = False,
     dry_run: o.DryRun = False,
     resume: o.Resume = False,
@@ -103,6 +105,8 @@ def init(
     seed: Annotated[int, o.option("N", "The same seed gives the same model at every degree. Default: 42.")] = 42,
     classes: o.Classes = None,
     memmap: o.Memmap = False,
+    app_config: o.AppConfig = None,
+    preset: o.Preset = None,
     optimizer: Annotated[Optional[str], o.choice(("fresh",), "Add Adam's state, all zero.")] = None,
     allow_config_mismatch: o.AllowMismatch = False,
     overwrite: o.Overwrite = False,
@@ -175,6 +179,30 @@ def widen(
     convert("widen", locals())
 
 
+def rescale(
+    source: o.Source,
+    out: o.Out,
+    dtype: o.WideDtype = "float32",
+    format: o.Format = "safetensors",
+    config: o.Config = None,
+    revision: o.Revision = None,
+    prefix: o.Prefix = None,
+    ignore: o.Ignore = None,
+    adapter: o.Adapter = None,
+    overwrite: o.Overwrite = False,
+    dry_run: o.DryRun = False,
+    resume: o.Resume = False,
+    no_sync: o.NoSync = False,
+    jobs: o.Jobs = None,
+    mpi: o.Mpi = False,
+) -> None:
+    """Make a model's activations fit float16.
+
+    The result is an ordinary Hugging Face model that computes the same function.
+    """
+    convert("rescale", locals())
+
+
 def plan(
     source: o.Source,
     tp: o.Tp = None,
@@ -183,6 +211,9 @@ def plan(
     layout: o.Layout = None,
     dtype: o.NewDtype = None,
     sequence_length: o.SequenceLength = None,
+    app_config: o.AppConfig = None,
+    preset: o.Preset = None,
+    training: Annotated[bool, o.flag("--training", "Plan for the training script, and not for inference.")] = False,
     yaml: Annotated[bool, o.flag("--yaml", "Print an entry for the application's YAML file. It needs --tp.")] = False,
     name: Annotated[Optional[str], o.option("NAME", "What to call that entry.")] = None,
     config: o.Config = None,
@@ -194,7 +225,7 @@ def plan(
 ) -> None:
     """Say what a model comes to at each degree, from its headers."""
     result = examine("plan", locals())
-    show(printing.as_json(result) if json else printing.plan(result))
+    show(printing.as_json(result) if json else str(result))
 
 
 def verify(
@@ -224,8 +255,36 @@ def verify(
     Exit status: 0 passes, 1 fails, 2 is bad input.
     """
     result = examine("verify", locals())
-    show(printing.as_json(result) if json else printing.verification(result))
+    show(printing.as_json(result) if json else str(result))
     raise typer.Exit(0 if result.passed else 1)
+
+
+def run(
+    checkpoint: o.Checkpoint,
+    text: Annotated[Optional[str], o.option("FILE", "UTF-8 text to measure, or whose lines to classify.")] = None,
+    prompt: Annotated[Optional[str], o.option("TEXT", "A text to continue greedily.")] = None,
+    max_new_tokens: Annotated[Optional[int], o.option("N", "The most tokens to add. Default: 20.")] = None,
+    sequence_length: Annotated[
+        Optional[int], o.option("N", "The tokens in each window of --text. Default: 1024, or the positions if fewer.")
+    ] = None,
+    tokenizer: Annotated[Optional[str], o.option("PATH_OR_ID", "In place of the checkpoint's own.")] = None,
+    config: o.Config = None,
+    app_config: o.InputAppConfig = None,
+    preset: o.InputPreset = None,
+    from_tp: o.FromTp = None,
+    from_tp2: o.FromTp2 = None,
+    graph: o.InputGraph = None,
+    salvage: o.Salvage = False,
+    allow_config_mismatch: o.AllowMismatch = False,
+    json: o.Json = False,
+) -> None:
+    """Run a checkpoint's shards on the CPU, to measure or to write text.
+
+    Exit status: 0 if it ran, 1 if float16 overflows, 2 for bad input.
+    """
+    result = examine("run", locals(), shows_progress=True)
+    show(printing.as_json(result) if json else str(result))
+    raise typer.Exit(0 if result else 1)
 
 
 def inspect(
@@ -249,8 +308,7 @@ def inspect(
     With --values, the exit status is 1 if a value is not finite, or the optimizer's state is not sound.
     """
     result = examine("inspect", locals())
-    as_text = printing.inspection_with_values if values else printing.inspection
-    show(printing.as_json(result) if json else as_text(result))
+    show(printing.as_json(result) if json else str(result))
     raise typer.Exit(1 if result.faults else 0)
 
 
@@ -278,7 +336,7 @@ def diff(
     Exit status: 0 if they are equal in the narrower dtype, 1 if not, 2 for bad input.
     """
     result = examine("diff", locals())
-    show(printing.as_json(result) if json else heat_map.difference(result))
+    show(printing.as_json(result) if json else str(result))
     raise typer.Exit(0 if result.equal else 1)
 
 

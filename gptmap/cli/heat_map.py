@@ -6,12 +6,11 @@ import math
 from bisect import bisect_right
 from typing import TYPE_CHECKING, Iterable, Mapping, Sequence
 
-from gptmap.cli.printing import columns
 from gptmap.errors import printable
-from gptmap.report import LAYER_NUMBER, fold_layers
+from gptmap.report import LAYER_NUMBER, columns, fold_layers
 
 if TYPE_CHECKING:
-    from gptmap.api.diff import Difference, TensorChange
+    from gptmap.api.difference import Difference, TensorChange
 
 SHADES = "░▒▓█"
 EQUAL, FROM_ZERO, NOT_FINITE = "·", "+", "!"
@@ -29,6 +28,7 @@ def difference(result: Difference) -> str:
         _listed("Not finite:", [change.name for change in changed if math.isnan(change.relative)]),
         _listed("Only in A:", result.only_in_a),
         _listed("Only in B:", result.only_in_b),
+        ["Other differences:", *(f"  {setting}" for setting in result.settings)] if result.settings else [],
         [_verdict(result)],
     ]
     return printable("\n\n".join("\n".join(lines) for lines in paragraphs if lines))
@@ -45,6 +45,8 @@ def _verdict(result: Difference) -> str:
     if result.tolerance is not None:
         beyond = sum(not change.is_within(result.tolerance) for change in result.tensors)
         verdict += f", {beyond} by more than {result.tolerance:g}"
+    if result.settings:
+        verdict += f", {len(result.settings)} other {'difference' if len(result.settings) == 1 else 'differences'}"
     one_sided = len(result.only_in_a) + len(result.only_in_b)
     return f"{verdict}, and one side lacks {one_sided} more." if one_sided else f"{verdict}."
 

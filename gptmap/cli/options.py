@@ -31,7 +31,7 @@ def argument(metavar: str, help: str) -> object:
     return typer.Argument(metavar=metavar, help=help, show_default=False)
 
 
-def _layout_names() -> List[str]:
+def layout_names() -> List[str]:
     from gptmap.architectures import MODEL_TYPES  # only now, since the help should not wait for numpy
 
     return list(dict.fromkeys(layout.name for entry in MODEL_TYPES for layout in entry.table.layouts))
@@ -57,7 +57,7 @@ Layout = Annotated[
         metavar="NAME",
         help="Which application's variables to have. Default: follows the input.",
         show_default=False,
-        autocompletion=_layout_names,
+        autocompletion=layout_names,
     ),
 ]
 NewGraph = Annotated[
@@ -68,7 +68,7 @@ NewDtype = Annotated[Optional[Dtype], choice(DTYPES, "Of the weights. Default: f
 KeptDtype = Annotated[Optional[Dtype], choice(DTYPES, "Of the weights. Default: the checkpoint's.")]
 SequenceLength = Annotated[
     Optional[int],
-    option("N", "The session's, where variables depend on it. Default: the input's, else 2048 without --memmap."),
+    option("N", "The session's. Mapped files and a sliding window need it. Default: the preset's or the input's."),
 ]
 PadRows = Annotated[
     Optional[PadRowsName],
@@ -122,6 +122,8 @@ Salvage = Annotated[bool, flag("--salvage", "Take a checkpoint that is stale, mi
 AllowMismatch = Annotated[
     bool, flag("--allow-config-mismatch", "Say that your graph or script is adapted to what the stock one lacks.")
 ]
+
+AllowOverflow = Annotated[bool, flag("--allow-overflow", "Do not check that the activations fit float16.")]
 
 # Running.
 Overwrite = Annotated[bool, flag("--overwrite", "Replace OUT if it is one checkpoint, or empty.")]

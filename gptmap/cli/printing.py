@@ -9,18 +9,19 @@ import shutil
 import sys
 import textwrap
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Sequence
 
+from gptmap.cli import heat_map
 from gptmap.errors import printable
-from gptmap.report import fold_layers, in_first_layer
+from gptmap.report import columns, fold_layers, in_first_layer
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
-    from gptmap import Conversion, Inspection, Verification
+    from gptmap import Conversion, Inspection, Run, Verification
     from gptmap.api.health import VariableHealth
     from gptmap.api.plan import Degree, Plan
-    from gptmap.verification.result import Float16Peak
+    from gptmap.graphs.stages import Float16Peak
 
 KINDS = {"popxl": "PopXL checkpoint", "huggingface": "Hugging Face model"}
 
@@ -49,6 +50,19 @@ def labelled(label: str, message: str) -> str:
     return f"{label}: " + f"\n{indent}".join(lines)
 
 
+def as_text(result: Any) -> str:
+    """Return what the command prints for this result."""
+    printers: dict[str, Callable[[Any], str]] = {
+        "Conversion": conversion,
+        "Difference": heat_map.difference,
+        "Inspection": inspection if getattr(result, "values", None) is None else inspection_with_values,
+        "Plan": plan,
+        "Run": run,
+        "Verification": verification,
+    }
+    return printers[type(result).__name__](result)
+
+
 def as_json(result: DataclassInstance) -> str:
     """JSON has no NaN or infinity, so they become null."""
     finite = json.loads(json.dumps(asdict(result)), parse_constant=lambda _: None)
@@ -58,11 +72,6 @@ def as_json(result: DataclassInstance) -> str:
 def size(count: int) -> str:
     power = min(4, int(math.log10(max(count, 1))) // 3)
     return f"{count / 1000**power:.1f} {'kMGT'[power - 1]}B" if power else f"{count} B"
-
-
-def columns(rows: Sequence[Sequence[object]]) -> list[str]:
-    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows)]
-    return ["  ".join(str(cell).ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
 
 
 def conversion(result: Conversion) -> str:
@@ -148,6 +157,23 @@ def _layers(result: Verification) -> list[str]:
 def _largest(peaks: Sequence[Float16Peak]) -> str:
     peak = max(peaks, key=lambda peak: peak.value)
     return f"{peak.value:{',.0f' if peak.value >= 100 else '.3g'}} ({peak.place})"
+
+
+def run(result: Run) -> str:
+    rows = [("tokens", f"{result.tokens:,}")]
+    if result.loss is not None:
+        rows += [("loss", f"{result.loss:.4f}"), ("perplexity", f"{result.perplexity:,.2f}")]
+    if result.float16_peaks:
+        rows.append(("largest value in float16", _largest(result.float16_peaks)))
+    paragraphs = [[result.description], columns(rows)]
+    if result.text is not None:
+        paragraphs.append([result.text])
+    if result.scores:
+        lines = [(number, *(f"{score:.4f}" for score in own.values())) for number, own in enumerate(result.scores, 1)]
+        paragraphs.append(columns([("line", *result.scores[0]), *lines]))
+    if result.overflow:
+        paragraphs.append([labelled("fault", result.overflow)])
+    return printable("\n\n".join("\n".join(lines) for lines in paragraphs))
 
 
 def plan(result: Plan) -> str:

@@ -8,19 +8,16 @@ import shlex
 import sys
 import warnings
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, Iterator, TextIO
+from typing import Any, Iterator, TextIO
 
 import typer
 
 import gptmap
 from gptmap.cli import printing
 from gptmap.errors import GptmapError, GptmapWarning, Speller, os_errors, spelled_by
+from gptmap.execution.progress import Progress, progress_bar
 from gptmap.execution.ranks import CTRL_C, MpiGroup, exit_follows, held
 from gptmap.kinds import Arguments
-
-if TYPE_CHECKING:
-    from gptmap.execution.writer import Progress
-
 
 BAD_INPUT, INTERRUPTED = 2, 130
 
@@ -86,10 +83,10 @@ def convert(function: str, options: Arguments) -> None:
         announce(printing.conversion(result))
 
 
-def examine(function: str, options: Arguments) -> Any:
+def examine(function: str, options: Arguments, shows_progress: bool = False) -> Any:
     """Run a public function that only reads, and return its result."""
-    with messages():
-        return _call(function, options)
+    with messages(), _progress_bar(shows_progress, counts_bytes=False) as progress:
+        return _call(function, {**options, "progress": progress} if progress else options)
 
 
 def _call(function: str, options: Arguments) -> Any:
@@ -158,25 +155,15 @@ def _logs_on_a_terminal_only() -> Iterator[None]:
 
 
 @contextmanager
-def _progress_bar(wanted: bool) -> Iterator[Progress | None]:
+def _progress_bar(wanted: bool, counts_bytes: bool = True) -> Iterator[Progress | None]:
     if not (wanted and sys.stderr.isatty()):
         yield None
         return
-    from rich import progress
-    from rich.console import Console
-
-    columns = progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
-    bar = progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
-    task = bar.add_task("")
-
-    def advance(done: int, total: int) -> None:
-        bar.update(task, completed=done, total=total)
-        bar.start()  # only now, so that the Hub's own download bars have the terminal first
-
     try:
-        yield advance
+        with progress_bar(counts_bytes) as advance:
+            yield advance
     finally:
         try:
-            bar.stop()
-        except OSError:  # the terminal has gone, perhaps after the commit
+            sys.stderr.flush()
+        except OSError:  # the terminal has gone
             discard(sys.stderr)

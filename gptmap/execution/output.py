@@ -13,13 +13,15 @@ from typing import Callable, Iterator, Mapping
 
 from gptmap.errors import GptmapError, option, os_errors
 from gptmap.execution.executor import Executor
+from gptmap.execution.progress import Progress, reporting
 from gptmap.execution.ranks import CTRL_C, ENDING, MpiGroup, ProcessGroup, held
 from gptmap.execution.staging import Staging
 from gptmap.execution.steps import FolderPlan
-from gptmap.execution.writer import Fingerprint, Journal, Progress, Share, ShareWriter
+from gptmap.execution.writer import Fingerprint, Journal, Share, ShareWriter
 from gptmap.formats.source_file import SourceFile
 from gptmap.kinds import Arguments, PathLike
 from gptmap.model.logical import Origin
+from gptmap.report import Result
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,8 @@ class PlanRow:
     split: str
 
 
-@dataclass(frozen=True)
-class Conversion:
+@dataclass(frozen=True, repr=False)
+class Conversion(Result):
     """A folder that was written or, in a dry run, would be.
 
     Attributes:
@@ -45,6 +47,8 @@ class Conversion:
         shares: What each process wrote in this run: less than the plan if it resumed, and nothing in a dry run.
         dry_run: Whether writing was left out.
     """
+
+    _SHOWN = "description", "bytes", "path"
 
     path: Path
     description: str
@@ -67,7 +71,7 @@ class Output:
     sync: bool = True
     jobs: int | None = None
     mpi: bool = False
-    progress: Progress | None = None
+    progress: Progress | bool | None = None
 
     @contextmanager
     def planning(self) -> Iterator[None]:
@@ -87,11 +91,11 @@ class Output:
     def write(self, plan: FolderPlan) -> Conversion:
         """Return with the new output in place, or raise with the old one."""
         group = self._group
-        with self._until_written:
+        with self._until_written, reporting(self.progress) as progress:
             with group.together():
                 # A file that is only copied belongs to the source as much as its weights do.
                 copied = [SourceFile(content) for content in plan.documents.values() if isinstance(content, Path)]
-                job = FolderJob(replace(plan, origin=plan.origin.including(*copied)), self, group)
+                job = FolderJob(replace(plan, origin=plan.origin.including(*copied)), self, group, progress)
             with group.together():
                 if self.dry_run:
                     job.check_space()
@@ -130,7 +134,7 @@ class Output:
 class FolderJob:
     """One rank's part in writing one plan."""
 
-    def __init__(self, plan: FolderPlan, output: Output, group: ProcessGroup) -> None:
+    def __init__(self, plan: FolderPlan, output: Output, group: ProcessGroup, progress: Progress | None) -> None:
         self._plan, self._output, self._group = plan, output, group
         self._destination, self._origin = output.destination, plan.origin
         self._check_destination()
@@ -145,7 +149,7 @@ class FolderJob:
         self._fingerprint = Fingerprint.of(plan, output.request)
         owners = group.share([step.nbytes for step in plan.steps])
         own_steps = [step for step, owner in zip(plan.steps, owners) if owner == group.rank]
-        self._writer = ShareWriter(plan, own_steps, self._staging, self._journal, output.progress)
+        self._writer = ShareWriter(plan, own_steps, self._staging, self._journal, progress)
         self._keep_on_error = True  # until this run has taken the leftovers over
 
     def check_space(self) -> None:

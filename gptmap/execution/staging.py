@@ -102,23 +102,15 @@ class Claim:
 
 
 def _lock(path: Path, locks: ExitStack) -> bool:
-    """Take the kernel's lock on a file that exists. False if it is taken, or if there are no such locks.
+    """Take the kernel's lock on a file that exists. Return False if it is taken, or if there are no such locks."""
+    try:
+        import fcntl
 
-    Without them filelock may settle for a marker file, which most of its versions give up on because the file exists.
-    """
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(soft file lock|SoftFileLock)")
-        import filelock
-
-        lock = filelock.FileLock(str(path))
-        try:
-            lock.acquire(timeout=0)
-        except (OSError, NotImplementedError):  # its versions differ in which means "taken" and which "no locks here"
-            return False
-    if isinstance(lock, filelock.SoftFileLock):
-        lock.release()
+        with ExitStack() as stack:
+            fcntl.flock(stack.enter_context(open(path, "r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            locks.push(stack.pop_all())
+    except (ImportError, OSError):
         return False
-    locks.callback(lock.release)
     return True
 
 

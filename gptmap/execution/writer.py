@@ -12,12 +12,13 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from numbers import Number
 from pathlib import Path
-from typing import BinaryIO, Callable, Iterable, Mapping, NamedTuple, Sequence
+from typing import BinaryIO, Iterable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from gptmap.execution.executor import Executor
+from gptmap.execution.progress import Progress
 from gptmap.execution.staging import Staging, background_flushes
 from gptmap.execution.steps import FolderPlan, Step
 from gptmap.formats.stored import ArraySpec, file_crc32
@@ -30,7 +31,6 @@ FILE_OVERHEAD_BYTES = 4096
 WRITE_BYTES = 2**18  # still in the cache after its checksum; whole bands take the kernel twice as long
 FALLOCATE = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 
-Progress = Callable[[int, int], None]
 EARLY_FLUSH_BYTES = 2**20  # smaller arrays wait for their file's last flush
 
 

@@ -98,6 +98,9 @@ def foreign_folder(folder: Path | str, names: Collection[str] = ()) -> str:
     return ""
 
 
+CHECKPOINT_FILES = ("model/*.npz", "*.npy", "*.safetensors", "*.bin", "*.pt")
+
+
 def check_not_placeholder(path: Path) -> None:
     """Refuse the things that a failed download leaves under a file's name."""
     with open(path, "rb") as file:
@@ -113,3 +116,24 @@ def check_not_placeholder(path: Path) -> None:
 def damaged(path: Path, reason: object) -> GptmapError:
     brief = str(reason).partition("\n")[0][:160].rstrip(".") or type(reason).__name__
     return GptmapError(f"{path} is truncated or corrupt ({brief}).\nDownload or copy it again.")
+
+
+def refuse_run_folder(folder: Path) -> None:
+    """Refuse a folder that is no checkpoint itself if it holds some, and list them by their step numbers."""
+
+    def holds_checkpoint(inner: Path) -> bool:
+        return not inner.name.startswith(".") and any(any(inner.glob(pattern)) for pattern in CHECKPOINT_FILES)
+
+    def numbers_in(name: str) -> list[int]:
+        return [int(number) for number in re.findall("[0-9]{1,18}", name)]
+
+    names = [inner.name for inner in sorted(folder.glob("*")) if inner.is_dir() and holds_checkpoint(inner)]
+    numbered, others = (
+        sorted(filter(numbers_in, names), key=numbers_in),
+        [name for name in names if not numbers_in(name)],
+    )
+    if numbered:
+        raise GptmapError(
+            f"{folder} is a run's folder, and no checkpoint itself. It holds {', '.join(numbered + others)}.\n"
+            f"Name one of them, such as {folder / numbered[-1]}."
+        )

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from gptmap import limits
 from gptmap.errors import GptmapError
 from gptmap.formats.diagnosis import check_not_placeholder
+from gptmap.kinds import PathLike
 
 
 def read_document(path: Path, limit: int = limits.HEADER_BYTES) -> bytes:
@@ -25,6 +27,14 @@ def read_json(path: Path, limit: int = limits.HEADER_BYTES) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise GptmapError(f"{path} must hold a JSON object.")
     return document
+
+
+def read_text(path: PathLike, characters: int = -1) -> str:
+    try:
+        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
+            return file.read(characters)
+    except UnicodeDecodeError as error:
+        raise GptmapError(f"{os.fspath(path)} is not UTF-8 text. Save it as UTF-8.") from error
 
 
 def read_yaml(path: Path) -> object:

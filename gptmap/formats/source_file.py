@@ -19,6 +19,19 @@ COMPILED_READ_BYTES, PYTHON_READ_BYTES = 3 * 2**10, 2**15
 READ_AHEAD_BYTES = 2**17  # Linux may ignore the rest of a longer request
 
 
+class WholeReadFile(io.FileIO):
+    """The system may answer a read with fewer bytes than there are, so this asks again."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or size < 0:
+            return self.readall()
+        parts = []
+        while size and (part := super().read(size)):
+            parts.append(part)
+            size -= len(part)
+        return b"".join(parts)
+
+
 class SourceFile:
     """Made before the file's header is read, so that no read can mix two versions of it."""
 
@@ -30,7 +43,7 @@ class SourceFile:
     def open(self) -> Iterator[io.RawIOBase]:
         """Unbuffered. What was read counts only if the block ends without an error."""
         try:
-            file = io.FileIO(self.path)
+            file = WholeReadFile(self.path)
         except FileNotFoundError as error:
             raise self._changed() from error
         with file:

@@ -272,7 +272,7 @@ class TorchArray(LazyArray):
     def block(self, rows: slice, columns: slice) -> np.ndarray:
         if self.tensor.is_meta or self.tensor.is_sparse:
             raise GptmapError(f"{self.name} is a meta or sparse tensor. Load the model's weights as dense tensors.")
-        values = self.tensor.reshape(self.flat_shape)[rows, columns].cpu()
+        values = self.tensor.reshape(self.flat_shape)[rows, columns].cpu().resolve_neg()
         return (values.float() if self.dtype == "bfloat16" else values).numpy()
 
 

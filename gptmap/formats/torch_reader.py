@@ -8,7 +8,6 @@ from __future__ import annotations
 import io
 import math
 import struct
-import warnings
 import zipfile
 from dataclasses import dataclass
 from typing import Iterator, Mapping, NamedTuple
@@ -63,9 +62,7 @@ def _unpickle(file: SourceFile, pickles: PickleBytes) -> tuple[object, dict[str,
     """Return the next pickle's value, and the storages that it refers to."""
     unpickler = TorchUnpickler(pickles, str(file.path))
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # about odd escapes in Python 2's strings
-            return unpickler.load(), unpickler.storages
+        return unpickler.load(), unpickler.storages
     except GptmapError:
         raise
     except Exception as error:  # a damaged pickle makes the unpickler raise almost anything

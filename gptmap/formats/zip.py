@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Iterator, Sequence
 from gptmap import limits
 from gptmap.errors import GptmapError
 from gptmap.formats.diagnosis import damaged
-from gptmap.formats.source_file import SourceFile
+from gptmap.formats.source_file import SourceFile, WholeReadFile
 
 INPUT_BYTES, OUTPUT_BYTES = 2**16, 2**20
 BOOKMARKS = 32  # each holds the inflater's state, of about 100 kB
@@ -31,7 +31,7 @@ SEE_ZIP64 = 0xFFFFFFFF
 PADDING_FIELD = struct.Struct("<2sH")
 
 
-class _BoundedFile(io.FileIO):
+class _BoundedFile(WholeReadFile):
     """zipfile reads an archive's whole directory in one call, whatever size the archive claims for it."""
 
     def read(self, size: int | None = -1) -> bytes:

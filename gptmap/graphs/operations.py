@@ -9,19 +9,21 @@ from __future__ import annotations
 
 import math
 import re
-from typing import Callable, NamedTuple, Sequence
+from typing import Callable, Sequence
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from gptmap.errors import GptmapError
-from gptmap.graphs.variables import GraphVariables, ShardedVariable
+from gptmap.graphs.variables import GraphVariables, ShardedVariable, as_float32
 
-Activation = Callable[[Tensor], Tensor]
+Activation = Callable[[np.ndarray], np.ndarray]
 TANH_GELU = "gelu_new"
-GELUS = ("gelu", "gelu_python", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_accurate")
+EXACT_GELUS = ("gelu", "gelu_python")
+GELUS = (*EXACT_GELUS, "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_accurate")
 
 MASK_PENALTY = -10000.0
+LOWEST_EXPONENT = -50  # smaller weights add nothing to a sum in float32, and would be slow subnormal numbers
+LARGEST_FLOAT16 = 65504
 
 LAYER_NUMBER = re.compile(r"^\w+\.\d+\.")
 
@@ -32,9 +34,9 @@ class Peaks:
     def __init__(self) -> None:
         self._largest: dict[str, float] = {}
 
-    def see(self, place: str, values: Tensor) -> Tensor:
+    def see(self, place: str, values: np.ndarray) -> np.ndarray:
         """Record the values, and return them. NaN has no magnitude, and is left to the other checks."""
-        magnitude = float(values.abs().max())
+        magnitude = float(max(values.max(), -values.min()))
         if magnitude >= self._largest.get(place, 0.0):
             self._largest[place] = magnitude
         return values
@@ -50,81 +52,81 @@ def as_graph_has_it(name: str) -> str:
 
 
 def activation(name: str) -> Activation:
-    """The stock graphs' own functions are written out here. An adapted graph's is taken from transformers."""
-    if name == TANH_GELU:
-        return _tanh_gelu
-    if name in ("silu", "swish"):
-        return _silu
-    from transformers.activations import ACT2FN
+    """Return an activation by transformers' name for it. The stock graphs have only the tanh GELU and SiLU."""
+    functions: dict[str, Activation] = {
+        TANH_GELU: lambda x: 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))),
+        "gelu": lambda x: x * _normal_cdf(x),
+        "silu": lambda x: x * _sigmoid(x),
+        "swish": lambda x: x * _sigmoid(x),
+        "quick_gelu": lambda x: x * _sigmoid(1.702 * x),
+        "relu": lambda x: np.maximum(x, 0),
+        "relu2": lambda x: np.square(np.maximum(x, 0)),
+        "relu6": lambda x: np.clip(x, 0, 6),
+        "leaky_relu": lambda x: np.maximum(x, 0.01 * x),
+        "mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
+        "sigmoid": _sigmoid,
+        "tanh": np.tanh,
+        "linear": np.asarray,
+    }
+    if name in GELUS:
+        name = "gelu" if name in EXACT_GELUS else TANH_GELU
+    if name not in functions:
+        raise GptmapError(f"gptmap's graphs have no activation {name!r}, so they cannot compute this model.")
+    return functions[name]
 
-    if name not in ACT2FN:
-        raise GptmapError(f"The installed transformers has no activation {name!r}, so it cannot compute this model.")
-    function: Activation = ACT2FN[name]
-    return function
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return np.asarray(1 / (1 + np.exp(-x)))
 
 
-def _tanh_gelu(x: Tensor) -> Tensor:
-    return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+def _normal_cdf(x: np.ndarray) -> np.ndarray:
+    from scipy.special import ndtr
+
+    return np.asarray(ndtr(x))
 
 
-def _silu(x: Tensor) -> Tensor:
-    return x * torch.sigmoid(x)
-
-
-def split_heads(fused: Tensor, parts: int, head_size: int) -> list[Tensor]:
+def split_heads(fused: np.ndarray, parts: int, head_size: int) -> list[np.ndarray]:
     """Cut a shard's output into equal parts, and each part into heads."""
-    return [part.reshape(len(fused), -1, head_size).transpose(0, 1) for part in fused.chunk(parts, dim=-1)]
+    return [part.reshape(len(fused), -1, head_size).swapaxes(0, 1) for part in np.hsplit(fused, parts)]
 
 
-def causal_mask(tokens: int, penalty: float = -math.inf) -> Tensor:
-    """What is added to the scores: the penalty where the key comes after the query."""
-    return torch.full((tokens, tokens), penalty).triu(1)
+def causal_mask(tokens: int, penalty: float = -math.inf) -> np.ndarray:
+    """Return what is added to the scores: the penalty where the key comes after the query."""
+    return np.triu(np.full((tokens, tokens), penalty, np.float32), 1)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, bias: Tensor | float, peaks: Peaks) -> Tensor:
-    """The heads' outputs side by side. Consecutive query heads share a key-value head if there are fewer of those."""
-    sharing = len(query) // len(key)
-    key, value = key.repeat_interleave(sharing, dim=0), value.repeat_interleave(sharing, dim=0)
-    scores = peaks.see("query-key product", query @ key.transpose(1, 2))
-    weights = torch.softmax(scores * scale + bias, dim=-1)
-    output = peaks.see("attention-value product", weights @ value)
-    return output.transpose(0, 1).flatten(1)
+def attend(
+    query: np.ndarray, key: np.ndarray, value: np.ndarray, scale: float, biases: Sequence[np.ndarray], peaks: Peaks
+) -> np.ndarray:
+    """Return the heads' outputs side by side. Each bias is one for all heads, or has a first axis of heads.
+
+    Consecutive query heads share a key-value head if there are fewer of those.
+    """
+    sharing, outputs = len(query) // len(key), []
+    for head, own_query in enumerate(query):  # one at a time, since the scores grow with the square of the tokens
+        scores = peaks.see("query-key product", own_query @ key[head // sharing].T)
+        scores *= scale
+        for bias in biases:
+            scores += bias[head] if bias.ndim == 3 else bias
+        scores -= scores.max(axis=1, keepdims=True)
+        weights = np.exp(np.maximum(scores, LOWEST_EXPONENT, out=scores), out=scores)
+        weights /= weights.sum(axis=1, keepdims=True)
+        outputs.append(weights @ value[head // sharing])
+    return peaks.see("attention-value product", np.hstack(outputs))
 
 
-class Rotary(NamedTuple):
-    """The cosine and sine of the angle of each position and pair of features."""
-
-    cos: Tensor
-    sin: Tensor
-
-    @classmethod
-    def exact(cls, tokens: int, features: int, base: float) -> Rotary:
-        frequencies = torch.pow(float(base), -torch.arange(0, features, 2, dtype=torch.float64) / features)
-        angles = torch.outer(torch.arange(tokens, dtype=torch.float64), frequencies)
-        return cls(angles.cos().float(), angles.sin().float())
-
-    def turn_halves(self, heads: Tensor) -> Tensor:
-        """Feature n is paired with feature n of the second half of the turned features."""
-        pairs = self.cos.shape[1]
-        return self._turn(heads, slice(0, pairs), slice(pairs, 2 * pairs))
-
-    def turn_neighbours(self, heads: Tensor) -> Tensor:
-        """Each even feature is paired with the next."""
-        features = 2 * self.cos.shape[1]
-        return self._turn(heads, slice(0, features, 2), slice(1, features, 2))
-
-    def _turn(self, heads: Tensor, first: slice, second: slice) -> Tensor:
-        turned = heads.clone()
-        turned[..., first] = heads[..., first] * self.cos - heads[..., second] * self.sin
-        turned[..., second] = heads[..., second] * self.cos + heads[..., first] * self.sin
-        return turned
+def token_losses(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Return the cross-entropy of each row."""
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    own = shifted[np.arange(len(labels)), labels]
+    return np.asarray(np.log(np.exp(shifted, out=shifted).sum(axis=1, dtype=np.float64)) - own)
 
 
 class Replicas:
     def __init__(self, variables: GraphVariables, peaks: Peaks) -> None:
         self._variables, self._peaks, self._blocks = variables, peaks, variables.feature_blocks
 
-    def look_up(self, tables: Sequence[str], ids: Tensor, offsets: str | None = None) -> Tensor:
+    def look_up(self, tables: Sequence[str], ids: np.ndarray, offsets: str | None = None) -> np.ndarray:
         """Each shard gives the rows of `id - offset`, and zeros where that is out of its range.
 
         A replica's tables lie side by side. Without a variable of offsets, the host subtracts them.
@@ -135,25 +137,26 @@ class Replicas:
         firsts = (
             self._variables.stored[offsets].read().ravel().tolist() if offsets else range(0, shards * height, height)
         )
-        total = torch.zeros(len(ids), self._blocks * width)
+        total = np.zeros((len(ids), self._blocks * width), np.float32)
         for shard, first in enumerate(firsts):
             replicas = range(shard * self._blocks, (shard + 1) * self._blocks)
             for token, row in enumerate((ids - first).tolist()):
                 if 0 <= row < height:
                     parts = [matrix.rows(replica, slice(row, row + 1)) for replica in replicas for matrix in matrices]
-                    total[token] += torch.cat(parts, dim=1)[0]
+                    total[token] += np.hstack(parts)[0]
         return total
 
-    def layer_norm(self, name: str, x: Tensor, epsilon: float) -> Tensor:
-        centred = x - x.mean(-1, keepdim=True)
-        return self.rms_norm(name, centred, epsilon) + self._variables.whole(f"{name}.bias")
+    def layer_norm(self, name: str, x: np.ndarray, epsilon: float) -> np.ndarray:
+        centred = x - x.mean(axis=1, keepdims=True)
+        return np.asarray(self.rms_norm(name, centred, epsilon) + self._variables.whole(f"{name}.bias"))
 
-    def rms_norm(self, name: str, x: Tensor, epsilon: float) -> Tensor:
-        return x / torch.sqrt(x.square().mean(-1, keepdim=True) + epsilon) * self._variables.whole(f"{name}.weight")
+    def rms_norm(self, name: str, x: np.ndarray, epsilon: float) -> np.ndarray:
+        root = np.sqrt(np.square(x).mean(axis=1, keepdims=True) + epsilon)
+        return np.asarray(x / root * self._variables.whole(f"{name}.weight"))
 
-    def column_parallel(self, name: str, x: Tensor, bias: str | None = None) -> list[Tensor]:
+    def column_parallel(self, name: str, x: np.ndarray, bias: str | None = None) -> list[np.ndarray]:
         """Return the output of each shard i, summed over j, with the shard's own entry of the bias."""
-        matrix, blocks = self._variables.matrix(f"{name}.weight"), x.chunk(self._blocks, dim=-1)
+        matrix, blocks = self._variables.matrix(f"{name}.weight"), np.hsplit(x, self._blocks)
         outputs = []
         for first in range(0, matrix.replicas, self._blocks):
             products = [self._product(name, block, matrix, first + j) for j, block in enumerate(blocks)]
@@ -162,44 +165,46 @@ class Replicas:
             return outputs
         return [output + entry for output, entry in zip(outputs, self._variables.entries(bias))]
 
-    def row_parallel(self, name: str, inputs: Sequence[Tensor], bias: str | None = None) -> Tensor:
+    def row_parallel(self, name: str, inputs: Sequence[np.ndarray], bias: str | None = None) -> np.ndarray:
         """Return the sum over the shards i, to which the bias is added once."""
-        output = torch.cat([self.row_block(name, inputs, j) for j in range(self._blocks)], dim=-1)
+        output = np.concatenate([self.row_block(name, inputs, j) for j in range(self._blocks)], axis=-1)
         return output if bias is None else output + self._variables.whole(bias)
 
-    def row_block(self, name: str, inputs: Sequence[Tensor], j: int) -> Tensor:
+    def row_block(self, name: str, inputs: Sequence[np.ndarray], j: int) -> np.ndarray:
         """Block j of the features of `row_parallel`."""
         matrix = self._variables.matrix(f"{name}.weight")
         return self._sum(name, [self._product(name, x, matrix, i * self._blocks + j) for i, x in enumerate(inputs)])
 
-    def add(self, residual: Tensor, update: Tensor) -> Tensor:
+    def add(self, residual: np.ndarray, update: np.ndarray) -> np.ndarray:
         return self._peaks.see("residual", residual + update)
 
-    def logits(self, name: str, x: Tensor, bias: str | None = None) -> Tensor:
+    def logits(self, name: str, x: np.ndarray, bias: str | None = None) -> np.ndarray:
         """Return a head's output, padding included."""
-        return self._peaks.see("logits", torch.cat(self.column_parallel(name, x, bias), dim=-1))
+        return self._peaks.see("logits", np.concatenate(self.column_parallel(name, x, bias), axis=-1))
 
-    def tied_logits(self, tables: Sequence[str], x: Tensor) -> Tensor:
+    def tied_logits(self, tables: Sequence[str], x: np.ndarray) -> np.ndarray:
         """Return the product with every row of an embedding, padding included."""
         matrices = [self._variables.matrix(table) for table in tables]
-        blocks = x.chunk(self._blocks * len(matrices), dim=-1)
+        blocks = np.hsplit(x, self._blocks * len(matrices))
         shards = []
         for first in range(0, matrices[0].replicas, self._blocks):
             holders = [(matrix, first + j) for j in range(self._blocks) for matrix in matrices]
             products = []
             for block, (matrix, replica) in zip(blocks, holders):
-                product = torch.cat([block @ band.values.float().T for band in matrix.bands(replica)], dim=-1)
+                product = np.zeros((len(x), matrix.height), np.float32)
+                for band in matrix.bands(replica):
+                    product[:, band.rows] += block[:, band.columns] @ as_float32(band.values).T
                 products.append(self._peaks.see("head product", product))
             shards.append(self._sum("head", products))
-        return self._peaks.see("logits", torch.cat(shards, dim=-1))
+        return self._peaks.see("logits", np.concatenate(shards, axis=-1))
 
-    def _product(self, name: str, x: Tensor, matrix: ShardedVariable, replica: int) -> Tensor:
-        product = torch.zeros(len(x), matrix.width)
+    def _product(self, name: str, x: np.ndarray, matrix: ShardedVariable, replica: int) -> np.ndarray:
+        product = np.zeros((len(x), matrix.width), np.float32)
         for band in matrix.bands(replica):
-            product[:, band.columns].addmm_(x[:, band.rows], band.values.float())
+            product[:, band.columns] += x[:, band.rows] @ as_float32(band.values)
         return self._peaks.see(f"{LAYER_NUMBER.sub('', name)} product", product)
 
-    def _sum(self, name: str, products: Sequence[Tensor]) -> Tensor:
+    def _sum(self, name: str, products: Sequence[np.ndarray]) -> np.ndarray:
         if len(products) == 1:
             return products[0]
         return self._peaks.see(f"{LAYER_NUMBER.sub('', name)} sum", sum(products[1:], products[0]))

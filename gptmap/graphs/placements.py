@@ -6,12 +6,15 @@ the source: the rest is padding.
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple, Sequence, TypeVar, cast
 
-from torch import Tensor
+import numpy as np
 
 from gptmap.graphs.variables import ShardedVariable
+
+Array = TypeVar("Array", bound=Any)  # numpy's or torch's
 
 
 class SourceRectangle(NamedTuple):
@@ -29,11 +32,11 @@ class Placement(ABC):
     def __init__(self, variable: str, *sources: str, transposed: bool = False) -> None:
         self.variable, self.sources, self.is_transposed = variable, sources, transposed
 
-    def oriented(self, tensor: Tensor) -> Tensor:
+    def oriented(self, tensor: Array) -> Array:
         """Return a view of a source tensor as an (in, out) matrix."""
         if tensor.ndim == 1:
-            return tensor[None]
-        return tensor.T if self.is_transposed else tensor
+            return cast(Array, tensor[None])
+        return cast(Array, tensor.T) if self.is_transposed else tensor
 
     @abstractmethod
     def pieces(self, i: int, j: int, variable: ShardedVariable, source_width: int) -> list[SourceRectangle]:
@@ -67,9 +70,9 @@ class Thirds(Placement):
 class PooledThirds(Thirds):
     """A vector of which all shards share each entry. A reader takes the mean entry for every shard's."""
 
-    def pool(self, tensor: Tensor, width: int) -> Tensor:
+    def pool(self, tensor: np.ndarray, width: int) -> np.ndarray:
         """Return the mean over the shards of a source vector's entries, which have this width."""
-        return tensor.double().reshape(3, -1, width // 3).mean(dim=1).flatten()
+        return np.ravel(tensor.reshape(3, -1, width // 3).mean(axis=1, dtype=np.float64))
 
 
 class HeadByHead(Placement):
@@ -87,6 +90,27 @@ class HeadByHead(Placement):
         heads = range(i * variable.width, (i + 1) * variable.width, 3 * size)
         lefts = [head + part * size for part in range(3) for head in heads]
         return [SourceRectangle(self.sources[0], j * variable.height, left, size) for left in lefts]
+
+
+class Gathered(Placement):
+    """Shard i holds block i of each of some parts of one (out, in) source, such as its keys and its values.
+
+    `parts` gives for each where its columns start in the source: one start for each run of `run` columns.
+    """
+
+    def __init__(self, variable: str, source: str, parts: Sequence[Sequence[int]], run: int) -> None:
+        super().__init__(variable, source, transposed=True)
+        self._parts, self._run = parts, run
+
+    def pieces(self, i: int, j: int, variable: ShardedVariable, source_width: int) -> list[SourceRectangle]:
+        width = variable.width // len(self._parts)
+        step, pieces = math.gcd(width, self._run), []
+        for starts in self._parts:
+            for column in range(i * width, (i + 1) * width, step):
+                pieces.append(
+                    SourceRectangle(self.sources[0], 0, starts[column // self._run] + column % self._run, step)
+                )
+        return pieces
 
 
 def whole(variable: str, source: str) -> Placement:

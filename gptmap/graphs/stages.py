@@ -1,4 +1,4 @@
-"""What a family tells `verify` about its graph."""
+"""An application's graph as a list of stages, which can be run alone or beside transformers."""
 
 from __future__ import annotations
 
@@ -6,27 +6,79 @@ import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import cached_property, partial
-from typing import Callable, ClassVar, Generic, Iterator, Mapping, Sequence, TypeVar
+from functools import partial
+from typing import Callable, ClassVar, Generic, Iterable, Iterator, Mapping, NamedTuple, Protocol, Sequence, TypeVar
 
-from torch import Tensor
+import numpy as np
 
-from gptmap.formats.stored import LazyArray
-from gptmap.graphs.operations import Peaks, Replicas
+from gptmap.formats.stored import LazyArray, postponed_checks
+from gptmap.graphs.operations import LARGEST_FLOAT16, Peaks, Replicas
 from gptmap.graphs.placements import Columns, Placement, Rows
-from gptmap.graphs.reference import ReferenceModel, SourceWeights
 from gptmap.graphs.variables import GraphVariables
 
 ConfigT = TypeVar("ConfigT")
+SourceWeights = Callable[[str], np.ndarray]  # the source's tensors in float32, by transformers' names
 MOST_TOKENS = 256
+
+
+class StackNames(NamedTuple):
+    """Where transformers' model has one stack of layers, and what else of that stack is not to be run with a layer."""
+
+    layers: str
+    norms: tuple[str, ...]
+    module: str = ""  # of the stack, in a model that has several
+    positions: str = ""  # a table that a layer's input has had added already
+    has_tanh_gelu: bool = True  # in place of any GELU that the config names
+    has_numbered_layers: bool = False  # a layer's arithmetic may depend on its number
+
+
+class Twin(Protocol):
+    """transformers' model, which only `verify` has. `stack` is a `StackNames.module`."""
+
+    @property
+    def output_scale(self) -> float:
+        """What it multiplies the head's input by."""
+
+    def layer(
+        self, number: int, weights: SourceWeights, x: np.ndarray, stack: str = "", memory: np.ndarray | None = None
+    ) -> np.ndarray: ...
+
+    def norm(self, name: str, weights: SourceWeights, x: np.ndarray, stack: str = "") -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class Float16Peak:
+    """The largest magnitude at one place that a float16 graph holds in float16.
+
+    Attributes:
+        place: What the graph computes there, such as "residual" or "query-key product".
+        layer: The layer's number, or None outside the layers.
+        value: The magnitude. Float16 overflows above 65504.
+    """
+
+    place: str
+    layer: int | None
+    value: float
+
+
+def describe_overflow(peaks: Sequence[Float16Peak]) -> str | None:
+    overflows = [peak for peak in peaks if peak.value > LARGEST_FLOAT16]
+    if not overflows:
+        return None
+    first, largest = overflows[0], max(peak.value for peak in overflows)
+    where = "outside the layers" if first.layer is None else f"first in layer {first.layer}"
+    return (
+        f"Float16 overflows, {where}: {first.value:,.0f} in the {first.place}, where the limit is "
+        f"{LARGEST_FLOAT16:,}. The largest value anywhere is {largest:,.0f}."
+    )
 
 
 @dataclass
 class StageReading:
     """How a stage's variables stand to the source, where they are not simply its values."""
 
-    rewritten: dict[str, Tensor] = field(default_factory=dict)  # source tensors, as the graph needs them
-    derived: dict[str, Tensor] = field(default_factory=dict)  # vectors, as a reader sees them: a row for each shard
+    rewritten: dict[str, np.ndarray] = field(default_factory=dict)  # source tensors, as the graph needs them
+    derived: dict[str, np.ndarray] = field(default_factory=dict)  # vectors, as a reader sees them: a row for each shard
     computed: set[str] = field(default_factory=set)  # those of the derived vectors that took arithmetic
     faults: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -38,10 +90,10 @@ class Stage:
     """One step of the forward pass. The first takes the token ids, and each other the output of the one before."""
 
     title: str
-    run: Callable[[Tensor], Tensor]  # on the sharded variables
-    twin: Callable[[SourceWeights, Tensor], Tensor]  # the same step in transformers
+    run: Callable[[np.ndarray], np.ndarray]  # on the sharded variables
+    twin: Callable[[SourceWeights, np.ndarray], np.ndarray]  # the same step in transformers
     places: Sequence[Placement] = ()
-    constants: Mapping[str, Tensor] = field(default_factory=dict)  # variables that a formula gives
+    constants: Mapping[str, np.ndarray] = field(default_factory=dict)  # variables that a formula gives
     new: Sequence[str] = ()  # variables that the source lacks
     read: Callable[[SourceWeights], StageReading] = lambda _: StageReading()
     layer: int | None = None
@@ -74,6 +126,7 @@ class GraphInputs:
     source_names: frozenset[str]
     feature_blocks: int = 1  # the second degree
     is_stock: bool = False  # where a family has a stock graph and a corrected one
+    dtype: str = "float16"  # the session's, whichever the weights are given in
 
 
 class Graph(ABC, Generic[ConfigT]):
@@ -82,18 +135,22 @@ class Graph(ABC, Generic[ConfigT]):
     # The start of a state name that only tells the layouts apart. The graph spells the rest.
     prefixes: ClassVar[str] = r"(transformer|lm_head)\."
 
-    def __init__(self, config: ConfigT, setting: GraphInputs) -> None:
-        self.config, self.setting = config, setting
-        self.state_names = {re.sub(f"^({self.prefixes})", "", name): name for name in setting.weights}
-        self.variables = self.address({short: setting.weights[name] for short, name in self.state_names.items()})
+    stacks: ClassVar[tuple[StackNames, ...]]
+    has_encoder: ClassVar[bool] = False
+    twin: Twin
+
+    def __init__(self, config: ConfigT, inputs: GraphInputs) -> None:
+        self.config, self.inputs = config, inputs
+        self.state_names = {re.sub(f"^({self.prefixes})", "", name): name for name in inputs.weights}
+        self.variables = self.address({short: inputs.weights[name] for short, name in self.state_names.items()})
         self.peaks = Peaks()
         self.replicas = Replicas(self.variables, self.peaks)
 
     def address(self, stored: Mapping[str, LazyArray]) -> GraphVariables:
-        return GraphVariables(stored, self.setting.feature_blocks)
+        return GraphVariables(stored, self.inputs.feature_blocks)
 
     @abstractmethod
-    def stages(self, ids: Tensor) -> Iterator[Stage]:
+    def stages(self, ids: np.ndarray) -> Iterator[Stage]:
         """The steps from these token ids to the output."""
 
     @property
@@ -102,16 +159,32 @@ class Graph(ABC, Generic[ConfigT]):
         """What the application does with the head, or None if the output is the final norm's."""
 
     @property
+    def positions(self) -> int | None:
+        """The longest input that it can take, if there is a limit."""
+        return None
+
+    @property
     def most_tokens(self) -> int:
-        return MOST_TOKENS
+        return min(self.positions or MOST_TOKENS, MOST_TOKENS)
 
-    @abstractmethod
-    def build_twin(self) -> ReferenceModel:
-        """transformers' model with this config's arithmetic. Raises GptmapError if the installed release cannot."""
+    def as_input(self, ids: np.ndarray) -> np.ndarray:
+        """Make these tokens into an input of the same length, as every real one is."""
+        return ids
 
-    @cached_property
-    def twin(self) -> ReferenceModel:
-        return self.build_twin()
+    def stages_to_continue(self, prompt: np.ndarray, continuation: np.ndarray) -> Iterator[Stage]:
+        """Yield the stages whose last row of output scores the next token. They take `first_input`."""
+        return self.stages(self.first_input(prompt, continuation))
+
+    def first_input(self, prompt: np.ndarray, continuation: np.ndarray) -> np.ndarray:
+        return np.concatenate([prompt, continuation])
+
+    def run(self, stages: Iterable[Stage], x: np.ndarray, peaks: list[Float16Peak]) -> np.ndarray:
+        """Run the stages on the variables alone, and add the largest values of each to `peaks`."""
+        with np.errstate(all="ignore"), postponed_checks():
+            for stage in stages:
+                x = stage.run(x)
+                peaks += [Float16Peak(place, stage.layer, value) for place, value in self.peaks.take().items()]
+        return x
 
     def embedding_stage(self, variable: str, source: str) -> Stage:
         """Return a word embedding whose offsets the host subtracts."""
@@ -122,7 +195,9 @@ class Graph(ABC, Generic[ConfigT]):
             places=[Rows(variable, source)],
         )
 
-    def layer_stage(self, number: int, run: Callable[[int, Tensor], Tensor], places: Sequence[Placement]) -> Stage:
+    def layer_stage(
+        self, number: int, run: Callable[[int, np.ndarray], np.ndarray], places: Sequence[Placement]
+    ) -> Stage:
         return Stage(
             f"Layer {number}",
             run=partial(run, number),
@@ -131,7 +206,7 @@ class Graph(ABC, Generic[ConfigT]):
             layer=number,
         )
 
-    def norm_stage(self, run: Callable[[Tensor], Tensor], source: str, places: Sequence[Placement]) -> Stage:
+    def norm_stage(self, run: Callable[[np.ndarray], np.ndarray], source: str, places: Sequence[Placement]) -> Stage:
         return Stage("The final norm", run, lambda weights, x: self.twin.norm(source, weights, x), places)
 
     def head_stage(self, name: str, source: str) -> Stage:
@@ -139,7 +214,7 @@ class Graph(ABC, Generic[ConfigT]):
         return Stage(
             "The head",
             run=partial(self.replicas.logits, name),
-            twin=lambda weights, x: x @ weights(source).T,
+            twin=lambda weights, x: (x * self.twin.output_scale) @ weights(source).T,
             places=[Columns(f"{name}.weight", source, transposed=True)],
         )
 

@@ -7,10 +7,9 @@ from functools import lru_cache
 from typing import Callable, Iterator, Mapping, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from gptmap.formats.stored import ALL, LazyArray
+from gptmap.tensors.kernels import cast
 
 BAND_ELEMENTS = 2**22
 
@@ -22,17 +21,13 @@ class Band(NamedTuple):
 
     rows: slice
     columns: slice
-    values: Tensor
+    values: np.ndarray
 
 
-def as_tensor(values: np.ndarray) -> Tensor:
-    """torch shares memory only with an array that is aligned and writable."""
-    return torch.from_numpy(np.require(values, requirements=["C", "A", "W"]))
-
-
-def empty_float32(shape: tuple[int, ...]) -> Tensor:
-    """numpy asks for huge pages, which fill several times as fast as torch's."""
-    return torch.from_numpy(np.empty(shape, np.float32))
+def as_float32(values: np.ndarray) -> np.ndarray:
+    if values.dtype == np.float32:
+        return values
+    return cast(values.T, "float32").T if values.flags.f_contiguous else cast(values, "float32")
 
 
 def spans(length: int, step: int) -> Iterator[slice]:
@@ -54,13 +49,19 @@ class ShardedVariable:
         self.replicas = math.prod(stored.shape) // (self.height * self.width)
         self._stored = stored
 
-    def rows(self, replica: int, rows: slice) -> Tensor:
+    def rows(self, replica: int, rows: slice) -> np.ndarray:
         first = replica * self.height
-        return as_tensor(self._stored.block(slice(first + rows.start, first + rows.stop), ALL))
+        return self._stored.block(slice(first + rows.start, first + rows.stop), ALL)
 
     def bands(self, replica: int) -> Iterator[Band]:
-        for rows in band_spans(self.height, self.width):
-            yield Band(rows, slice(0, self.width), self.rows(replica, rows))
+        """Yield the replica's matrix in parts, each of which lies together where it is stored."""
+        if self._stored.is_column_major and not self.is_vector:
+            own_rows = slice(replica * self.height, (replica + 1) * self.height)
+            for columns in band_spans(self.width, self.height):
+                yield Band(slice(0, self.height), columns, self._stored.block(own_rows, columns))
+        else:
+            for rows in band_spans(self.height, self.width):
+                yield Band(rows, slice(0, self.width), self.rows(replica, rows))
 
 
 class GraphVariables:
@@ -82,20 +83,20 @@ class GraphVariables:
     def vector(self, name: str) -> ShardedVariable:
         return ShardedVariable(self.stored[name], is_vector=True)
 
-    def entries(self, name: str) -> Tensor:
+    def entries(self, name: str) -> np.ndarray:
         """Return a small variable in float32, flattened to rows: of a vector, one for each replica."""
-        return as_tensor(self.stored[name].block(ALL, ALL)).float()
+        return as_float32(self.stored[name].block(ALL, ALL))
 
-    def whole(self, name: str) -> Tensor:
+    def whole(self, name: str) -> np.ndarray:
         """Return a vector in float32, with its replicas one after another."""
         return self.entries(name).flatten()
 
 
 @lru_cache(maxsize=None)
-def _codes_of_words(dtype: str) -> np.ndarray:
+def _codes_of_words() -> np.ndarray:
     """Return the four codes of every 16-bit word. The first is in the top nibble."""
     words = np.arange(2**16)
-    return np.stack([(words >> shift) & 0xF for shift in (12, 8, 4, 0)], axis=1).astype(dtype)
+    return np.stack([(words >> shift) & 0xF for shift in (12, 8, 4, 0)], axis=1).astype(np.float32)
 
 
 class CodedVariable(ShardedVariable):
@@ -116,12 +117,14 @@ class CodedVariable(ShardedVariable):
             values = self._decode(replica, lines)
             yield Band(grouped, lines, values.T) if self.groups_inputs else Band(lines, grouped, values)
 
-    def _decode(self, replica: int, lines: slice) -> Tensor:
+    def _decode(self, replica: int, lines: slice) -> np.ndarray:
         first = replica * self._lines
         groups = slice((first + lines.start) * self._groups, (first + lines.stop) * self._groups)
         words, scale, bias = (part.block(groups, ALL) for part in self._parts)
-        codes = torch.from_numpy(_codes_of_words(self.dtype).take(words, axis=0)).reshape(-1, self.group)
-        values = codes.mul_(as_tensor(scale)).add_(as_tensor(bias))  # each step is rounded to the session's dtype
+        codes = _codes_of_words().take(words, axis=0).reshape(-1, self.group)
+        # Each step is rounded to the session's dtype.
+        scaled = as_float32(cast(codes * as_float32(scale), self.dtype))
+        values = cast(scaled + as_float32(bias), self.dtype)
         return values.reshape(lines.stop - lines.start, -1)
 
 

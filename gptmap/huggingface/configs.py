@@ -35,7 +35,9 @@ def read_config(source: ConfigLike | FoundConfig) -> FoundConfig:
         return _config_at(locate(source))
     if isinstance(source, TransformersConfig):
         # transformers 4 leaves a true tie_word_embeddings out, whatever the family's own default is.
-        source = {"tie_word_embeddings": getattr(source, "tie_word_embeddings", None), **source.to_diff_dict()}
+        fields = {"tie_word_embeddings": getattr(source, "tie_word_embeddings", None), **source.to_diff_dict()}
+        # A model that was loaded into another type's class has kept its own type, and may have lost tensors.
+        source = {**fields, "model_type": getattr(source, "model_type", None) or fields.get("model_type")}
     if not isinstance(source, Mapping):
         raise GptmapError(
             f"A config is a path, a Hub id, a dict or a transformers config, not {type(source).__name__}."

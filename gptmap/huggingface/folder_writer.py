@@ -16,7 +16,7 @@ from gptmap.formats.torch_writer import TorchContainer
 from gptmap.huggingface.configs import CONFIG
 from gptmap.huggingface.hub import GENERATION
 from gptmap.huggingface.state_dict import head_equals_embedding, may_stay_tied, tensor_steps
-from gptmap.huggingface.tokenizer import special_ids
+from gptmap.huggingface.tokenizer import special_ids, warn_of_tokenizer_code
 from gptmap.huggingface.weight_files import INDEX
 from gptmap.model.logical import Model
 
@@ -25,6 +25,7 @@ SHARD_BYTES = 5 * 10**8  # small, since the kernel lets one thread at a time int
 
 
 def plan_folder(model: Model, dtype: str, file_format: str, companions: Mapping[str, bytes | Path]) -> FolderPlan:
+    warn_of_tokenizer_code(model.companions)
     steps = tensor_steps(model, model.weights, dtype)
     fields = {**model.config.to_json(model.layout), "dtype": dtype, "torch_dtype": dtype}
     fields.update(_mended_token_ids(fields, model))

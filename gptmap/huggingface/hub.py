@@ -9,15 +9,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Collection, Iterator, Mapping, NamedTuple, Protocol
+from typing import Collection, Iterator, Mapping, NamedTuple, Protocol
 
 from gptmap.errors import GptmapError, option
 from gptmap.formats.safetensors import spec_of
 from gptmap.formats.stored import ArraySpec
 from gptmap.kinds import PathLike
-
-if TYPE_CHECKING:
-    from huggingface_hub.hf_api import ModelInfo
 
 GENERATION, TEMPLATES = "generation_config.json", "additional_chat_templates"
 # Exact names, since a user's own file must neither travel into an output nor be replaced with one.
@@ -31,7 +28,15 @@ TOKENIZER_FILES = (
     *("chat_template.jinja", "chat_template.json"),
 )
 
+USUAL_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
 REFUSING_STATUSES = (401, 403, 404)
+REQUESTS_FOR_A_HEADER = 3  # a redirect, its start and its rest
 LOG_IN = "log in with a token that has access (hf auth login, or HF_TOKEN)"
 
 CONFIGS = ("config.json", "adapter_config.json")
@@ -73,10 +78,15 @@ def preferring(first: Mapping[str, Path], second: Mapping[str, Path]) -> dict[st
 
 
 def refusal(error: Exception, name: str, revision: str | None) -> GptmapError:
+    """Put the client's error into words, with the Hub's own reason."""
     if _is_a(error, "GatedRepoError"):
         return GptmapError(f"{name} is gated on the Hub.\nAccept its terms on its page there, and {LOG_IN}.")
     if _is_a(error, "RevisionNotFoundError"):
         return GptmapError(f"{name} has no revision {revision} on the Hub.")
+    if _is_a(error, "RepositoryNotFoundError") or _is_a(error, "HFValidationError"):
+        return GptmapError(
+            f"{name} is no local path, and on the Hub it was not found or is private.\nCheck its spelling, or {LOG_IN}."
+        )
     if _is_a(error, "SafetensorsParsingError"):
         return GptmapError(f"{name} on the Hub has a corrupt safetensors file.\n{_reason(error)}")
     if is_outage(error):
@@ -84,9 +94,7 @@ def refusal(error: Exception, name: str, revision: str | None) -> GptmapError:
             f"{name} is no local path, gptmap cannot reach the Hub, and the cache does not have all of it.\n"
             f"{_reason(error)}"
         )
-    return GptmapError(
-        f"{name} is no local path, and on the Hub it was not found or is private.\nCheck its spelling, or {LOG_IN}."
-    )
+    return GptmapError(f"The Hub refuses {name}.\n{_reason(error)}")
 
 
 def is_outage(error: Exception) -> bool:
@@ -110,8 +118,8 @@ def _is_a(error: Exception, class_name: str) -> bool:
 
 
 def _reason(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return first_line[:200] or type(error).__name__
+    stated = getattr(error, "server_message", None) or getattr(error.__cause__, "server_message", None)
+    return str(stated or error).strip().partition("\n")[0][:300] or type(error).__name__
 
 
 @contextmanager
@@ -126,7 +134,7 @@ def waiting_once() -> Iterator[None]:
 
 
 class Repository:
-    """Held at one commit. Its small files are fetched at once, and any other when it is asked for."""
+    """Held at the commit that the Hub's client gives. Its small files are fetched at once, and others on demand."""
 
     path: Path
     names: Collection[str]
@@ -134,11 +142,12 @@ class Repository:
     def __init__(self, name: str, revision: str | None = None, cache_dir: str | None = None) -> None:
         self._name, self._revision, self._cache_dir = name, revision, cache_dir
         self._failure: Exception | None = None
-        answer = self._ask()
-        if isinstance(answer, Exception):
-            self._open_cached(answer)
+        self._unlisted: dict[str, bool] | None = None  # what asking for single files has shown, if there is no list
+        landmark = self._find_landmark()
+        if isinstance(landmark, Exception):
+            self._open_cached(landmark)
         else:
-            self._open_commit(answer)
+            self._open_commit(landmark)
 
     def __str__(self) -> str:
         return self._name
@@ -152,7 +161,12 @@ class Repository:
             raise self._refusal(self._failure) from self._failure
 
     def has(self, name: str) -> bool:
-        return name in self.names
+        if self._unlisted is None:
+            return name in self.names
+        if name not in self._unlisted:
+            with self._refusing():
+                self._unlisted[name] = self._exists(name, self.path.name)
+        return self._unlisted[name]
 
     def fetch(self, name: str) -> Path:
         if (self.path / name).exists():
@@ -164,35 +178,55 @@ class Repository:
 
     def header(self, name: str) -> list[ArraySpec]:
         """Return the tensors of a safetensors file, which is not fetched."""
-        from huggingface_hub import parse_safetensors_file_metadata
+        from multiprocessing.pool import ThreadPool
+
+        from huggingface_hub import constants, parse_safetensors_file_metadata
 
         self.check_reached()
-        try:
-            tensors = parse_safetensors_file_metadata(self._name, name, revision=self.path.name).tensors
-        except Exception as error:
-            raise self._refusal(error) from error
+        # Older clients would wait for this request for ever.
+        with self._refusing(), ThreadPool(1) as pool:
+            request = pool.apply_async(
+                parse_safetensors_file_metadata, (self._name, name), {"revision": self.path.name}
+            )
+            tensors = request.get(REQUESTS_FOR_A_HEADER * constants.HF_HUB_DOWNLOAD_TIMEOUT).tensors
         return [spec_of(key, tensor.shape, tensor.dtype) for key, tensor in tensors.items()]
 
-    def _ask(self) -> ModelInfo | Exception:
-        from huggingface_hub import HfApi, constants
+    def _exists(self, name: str, revision: str | None) -> bool:
+        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
 
+        try:
+            get_hf_file_metadata(hf_hub_url(self._name, name, revision=revision), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        except Exception as error:
+            if _is_a(error, "EntryNotFoundError"):
+                return False
+            raise
+        return True
+
+    def _find_landmark(self) -> str | Exception:
+        """Ask before downloading, since a download falls back on the cache without saying that it did."""
         outages = _outages.get()
         if outages:
             return outages[0]
         try:
-            return HfApi().model_info(self._name, revision=self._revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            landmark = next((name for name in LANDMARKS if self._exists(name, self._revision)), None)
         except Exception as error:  # the client's errors have no common base, and change with its HTTP library
             if outages is not None and is_outage(error):
                 outages.append(error)
             return error
-
-    def _open_commit(self, info: ModelInfo) -> None:
-        self.names = sorted(file.rfilename for file in info.siblings or ())
-        landmark = next(filter(self.has, LANDMARKS), None)
         if landmark is None:
             raise GptmapError(f"{self._name} on the Hub has no config.json.")
-        snapshots = self._download(landmark, self._revision).parent.parent
-        self.path = snapshots / str(info.sha)
+        return landmark
+
+    def _open_commit(self, landmark: str) -> None:
+        from huggingface_hub import HfApi, constants
+
+        self.path = self._download(landmark, self._revision).parent
+        try:
+            info = HfApi().model_info(self._name, revision=self.path.name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            self.names = sorted(file.rfilename for file in info.siblings or ())
+        except Exception:  # the API has a rate limit of its own, and the files may be served all the same
+            self._unlisted = {landmark: True}
+            self.names = sorted(filter(self.has, (*CONFIGS, GENERATION, *TOKENIZER_FILES, *USUAL_WEIGHTS)))
         for name in self.names:
             if name in CONFIGS or is_companion(name):
                 self.fetch(name)
@@ -213,8 +247,13 @@ class Repository:
     def _download(self, name: str, revision: str | None) -> Path:
         from huggingface_hub import hf_hub_download
 
-        try:
+        with self._refusing():
             return Path(hf_hub_download(self._name, name, revision=revision, cache_dir=self._cache_dir))
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             if is_local_fault(error):
                 raise

@@ -6,18 +6,28 @@ import math
 import os
 import re
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Mapping, NamedTuple
+from typing import Any, Mapping, NamedTuple
 
 from gptmap.errors import GptmapError, option
 from gptmap.formats.documents import read_json
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import FLOATS, LazyArray, as_stored
 from gptmap.huggingface.hub import Folder, Location, companions_in, locate, preferring
+from gptmap.huggingface.lora_modules import ModuleSettings
 from gptmap.huggingface.state_dict import HfStateDict
 from gptmap.huggingface.tensor_names import IgnoreGlobs, TensorNames, cleaned, names_of, shortenings
-from gptmap.huggingface.weight_files import FileContents, SafetensorsReader, are_equal, has_weights, read_contents
-from gptmap.model.config import HeadTie, ModelType
+from gptmap.huggingface.weight_files import (
+    FileContents,
+    SafetensorsReader,
+    are_equal,
+    as_saved,
+    has_weights,
+    read_contents,
+)
+from gptmap.model.config import ModelType
+from gptmap.model.logical import Origin
 from gptmap.model.table import Role
 from gptmap.report import Report, in_first_layer
 from gptmap.tensors.computed import LowRankSum, ScaledSum
@@ -26,18 +36,33 @@ SETTINGS = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 DEFAULT_RANK_AND_ALPHA = 8
 # These leave the base model as it was. The others subtract the adapter's first value from it.
-PLAIN_INITS = (None, True, False, "gaussian", "eva", "orthogonal")
-# PEFT keeps adding variants, and switches most of them on with a field of the last two forms.
-VARIANT = re.compile(
-    r"trainable_token_indices|layer_replication|target_parameters|alora_invocation_tokens|enable_lora|use_.*|.*_config"
+PLAIN_INITS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+# PEFT keeps adding variants, so any other field that is switched on is refused.
+OBEYED_FIELDS = (
+    *("peft_type", "base_model_name_or_path", "revision", "init_lora_weights", "ensure_weight_tying"),
+    *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora", "lora_bias"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
 )
-MERGED_VARIANTS = ("use_rslora", "use_dora", "eva_config", "runtime_config")
+INERT_FIELDS = (
+    *("task_type", "auto_mapping", "peft_version", "inference_mode", "runtime_config", "lora_dropout", "bias"),
+    *(
+        "fan_in_fan_out",
+        "merge_weights",
+        "megatron_core",
+        "qalora_group_size",
+        "modules_to_tie",
+        "target_modules_to_tie",
+    ),
+    *("eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config"),  # init_lora_weights decides
+)
 MERGE_YOURSELF = "Merge it with PEFT's merge_and_unload(), and convert the result."
 
 LINEAR_PAIR, EMBEDDING_PAIR = ("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B")
 BIAS, MAGNITUDE = "lora_B.bias", "lora_magnitude_vector"
 PEFT_PREFIX = re.compile(r"\Abase_model\.model\.")
 HOLDERS = re.compile(r"(?<=\.)(base_layer|modules_to_save)\.")
+LIVE_HOLDERS = re.compile(r"(?<=\.)(base_layer|original_module)\.")
+ADAPTERS_OWN = re.compile(r"\.(lora_\w+|modules_to_save)\.")
 LOW_RANK_KEY = re.compile(
     rf"(?P<module>.+)\.(?P<part>{'|'.join(map(re.escape, (*LINEAR_PAIR, *EMBEDDING_PAIR, BIAS, MAGNITUDE)))})"
     r"(?:\.weight)?"
@@ -77,15 +102,13 @@ class Adapter:
         rank, alpha = self.rank(module), self._for_module("lora_alpha", "alpha_pattern", module)
         return alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
 
+    @cached_property
+    def modules(self) -> ModuleSettings:
+        matches = (LOW_RANK_KEY.fullmatch(_short_name(str(name))) for name in self.contents.saved)
+        return ModuleSettings(self.settings, {match["module"] for match in matches if match}, self.where)
+
     def _for_module(self, key: str, patterns_key: str, module: str) -> float:
-        patterns = self.settings.get(patterns_key) or {}
-        if not isinstance(patterns, dict):
-            raise GptmapError(f"{patterns_key} of the adapter {self.where} must map module names to numbers.")
-        try:
-            matching = [value for pattern, value in patterns.items() if re.match(rf"(.*\.)?({pattern})$", module)]
-        except (re.error, RecursionError, OverflowError) as error:
-            raise GptmapError(f"{patterns_key} of the adapter {self.where} has a wrong pattern: {error}.") from error
-        value = matching[0] if matching else self.settings.get(key, DEFAULT_RANK_AND_ALPHA)
+        value = self.modules.look_up(patterns_key, module, self.settings.get(key, DEFAULT_RANK_AND_ALPHA))
         if not isinstance(value, (int, float)) or not abs(value) < 2**32:
             raise GptmapError(f"{key} of the adapter {self.where} is {value!r} for {module}; it must be a number.")
         return value
@@ -117,6 +140,26 @@ def read_adapter(place: Location, read_safetensors: SafetensorsReader) -> Adapte
     return Adapter(where, settings, contents, (settings_file, *contents.origin.files), companions_in(folder.path))
 
 
+def split_live_adapter(model: Any) -> tuple[Mapping[str, object], Adapter | None]:
+    """Part a live PeftModel into its base model's state dict and its active adapter, unless that is merged already."""
+    from peft import get_peft_model_state_dict
+
+    where, (name, *others) = "of the live model", model.active_adapters
+    layers = [module for module in model.modules() if hasattr(module, "merged_adapters")]
+    if others or any(layer.disable_adapters or layer.merged_adapters not in ([], [name]) for layer in layers):
+        raise GptmapError(f"The live model has several active adapters, or a disabled one.\n{MERGE_YOURSELF}")
+    # Whatever an initialisation changes in the base, the live base has had changed.
+    settings = {**model.peft_config[name].to_dict(), "init_lora_weights": True}
+    _check_variant(settings, where)
+    state = model.get_base_model().state_dict()
+    base = {LIVE_HOLDERS.sub("", key): tensor for key, tensor in state.items() if not ADAPTERS_OWN.search(key)}
+    tensors = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
+    if any(layer.merged_adapters for layer in layers):
+        tensors = {key: tensor for key, tensor in tensors.items() if not LOW_RANK_KEY.fullmatch(key)}
+    contents = FileContents(as_saved(tensors, "The adapter"), where, Origin(in_memory=True))
+    return base, Adapter(where, settings, contents, (), {}) if tensors else None
+
+
 def _check_variant(settings: Mapping[str, object], where: str) -> None:
     kind, init = settings.get("peft_type"), settings.get("init_lora_weights")
     if kind != "LORA":
@@ -126,7 +169,7 @@ def _check_variant(settings: Mapping[str, object], where: str) -> None:
             f"The adapter {where} has init_lora_weights {init!r}, which changes the base model too.\n{MERGE_YOURSELF}"
         )
     for key, value in settings.items():
-        if value and VARIANT.fullmatch(key) and key not in MERGED_VARIANTS:
+        if value and key not in (*OBEYED_FIELDS, *INERT_FIELDS):
             raise GptmapError(
                 f"The adapter {where} uses {key}, a variant that gptmap does not merge.\n{MERGE_YOURSELF}"
             )
@@ -163,7 +206,7 @@ def sort_changes(adapter: Adapter, model_type: ModelType, ignoring: IgnoreGlobs,
     names, prefix, changes = names_of(model_type), model_type.conventions.prefix, AdapterChanges()
     for stored_name, value in adapter.contents.saved.items():
         name = str(stored_name)
-        short_name = PEFT_PREFIX.sub("", cleaned(name))
+        short_name = _short_name(name)
         key, tensor = _parse(short_name, names), as_stored(name, value)
         if ignoring.matches(name, *shortenings(short_name, prefix)) or ".original_module." in name:
             continue
@@ -173,6 +216,8 @@ def sort_changes(adapter: Adapter, model_type: ModelType, ignoring: IgnoreGlobs,
             continue
         elif tensor.dtype not in FLOATS:
             report.malformed.append(f"{name} is {tensor.dtype}, expected floats")
+        elif key.part and not (adapter.modules.is_targeted(key.module) or _is_tied_head(adapter, model_type, key)):
+            report.causes.append(f"{name} is for a module that {SETTINGS} does not target, so PEFT would not load it.")
         elif key.part:
             update = changes.updates.setdefault(key.target, LoraUpdate(key.module))
             _put(update.parts, key.part, tensor, report)
@@ -182,6 +227,14 @@ def sort_changes(adapter: Adapter, model_type: ModelType, ignoring: IgnoreGlobs,
         report.causes.append("It is empty: none of its tensors changes the model.")
     _resolve_copies(changes, model_type, report)
     return changes
+
+
+def _short_name(name: str) -> str:
+    return PEFT_PREFIX.sub("", cleaned(name))
+
+
+def _is_tied_head(adapter: Adapter, model_type: ModelType, key: _AdapterKey) -> bool:
+    return bool(adapter.settings.get("ensure_weight_tying")) and key.target == model_type.conventions.head
 
 
 def _parse(name: str, names: TensorNames) -> _AdapterKey | None:
@@ -233,7 +286,7 @@ def merge_adapter(source: HfStateDict, adapter: Adapter, ignoring: IgnoreGlobs) 
     )
     if model_type.table.hf_name(Role.SCORE) in changes.replacements:
         return _as_classifier(merged)
-    return _with_tie_settled(merged, source, changes, adapter.where)
+    return _with_tie_settled(merged, source, changes, adapter)
 
 
 @dataclass
@@ -293,24 +346,25 @@ def _as_classifier(source: HfStateDict) -> HfStateDict:
     return _headless(replace(source, config=config))
 
 
-def _with_tie_settled(merged: HfStateDict, base: HfStateDict, changes: AdapterChanges, where: str) -> HfStateDict:
-    model_type = base.config.model_type
+def _with_tie_settled(merged: HfStateDict, base: HfStateDict, changes: AdapterChanges, adapter: Adapter) -> HfStateDict:
+    """The model that was trained has each update in its own half only, whereas PEFT's merge adds both to both."""
+    model_type, settings = base.config.model_type, adapter.settings
     embedding, head = model_type.embedding_name, model_type.conventions.head
     was_tied = embedding in base.tensors and (base.config.is_tied or head in base.implied)
     if not was_tied or changes.names.isdisjoint((embedding, head)):
         return merged
-    if embedding in changes.updates or head in changes.updates:
-        return _headless(
-            merged,
-            f"The adapter {where} has LoRA on half of a tied pair, the embedding and the head. PEFT would merge it "
-            "into both, which is not the model that was trained.",
-        )
-    if are_equal(merged.tensors[embedding], merged.tensors.get(head, base.tensors[embedding])):
+    if settings.get("ensure_weight_tying") and embedding in changes.names and not settings.get("use_dora"):
+        shared = {head: merged.tensors[embedding]} if head in merged.tensors else {}
+        return replace(merged, tensors={**merged.tensors, **shared})
+    has_update = embedding in changes.updates or head in changes.updates
+    if not has_update and are_equal(merged.tensors[embedding], merged.tensors.get(head, base.tensors[embedding])):
         return merged
-    if model_type.conventions.tie is HeadTie.IN_GRAPH:
-        obstacle = f"The adapter {where} unties the head from the embedding, but the IPU's head is tied to it."
+    untied = merged.config.updated(tie_word_embeddings=False)
+    if model_type.head_is_tied or untied.arithmetic() != merged.config.arithmetic():
+        change = "has LoRA on half of a tied pair, which unties" if has_update else "unties"
+        obstacle = f"The adapter {adapter.where} {change} the head from the embedding, but this model needs them tied."
         return _headless(merged, obstacle)
-    return replace(merged, config=merged.config.updated(tie_word_embeddings=False), implied=merged.implied - {head})
+    return replace(merged, config=untied, implied=merged.implied - {head})
 
 
 def _headless(source: HfStateDict, obstacle: str = "") -> HfStateDict:

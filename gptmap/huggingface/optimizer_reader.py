@@ -11,8 +11,10 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple, Sequence
 
+from gptmap import limits
+from gptmap.architectures import MODEL_TYPES
 from gptmap.errors import GptmapError, warn
-from gptmap.formats.diagnosis import weights_format
+from gptmap.formats.diagnosis import refuse_run_folder, weights_format
 from gptmap.formats.documents import read_json
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import FLOATS, LazyArray, as_stored
@@ -51,6 +53,7 @@ class SavedAdam:
     files: tuple[SourceFile, ...] = ()
     folder: Path | None = None  # if it was given as a run's folder
     trainer_state: Mapping[str, Any] | None = None
+    has_own_model: bool = False  # it is a script's, whose parameters lie otherwise than transformers' do
 
 
 @contextmanager
@@ -93,7 +96,7 @@ def _read_file(file: SourceFile, read_already: Collection[SourceFile]) -> SavedA
 
 
 def _with_trainer_state(adam: SavedAdam, path: Path) -> SavedAdam:
-    file, trainer_state = SourceFile(path), read_json(path)
+    file, trainer_state = SourceFile(path), read_json(path, limits.LOG_BYTES)
     steps = trainer_state.get("global_step")
     if type(steps) is not int or steps < 0:
         raise GptmapError(f"global_step in {path} is {steps!r}; it must be a count of steps.")
@@ -104,6 +107,7 @@ def _file_in(folder: Path) -> Path:
     for name in (*OPTIMIZER_FILES, *TRAINING_FILES):
         if (folder / name).exists():
             return folder / name
+    refuse_run_folder(folder)
     raise GptmapError(f"{folder} holds no optimizer: none of {', '.join(OPTIMIZER_FILES)}. Name its file.")
 
 
@@ -139,7 +143,11 @@ def _adam_in(saved: object, where: str) -> SavedAdam:
         raise GptmapError(f"{where} is not the state dict of torch.optim.Adam or AdamW.")
     _check_variant([group for group in groups if group["params"]])
     _check_no_other_state(state)
-    return SavedAdam(groups, state)
+    # apex's Adam counts the steps of a whole group.
+    shared = {key: {"step": group["step"]} for group in groups if "step" in group for key in group["params"]}
+    state = {key: own and {**shared.get(key, {}), **own} for key, own in state.items()}
+    embedded = (entry.conventions.embedded_config(saved) for entry in MODEL_TYPES if isinstance(saved, Mapping))
+    return SavedAdam(groups, state, has_own_model=any(embedded))
 
 
 def _is_group(group: object) -> bool:
@@ -206,7 +214,9 @@ def _by_position(saved: SavedAdam, parameters: Parameters, model_type: ModelType
     keys, sizes = list(chain(*groups)), [len(group) for group in groups]
     if len(set(keys)) < len(keys):
         raise GptmapError("The optimizer's groups list a parameter twice, so their names are ambiguous.")
-    fitting = {tuple(chain(*usual)): None for usual in _usual_groups(parameters) if list(map(len, usual)) == sizes}
+    orders = model_type.conventions.parameter_orders(list(parameters))
+    usual_groups = (usual for order in orders for usual in _usual_groups({name: parameters[name] for name in order}))
+    fitting = {tuple(chain(*usual)): None for usual in usual_groups if list(map(len, usual)) == sizes}
     candidates = [dict(zip(keys, names)) for names in fitting]
     if len(candidates) > 1:
         candidates = [grouping for grouping in candidates if _shapes_agree(saved, grouping, parameters)]
@@ -259,13 +269,15 @@ class ParameterState(NamedTuple):
 class NamedAdam:
     saved: SavedAdam
     states: Mapping[str, ParameterState]  # empty if the optimizer has made no step
-    groups: Sequence[Mapping[str, object]]  # see Adam
+    groups: Sequence[Mapping[str, object]]  # as in AdamState
 
 
 def parameters_of(config: ModelConfig, layout: Layout) -> dict[str, TorchParameter]:
     table = config.model_type.table
     roles = {name: weight.role for weight in table.weights(layout, config.sizes["layers"]) for name in weight.hf}
-    return {name: TorchParameter(shape, roles[name]) for name, shape in table.hf_shapes(layout, config.sizes).items()}
+    shapes = table.hf_shapes(layout, config.sizes)
+    order = config.model_type.conventions.parameter_orders(list(shapes))[0]
+    return {name: TorchParameter(shapes[name], roles[name]) for name in order}
 
 
 def read_named_adam(source: HfStateDict, layout: Layout, optimizer: TorchLike) -> NamedAdam:
@@ -363,7 +375,7 @@ def _hyperparameters(saved: SavedAdam, grouping: Grouping, parameters: Parameter
     for role in (Role.MATRIX, Role.BIAS if Role.BIAS in roles else Role.GAIN):
         keys = {key for key, name in grouping.items() if parameters[name].role is role}
         groups = [group for group in saved.groups if keys.intersection(group["params"])] or saved.groups
-        settings = [_settings(group) for group in groups]
+        settings = [group_settings(group) for group in groups]
         if not settings or any(entry != settings[0] for entry in settings):
             warn("The optimizer's groups are not the usual two, so its hyperparameters are not kept.")
             return []
@@ -371,7 +383,7 @@ def _hyperparameters(saved: SavedAdam, grouping: Grouping, parameters: Parameter
     return result
 
 
-def _settings(group: Mapping[str, Any]) -> dict[str, object]:
+def group_settings(group: Mapping[str, Any]) -> dict[str, object]:
     first, second = group["betas"]
     rates = {key: number(group[key]) for key in RATES if key in group}
     return {**rates, "betas": [number(first), number(second)]}

@@ -6,9 +6,9 @@ import math
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Dict, Mapping, get_args
+from typing import Any, Collection, Dict, Mapping, get_args
 
-from gptmap.errors import GptmapError, option
+from gptmap.errors import GptmapError, option, warn
 from gptmap.execution.steps import FolderPlan
 from gptmap.formats.documents import json_bytes
 from gptmap.formats.inert_pickle import PickledInstance, Placeholder, read_attributes
@@ -17,7 +17,7 @@ from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import LazyArray
 from gptmap.formats.torch_reader import read_torch
 from gptmap.formats.torch_writer import torch_bytes
-from gptmap.huggingface.hub import LocalFolder, Location
+from gptmap.huggingface.hub import LocalFolder, Location, is_companion
 from gptmap.huggingface.optimizer_reader import (
     OPTIMIZER_FILES,
     TRAINER_STATE,
@@ -25,16 +25,24 @@ from gptmap.huggingface.optimizer_reader import (
     Parameters,
     SavedAdam,
     as_adam_state,
+    group_settings,
     name_parameters,
     number,
     parameters_of,
 )
-from gptmap.huggingface.optimizer_writer import OPTIMIZER_FILE, Hyperparameters, OptimizerForm, adam_of, plan_optimizer
+from gptmap.huggingface.optimizer_writer import (
+    OPTIMIZER_FILE,
+    Hyperparameters,
+    OptimizerForm,
+    adam_of,
+    plan_optimizer,
+    plan_usual_optimizer,
+)
 from gptmap.huggingface.weight_files import STANDARD_FILES, read_contents, weight_files
 from gptmap.kinds import ExportDtype
 from gptmap.model.logical import Model, Origin
 from gptmap.model.table import Role
-from gptmap.report import Report
+from gptmap.report import Report, listed
 
 ARGUMENTS = "training_args.bin"
 KINDS = ("linear", "cosine", "constant", "constant_with_warmup")
@@ -42,6 +50,11 @@ KINDS = ("linear", "cosine", "constant", "constant_with_warmup")
 SCHEDULER_FILES = ("scheduler.pt", "scheduler.bin", "latest_scheduler.pt")
 # The run's arguments are not among them: they may hold its Hub token, and a Trainer resumes without them.
 COPIED_FILE = re.compile(r"rng_state(_[0-9]+)?\.pth|random_states_[0-9]+\.pkl|scaler\.pt")
+
+NOT_NEEDED = re.compile(
+    r"(model|pytorch_model)(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?"
+    r"|config\.json|README\.md|training_args\.bin"
+)
 
 Group = Dict[str, Any]  # one of an optimizer's param_groups
 
@@ -91,6 +104,8 @@ def _warm_up(arguments: Mapping[object, object], total: int) -> int:
 
 
 def plan_like(model: Model, like: SavedAdam, chosen: Hyperparameters) -> FolderPlan:
+    if like.has_own_model:
+        return _plan_with_settings_of(model, like, chosen)
     step, parameters = adam_of(model).step, parameters_of(model.config, model.layout)
     with as_adam_state():
         grouping = name_parameters(like, parameters, model.config.model_type)
@@ -101,6 +116,7 @@ def plan_like(model: Model, like: SavedAdam, chosen: Hyperparameters) -> FolderP
         matrices = {key for key, name in grouping.items() if parameters[name].role is Role.MATRIX}
         groups = [_with_given(group, chosen, not matrices.isdisjoint(group["params"])) for group in like.groups]
 
+    groups = [{**group, "step": step} if "step" in group else group for group in groups]
     documents = _run_documents(like, steps_made)
     scheduler = _scheduler_file(like)
     if scheduler and (steps_made or chosen.lr is not None):
@@ -116,7 +132,27 @@ def plan_like(model: Model, like: SavedAdam, chosen: Hyperparameters) -> FolderP
         groups = [{**group, "lr": chosen.lr} for group in groups]
     has_int_steps = any(isinstance(step, int) for step in old_steps)
     optimizer = plan_optimizer(model, OptimizerForm(grouping, groups, _optimizer_file(like), has_int_steps))
+    _warn_of_what_stays(like, {*documents, _optimizer_file(like)})
     return replace(optimizer, documents=documents, origin=Origin(like.files))
+
+
+def _plan_with_settings_of(model: Model, like: SavedAdam, chosen: Hyperparameters) -> FolderPlan:
+    """The export is transformers' model, so of another model's optimizer only the two groups' settings carry over."""
+    with as_adam_state():
+        groups = [group_settings(like.groups[0]), group_settings(like.groups[-1])]
+    optimizer = plan_usual_optimizer(replace(model, adam=replace(adam_of(model), groups=groups)), chosen)
+    return replace(optimizer, origin=Origin(like.files))
+
+
+def _warn_of_what_stays(like: SavedAdam, written: Collection[str]) -> None:
+    """Any other file may hold old weights or moments, so it is named and not copied."""
+    names = LocalFolder(like.folder).names if like.folder else ()
+    others = [name for name in names if not (name in written or is_companion(name) or NOT_NEEDED.fullmatch(name))]
+    if others:
+        warn(
+            f"These files of {like.folder} are left out: {listed(others, 20)}. If the run needs one to resume, and it "
+            "holds no weights or moments, copy it."
+        )
 
 
 def _check_moment_shapes(like: SavedAdam, grouping: Grouping, parameters: Parameters) -> None:
@@ -185,10 +221,22 @@ def _state_moved_on(state: Mapping[str, Any], steps_made: int) -> dict[str, obje
     step = old_step + steps_made
     moved = {**state, "global_step": step}
     if isinstance(old_epoch, (int, float)) and 0 < old_epoch <= old_step:
-        steps_per_epoch = round(old_step / old_epoch, 6)
+        steps_per_epoch = math.ceil(round(old_step / old_epoch, 6))
         whole_epochs, steps_into_epoch = divmod(step, steps_per_epoch)
-        moved["epoch"] = whole_epochs + steps_into_epoch / steps_per_epoch
+        moved["epoch"] = whole_epochs + steps_into_epoch / _length_of_epoch(state, steps_per_epoch)
     return moved
+
+
+def _length_of_epoch(state: Mapping[str, Any], steps_per_epoch: int) -> float:
+    """Measure an epoch in full steps. With gradient accumulation, its last step may have fewer batches."""
+    logged = [entry for entry in state.get("log_history") or () if isinstance(entry, dict)]
+    for entry in ({**state, "step": state["global_step"]}, *reversed(logged)):
+        step, epoch = entry.get("step"), entry.get("epoch")
+        if isinstance(step, int) and isinstance(epoch, float) and epoch % 1:
+            length = round(step % steps_per_epoch / (epoch % 1), 9)
+            if steps_per_epoch - 1 < length <= steps_per_epoch:
+                return length
+    return steps_per_epoch
 
 
 def _scheduler_moved_on(path: Path, like: SavedAdam, groups: list[Group], old_step: int, steps_made: int) -> bytes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, replace
-from typing import Sequence
+from typing import Any, Sequence, cast
 
 from gptmap.architectures import MODEL_TYPES, parse_config
 from gptmap.errors import GptmapError, option, warn
@@ -23,7 +23,7 @@ from gptmap.huggingface.hub import (
     preferring,
     waiting_once,
 )
-from gptmap.huggingface.lora import Adapter, has_adapter, is_adapter, merge_adapter, read_adapter
+from gptmap.huggingface.lora import Adapter, has_adapter, is_adapter, merge_adapter, read_adapter, split_live_adapter
 from gptmap.huggingface.optimizer_reader import OPTIMIZER_FILES
 from gptmap.huggingface.state_dict import HfStateDict, regularise, sized_by_tensors
 from gptmap.huggingface.tensor_names import IgnoreGlobs, names_of, select
@@ -82,10 +82,14 @@ def open_source(source: TorchLike, options: SourceOptions = SourceOptions()) -> 
         contents = _read_headers(location, found, options)
     else:
         check_no_revision(options.revision)
-        found = found or _config_of_live(source, options)
-        tensors = source.state_dict() if isinstance(source, HasStateDict) else source
+        is_peft = hasattr(source, "get_base_model") and hasattr(source, "peft_config")
+        found = found or _config_of_live(cast(Any, source).get_base_model() if is_peft else source, options)
+        if is_peft and options.adapter is None:
+            tensors, adapter = split_live_adapter(source)
+        else:
+            tensors = source.state_dict() if isinstance(source, HasStateDict) else source
+            adapter = _read_chosen_adapter(options)
         contents = FileContents(as_saved(tensors, "The source"), "The state dict", Origin(in_memory=True))
-        adapter = _read_chosen_adapter(options)
     found = found or _find_config(contents, folder, options)
 
     selected = select(contents, names_of(found.config.model_type), options.prefix, globs)

@@ -22,7 +22,7 @@ from gptmap.model.dims import Sizes
 from gptmap.model.logical import Model, Origin
 from gptmap.model.table import Layout, Role, Task, Weight
 from gptmap.report import Report, count_layers
-from gptmap.tensors.matrix import ArrayMatrix, Matrix, same_values
+from gptmap.tensors.matrix import ArrayMatrix, Matrix, concat, same_values
 
 
 @dataclass(frozen=True)
@@ -314,7 +314,8 @@ def hf_tensors(model: Model, matrices: Mapping[str, Matrix]) -> dict[str, Matrix
     sizes = model.config.sizes
     for weight in model.table:
         if weight.hf:
-            tensors.update(zip(weight.hf, weight.param.form.disassemble(matrices[weight.key], sizes)))
+            for name, part in zip(weight.hf, weight.param.form.disassemble(matrices[weight.key], sizes)):
+                tensors[name] = concat([tensors[name], part]) if name in tensors else part
     return tensors
 
 

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import itertools
 import json
+import shutil
+import tempfile
+import weakref
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Collection, Mapping, Sequence
+from typing import Any, Collection, Mapping, NamedTuple, Sequence
 
 from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError, option, warn
 from gptmap.formats.documents import read_json
 from gptmap.huggingface.hub import companions_in, has_vocabulary, locate
-from gptmap.kinds import PathLike
+from gptmap.kinds import LiveTokenizer, TokenizerLike
 from gptmap.model.config import ModelConfig
 from gptmap.model.logical import Model
 
@@ -28,8 +31,14 @@ TOKEN_FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normaliz
 END_OF_TEXT = "<|endoftext|>"
 
 
-def read_tokenizer(source: PathLike, cache_dir: str | None = None) -> dict[str, Path]:
-    """Return the companions at a path or a Hub id."""
+def read_tokenizer(source: TokenizerLike, cache_dir: str | None = None) -> dict[str, Path]:
+    """Return the companions at a path or a Hub id. A live tokenizer's are saved, and last as long as it does."""
+    if isinstance(source, LiveTokenizer):
+        scratch = tempfile.mkdtemp(prefix="gptmap-tokenizer-")
+        weakref.finalize(source, shutil.rmtree, scratch, ignore_errors=True)
+        folder = Path(scratch, "tokenizer")  # the outer one is private, which an output would inherit
+        source.save_pretrained(str(folder))
+        source = folder
     companions = companions_in(locate(source, cache_dir=cache_dir)[0].path)
     if not has_vocabulary(companions):
         raise GptmapError(f"{source} has no tokenizer files.")
@@ -39,6 +48,11 @@ def read_tokenizer(source: PathLike, cache_dir: str | None = None) -> dict[str, 
 def read_documents(companions: Mapping[str, Path]) -> Documents:
     names = (FAST, VOCAB, SETTINGS, SPECIAL, ADDED)
     return {name: read_json(companions[name], TOKENIZER_BYTES) for name in names if name in companions}
+
+
+def read_merges(file: Path) -> list[str]:
+    lines = file.read_text("utf-8-sig").split("\n")
+    return [line for line in lines if line and not line.startswith("#version")]
 
 
 def token_ids(documents: Documents) -> dict[str, int]:
@@ -76,6 +90,14 @@ def count_tokens(companions: Mapping[str, Path], without: Collection[str] = ()) 
         ids = token_ids(read_documents(companions))
         return len({number for token, number in ids.items() if token not in without})
     return 0
+
+
+def warn_of_tokenizer_code(companions: Mapping[str, Path]) -> None:
+    """A tokenizer's own module is not among the files that travel."""
+    with suppress(GptmapError):
+        named = read_json(companions[SETTINGS], TOKENIZER_BYTES).get("auto_map") if SETTINGS in companions else None
+        if named:
+            warn(f"auto_map in {companions[SETTINGS]} names code, {named}, which is not copied. Copy it yourself.")
 
 
 def with_counted_tokens(config: ModelConfig, companions: Mapping[str, Path]) -> ModelConfig:
@@ -118,6 +140,23 @@ def with_exported_tokenizer(model: Model, salvage: bool) -> tuple[Model, dict[st
     before = read_documents(files)
     edited = [name for name in documents if documents[name] != before.get(name)]
     return model, {**files, **{name: json.dumps(documents[name]).encode() for name in edited}}
+
+
+class ClassifierMarks(NamedTuple):
+    sep: int
+    cls: int
+
+
+def classifier_marks(config: ModelConfig, companions: Mapping[str, Path]) -> ClassifierMarks | None:
+    """Return the ids of SEP and CLS, if the classifier reads its score at CLS."""
+    classifier = edits_of(config.model_type).classifier
+    if classifier is None or not _pads_as_the_application(config):
+        return None
+    roles = classifier.new_tokens
+    ids = _new_ids(read_documents(companions), list(roles.values()))
+    if max(ids.values()) >= config.vocab_size:
+        raise GptmapError(f"The tokenizer is too large for the model. Name the run's own with {option('tokenizer')}.")
+    return ClassifierMarks(ids[roles["sep_token"]], ids[roles["cls_token"]])
 
 
 def _pads_as_the_application(config: ModelConfig) -> bool:
@@ -193,8 +232,7 @@ def _template(sep: str, cls: str, new_ids: Mapping[str, int]) -> dict[str, objec
 
 def _byte_level_tokenizer(documents: Mapping[str, Any], merges_file: Path) -> dict[str, object]:
     """Return the tokenizer.json that vocab.json and merges.txt stand for. Only that file can hold a template."""
-    lines = merges_file.read_text("utf-8-sig").split("\n")
-    merges = [line for line in lines if line and not line.startswith("#version")]
+    merges = read_merges(merges_file)
     vocabulary, settings = documents[VOCAB], documents[SETTINGS]
     added = {token: number for token, number in token_ids(documents).items() if token not in vocabulary}
     if END_OF_TEXT in vocabulary:

@@ -12,7 +12,7 @@ import numpy as np
 
 from gptmap import limits
 from gptmap.errors import GptmapError, warn
-from gptmap.formats.diagnosis import foreign_folder, weights_format
+from gptmap.formats.diagnosis import foreign_folder, refuse_run_folder, weights_format
 from gptmap.formats.documents import read_json
 from gptmap.formats.inert_pickle import Placeholder
 from gptmap.formats.source_file import SourceFile
@@ -90,6 +90,7 @@ def _unusual_files(folder: Folder) -> list[str]:
         raise GptmapError(foreign)
     if not found:
         folder.check_reached()
+        refuse_run_folder(folder.path)
         raise _no_weights(folder)
     shards = [match for match in map(NUMBERED.fullmatch, found) if match]
     saves = {shard.group("stem", "count", "suffix") for shard in shards}

@@ -68,7 +68,7 @@ class AppSettings:
             "dtype": sharding.dtype,
             "tp": mesh.tp,
             "attention_tp": mesh.attention_tp,
-            "sequence_length": sharding.sizes.get("sequence_length"),
+            "sequence_length": sharding.sizes.get("sequence_length", self.get("sequence_length")),
             "quantize_group": quantization.group if quantization else 0,
         }
         if layout.two_dimensional:

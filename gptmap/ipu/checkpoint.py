@@ -10,11 +10,13 @@ from typing import Collection, Iterator, Mapping, Sequence
 from gptmap import limits
 from gptmap.errors import GptmapError, command, option
 from gptmap.execution.steps import FolderPlan, Step
+from gptmap.formats.diagnosis import refuse_run_folder
 from gptmap.formats.documents import json_bytes
 from gptmap.formats.npz import NpzContainer, read_npz
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import ArraySpec, Container, FileArray, LazyArray
 from gptmap.ipu.manifest import MANIFEST, Manifest, manifest_bytes, read_manifest
+from gptmap.ipu.overflow import with_overflow_check
 from gptmap.ipu.recognition import majority, recognise, recognise_layout, telling_moments, without_fwd
 from gptmap.ipu.sharding import CORRECTED, MOMENTS, OPTIM, STOCK, Sharding, check_feasible, mapped_layouts
 from gptmap.ipu.split import for_graph, variable_steps
@@ -24,6 +26,7 @@ from gptmap.kinds import PathLike
 from gptmap.model.config import ModelConfig, ModelType
 from gptmap.model.dims import ROOMY_SIZES, TOKENS, Dim, Mesh
 from gptmap.model.logical import Model, Origin
+from gptmap.model.mismatches import check_arithmetic
 from gptmap.model.table import Layout, Task
 from gptmap.report import Report, in_first_layer
 from gptmap.tensors.computed import DEFAULT_SEED
@@ -192,6 +195,7 @@ def read_checkpoint(checkpoint: PathLike) -> RawState:
         raise GptmapError(f"{os.fspath(checkpoint) or 'An empty path'} does not exist.")
     folders = find_checkpoint(path)
     if not folders:
+        refuse_run_folder(path)
         raise GptmapError(
             f"{path} is not a PopXL checkpoint: it has no {MANIFEST}, and no variables in it or in model/.\n"
             f"A Hugging Face model goes through {command('to_ipu')}."
@@ -213,13 +217,18 @@ def plan_checkpoint(model: Model, layout: Layout, target: Target) -> FolderPlan:
     seed = DEFAULT_SEED if target.seed is None else target.seed
     model = retarget(model, layout, target.classes, seed)
     sharding = target.sharding(model.config, layout, model.adam.dtypes if model.adam else None)
+    check_arithmetic(
+        model.config.length_mismatches(target.sequence_length, sharding.dtype), target.allow_config_mismatch
+    )
     target.warn_of_vocab(sharding)
     target.check_mappable(sharding, has_trained_moments=bool(model.adam and model.adam.step))
-    model = for_graph(model, sharding)
+    model = for_graph(model if target.allow_overflow else with_overflow_check(model, sharding), sharding)
 
     limits.enforce("The number of variables", len(sharding.variables()), limits.VARIABLES)
     steps = [_under_state_names(step, sharding) for step in variable_steps(model, sharding, target.pad_rows)]
-    options = {"pad_rows": target.pad_rows, "seed": seed, "memmap": target.memmap}
+    options: dict[str, object] = {"pad_rows": target.pad_rows, "seed": seed, "memmap": target.memmap}
+    if target.sequence_length:
+        options["sequence_length"] = target.sequence_length
     documents: dict[str, bytes | Path] = {
         **model.companions,
         SESSION_INFO: _session_info(model),

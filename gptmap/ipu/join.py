@@ -31,6 +31,7 @@ def join_model(state: State, config: ModelConfig, sharding: Sharding, keep_entri
         weights={weight.key: joiner.weight(weight) for weight in table},
         names={weight.key: state.variables[sharding.weight_specs(weight)[0].name].name for weight in table},
         adam=joiner.adam(table),
+        was_float16_state=sharding.dtype == "float16",
         companions=state.companions,
         training_files=state.training_files,
     )

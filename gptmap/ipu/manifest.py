@@ -31,6 +31,7 @@ class Manifest:
     mesh: Mesh
     dtype: str
     sizes: Sizes  # those of the session that may differ from the model's
+    sequence_length: int | None  # the session's, if it was known
     dp: int
     graph: str
     pad_rows: str | None
@@ -136,6 +137,7 @@ def _parse(raw: Mapping[str, Any], path: Path) -> Manifest:
         mesh=mesh,
         dtype=raw["dtype"],
         sizes={name: size(key, options[key]) for name, key in SIZE_OPTIONS.items() if name in session_sizes},
+        sequence_length=size("sequence_length", options["sequence_length"]) if "sequence_length" in options else None,
         dp=size("dp", options.get("dp", 1)),
         graph=graph,
         pad_rows=options.get("pad_rows"),

@@ -11,8 +11,8 @@ from gptmap.errors import GptmapError, option, warn
 from gptmap.ipu.app_config import AppConfig
 from gptmap.ipu.sharding import STOCK, Quantization, Sharding, check_feasible, mapped_layouts, unbuildable_vocab
 from gptmap.ipu.state import State
-from gptmap.kinds import GraphName, PadRows, check_choice
-from gptmap.model.config import ModelConfig
+from gptmap.kinds import GraphName, PadRows, check_choice, dtype_name
+from gptmap.model.config import ModelConfig, ModelType
 from gptmap.model.dims import Axis, Mesh, Sizes
 from gptmap.model.logical import Model
 from gptmap.model.table import Layout
@@ -46,9 +46,12 @@ class Target:
     quantize_group: int | None = None
     quantize_dim: int | None = None
     memmap: bool = False
+    allow_config_mismatch: bool = False
+    allow_overflow: bool = False
     app_preset: AppConfig | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
+        self.dtype = dtype_name(self.dtype)
         check_choice("graph", self.graph, get_args(GraphName))
         check_choice("pad_rows", self.pad_rows, get_args(PadRows))
         if self.quantize_dim not in (None, -1, 0, 1):
@@ -98,6 +101,8 @@ class Target:
             settings.refuse({"classes": labelled}, "the model")
         given = {name: value for name, value in settings.values.items() if hasattr(self, name)}
         given["vocab_size"] = settings.get("vocab")
+        if not takes_sequence_length(config.model_type):
+            given.pop("sequence_length", None)
         if not layout.two_dimensional:
             given.pop("tp2", None)
         if not layout.classifies:
@@ -108,7 +113,7 @@ class Target:
         """Fill what is still open from the checkpoint that is resharded."""
         old, manifest, mesh = state.found, state.manifest, state.found.mesh
         kept: dict[str, object] = {"tp": mesh.tp, "dtype": old.dtype, "graph": old.graph}
-        kept["sequence_length"] = old.sizes.get("sequence_length")
+        kept["sequence_length"] = old.sizes.get("sequence_length") or (manifest and manifest.sequence_length)
         if layout.two_dimensional:
             kept["tp2"] = mesh.tp2
         if self.tp is None and mesh.attention_tp != mesh.tp:
@@ -124,7 +129,9 @@ class Target:
             # gptmap may have assumed these, and mapped files must rest on no assumption.
             defaults = {**old.model_type.table.session_sizes, "dp": 1}
             kept = {name: value for name, value in kept.items() if value != defaults.get(name)}
-        return self.or_else(**kept)
+        target = self.or_else(**kept)
+        is_as_accepted = manifest and (target.sequence_length, target.dtype) == (manifest.sequence_length, old.dtype)
+        return replace(target, allow_config_mismatch=True) if is_as_accepted else target
 
     def mesh(self) -> Mesh:
         if self.tp is None:
@@ -160,11 +167,12 @@ class Target:
         if "positions" in sizes:
             sizes["positions"] = max(sizes["positions"], self.positions or 0)
         if self.sequence_length is not None:
-            if "sequence_length" not in sizes:
+            if not takes_sequence_length(config.model_type):
                 raise GptmapError(
                     f"No {config.model_type.title} variable depends on {option('sequence_length')}. Leave it out."
                 )
-            sizes["sequence_length"] = self.sequence_length
+            if "sequence_length" in sizes:
+                sizes["sequence_length"] = self.sequence_length
         return sizes
 
     def _quantization(self) -> Quantization | None:
@@ -193,6 +201,11 @@ class Target:
                 f"{unchecked} some moments have a copy for each data-parallel replica.\nGive the run's "
                 f"execution.data_parallel with {option('dp')}, or with a preset."
             )
+
+
+def takes_sequence_length(model_type: ModelType) -> bool:
+    """Whether the session's length shapes a variable, or decides if the graph computes the model."""
+    return model_type.application.is_rotary or "sequence_length" in model_type.table.session_sizes
 
 
 def retarget(model: Model, layout: Layout, classes: int | None = None, seed: int = DEFAULT_SEED) -> Model:

@@ -61,6 +61,7 @@ def model_settings(keys: Mapping[str, str], layers: int, hidden: int, heads: int
         "dtype": YamlSetting("model.precision", "float16", kind=str),
         "seed": YamlSetting("model.seed", kind=object),
         "dp": YamlSetting("execution.data_parallel"),
+        "sequence_length": YamlSetting("model.sequence_length"),
     }
 
 
@@ -89,6 +90,8 @@ class Application:
     table: Table  # with the Hugging Face forms of the model type that it was written for
     schemas: tuple[YamlSchema, ...]  # a second one is that of a two-dimensional sister application
     training: TrainingScript | None = None  # None if it only infers
+    is_rotary: bool = False  # it computes rotary tables in the model's dtype
+    may_overflow: bool = False  # published models have activations beyond float16's range, or near it
 
     @property
     def quantizable(self) -> bool:

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property, lru_cache
 from numbers import Real
-from typing import Any, ClassVar, Collection, Mapping, NamedTuple
+from typing import Any, ClassVar, Collection, Mapping, NamedTuple, Sequence
 
 from typing_extensions import Self
 
 from gptmap import limits
-from gptmap.errors import GptmapError, warn
+from gptmap.errors import GptmapError, option, warn
 from gptmap.formats.stored import LazyArray
 from gptmap.model.application import Application
 from gptmap.model.dims import Sizes
-from gptmap.model.mismatches import ConfigMismatch
-from gptmap.model.table import Form, Layout, Role, Table, Task
+from gptmap.model.mismatches import ConfigMismatch, Severity, canonical_activation, refused_if, scaling_kind
+from gptmap.model.table import Form, Layout, Param, Role, Table, Task
 
 NOT_A_KEY = {"is_key": False}  # marks a field that config.json does not have
 
@@ -29,6 +28,14 @@ INCIDENTAL = (
     *("num_labels", "label2id", "return_dict", "auto_map"),
 )
 KINDS: Mapping[str, type] = {"int": int, "float": float, "bool": bool, "str": str, "Mapping[str, object]": dict}
+# transformers obeys these, and they can change any other key.
+UNREAD = {
+    "per_layer_config": "gives layers settings of their own; the graph's layers are all alike",
+    "configuration_files": "names other configs, which transformers reads in this one's place; name one of those",
+}
+ACTIVATION_KEYS = ("activation_function", "hidden_act", "dense_act_fn")
+TRAINED_LENGTHS = ("max_position_embeddings", "original_max_position_embeddings")  # scaled angles may depend on them
+EXACT_HALF_POSITIONS = 2048  # float16 holds every whole number up to this
 SIZE_LIMITS = {"layers": limits.LAYERS, "heads": limits.HEADS}
 
 
@@ -56,6 +63,10 @@ class HfConventions:
         """Whether the head stands for the embedding, in a file that has none."""
         return config.is_tied
 
+    def parameter_orders(self, names: Sequence[str]) -> list[list[str]]:
+        """Return each order in which a release of transformers registers these parameters, the newest first."""
+        return [list(names)]
+
     def live_head(self) -> str:
         """What the installed transformers calls the head in a state dict."""
         return self.head
@@ -74,20 +85,24 @@ class HfConventions:
 
 
 @dataclass(frozen=True)
-class ModelConfig(ABC):
+class ModelConfig:
     """A Hugging Face config in one canonical form, however it was spelled."""
 
     SIZE_KEYS: ClassVar[Mapping[str, str]]  # the key of each size that has one
     UNSEEN_KEYS: ClassVar[tuple[str, ...]]  # those that a checkpoint's shapes do not show
+    INERT_KEYS: ClassVar[tuple[str, ...]] = ("vocab_size", "tie_word_embeddings")  # the tensors say all that these do
     ALIASES: ClassVar[Mapping[str, str]] = {}
     OTHER_DEFAULTS: ClassVar[Mapping[str, object]] = {}
     NULL_IS_A_VALUE: ClassVar[tuple[str, ...]] = ("bos_token_id", "eos_token_id", "pad_token_id")
     PROBABILITIES: ClassVar[tuple[str, ...]] = ()
     TIED_BY_DEFAULT: ClassVar[bool] = False
+    LENGTH_ADVICE: ClassVar[str] = ""  # a further way to a long session in float16
+    DEFAULT_POSITIONS: ClassVar[int] = 2048  # transformers' max_position_embeddings
 
     model_type: ModelType = field(repr=False, compare=False, metadata=NOT_A_KEY)
     other: Mapping[str, object] = field(default_factory=dict, metadata=NOT_A_KEY)  # keys that only travel along
     classes: int = field(default=0, metadata=NOT_A_KEY)  # of the score head, if the model has one
+    as_given: Mapping[str, object] = field(default_factory=dict, repr=False, compare=False, metadata=NOT_A_KEY)
     vocab_size: int = 0
     tie_word_embeddings: bool | None = None
 
@@ -113,9 +128,60 @@ class ModelConfig(ABC):
         """Fill in what follows from other keys, and refuse keys that contradict each other."""
         return self
 
-    @abstractmethod
     def mismatches(self, layout: Layout | None = None) -> list[ConfigMismatch]:
-        """Where the config asks for other arithmetic than the application's graph does."""
+        """List where the config asks for other arithmetic than the application's graph does."""
+        return [
+            *refused_if(not self._is_causal, "is_causal", "is_causal is not true; the graph's attention is causal"),
+            *(entry for key in UNREAD for entry in refused_if(self.other.get(key), key, f"{key} {UNREAD[key]}")),
+        ]
+
+    def length_mismatches(self, length: int | None, dtype: str) -> list[ConfigMismatch]:
+        """List where a session of this sequence length computes another model. The length may be unknown."""
+        texts = {}
+        if self.window and length is None:
+            texts["sliding_window"] = (
+                f"sliding_window is {self.window}, and the graph has no window, so it is exact only for a session "
+                f"that is no longer. Give the session's length with {option('sequence_length')}"
+            )
+        elif self.window and length and length > self.window:
+            texts["sliding_window"] = f"sliding_window is {self.window}; the graph attends to all {length} positions"
+        if self.model_type.application.is_rotary and dtype == "float16" and (length or 0) > EXACT_HALF_POSITIONS:
+            texts["sequence_length"] = (
+                f"the sequence_length is {length}; in float16, the graph's rotary tables round every position beyond "
+                f"{EXACT_HALF_POSITIONS}. Use {option('dtype', 'float32')}, or a shorter session{self.LENGTH_ADVICE}"
+            )
+        return [ConfigMismatch(key, None, Severity.ADAPT, text) for key, text in texts.items()]
+
+    @property
+    def _is_causal(self) -> bool:
+        return bool(self.other.get("is_causal", True))
+
+    def arithmetic(self) -> dict[str, object]:
+        """Return the settings that decide what the model computes with its tensors, each in one spelling."""
+        values = {key: getattr(self, key) for key in self.declared_keys() if key not in self.INERT_KEYS}
+        values.update({key: canonical_activation(values[key]) for key in values if key in ACTIVATION_KEYS})
+        if self.rotary_scaling and scaling_kind(self.rotary_scaling) != "linear":
+            values["rope_scaling"] = self.rotary_scaling
+        return {**values, "is_causal": self._is_causal, **{key: self.other.get(key) or None for key in UNREAD}}
+
+    def oldest_transformers(self) -> tuple[str, str]:
+        """Return the first release of transformers that computes this model, and what it is needed for."""
+        title = self.model_type.title
+        if getattr(self, "rope_scaling", None):
+            return "4.45", f"a {title} with rope_scaling"
+        return self.model_type.classes.since, f"a {title}"
+
+    @property
+    def window(self) -> int | None:
+        """How far back attention reaches, if a sliding window limits that."""
+        return None
+
+    @property
+    def rotary_scaling(self) -> dict[str, object]:
+        """`rope_scaling`, with the lengths that it may depend on."""
+        lengths = {key: self.other[key] for key in TRAINED_LENGTHS if key in self.other}
+        scaling = getattr(self, "rope_scaling", None)
+        return {"max_position_embeddings": self.DEFAULT_POSITIONS, **scaling, **lengths} if scaling else {}
 
     def derived_sizes(self) -> Sizes:
         return {}
@@ -149,6 +215,12 @@ class ModelConfig(ABC):
         if not isinstance(labels, dict) or set(labels) != {str(number) for number in range(len(labels))}:
             return None
         return [str(labels[str(number)]) for number in range(len(labels))]
+
+    @property
+    def class_names(self) -> list[str]:
+        """The labels, or placeholders if they are not one for each class of the score head."""
+        labels = self.labels or []
+        return labels if len(labels) == self.classes else [f"LABEL_{number}" for number in range(self.classes)]
 
     @property
     def labelled_classes(self) -> int | None:
@@ -186,9 +258,7 @@ class ModelConfig(ABC):
         fields = {**self.fields, "architectures": [self.model_type.hf_class(layout)], "tie_word_embeddings": is_tied}
         fields.pop("id2label", None)
         if layout.classifies:
-            labels = self.labels or []
-            if len(labels) != self.classes:
-                labels = [f"LABEL_{number}" for number in range(self.classes)]
+            labels = self.class_names
             fields["id2label"] = {str(number): label for number, label in enumerate(labels)}
             fields["label2id"] = {label: number for number, label in enumerate(labels)}
         return fields
@@ -200,6 +270,7 @@ class HfClasses(NamedTuple):
     language_model: str
     body: str
     classifier: str = ""
+    since: str = "4.18"  # the first release that has them as they are today
 
 
 @dataclass(frozen=True, eq=False)
@@ -213,10 +284,11 @@ class ModelType:
     conventions: HfConventions
     classes: HfClasses
     forms: Mapping[str, Form] = field(default_factory=dict)  # of the rows that it stores otherwise than the table says
+    added_rows: tuple[Param, ...] = ()  # of each layer, for an adapted graph
 
     @cached_property
     def table(self) -> Table:
-        return self.application.table.with_forms(self.forms)
+        return self.application.table.for_kin(self.forms, self.added_rows)
 
     @property
     def head_is_tied(self) -> bool:
@@ -255,7 +327,8 @@ class ModelType:
 def parse_as(model_type: ModelType, raw: Mapping[str, object], where: str, is_recorded: bool) -> ModelConfig:
     """Type a config. Only the sizes of a recorded one are checked: an earlier release may have accepted more."""
     config_class = model_type.config
-    given = {key: value for key, value in raw.items() if value is not None or key in config_class.NULL_IS_A_VALUE}
+    nullable = (*config_class.NULL_IS_A_VALUE, "is_causal")
+    given = {key: value for key, value in raw.items() if value is not None or key in nullable}
     config_class.respell(given, where)
     _resolve_aliases(given, config_class.ALIASES, where)
     _read_labels(given)
@@ -276,7 +349,8 @@ def parse_as(model_type: ModelType, raw: Mapping[str, object], where: str, is_re
             declared[key] = limits.check_size(f"{key} in {where}", value, size_limits.get(key, limits.DIMENSION))
         elif value is not None and not is_recorded:
             _check_kind(f"{key} in {where}", value, kind)
-    return config_class(model_type, other={**config_class.OTHER_DEFAULTS, **kept}, **declared).settled(where)
+    other = {**config_class.OTHER_DEFAULTS, **kept}
+    return config_class(model_type, other=other, as_given=raw, **declared).settled(where)
 
 
 def _resolve_aliases(given: dict[str, object], aliases: Mapping[str, str], where: str) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Callable, Mapping, Protocol, Sequence
+from typing import Callable, Collection, Mapping, Protocol, Sequence
 
 from gptmap.formats.source_file import SourceFile
 from gptmap.model.config import ModelConfig
@@ -61,6 +61,7 @@ class Model:
     companions: Mapping[str, Path] = field(default_factory=dict)  # the tokenizer and generation settings
     training_files: Mapping[str, Path] = field(default_factory=dict)
     checks: tuple[Callable[[], None], ...] = ()  # those that read weights: run before writing, and not in a dry run
+    was_float16_state: bool = False  # it comes from a PopXL state in float16
     has_trained_entries: bool = False  # it is a stock graph's, as it was read: see StockGraph
 
     @property
@@ -100,6 +101,11 @@ class StockGraph(Protocol):
     def without_entries(self, model: Model, mesh: Mesh) -> Model:
         """Return the ordinary model that is nearest to what this graph computes with these entries."""
 
+    def needs_fold(self, model: Model, mesh: Mesh) -> bool: ...
+
+    def folded_tensors(self, config: ModelConfig) -> Collection[str]:
+        """Return transformers' names for the tensors that a fold computes anew."""
+
 
 class Classifier(Protocol):
     """How a language model becomes the IPU's classifier, and that one Hugging Face's."""
@@ -129,3 +135,5 @@ class Edits:
     classifier: Classifier | None = None
     stock_graph: StockGraph | None = None
     widen: Callable[[Model, int], Model] | None = None  # gives the model heads that this degree divides
+    # Keeps the function, and shrinks the values at each place by at least this factor, where it can.
+    rescale: Callable[[Model, Mapping[str, float]], Model] | None = None

@@ -85,20 +85,37 @@ def check_arithmetic(mismatches: list[ConfigMismatch], allow_mismatch: bool) -> 
 
 
 def respell_rotary(given: dict[str, object], older_keys: Mapping[str, str], where: str) -> None:
-    """Turn `rope_parameters` into `rope_scaling` and the family's `older_keys`, in place. The newer spelling wins."""
+    """Turn `rope_parameters` into `rope_scaling` and the family's `older_keys`, in place.
+
+    As in transformers, a `rope_scaling` takes the place of all of `rope_parameters`, and either wins over an older key.
+    """
     older, newer = given.pop("rope_scaling", {}), given.pop("rope_parameters", {})
     if not isinstance(older, Mapping) or not isinstance(newer, Mapping):
         raise GptmapError(f"rope_scaling and rope_parameters in {where} must be objects or null.")
-    scaling = dict(newer or older)
+    scaling = dict(older or newer)
+    if any(isinstance(value, Mapping) for value in scaling.values()):
+        raise GptmapError(f"rope_parameters or rope_scaling in {where} is nested by layer; a graph has one rotation.")
     for key, older_key in older_keys.items():
         value = scaling.pop(key, None)
         if value is not None:
-            given.pop(key, None)
             given[older_key] = value
-    kind = scaling.get("rope_type", scaling.get("type"))
-    is_scaled = kind != "default" if kind else "factor" in scaling
-    if is_scaled:
-        given["rope_scaling"] = {**scaling, "type": kind, "rope_type": kind} if newer else scaling
+    kind = scaling_kind(scaling)
+    if kind != "default":
+        # Older releases of transformers know only `type`, and refuse a second spelling. Those that know llama3 do not.
+        settings = {key: value for key, value in scaling.items() if key not in ("type", "rope_type")}
+        given["rope_scaling"] = {"rope_type" if kind == "llama3" else "type": kind, **settings}
+
+
+def scaling_kind(scaling: Mapping[str, object]) -> object:
+    return scaling.get("rope_type", scaling.get("type", "default"))
+
+
+def canonical_activation(name: object) -> object:
+    """Return one name for all the names of a function."""
+    for names in (TANH_GELU, EXACT_GELU, ("silu", "swish")):
+        if name in names:
+            return names[0]
+    return name
 
 
 def scaling_mismatches(scaling: Mapping[str, object] | None) -> list[ConfigMismatch]:

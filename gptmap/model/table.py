@@ -32,7 +32,7 @@ class Form:
         return concat([tensor.T if self.transposed else tensor for tensor in tensors], axis=1)
 
     def disassemble(self, matrix: Matrix, sizes: Sizes) -> list[Matrix]:
-        return [block.T if self.transposed else block for block in _column_blocks(matrix, len(self.names))]
+        return [block.T if self.transposed else block for block in column_blocks(matrix, len(self.names))]
 
 
 ABSENT = Form()
@@ -64,6 +64,18 @@ class Separate(Linear):
             self.registered = [blocks.index(block) for block in registered.split(",")]
 
 
+class LinearPart(Linear):
+    """Some of the outputs of an `nn.Linear` weight that several rows share. Both arguments name sizes to add up."""
+
+    def __init__(self, name: str, before: tuple[str, ...], own: tuple[str, ...]) -> None:
+        super().__init__(name)
+        self._before, self._own = before, own
+
+    def assemble(self, tensors: Sequence[Matrix], sizes: Sizes) -> Matrix:
+        start, width = (sum(sizes[name] for name in names) for names in (self._before, self._own))
+        return super().assemble(tensors, sizes)[:, start : start + width]
+
+
 class Interleaved(Form):
     """A vector that has the first head's q, k and v, then the second head's, and so on."""
 
@@ -80,14 +92,14 @@ class InterleavedLinear(Interleaved):
     transposed = True
 
 
-def _column_blocks(matrix: Matrix, count: int) -> list[Matrix]:
+def column_blocks(matrix: Matrix, count: int) -> list[Matrix]:
     width = matrix.shape[1] // max(1, count)
     return [matrix[:, index * width : (index + 1) * width] for index in range(count)]
 
 
 def _regrouped(matrix: Matrix, outer: int, inner: int) -> Matrix:
     """Column blocks in the order (outer, inner) go into the order (inner, outer)."""
-    blocks = _column_blocks(matrix, outer * inner)
+    blocks = column_blocks(matrix, outer * inner)
     return concat([block for first in range(inner) for block in blocks[first::inner]], axis=1)
 
 
@@ -234,11 +246,12 @@ class Table:
     layouts: tuple[Layout, ...]  # the default comes first; a repeated name is another spelling, read but not written
     session_sizes: Sizes = field(default_factory=dict)  # defaults of the sizes that only a session has
 
-    def with_forms(self, forms: Mapping[str, Form]) -> Table:
-        """Give the layers' rows of these names other forms, for a model type that stores them differently."""
+    def for_kin(self, forms: Mapping[str, Form], added_rows: tuple[Param, ...]) -> Table:
+        """Give the layers' rows of these names other forms, and add rows to each layer."""
 
         def changed(stack: Stack) -> Stack:
-            return replace(stack, rows=tuple(replace(row, form=forms.get(row.ipu, row.form)) for row in stack.rows))
+            rows = tuple(replace(row, form=forms.get(row.ipu, row.form)) for row in stack.rows)
+            return replace(stack, rows=rows + added_rows)
 
         return replace(self, body=tuple(changed(entry) if isinstance(entry, Stack) else entry for entry in self.body))
 
@@ -262,11 +275,12 @@ class Table:
 
     def hf_shapes(self, layout: Layout, sizes: Sizes) -> dict[str, tuple[int, ...]]:
         """Return the shape of each of transformers' tensors, in the order of `model.parameters()`."""
-        shapes = {}
+        shapes: dict[str, tuple[int, ...]] = {}
         for weight in self.weights(layout, sizes["layers"]):
             form = weight.param.form
             for block in form.registered:
-                shapes[weight.hf[block]] = form.shape(shape_of(weight.dims, sizes))
+                name, (height, *rest) = weight.hf[block], form.shape(shape_of(weight.dims, sizes))
+                shapes[name] = (height + shapes.get(name, (0,))[0], *rest)  # the parts of one tensor add up
         return shapes
 
     def sample_weights(self) -> Iterator[Weight]:

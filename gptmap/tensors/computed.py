@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from statistics import NormalDist
 from typing import Callable
 
@@ -72,6 +72,15 @@ def padded(matrix: Matrix, shape: tuple[int, int], fill: float = 0) -> Matrix:
     if columns > width:
         matrix = concat([matrix, ConstantMatrix((rows, columns - width), fill)], axis=1)
     return matrix
+
+
+def scaled(name: str, matrix: Matrix, factor: float) -> Matrix:
+    def compute(source: Matrix, rows: slice, columns: slice) -> np.ndarray:
+        return np.asarray(factor * as_float64(source[rows, columns]))
+
+    if matrix.lies_along(1):  # it is read in the direction in which it is stored
+        return ComputedMatrix(name, matrix.T.shape, partial(compute, matrix.T)).T
+    return ComputedMatrix(name, matrix.shape, partial(compute, matrix))
 
 
 def mean_row(matrix: Matrix, dtype: str) -> np.ndarray:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Mapping, NamedTuple, Sequence, TypeVar
 import torch
 
 from gptmap.errors import GptmapError
+from gptmap.formats.documents import read_text
 from gptmap.training.recipes import DatasetSection
 
 if TYPE_CHECKING:
@@ -33,10 +34,7 @@ class Example(NamedTuple):
 def read_records(file: str, dataset: DatasetSection, labelled: bool) -> list[Record]:
     """A text file is one record. A .jsonl file has one on each line."""
     path = Path(os.path.expanduser(file))
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise GptmapError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    text = read_text(path)
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
         lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
         return [_record(line, f"Line {number} of {path}", dataset, labelled) for number, line in lines]

@@ -183,6 +183,8 @@ def _prepare_run_folder(recipe: Recipe, model: PreTrainedModel, origin: Origin) 
 
 def _device(name: str | None) -> torch.device:
     try:
-        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+        one = torch.ones(1, device=name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        one.item()  # the meta device makes tensors, and holds no values
+        return one.device
     except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
         raise GptmapError(f"trainer.device is {name}, which torch cannot use: {error}") from error

@@ -155,7 +155,7 @@ def _expansion(value: object) -> int:
 
 def _find(recipe: str, folder: Path) -> Path:
     path = Path(os.path.expanduser(recipe))
-    if path.suffix in SUFFIXES and path.is_file():
+    if path.suffix.lower() in SUFFIXES and path.is_file():
         return path
     # A run of a run names two recipes; the last is its own.
     name = [recipe, *NAME_IN_CHECKPOINT.findall(recipe)][-1]

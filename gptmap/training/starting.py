@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Mapping, Sequence
+from typing import Iterable, Mapping, Sequence
 
 from transformers import GPT2TokenizerFast, PreTrainedModel
 
@@ -21,6 +21,7 @@ from gptmap.ipu.target import retarget
 from gptmap.model.config import ModelConfig
 from gptmap.model.logical import Model
 from gptmap.model.table import Task
+from gptmap.report import listed
 from gptmap.training.components import build_model
 from gptmap.training.recipes import Recipe
 
@@ -55,10 +56,21 @@ def class_numbers(labels: Sequence[str | int | None], config: ModelConfig) -> di
         classes = {name: number for number, name in enumerate(config.labels or ())}
     else:
         classes = {name: number for number, name in enumerate(sorted(set(map(str, labels))))}
+    if not config.classes:
+        _check_spellings(classes)
     unknown = sorted(set(map(str, labels)) - set(classes))
     if unknown:
         raise GptmapError(f"The labels {', '.join(unknown[:5])} are not among the classes {', '.join(classes)}.")
     return classes
+
+
+def _check_spellings(names: Iterable[str]) -> None:
+    spellings: dict[str, list[str]] = {}
+    for name in names:
+        spellings.setdefault(name.strip().casefold(), []).append(name)
+    clashes = [" and ".join(map(repr, own)) for own in spellings.values() if len(own) > 1]
+    if clashes:
+        raise GptmapError(f"Some labels differ only in case or spaces: {listed(clashes)}. Spell each in one way.")
 
 
 def torch_model(model: Model, task: Task, classes: Mapping[str, int], seed: int, pad_id: int) -> PreTrainedModel:

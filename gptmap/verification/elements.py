@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Collection, Iterator, Mapping, NamedTuple
+from typing import Callable, Collection, Iterator, Mapping, NamedTuple
 
 import numpy as np
 import torch
@@ -11,9 +11,9 @@ from torch import Tensor
 
 from gptmap.formats.stored import ALL, LazyArray
 from gptmap.graphs.placements import Placement
-from gptmap.graphs.reference import SourceWeights
-from gptmap.graphs.variables import Band, CodedVariable, ShardedVariable, as_tensor, band_spans
+from gptmap.graphs.variables import Band, CodedVariable, ShardedVariable, band_spans
 from gptmap.tensors.kernels import aligned_empty, all_finite, copy_checked, tolerating_non_finite
+from gptmap.verification.reference import as_tensor
 
 MERGE_SLACK = 2e-6  # relative plus absolute, before the cast: float32 sums depend on their order
 CANCELLATION_SLACK = 1e-14  # what float64 leaves of a sum that should be zero
@@ -88,7 +88,7 @@ class ElementCheck:
 
     place: Placement
     variable: ShardedVariable
-    weights: SourceWeights
+    weights: Callable[[str], Tensor]
     feature_blocks: int
     dtype: str
     slack: Slack = Slack()
@@ -97,7 +97,7 @@ class ElementCheck:
     def first_fault(self) -> str | None:
         for replica in range(self.variable.replicas):
             for band in self.variable.bands(replica):
-                if not all_finite(band.values.numpy()):
+                if not all_finite(band.values):
                     return f"{self.variable.name} holds NaN or infinity, in replica {replica}."
                 tiles = list(self._tiles(replica, band))
                 if isinstance(self.variable, CodedVariable):
@@ -128,8 +128,9 @@ class ElementCheck:
             piece_start += piece.width
 
     def _check_values(self, band: Band, tiles: list[Tile]) -> str | None:
+        held = as_tensor(band.values)
         for tile in tiles:
-            values, expected = band.values[tile.in_band], self._matrix(tile.source)[tile.in_source]
+            values, expected = held[tile.in_band], self._matrix(tile.source)[tile.in_source]
             found = values.to(getattr(torch, self.dtype))
             is_merged, is_computed = tile.source in self.slack.merged, self._computed(tile)
             if is_merged or is_computed.any():
@@ -149,7 +150,7 @@ class ElementCheck:
         return torch.tensor(self.slack.is_computed)
 
     def _check_codes(self, variable: CodedVariable, band: Band, tiles: list[Tile]) -> str | None:
-        decoded = band.values
+        decoded = torch.from_numpy(band.values)
         expected = decoded.to(torch.float32, copy=True)  # padding is its own standard
         for tile in tiles:
             copy_across(self._matrix(tile.source)[tile.in_source], expected[tile.in_band])
@@ -177,8 +178,8 @@ def _rectangle(top: int, left: int, height: int, width: int) -> tuple[slice, sli
     return slice(top, top + height), slice(left, left + width)
 
 
-def constant_fault(stored: LazyArray, expected: Tensor) -> str | None:
-    found = as_tensor(stored.block(ALL, ALL)).flatten()
+def constant_fault(stored: LazyArray, formula: np.ndarray) -> str | None:
+    found, expected = as_tensor(stored.block(ALL, ALL)).flatten(), as_tensor(formula)
     agrees = same_bits(found[None], expected.reshape(1, -1))
     if agrees.all():
         return None

@@ -12,9 +12,10 @@ import torch
 from gptmap.errors import GptmapError
 from gptmap.formats.stored import ALL, ArraySpec, LazyArray
 from gptmap.graphs.placements import Placement, PooledThirds
-from gptmap.graphs.variables import ShardedVariable, as_tensor
+from gptmap.graphs.variables import ShardedVariable
 from gptmap.tensors.kernels import all_finite
 from gptmap.verification.elements import ElementCheck, blocks_of, near
+from gptmap.verification.reference import as_tensor
 from gptmap.verification.weights import HeldWeights
 
 
@@ -88,7 +89,7 @@ class TrainedVariable:
         moments = HeldWeights(source)
         if isinstance(place, PooledThirds):
             mean = as_tensor(found.block(ALL, ALL)).double().mean(dim=0).to(getattr(torch, found.dtype))
-            expected = place.pool(moments(place.sources[0]), len(mean)).float()
+            expected = as_tensor(place.pool(moments.array(place.sources[0]), len(mean))).float()
             if near(mean[None], expected[None], is_merged=False, is_computed=torch.tensor(True)).all():
                 return None
             return f"The mean entry of {found.name} differs from the optimizer file's moment of {place.sources[0]}."

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from gptmap.errors import option
 from gptmap.formats.stored import LazyArray, postponed_checks
-from gptmap.graphs.stages import Graph, HeadUse, Stage, TokenChoice
+from gptmap.graphs.operations import token_losses
+from gptmap.graphs.stages import Graph, HeadUse, Stage, TokenChoice, describe_overflow
 from gptmap.verification.moments import OptimizerState, SourceOptimizer, TrainedVariable
 from gptmap.verification.result import Findings, Verification
 from gptmap.verification.side_by_side import TOLERANCE, SideBySide
@@ -19,23 +20,22 @@ from gptmap.verification.tokens import Tokens
 
 LOSS_SLACK = 1e-4  # float32's own error
 
-LARGEST_FLOAT16 = 65504
 MOST_FAILURES = 20
 
 
 class Logits(NamedTuple):
-    exact: Tensor  # transformers', on the source as it is
-    rounded: Tensor  # transformers', on the source as the checkpoint's dtype holds it
-    own: Tensor  # the graph's, with padding
+    exact: np.ndarray  # transformers', on the source as it is
+    rounded: np.ndarray  # transformers', on the source as the checkpoint's dtype holds it
+    own: np.ndarray  # the graph's, with padding
 
 
-def check_head(head: HeadUse, logits: Logits, ids: Tensor, session_vocab: int, findings: Findings) -> None:
+def check_head(head: HeadUse, logits: Logits, ids: np.ndarray, session_vocab: int, findings: Findings) -> None:
     vocab = logits.exact.shape[1]
     unpadded = logits.own[:, :vocab]
     findings.figures.update(
-        logit_error=float((unpadded - logits.exact).abs().max()),
-        top1_agreement=float((unpadded.argmax(dim=1) == logits.exact.argmax(dim=1)).double().mean()),
-        rounding_logit_error=float((logits.rounded - logits.exact).abs().max()),
+        logit_error=float(np.abs(unpadded - logits.exact).max()),
+        top1_agreement=float((unpadded.argmax(axis=1) == logits.exact.argmax(axis=1)).mean()),
+        rounding_logit_error=float(np.abs(logits.rounded - logits.exact).max()),
     )
     if not head.predicts_tokens:
         return
@@ -49,11 +49,10 @@ def check_head(head: HeadUse, logits: Logits, ids: Tensor, session_vocab: int, f
         _check_choice(choosable, vocab, findings)
 
 
-def _loss(head: HeadUse, logits: Tensor, ids: Tensor) -> float:
+def _loss(head: HeadUse, logits: np.ndarray, ids: np.ndarray) -> float:
     if head.labels_are_next_tokens:
         logits, ids = logits[:-1], ids[1:]
-    shifted = logits - logits.amax(dim=1, keepdim=True)
-    losses = shifted.exp().sum(dim=1).double().log() - shifted[torch.arange(len(ids)), ids]
+    losses = token_losses(logits, ids)
     counted = losses[ids != 0] if head.loss_skips_zero else losses
     return float(counted.sum() / max(1, len(counted)))
 
@@ -68,8 +67,8 @@ def _check_padded_loss(own: float, padded: float, allowed: float, findings: Find
         )
 
 
-def _check_choice(choosable: Tensor, vocab: int, findings: Findings) -> None:
-    if (choosable.argmax(dim=1) >= vocab).any():
+def _check_choice(choosable: np.ndarray, vocab: int, findings: Findings) -> None:
+    if (choosable.argmax(axis=1) >= vocab).any():
         findings.failures.append(
             f"Generation would choose padding: the session has {choosable.shape[1]} tokens and the model {vocab}. "
             f"Convert with {option('pad_rows', 'mean')}."
@@ -85,6 +84,7 @@ class CheckpointUnderTest:
     dtype: str
     session_vocab: int
     description: str
+    way_out_of_overflow: str
 
 
 def prove(
@@ -95,18 +95,18 @@ def prove(
     findings: Findings,
 ) -> Verification:
     """Run every check of the values. `findings` has what was found before any value was read."""
-    graph, ids = subject.graph, torch.as_tensor(tokens.ids, dtype=torch.int64)
+    graph, ids = subject.graph, tokens.ids
     stages = list(graph.stages(ids))
-    graph.twin  # noqa: B018 (a transformers that cannot compute the model is refused before anything is read)
     outputs = SideBySide(ids, graph.variables, graph.peaks, source, subject.dtype, findings)
-    with torch.no_grad(), postponed_checks():
+    with torch.no_grad(), np.errstate(all="ignore"), postponed_checks():
         for stage in stages:
             outputs.advance(stage)
-    if graph.head:
-        rounded = outputs.exact if _is_lossless(subject, source) else outputs.rounded
-        check_head(graph.head, Logits(outputs.exact, rounded, outputs.own), ids, subject.session_vocab, findings)
+        if graph.head:
+            rounded = outputs.exact if _is_lossless(subject, source) else outputs.rounded
+            check_head(graph.head, Logits(outputs.exact, rounded, outputs.own), ids, subject.session_vocab, findings)
     findings.failures += _unchecked(graph, stages)
-    findings.failures += _overflow(findings)
+    if overflow := describe_overflow(findings.peaks):
+        findings.failures.append(f"{overflow} {subject.way_out_of_overflow}")
     _check_optimizer(subject, stages, source_optimizer, findings)
     return _result(subject, tokens, findings)
 
@@ -125,18 +125,6 @@ def _unchecked(graph: Graph[Any], stages: Sequence[Stage]) -> list[str]:
         checked.update(part for place in stage.places for part in graph.variables.parts(place.variable))
     unknown = [stored.name for name, stored in graph.variables.stored.items() if name not in checked]
     return [f"The graph has no variable {name}." for name in unknown]
-
-
-def _overflow(findings: Findings) -> Iterator[str]:
-    overflows = [peak for peak in findings.peaks if peak.value > LARGEST_FLOAT16]
-    if overflows:
-        first, largest = overflows[0], max(peak.value for peak in overflows)
-        where = "outside the layers" if first.layer is None else f"first in layer {first.layer}"
-        yield (
-            f"Float16 overflows, {where}: {first.value:,.0f} in the {first.place}, where the limit is "
-            f"{LARGEST_FLOAT16:,}. The largest value anywhere is {largest:,.0f}. "
-            f"Convert with {option('dtype', 'float32')}, and run the session in float32."
-        )
 
 
 def _check_optimizer(

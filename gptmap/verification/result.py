@@ -4,24 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-
-@dataclass(frozen=True)
-class Float16Peak:
-    """The largest magnitude at one place that a float16 graph holds in float16.
-
-    Attributes:
-        place: What the graph computes there, such as "residual" or "query-key product".
-        layer: The layer's number, or None outside the layers.
-        value: The magnitude. Float16 overflows above 65504.
-    """
-
-    place: str
-    layer: int | None
-    value: float
+from gptmap.graphs.stages import Float16Peak
+from gptmap.report import Result
 
 
-@dataclass(frozen=True)
-class Verification:
+@dataclass(frozen=True, repr=False)
+class Verification(Result):
     """The result of `verify`. It is true if it passed, so `assert gptmap.verify(...)` works.
 
     The figures from `logit_error` to `rounding_loss` are None where the layout has no head to measure them with.
@@ -45,6 +33,8 @@ class Verification:
         rounding_loss: What they add to its loss.
         float16_peaks: The largest values that the graph holds in float16. Empty for a float32 checkpoint.
     """
+
+    _SHOWN = "passed", "description", "logit_error"
 
     passed: bool
     description: str

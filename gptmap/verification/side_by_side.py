@@ -6,18 +6,19 @@ and transformers get the same input and the same rounded weights, and must give 
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Mapping
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from gptmap.formats.stored import LazyArray, MemoryArray
 from gptmap.graphs.operations import Peaks
 from gptmap.graphs.placements import Placement
-from gptmap.graphs.stages import Stage, StageReading
+from gptmap.graphs.stages import Float16Peak, Stage, StageReading
 from gptmap.graphs.variables import GraphVariables, ShardedVariable
 from gptmap.verification.elements import ElementCheck, Slack, constant_fault, finite_fault
-from gptmap.verification.result import Findings, Float16Peak
+from gptmap.verification.result import Findings
 from gptmap.verification.weights import HeldWeights
 
 TOLERANCE = 2e-3  # docs/verification.md has the measured errors on both sides of it
@@ -34,7 +35,7 @@ class SideBySide:
 
     def __init__(
         self,
-        ids: Tensor,
+        ids: np.ndarray,
         variables: GraphVariables,
         peaks: Peaks,
         source: Mapping[str, LazyArray],
@@ -48,11 +49,11 @@ class SideBySide:
 
     def advance(self, stage: Stage) -> None:
         weights = HeldWeights(self._source)
-        exact = stage.twin(weights, self.exact)
-        reading = stage.read(weights)
+        exact = stage.twin(weights.array, self.exact)
+        reading = stage.read(weights.array)
         rewritten = weights.rewrite(reading.rewritten)
         faults = list(reading.faults)
-        if rewritten and not _error(stage, self.exact, stage.twin(weights, self.exact), exact) <= TOLERANCE:
+        if rewritten and not _error(stage, self.exact, stage.twin(weights.array, self.exact), exact) <= TOLERANCE:
             faults.append(f"{stage.title} of the source computes something else once it is rewritten for this graph.")
         misplaced = self._misplaced(stage, reading, rewritten, weights)
         faults += [fault for place, fault in misplaced.items() if place.variable not in self._faulty]
@@ -60,7 +61,7 @@ class SideBySide:
         faults += self._sourceless_faults(stage)
 
         x = self.rounded if self._has_diverged else self.own
-        rounded = stage.twin(weights, x)
+        rounded = stage.twin(weights.array, x)
         del weights
 
         own = stage.run(x)
@@ -103,7 +104,7 @@ class SideBySide:
     def _variable(self, place: Placement, reading: StageReading, is_vector: bool) -> ShardedVariable:
         if place.variable in reading.derived:
             name = self._variables.stored[place.variable].name
-            return ShardedVariable(MemoryArray(name, reading.derived[place.variable].numpy()), is_vector=True)
+            return ShardedVariable(MemoryArray(name, reading.derived[place.variable]), is_vector=True)
         return self._variables.vector(place.variable) if is_vector else self._variables.matrix(place.variable)
 
     def _record(self, stage: Stage, error: float, faults: list[str], notes: list[str]) -> None:
@@ -121,11 +122,9 @@ class SideBySide:
             findings.peaks += [Float16Peak(place, stage.layer, value) for place, value in peaks.items()]
 
 
-def _error(stage: Stage, x: Tensor, found: Tensor, expected: Tensor) -> float:
-    """The worst token's error: in a layer, relative to what it adds to its input, and elsewhere to the output."""
-    if stage.layer is None:
-        size = expected.norm(dim=-1)
-    else:
-        size = torch.maximum((expected - x).norm(dim=-1), SMALLEST_UPDATE * x.norm(dim=-1))
+def _error(stage: Stage, x: np.ndarray, found: np.ndarray, expected: np.ndarray) -> float:
+    """Return the worst token's error: in a layer relative to what it adds to its input, and elsewhere to the output."""
+    length = partial(np.linalg.norm, axis=1)
+    size = length(expected) if stage.layer is None else np.maximum(length(expected - x), SMALLEST_UPDATE * length(x))
     difference = found[:, : expected.shape[1]] - expected  # only the graph's logits have padding
-    return float((difference.norm(dim=-1) / size.clamp(min=torch.finfo(torch.float32).tiny)).max())
+    return float((length(difference) / np.maximum(size, np.finfo(np.float32).tiny)).max())

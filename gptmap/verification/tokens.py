@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Callable, Mapping, NamedTuple
+from typing import Mapping, NamedTuple
 
 import numpy as np
 
 from gptmap.errors import GptmapError, option
+from gptmap.formats.documents import read_text
+from gptmap.huggingface.encoding import load_codec
 
 MOST_CHARACTERS = 2**16
 PASSAGE = (
@@ -46,7 +48,7 @@ def choose_tokens(files: Mapping[str, Path], text: str | os.PathLike[str] | None
 
 
 def _tokens_of_file(files: Mapping[str, Path], text: str | os.PathLike[str], vocab: int, most: int) -> Tokens:
-    ids = _encode(files, _read_text(text))
+    ids = _encode(files, read_text(text, MOST_CHARACTERS))
     if ids is not None and len(ids) < 2:
         raise GptmapError(f"{os.fspath(text)} is too short: a loss needs at least two tokens.")
     if ids is None or max(ids) >= vocab:
@@ -56,50 +58,6 @@ def _tokens_of_file(files: Mapping[str, Path], text: str | os.PathLike[str], voc
     return Tokens(np.array(ids[:most]), os.fspath(text))
 
 
-def _read_text(text: str | os.PathLike[str]) -> str:
-    try:
-        with open(os.path.expanduser(text), encoding="utf-8-sig") as file:
-            return file.read(MOST_CHARACTERS)
-    except UnicodeDecodeError as error:
-        raise GptmapError(f"{os.fspath(text)} is not UTF-8 text. Save it as UTF-8.") from error
-
-
 def _encode(files: Mapping[str, Path], text: str) -> list[int] | None:
-    """An old library cannot read every tokenizer.json, so each older form is tried next. None if there is no form."""
-    forms: dict[tuple[str, ...], Callable[..., list[int]]] = {
-        ("tokenizer.json",): _with_tokenizer_json,
-        ("vocab.json", "merges.txt"): _with_merges,
-        **{(name,): _with_sentencepiece for name in files if name.endswith(".model")},
-    }
-    failures = []
-    for names, encode in forms.items():
-        if all(name in files for name in names):
-            try:
-                return encode(text, *(str(files[name]) for name in names))
-            except Exception as error:  # the libraries raise nothing more specific
-                failures.append(f"The tokenizer {files[names[0]]} cannot be read: {error}")
-    if failures:
-        raise GptmapError("\n".join(failures))
-    return None
-
-
-def _with_tokenizer_json(text: str, path: str) -> list[int]:
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_file(path)
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return list(tokenizer.encode(text).ids)
-
-
-def _with_merges(text: str, vocab: str, merges: str) -> list[int]:
-    from tokenizers import ByteLevelBPETokenizer
-
-    return list(ByteLevelBPETokenizer.from_file(vocab, merges).encode(text).ids)
-
-
-def _with_sentencepiece(text: str, path: str) -> list[int]:
-    from sentencepiece import SentencePieceProcessor
-
-    processor = SentencePieceProcessor(model_file=path)
-    return list(processor.encode(text, add_bos=processor.bos_id() >= 0))
+    codec = load_codec(files)
+    return codec.encode(text) if codec else None

@@ -19,12 +19,17 @@ from gptmap.formats.diagnosis import damaged
 from gptmap.formats.safetensors import read_safetensors, spec_of
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import ALL, ArraySpec, LazyArray
-from gptmap.graphs.reference import release_of
-from gptmap.graphs.variables import BAND_ELEMENTS, as_tensor, band_spans, empty_float32
+from gptmap.graphs.variables import BAND_ELEMENTS, band_spans
 from gptmap.tensors.computed import LowRankSum, ScaledSum
+from gptmap.verification.reference import as_tensor, release_of
 
 # Older releases can only map a file, and a truncation while a mapped slice is copied ends the process.
 CAN_READ_UNMAPPED = release_of(safetensors.__version__) >= [0, 8]
+
+
+def empty_float32(shape: tuple[int, ...]) -> Tensor:
+    """numpy asks for huge pages, which fill several times as fast as torch's."""
+    return torch.from_numpy(np.empty(shape, np.float32))
 
 
 class LibraryLoader:
@@ -120,12 +125,17 @@ class HeldWeights:
             self._held[name] = load(self._tensors[name])
         return self._held[name]
 
+    def array(self, name: str) -> np.ndarray:
+        """Return the same memory as the graphs take it."""
+        return self(name).numpy()
+
     def is_merged(self, name: str) -> bool:
         """Whether an adapter changes this tensor."""
         return isinstance(self._tensors[name], (ScaledSum, LowRankSum))
 
-    def rewrite(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Hold these tensors instead. Returns where each differs from the one before."""
+    def rewrite(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+        """Hold these tensors instead. Return where each differs from the one before."""
+        tensors = {name: as_tensor(array) for name, array in arrays.items()}
         changed = {name: tensor != self(name) for name, tensor in tensors.items()}
         self._held.update(tensors)
         return changed

@@ -126,3 +126,10 @@ def test_a_deep_models_layers_share_their_rows(config, options, convert):
     assert max(map(len, lines)) <= 100
     row = next(line for line in lines if "decoder.{0-11}.attention.output.weight" in line)
     assert row.split()[-1] == "8x"
+
+
+def test_a_negative_step_count_is_not_healthy(run):
+    for name in variables(run):
+        if name.endswith(".step"):
+            put_variable(run, name, np.float32(-1))
+    assert cli("inspect", run, "--values").status == 1

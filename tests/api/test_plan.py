@@ -44,7 +44,7 @@ def test_the_degrees_that_fit():
         return [(degree.tp, degree.attention_tp) for degree in plan.degrees]
 
     assert degrees(GPT2) == [(1, 1), (2, 2), (4, 4)]
-    assert degrees(LLAMA) == [(1, 1), (2, 2), (4, 4), (8, 4)]
+    assert degrees(LLAMA) == [(1, 1), (2, 2), (4, 4), (8, 4), (11, 1), (22, 2), (44, 4)]
     assert "--tp 8 --attention-tp 4" in succeeds("plan", "llama").out
 
 
@@ -127,7 +127,6 @@ def test_no_weight_is_read_and_no_fit_is_promised(gpt2, monkeypatch):
         (["--tp", 2, "--attention-tp", 1], "Leave out --attention-tp"),
         (["--layout", "llama-lm"], "no layout"),
         (["--dtype", "int8"], "int8"),
-        (["--sequence-length", 8], "Leave it out"),
     ],
 )
 def test_refusals(gpt2, flags, saying):

@@ -224,7 +224,7 @@ def test_blooms_constants_follow_the_sequence_length(convert):
     assert files(convert(checkpoint, gptmap.reshard, config=BLOOM, sequence_length=5)) == files(
         converted(convert, BLOOM, sequence_length=5)
     )
-    assert_refused("to-ipu", write_model(Path("llama"), LLAMA), "--tp", 2, "--sequence-length", 3, saying="No Llama")
+    assert_refused("to-ipu", write_model(Path("t5"), T5), "--tp", 2, "--sequence-length", 3, saying="No T5")
 
 
 def test_blooms_second_degree_must_leave_two_halves():

@@ -32,7 +32,7 @@ def dawdle(done, total):
         print("writing", flush=True)
         time.sleep(0.5)
 
-process._progress_bar = lambda wanted: contextlib.nullcontext(dawdle)
+process._progress_bar = lambda wanted, **_: contextlib.nullcontext(dawdle)
 """
 
 # One rank is still starting when the other, which has a second's lead, waits for it inside MPI's own start.

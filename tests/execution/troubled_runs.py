@@ -23,7 +23,7 @@ def pause(done, total):
         print("paused", flush=True)
         sys.stdin.readline()
 
-process._progress_bar = lambda wanted: contextlib.nullcontext(pause)
+process._progress_bar = lambda wanted, **_: contextlib.nullcontext(pause)
 """
 
 SYSTEM_CALLS = {

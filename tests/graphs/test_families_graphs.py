@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from gptmap import GptmapError
-from gptmap.graphs.reference import release_of
+from gptmap.verification.reference import release_of
 
 from families import BLOOM, FAMILIES, GPTNEOX, LLAMA, T5
 from spoiling import Converted
@@ -40,6 +40,8 @@ STOCK = [
 
 def whole_models_loss(config, result):
     ids = torch.from_numpy(np.random.RandomState(0).randint(config["vocab_size"], size=(1, result.tokens)))
+    if config["model_type"] == "t5":
+        ids[0, -1] = 1  # the end token
     labels = ids.masked_fill(ids == 0, -100) if config["model_type"] == "gpt2" else ids
     with torch.no_grad():
         return live_model({"pad_token_id": 0, **copy.deepcopy(config)})(ids, labels=labels).loss.item()
@@ -80,10 +82,6 @@ def test_the_exact_gelu_is_the_tanh_form_on_both_sides(config, key):
     exact, tanh = Converted({**config, key: "gelu"}).verify(), Converted(config).verify()
     assert (exact.passed, exact.source_loss, exact.checkpoint_loss) == (True, tanh.source_loss, tanh.checkpoint_loss)
     assert key in exact.notes[0]
-
-
-def test_slow_but_exact_is_turned_off():
-    assert Converted({**BLOOM, "slow_but_exact": True, "pretraining_tp": 2}).verify()
 
 
 @pytest.mark.parametrize(

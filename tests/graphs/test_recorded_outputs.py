@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import pytest
-import torch
 
 from gptmap.architectures import parse_config
 from gptmap.formats.stored import MemoryArray
@@ -43,8 +42,8 @@ def recorded_graph(name, convert):
 @pytest.mark.parametrize("name", RECORDED)
 def test_the_output_is_graphcores(name, convert):
     with np.load(DATA / "logits" / f"{name}.npz") as recorded:
-        ids, expected = torch.from_numpy(recorded["ids"]).long(), recorded["output"]
-        decoder = [torch.from_numpy(recorded["decoder_ids"]).long()] if "decoder_ids" in recorded else []
+        ids, expected = recorded["ids"], recorded["output"]
+        decoder = [recorded["decoder_ids"]] if "decoder_ids" in recorded else []
     *stages, last = recorded_graph(name, convert).stages(ids, *decoder)
     if name != "gpt2-model":  # that graph ends before the tied head, which `verify` runs for its figures
         stages.append(last)
@@ -54,7 +53,7 @@ def test_the_output_is_graphcores(name, convert):
     if name.startswith(("llama-lm", "gptneox-lm")):  # these graphs cut the padding off
         x = x[:, : expected.shape[1]]
     assert x.shape == expected.shape
-    assert np.abs(x.numpy() - expected).max() < TOLERANCES.get(name.partition("-")[0], 1e-5)
+    assert np.abs(x - expected).max() < TOLERANCES.get(name.partition("-")[0], 1e-5)
 
 
 def test_every_record_is_there():

@@ -190,3 +190,22 @@ def test_a_piped_standard_error_gets_nothing_of_the_clients(hub):
     assert run("fetched") == (0, "")
     hub.fail("failing")
     assert run("cached") == (0, "")
+
+
+def test_the_newest_commit_converts_while_only_the_api_is_limited(hub):
+    hub.trouble = "^/api/", 429
+    assert_clean("llama", ID)
+    hub.push(ID, write_model(Path("newer"), LLAMA, {name: 2 * x for name, x in weights(LLAMA).items()}))
+    assert_same(logical(ID), logical("newer"))
+
+
+def test_a_refusal_has_the_hubs_own_reason(hub):
+    hub.trouble = "/resolve/", 403, {"X-Error-Message": "Enable it in your fine-grained token."}
+    assert_refused("to-ipu", ID, "--tp", 2, saying=[f"refuses {ID}", "fine-grained"])
+
+
+def test_a_header_that_never_comes_is_given_up(hub, monkeypatch):
+    set_constants(monkeypatch, HF_HUB_DOWNLOAD_TIMEOUT=0.1)
+    hub.trouble = (r"\.safetensors$",)
+    with pytest.raises(GptmapError, match="cannot reach"):
+        gptmap.inspect(ID)

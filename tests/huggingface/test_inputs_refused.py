@@ -170,7 +170,7 @@ def test_a_pickle_is_never_run(is_zip):
     assert not Path("ran").exists()
 
 
-@pytest.mark.parametrize("model_type", ["gpt_neo", "mistral"])
+@pytest.mark.parametrize("model_type", ["gpt_neo", "qwen3"])
 def test_another_architecture(model_type):
     refuses([model_type, "GPT-2", "GPT-J"], config={**GPT2, "model_type": model_type}, base=GPT2)
 

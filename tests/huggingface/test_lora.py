@@ -8,6 +8,7 @@ import pytest
 import gptmap
 from gptmap import GptmapError, GptmapWarning, HostSession
 from gptmap.formats.stored import ALL, MemoryArray
+from gptmap.huggingface.lora_modules import ModuleSettings
 from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.tensors import computed as low_rank
 
@@ -26,7 +27,17 @@ from sources import (
     under,
     write_adapter,
 )
-from support import assert_refused, assert_same, exported, files, session_arrays, variables, write_model
+from support import (
+    assert_refused,
+    assert_same,
+    exported,
+    files,
+    live_model,
+    logits,
+    session_arrays,
+    variables,
+    write_model,
+)
 
 KEYS = ATTENTIONS["llama"]
 PAIR = lora_pair("llama", KEYS)
@@ -171,7 +182,7 @@ def test_a_graph_that_ties_refuses_that(family, half):
     assert_merges(family, "lora", new if half is EMBEDDINGS else {}, layout=f"{family}-model")
 
 
-@pytest.mark.parametrize("family", [*TIED_IN_GRAPH, "llama", "gptneox"])
+@pytest.mark.parametrize("family", TIED_IN_GRAPH)
 def test_lora_on_half_of_a_tie_is_refused(family):
     config, head = {**FAMILIES[family], "tie_word_embeddings": True}, HEADS[family]
     rows = config["vocab_size"]
@@ -299,3 +310,43 @@ def test_what_cannot_go_with_an_adapter():
     save_tensors({**weights(LLAMA), **PAIR}, "mixed.safetensors")
     with pytest.raises(GptmapError, match="merge_and_unload"):
         logical("mixed.safetensors", LLAMA)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["no_such"]},
+        {"target_modules": "no.*such"},
+        {"target_modules": ".*", "exclude_modules": ".*attn.*"},
+        {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"], "layers_to_transform": [7]},
+    ],
+)
+def test_tensors_that_the_adapter_does_not_target_are_refused(settings):
+    refuses("does not target", **settings)
+
+
+def test_an_unknown_field_is_refused_only_if_it_is_switched_on():
+    refuses("next_years_variant", next_years_variant=2)
+    plain = logical(weights(LLAMA), LLAMA, adapter=write_adapter(PAIR))
+    for settings in ({"next_years_variant": None}, {"corda_config": {"a": 1}}, {"init_lora_weights": "nora"}):
+        assert_same(logical(weights(LLAMA), LLAMA, adapter=write_adapter(PAIR, **settings)), plain)
+
+
+def test_patterns_that_are_names_are_not_compiled(monkeypatch):
+    modules = [f"layers.{number}.q_proj" for number in range(600)]
+    monkeypatch.setattr(ModuleSettings, "_compiled", None)
+    settings = ModuleSettings({"rank_pattern": {name: len(name) for name in modules}}, modules, "it")
+    assert [settings.look_up("rank_pattern", name, 0) for name in modules] == list(map(len, modules))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("targets", "is_tied"), [(["lm_head"], False), (["embed_tokens"], False), (["embed_tokens", "lm_head"], True)]
+)
+def test_lora_on_a_tied_llama_gives_the_model_that_was_trained(convert, targets, is_tied):
+    peft, config = pytest.importorskip("peft"), {**LLAMA, "tie_word_embeddings": True}
+    settings = peft.LoraConfig(r=2, target_modules=targets, ensure_weight_tying=is_tied, init_lora_weights=False)
+    model = peft.get_peft_model(live_model(config), settings)
+    model.save_pretrained("lora")
+    export = convert(convert(weights(config), config=config, adapter="lora", tp=2, dtype="float32"), gptmap.to_hf)
+    assert np.abs(logits(export) - logits(model)).max() < 1e-3

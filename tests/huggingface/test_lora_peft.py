@@ -5,8 +5,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gptmap import GptmapError
-
 from families import CLASSIFIER, FAMILIES, GPT2, seeded
 from sources import EMBEDDINGS, each_family, logical
 from support import blank_model, live_model, parameters, write_model
@@ -85,8 +83,3 @@ def test_a_classifier(gpt2):
     assert "score.weight" in found
     for key, values in expected.items():
         np.testing.assert_allclose(found[key], values, rtol=1e-5, atol=1e-6, err_msg=key)
-
-
-def test_a_live_model_must_be_merged_first():
-    with pytest.raises(GptmapError, match="merge_and_unload"):
-        logical(trained(live_model(GPT2)))

@@ -193,3 +193,58 @@ def test_refusals(gpt2, convert):
     assert_refused("to-hf", convert(write_model(Path("llama"), LLAMA), tp=2), "--optimizer", saying="does not train")
     put_variable(run, next(name for name in variables(run) if name.endswith(".step")), np.float32("nan"))
     assert_refused("to-hf", run, "--optimizer", saying="step")
+
+
+@pytest.mark.parametrize(("earlier", "later"), [(1, 6), (4, 5), (5, 8)])
+def test_the_epoch_is_the_trainers_with_gradient_accumulation(earlier, later):
+    if int(transformers.__version__.split(".")[0]) < 5:
+        pytest.skip("older Trainers drop an epoch's last batches")
+    train(GPTJ, "run", gradient_accumulation_steps=2, save_steps=1, max_steps=8)
+    to_ipu(f"run/checkpoint-{later}", GPTJ)
+    succeeds("to-hf", "ipu", "back", "--like", f"run/checkpoint-{earlier}")
+    assert state("back")["epoch"] == pytest.approx(state(f"run/checkpoint-{later}")["epoch"])
+
+
+def test_a_long_log_converts_and_other_files_are_named():
+    train(GPTJ, "run", max_steps=3)
+    run = Path("run/checkpoint-3")
+    long = {**state(run), "log_history": [{"loss": 1 / 3, "note": "x" * 170}] * 50_000}
+    (run / "trainer_state.json").write_text(json.dumps(long))
+    for name in ("custom_checkpoint_0.pkl", "pytorch_model_fsdp.bin"):
+        (run / name).write_text("old")
+    to_ipu(run, GPTJ)
+    assert "custom_checkpoint_0.pkl, pytorch_model_fsdp.bin" in succeeds("to-hf", "ipu", "back", "--like", run).err
+    assert not Path("back/pytorch_model_fsdp.bin").exists()
+
+
+def stepped(model):
+    matrices, vectors = ([weight for weight in model.parameters() if weight.ndim == ndim] for ndim in (2, 1))
+    optimizer = torch.optim.AdamW([{"params": matrices}, {"params": vectors, "weight_decay": 0}], lr=0.25)
+    model(**{name: ids[None] for name, ids in DATA[0].items()}).loss.backward()
+    optimizer.step()
+    return optimizer.state_dict()
+
+
+def test_an_adam_that_counts_steps_in_its_groups(convert):
+    model = live_model(GPTJ)
+    plain = stepped(model)
+    moments = {key: {kind: own[kind] for kind in ("exp_avg", "exp_avg_sq")} for key, own in plain["state"].items()}
+    fused = {"state": moments, "param_groups": [{**group, "step": 1} for group in plain["param_groups"]]}
+    assert files(convert(model, tp=2, optimizer=fused)) == files(convert(model, tp=2, optimizer=plain))
+
+
+@pytest.mark.filterwarnings("ignore:The model uses the exact GELU")
+def test_like_takes_a_nanogpt_file(convert):
+    model, sizes = live_model(GPT2), {"n_layer": 2, "n_head": 4, "n_embd": 64, "block_size": 40, "vocab_size": 131}
+    saved = stepped(model)
+    for own in list(saved["state"].values())[2:10]:  # the layers' matrices, which follow the two embeddings
+        own.update(exp_avg=own["exp_avg"].T, exp_avg_sq=own["exp_avg_sq"].T)
+    tensors = {name: x.T if ".c_" in name else x.clone() for name, x in model.named_parameters() if x.ndim == 2}
+    tensors.update({name: x for name, x in model.named_parameters() if x.ndim == 1})
+    torch.save(
+        {"model": {n: x.detach() for n, x in tensors.items()}, "optimizer": saved, "model_args": sizes}, "ckpt.pt"
+    )
+    export = convert(convert("ckpt.pt", tp=2, optimizer="ckpt.pt", **PATCHED), gptmap.to_hf, like="ckpt.pt")
+    written = load(export / "optimizer.pt")
+    assert [group["lr"] for group in written["param_groups"]] == [0.25, 0.25]
+    assert torch.equal(written["state"][2]["exp_avg"], saved["state"][2]["exp_avg"].T)

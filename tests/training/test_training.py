@@ -8,6 +8,8 @@ import torch
 
 import gptmap
 from gptmap import GptmapError, training
+from gptmap.architectures import parse_config
+from gptmap.training.starting import class_numbers
 
 from support import GPT2, GPTJ, assert_same, cli, parameters, succeeds, write_model, write_tokenizer
 
@@ -149,3 +151,15 @@ def test_an_output_that_cannot_be_written_is_refused_before_the_first_step(outpu
     result = cli("finetune", "recipe.yaml", f"trainer.output_dir={output_dir}", "trainer.initial_eval=true")
     assert (result.status, result.out) == (2, "")
     assert "trainer.output_dir" in result.err
+
+
+def test_labels_that_differ_only_in_case_or_spaces_are_refused():
+    with pytest.raises(GptmapError, match="'Good' and 'good' and 'good '"):
+        class_numbers(["good", "good ", "Good", "bad"], parse_config(GPT2, "it"))
+
+
+def test_a_suffix_in_capitals_is_found_and_the_meta_device_is_refused():
+    Path("quick.yaml").rename("r.YAML")
+    write_tokenizer(write_model(Path("start"), {**GPT2, **BYTES}))
+    result = cli("finetune", "r.YAML", "model.source=start", "trainer.device=meta")
+    assert (result.status, "trainer.device is meta" in result.err) == (2, True)

@@ -128,7 +128,7 @@ def test_the_command_names_the_first_layer_that_overflows_and_the_way_out(conver
     tensors = weights(T5)
     tensors["encoder.block.1.layer.1.DenseReluDense.wo.weight"][:] = 1e4
     source = write_model(tmp_path / "source", T5, tensors)
-    checkpoint = convert(source, tp=2)
+    checkpoint = convert(source, tp=2, allow_overflow=True)
     text = cli("verify", checkpoint, source)
     assert (text.status, text.out.splitlines()[-1]) == (1, "FAIL")
     assert all(words in text.out for words in ("first in layer 1", "--dtype float32", "largest value in float16"))

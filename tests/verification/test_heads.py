@@ -16,7 +16,7 @@ EXACT = torch.tensor([[0.0, 1, 2], [3, 1, 0], [0, 2, 1], [1, 0, 4]]) - 200
 
 def checked(head, own, exact=EXACT, rounded=EXACT, ids=IDS, session_vocab=3):
     findings = Findings()
-    check_head(head, Logits(exact, rounded, own), ids, session_vocab, findings)
+    check_head(head, Logits(exact.numpy(), rounded.numpy(), own.numpy()), ids.numpy(), session_vocab, findings)
     return findings
 
 

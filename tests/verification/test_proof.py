@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 
 from gptmap import GptmapError
 from gptmap.formats.stored import ArraySpec, MemoryArray
@@ -18,7 +17,7 @@ from families import GPT2
 from spoiling import Converted, setting
 from support import WTE
 
-TABLE = torch.tensor([[3.0, 4, 0], [0, 5, 12], [8, 0, 6]])
+TABLE = np.float32([[3.0, 4, 0], [0, 5, 12], [8, 0, 6]])
 EMBEDDING = Stage("The embedding", lambda ids: TABLE[ids], lambda _, ids: TABLE[ids])
 
 
@@ -39,8 +38,8 @@ def proved(*stages, stored=(), peaks=(), dtype="float16", source_dtype="float32"
     source = {"w": MemoryArray("w", np.full(3, 2, np.float16 if source_dtype == "float16" else np.float32))}
     if source_dtype == "bfloat16":  # numpy has none, and no stage reads it
         source = {"w": ArraySpec("w", (3,), source_dtype)}
-    subject = CheckpointUnderTest(graph, OptimizerState({}, {}), dtype, 3, "a toy")
-    return prove(subject, source, optimizer, SimpleNamespace(ids=[0, 1, 2], source="three"), Findings())
+    subject = CheckpointUnderTest(graph, OptimizerState({}, {}), dtype, 3, "a toy", "Use float32.")
+    return prove(subject, source, optimizer, SimpleNamespace(ids=np.arange(3), source="three"), Findings())
 
 
 @pytest.mark.parametrize("sign", [-1, 1])
@@ -78,7 +77,7 @@ def test_what_a_reading_finds_is_told():
 
 @pytest.mark.parametrize(("error", "passes"), [(1.9e-3, True), (2.1e-3, False), (np.nan, False)])
 def test_a_rewritten_source_must_compute_what_the_source_does(error, passes):
-    rewritten = torch.full((3,), 2 + error)
+    rewritten = np.full(3, 2 + error, np.float32)
     stage = Stage("A layer", lambda x: x * rewritten, lambda weights, x: x * weights("w"), layer=0)
     result = proved(replace(stage, read=saying(rewritten={"w": rewritten})))
     assert ["computes something else" in failure for failure in result.failures] == ([] if passes else [True])
@@ -86,7 +85,7 @@ def test_a_rewritten_source_must_compute_what_the_source_does(error, passes):
 
 def test_variables_without_a_source_are_checked_too():
     stored = [MemoryArray(name, np.float32([1, value])) for name, value in {"c": 2, "n": np.inf, "x": 0}.items()]
-    constant, new, stranger = proved(layer(0, constants={"c": torch.ones(2)}, new=["n"]), stored=stored).failures
+    constant, new, stranger = proved(layer(0, constants={"c": np.ones(2)}, new=["n"]), stored=stored).failures
     assert "c differs from its formula" in constant
     assert (new, stranger) == ("n holds NaN or infinity.", "The graph has no variable x.")
 
@@ -129,17 +128,6 @@ def test_rounding_is_blamed_only_where_there_is_any(dtype, source_dtype, stored_
 def test_twenty_faults_are_listed(count, last):
     failures = proved(layer(None, read=saying(faults=list(map(str, range(count)))))).failures
     assert (len(failures), failures[-1]) == (count, last)
-
-
-def test_a_model_that_transformers_cannot_compute_is_refused_before_any_stage_runs():
-    class Uncomputable(SimpleNamespace):
-        @property
-        def twin(self):
-            raise GptmapError("This transformers is too old.")
-
-    subject = CheckpointUnderTest(Uncomputable(stages=lambda _: []), OptimizerState({}, {}), "float16", 3, "a toy")
-    with pytest.raises(GptmapError, match="too old"):
-        prove(subject, {}, None, SimpleNamespace(ids=[0]), Findings())
 
 
 def test_an_optimizer_file_needs_optimizer_state():

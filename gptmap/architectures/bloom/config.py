@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from gptmap.model.config import ModelConfig, check_divides
 from gptmap.model.dims import Sizes
-from gptmap.model.mismatches import LAYER_NORM_EPSILON, ConfigMismatch, unless_equal
+from gptmap.model.mismatches import LAYER_NORM_EPSILON, ConfigMismatch, refused_if, unless_equal
 from gptmap.model.table import Layout
 
 
@@ -33,9 +33,22 @@ class BloomConfig(ModelConfig):
     def derived_sizes(self) -> Sizes:
         return {"inner": 4 * self.hidden_size}
 
+    @property
+    def _drops_biases(self) -> bool:
+        return bool(self.other.get("slow_but_exact")) and self.other.get("pretraining_tp", 1) != 1
+
+    def arithmetic(self) -> dict[str, object]:
+        return {**super().arithmetic(), "slow_but_exact": self._drops_biases}
+
     def mismatches(self, layout: Layout | None = None) -> list[ConfigMismatch]:
         key, change = "apply_residual_connection_post_layernorm", "Take each residual from the norm's output"
+        slow = (
+            "slow_but_exact is true and pretraining_tp is not 1, so transformers leaves out two biases in each layer; "
+            "the graph adds them. Set slow_but_exact to false"
+        )
         return [
+            *super().mismatches(layout),
+            *refused_if(self._drops_biases, "slow_but_exact", slow),
             *unless_equal("layer_norm_epsilon", self.layer_norm_epsilon, LAYER_NORM_EPSILON),
             *unless_equal(key, self.apply_residual_connection_post_layernorm, False, change),
         ]

@@ -7,14 +7,11 @@ from functools import partial
 from typing import Iterator
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from gptmap.architectures.bloom.config import BloomConfig
 from gptmap.graphs.operations import MASK_PENALTY, TANH_GELU, activation, attend, causal_mask, split_heads
 from gptmap.graphs.placements import Columns, HeadByHead, Placement, Rows, SourceRectangle, weight_and_bias, whole
-from gptmap.graphs.reference import ReferenceModel, SourceWeights, build_empty_model, need_transformers
-from gptmap.graphs.stages import Graph, HeadUse, Stage, TokenChoice
+from gptmap.graphs.stages import Graph, HeadUse, SourceWeights, StackNames, Stage, TokenChoice
 from gptmap.graphs.variables import ShardedVariable
 
 WORDS = "word_embeddings.weight"
@@ -62,17 +59,19 @@ TABLES = [half.variable for half in _embedding_halves()]
 class BloomGraph(Graph[BloomConfig]):
     prefixes = r"(transformer|head)\."
 
+    stacks = (StackNames("h", ("word_embeddings_layernorm", "ln_f")),)
+
     @property
-    def most_tokens(self) -> int:
-        return min(self._sequence_length, super().most_tokens)
+    def positions(self) -> int:
+        return self._sequence_length
 
     @property
     def head(self) -> HeadUse | None:
         return HeadUse(TokenChoice.PADDED) if self.state_names["ln_f.weight"].startswith("head.") else None
 
-    def stages(self, ids: Tensor) -> Iterator[Stage]:
+    def stages(self, ids: np.ndarray) -> Iterator[Stage]:
         table = self.variables.matrix(TABLES[0])
-        offsets = {"embedding.offset": torch.arange(table.replicas // self.setting.feature_blocks) * table.height}
+        offsets = {"embedding.offset": np.arange(table.replicas // self.inputs.feature_blocks) * table.height}
         yield Stage("The embedding", self._embed, self._embed_twin, [*_embedding_halves(), *EMBEDDING_NORM], offsets)
 
         alibi, mask = self._stored_alibi(), causal_mask(self._sequence_length, MASK_PENALTY)
@@ -84,7 +83,7 @@ class BloomGraph(Graph[BloomConfig]):
         yield self.norm_stage(partial(self._norm, "ln_f"), "ln_f", FINAL_NORM)
         if self.head:
             # A source whose head is not its embedding is another model.
-            source = "lm_head.weight" if "lm_head.weight" in self.setting.source_names else WORDS
+            source = "lm_head.weight" if "lm_head.weight" in self.inputs.source_names else WORDS
             yield self.tied_head_stage(_embedding_halves(source))
 
     @property
@@ -101,18 +100,18 @@ class BloomGraph(Graph[BloomConfig]):
         exponents = [8 * (n + 1) for n in range(power)] + [4 * (2 * m + 1) for m in range(heads - power)]
         return np.array([2.0 ** (-exponent / power) for exponent in exponents])
 
-    def _stored_alibi(self) -> Tensor:
+    def _stored_alibi(self) -> np.ndarray:
         """Both factors are rounded to the session's dtype, and multiplied in it."""
-        dtype = self.variables.stored[TABLES[0]].dtype
-        return torch.from_numpy(self._slopes().astype(dtype)[:, None] * np.arange(self._sequence_length).astype(dtype))
+        dtype = self.inputs.dtype
+        return np.outer(self._slopes().astype(dtype), np.arange(self._sequence_length).astype(dtype))
 
-    def _norm(self, name: str, x: Tensor) -> Tensor:
+    def _norm(self, name: str, x: np.ndarray) -> np.ndarray:
         return self.replicas.layer_norm(name, x, self.config.layer_norm_epsilon)
 
-    def _embed(self, ids: Tensor) -> Tensor:
+    def _embed(self, ids: np.ndarray) -> np.ndarray:
         return self._norm("embedding.post_embedding_norm", self.replicas.look_up(TABLES, ids, "embedding.offset"))
 
-    def _layer(self, number: int, x: Tensor) -> Tensor:
+    def _layer(self, number: int, x: np.ndarray) -> np.ndarray:
         attention, mlp = f"decoder.{number}.attention", f"decoder.{number}.feed_forward"
         adds_to_normed = self.config.apply_residual_connection_post_layernorm
         normed = self._norm(f"{attention}.ln_1", x)
@@ -120,37 +119,23 @@ class BloomGraph(Graph[BloomConfig]):
         normed = self._norm(f"{mlp}.ln_2", x)
         return self.replicas.add(normed if adds_to_normed else x, self._feed_forward(mlp, normed))
 
-    def _attention(self, scope: str, x: Tensor) -> Tensor:
+    def _attention(self, scope: str, x: np.ndarray) -> np.ndarray:
         """The slopes are not rounded here: float16's rounding of `alibi` is not a fault."""
         shards = self.replicas.column_parallel(f"{scope}.qkv", x, f"{scope}.qkv_bias")
-        alibi = torch.from_numpy(self._slopes()[:, None, None] * np.arange(len(x))).float()
+        alibi = (self._slopes()[:, None, None] * np.arange(len(x))).astype(np.float32)
         mask, heads = causal_mask(len(x), MASK_PENALTY), []
-        for fused, own_alibi in zip(shards, alibi.chunk(len(shards))):
+        for fused, own_alibi in zip(shards, np.split(alibi, len(shards))):
             query, key, value = split_heads(fused, 3, self._head_size)
-            heads.append(attend(query, key, value, self._head_size**-0.5, own_alibi + mask, self.peaks))
+            heads.append(attend(query, key, value, self._head_size**-0.5, [own_alibi, mask], self.peaks))
         return self.replicas.row_parallel(f"{scope}.output", heads, f"{scope}.output_bias")
 
-    def _feed_forward(self, scope: str, x: Tensor) -> Tensor:
+    def _feed_forward(self, scope: str, x: np.ndarray) -> np.ndarray:
         inner = self.replicas.column_parallel(f"{scope}.intermediate", x, f"{scope}.intermediate_bias")
         activate = activation(TANH_GELU)
         return self.replicas.row_parallel(f"{scope}.output", [activate(part) for part in inner], f"{scope}.output_bias")
 
-    def _embed_twin(self, weights: SourceWeights, ids: Tensor) -> Tensor:
+    def _embed_twin(self, weights: SourceWeights, ids: np.ndarray) -> np.ndarray:
         return self.twin.norm("word_embeddings_layernorm", weights, weights(WORDS)[ids])
-
-    def build_twin(self) -> ReferenceModel:
-        config = self.config
-        need_transformers("4.25", "a BLOOM")
-        model = build_empty_model(
-            "BloomModel",
-            n_layer=1,
-            hidden_size=config.hidden_size,
-            n_head=config.n_head,
-            layer_norm_epsilon=config.layer_norm_epsilon,
-            apply_residual_connection_post_layernorm=config.apply_residual_connection_post_layernorm,
-            slow_but_exact=False,  # it changes transformers' own result
-        )
-        return ReferenceModel(model, layers="h", norms=["word_embeddings_layernorm", "ln_f"])
 
 
 GRAPH = BloomGraph

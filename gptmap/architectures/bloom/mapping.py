@@ -128,5 +128,10 @@ SCHEMAS = (YamlSchema(SETTINGS, two_dimensional=True),)
 
 APPLICATION = Application("bloom", "BLOOM", TABLE, SCHEMAS)
 MODEL_TYPE = ModelType(
-    "bloom", "BLOOM", APPLICATION, BloomConfig, BloomConventions(), HfClasses("BloomForCausalLM", "BloomModel")
+    "bloom",
+    "BLOOM",
+    APPLICATION,
+    BloomConfig,
+    BloomConventions(),
+    HfClasses("BloomForCausalLM", "BloomModel", since="4.25"),
 )

@@ -38,6 +38,7 @@ class GPTConfig(ModelConfig):
         "num_attention_heads": "n_head",
         "max_position_embeddings": "n_positions",
     }
+    INERT_KEYS: ClassVar = (*ModelConfig.INERT_KEYS, "n_positions")
     PROBABILITIES: ClassVar = ("resid_pdrop", "embd_pdrop", "attn_pdrop")
 
     n_positions: int = 1024
@@ -47,10 +48,6 @@ class GPTConfig(ModelConfig):
     n_inner: int | None = None
     activation_function: str = "gelu_new"
     layer_norm_epsilon: float = 1e-5
-    scale_attn_weights: bool = True
-    scale_attn_by_inverse_layer_idx: bool = False
-    add_cross_attention: bool = False
-    pruned_heads: Mapping[str, object] | None = None
 
     @classmethod
     def respell(cls, given: dict[str, object], where: str) -> None:
@@ -65,7 +62,6 @@ class GPTConfig(ModelConfig):
             self,
             activation_function="gelu_new" if is_tanh else self.activation_function,
             n_inner=None if self.n_inner == 4 * self.n_embd else self.n_inner,
-            pruned_heads=self.pruned_heads or None,
         )
 
     def derived_sizes(self) -> Sizes:
@@ -74,13 +70,10 @@ class GPTConfig(ModelConfig):
     def mismatches(self, layout: Layout | None = None) -> list[ConfigMismatch]:
         how = "The stock graph's feed-forward layer must be given that size."
         return [
+            *super().mismatches(layout),
             *gelu_mismatches("activation_function", self.activation_function),
             *inner_size_mismatches("n_inner", self.sizes["inner"], "n_embd", self.n_embd, how),
             *unless_equal("layer_norm_epsilon", self.layer_norm_epsilon, LAYER_NORM_EPSILON),
-            *unless_equal("scale_attn_weights", self.scale_attn_weights, True),
-            *unless_equal("scale_attn_by_inverse_layer_idx", self.scale_attn_by_inverse_layer_idx, False),
-            *unless_equal("add_cross_attention", self.add_cross_attention, False),
-            *unless_equal("pruned_heads", self.pruned_heads or {}, {}),
         ]
 
 
@@ -100,6 +93,22 @@ class GPT2Config(GPTConfig):
     TIED_BY_DEFAULT: ClassVar = True
 
     vocab_size: int = 50257
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    add_cross_attention: bool = False
+    pruned_heads: Mapping[str, object] | None = None
+
+    def settled(self, where: str) -> Self:
+        return replace(super().settled(where), pruned_heads=self.pruned_heads or None)
+
+    def mismatches(self, layout: Layout | None = None) -> list[ConfigMismatch]:
+        return [
+            *super().mismatches(layout),
+            *unless_equal("scale_attn_weights", self.scale_attn_weights, True),
+            *unless_equal("scale_attn_by_inverse_layer_idx", self.scale_attn_by_inverse_layer_idx, False),
+            *unless_equal("add_cross_attention", self.add_cross_attention, False),
+            *unless_equal("pruned_heads", self.pruned_heads or {}, {}),
+        ]
 
     @classmethod
     def recognises(cls, raw: Mapping[str, object]) -> bool:

@@ -13,7 +13,7 @@ from gptmap.errors import GptmapError, option, warn
 from gptmap.model.dims import QKV, matrix_shape
 from gptmap.model.logical import AdamState, Model
 from gptmap.model.table import Weight
-from gptmap.tensors.computed import ComputedMatrix, as_float64, draw_truncated_normal, padded
+from gptmap.tensors.computed import ComputedMatrix, as_float64, draw_truncated_normal, padded, scaled
 from gptmap.tensors.kernels import cast
 from gptmap.tensors.matrix import ConstantMatrix, Matrix, concat, from_array
 
@@ -131,7 +131,7 @@ def _widened(weight: Weight, matrix: Matrix, shape: tuple[int, int], c: float) -
     if weight.param.ipu in WRITE_THE_STREAM:
         matrix = _extended_with_means(weight.key, matrix, shape[1], c)
     elif weight.param.ipu in POWERS_OF_C:
-        matrix = _scaled(weight.key, matrix, c ** POWERS_OF_C[weight.param.ipu])
+        matrix = scaled(weight.key, matrix, c ** POWERS_OF_C[weight.param.ipu])
     elif QKV in weight.dims:
         old, new = matrix.shape[1] // 3, shape[1] // 3
         thirds = [matrix[:, third * old : (third + 1) * old] for third in range(3)]
@@ -146,7 +146,3 @@ def _extended_with_means(name: str, matrix: Matrix, width: int, c: float) -> Mat
         return np.asarray(c * np.hstack([values, means])[:, columns])
 
     return ComputedMatrix(name, (matrix.shape[0], width), compute)
-
-
-def _scaled(name: str, matrix: Matrix, factor: float) -> Matrix:
-    return ComputedMatrix(name, matrix.shape, lambda rows, columns: factor * as_float64(matrix[rows, columns]))

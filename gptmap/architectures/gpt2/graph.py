@@ -7,14 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Iterator, NamedTuple
 
-import torch
-from torch import Tensor, nn
+import numpy as np
 
 from gptmap.architectures.gpt2.config import GPT2Config
 from gptmap.graphs.operations import activation, as_graph_has_it, attend, causal_mask, split_heads
 from gptmap.graphs.placements import Columns, Placement, PooledThirds, Rows, Thirds, weight_and_bias, whole
-from gptmap.graphs.reference import ReferenceModel, SourceWeights, build_empty_model
-from gptmap.graphs.stages import Graph, HeadUse, Stage, StageReading, TokenChoice
+from gptmap.graphs.stages import Graph, HeadUse, SourceWeights, StackNames, Stage, StageReading, TokenChoice
 from gptmap.graphs.variables import GraphVariables
 
 WORDS, POSITIONS = "embeddings.word", "embeddings.positional"
@@ -63,12 +61,12 @@ def _layer_placements(number: int, is_2d: bool, is_stock: bool) -> list[Placemen
 
 def _read_score_head(variables: GraphVariables) -> StageReading:
     """transformers' classifier has no bias, so an export adds to `ln_f.bias` the shortest shift that gives it."""
-    score, bias = variables.entries("score.weight").double(), variables.whole("score.bias").double()
-    if not bias.any() or not score.isfinite().all():
+    score, bias = variables.entries("score.weight").astype(float), variables.whole("score.bias").astype(float)
+    if not bias.any() or not np.isfinite(score).all():
         return StageReading()
-    shifted = variables.whole("ln_f.bias").double() + bias @ torch.linalg.pinv(score)
+    shifted = variables.whole("ln_f.bias") + bias @ np.linalg.pinv(score)
     return StageReading(
-        derived={"ln_f.bias": shifted.float()[None]},
+        derived={"ln_f.bias": shifted.astype(np.float32)[None]},
         computed={"ln_f.bias"},
         notes=["score.bias is not zero, so ln_f.bias is compared with that bias folded in, as an export has it."],
     )
@@ -87,17 +85,15 @@ def _read_stock_layer(variables: GraphVariables, weights: SourceWeights, number:
 def _read_entries(variables: GraphVariables, number: int, shards: int) -> StageReading:
     names = _bias_names(number, is_2d=True)
     entries = variables.entries(names.qkv)
-    if (entries.view(torch.int32) == entries[0].view(torch.int32)).all():
-        return StageReading(derived={names.qkv: entries[0].repeat(shards, 1)})
+    if all(entry.tobytes() == entries[0].tobytes() for entry in entries):
+        return StageReading(derived={names.qkv: np.tile(entries[0], (shards, 1))})
 
-    mean = entries.double().mean(dim=0)
-    reading = StageReading(derived={names.qkv: mean.float().repeat(shards, 1)}, computed={names.qkv})
-    queries, _, values = (entries.double() - mean).chunk(3, dim=1)
+    mean = entries.mean(axis=0, dtype=float)
+    reading = StageReading(derived={names.qkv: np.tile(mean.astype(np.float32), (shards, 1))}, computed={names.qkv})
+    queries, _, values = np.hsplit(entries - mean, 3)
     if values.any():
-        output = f"decoder.{number}.attention.output.weight"
-        reading.derived[names.attention] = (
-            variables.entries(names.attention) + _shift(variables, output, values)
-        ).float()
+        shift = _shift(variables, f"decoder.{number}.attention.output.weight", values)
+        reading.derived[names.attention] = (variables.entries(names.attention) + shift).astype(np.float32)
         reading.computed.add(names.attention)
     if queries.any():
         reading.excess = (
@@ -108,62 +104,62 @@ def _read_entries(variables: GraphVariables, number: int, shards: int) -> StageR
     return reading
 
 
-def _shift(variables: GraphVariables, output: str, values: Tensor) -> Tensor:
+def _shift(variables: GraphVariables, output: str, values: np.ndarray) -> np.ndarray:
     """What each block j of the attention's output gains from its entry's own value bias."""
     matrix, blocks = variables.matrix(output), variables.feature_blocks
-    shift = torch.zeros(blocks, matrix.width, dtype=torch.float64)
+    shift = np.zeros((blocks, matrix.width))
     for replica in range(matrix.replicas):
         j = replica % blocks
         for band in matrix.bands(replica):
-            shift[j] += values[j, band.rows] @ band.values.double()
+            shift[j, band.columns] += values[j, band.rows] @ band.values.astype(float)
     return shift
 
 
 def _fold(weights: SourceWeights, scope: str, heads: int, reading: StageReading) -> None:
     """Rewrite a layer so that all its heads have the same bias, and it computes what it did."""
-    fused = weights(f"{scope}.attn.c_attn.weight").double()
-    matrix = fused.view(len(fused), 3, heads, -1)
-    bias = weights(f"{scope}.attn.c_attn.bias").double().view(3, heads, -1)
-    norm_bias = weights(f"{scope}.ln_1.bias").double()
+    fused = weights(f"{scope}.attn.c_attn.weight").astype(float)
+    matrix = fused.reshape(len(fused), 3, heads, -1)
+    bias = weights(f"{scope}.attn.c_attn.bias").astype(float).reshape(3, heads, -1)
+    norm_bias = weights(f"{scope}.ln_1.bias").astype(float)
 
-    is_live = matrix[:, 0].any(dim=0).any(dim=1) | bias[0].any(dim=1)
+    is_live = matrix[:, 0].any(axis=(0, 2)) | bias[0].any(axis=1)
     matrix[:, 1, ~is_live] = 0
     if _has_short_query(bias[0, is_live]):
-        lift = weights(f"{scope}.ln_1.weight").double() / 4
+        lift = weights(f"{scope}.ln_1.weight").astype(float) / 4
         norm_bias += lift
-        bias -= (lift @ fused).view(bias.shape)
+        bias -= (lift @ fused).reshape(bias.shape)
     if _has_short_query(bias[0, is_live]):
         reading.faults.append(f"{scope}.attn.c_attn.bias cannot be folded, so no stock graph computes this source.")
         return
 
-    projection = weights(f"{scope}.attn.c_proj.weight").double()
-    output_bias = weights(f"{scope}.attn.c_proj.bias").double() + bias[2].flatten() @ projection
-    common = torch.zeros_like(bias)
+    projection = weights(f"{scope}.attn.c_proj.weight").astype(float)
+    output_bias = weights(f"{scope}.attn.c_proj.bias").astype(float) + bias[2].flatten() @ projection
+    common = np.zeros_like(bias)
     if bias[0].any():
         common[0] = _turn_heads(matrix, bias[0], is_live)
     reading.rewritten = {
-        f"{scope}.ln_1.bias": norm_bias.float(),
-        f"{scope}.attn.c_attn.weight": fused.float(),
-        f"{scope}.attn.c_attn.bias": common.flatten().float(),
-        f"{scope}.attn.c_proj.bias": output_bias.float(),
+        f"{scope}.ln_1.bias": norm_bias.astype(np.float32),
+        f"{scope}.attn.c_attn.weight": fused.astype(np.float32),
+        f"{scope}.attn.c_attn.bias": common.flatten().astype(np.float32),
+        f"{scope}.attn.c_proj.bias": output_bias.astype(np.float32),
     }
     reading.notes.append("The source is folded for the stock graph. A folded value may differ in its last bit.")
 
 
-def _has_short_query(queries: Tensor) -> bool:
-    lengths = queries.norm(dim=1)
+def _has_short_query(queries: np.ndarray) -> bool:
+    lengths = np.linalg.norm(queries, axis=1)
     return len(lengths) > 0 and bool(lengths.min() < SHORTEST_QUERY_BIAS * lengths.max())
 
 
-def _turn_heads(matrix: Tensor, queries: Tensor, is_live: Tensor) -> Tensor:
-    """Reflect and scale each live head in place, so that its query bias is (c, ..., c). Returns c."""
-    size, lengths = queries.shape[1], queries.norm(dim=1)
-    middle = torch.sqrt(lengths[is_live].min() * lengths[is_live].max() / size)
-    common = torch.exp2(torch.log2(middle).round())
-    for head in is_live.nonzero().flatten().tolist():
+def _turn_heads(matrix: np.ndarray, queries: np.ndarray, is_live: np.ndarray) -> float:
+    """Reflect and scale each live head in place, so that its query bias is (c, ..., c). Return c."""
+    size, lengths = queries.shape[1], np.linalg.norm(queries, axis=1)
+    middle = math.sqrt(lengths[is_live].min() * lengths[is_live].max() / size)
+    common = float(np.exp2(np.log2(middle).round()))
+    for head in np.flatnonzero(is_live):
         sign = 1.0 if queries[head].sum() >= 0 else -1.0
         normal = queries[head] / lengths[head] + sign / math.sqrt(size)
-        reflection = torch.eye(size, dtype=torch.float64) - 2 * torch.outer(normal, normal) / (normal @ normal)
+        reflection = np.eye(size) - 2 * np.outer(normal, normal) / (normal @ normal)
         scale = -sign * common * math.sqrt(size) / lengths[head]
         matrix[:, 0, head] = matrix[:, 0, head] @ reflection * scale
         matrix[:, 1, head] = matrix[:, 1, head] @ reflection / scale
@@ -173,9 +169,11 @@ def _turn_heads(matrix: Tensor, queries: Tensor, is_live: Tensor) -> Tensor:
 class GPT2Graph(Graph[GPT2Config]):
     prefixes = r"(transformer\.|lm_head\.|head\.)+"
 
+    stacks = (StackNames("h", ("ln_f",), positions="wpe", has_numbered_layers=True),)
+
     @property
-    def most_tokens(self) -> int:
-        return min(self.config.n_positions, super().most_tokens)
+    def positions(self) -> int:
+        return self.config.n_positions
 
     @property
     def head(self) -> HeadUse:
@@ -185,7 +183,7 @@ class GPT2Graph(Graph[GPT2Config]):
             return HeadUse(TokenChoice.NONE, loss_skips_zero=True, loss_covers_padding=True)
         return HeadUse(TokenChoice.SESSION if self._generates else TokenChoice.NONE, loss_skips_zero=True)
 
-    def stages(self, ids: Tensor) -> Iterator[Stage]:
+    def stages(self, ids: np.ndarray) -> Iterator[Stage]:
         yield Stage("The embedding", self._embed, _embed_twin, EMBEDDINGS, self._offsets())
         for number in range(self.config.n_layer):
             places = _layer_placements(number, self._is_2d, self._is_stock)
@@ -198,7 +196,7 @@ class GPT2Graph(Graph[GPT2Config]):
 
     @property
     def _is_stock(self) -> bool:
-        return self._is_2d and self.setting.is_stock
+        return self._is_2d and self.inputs.is_stock
 
     @property
     def _is_pretraining(self) -> bool:
@@ -210,27 +208,27 @@ class GPT2Graph(Graph[GPT2Config]):
 
     @property
     def _compares_scores(self) -> bool:
-        return "score.weight" in self.variables and "score.weight" in self.setting.source_names
+        return "score.weight" in self.variables and "score.weight" in self.inputs.source_names
 
-    def _offsets(self) -> dict[str, Tensor]:
+    def _offsets(self) -> dict[str, np.ndarray]:
         offsets = {}
         for name, table in OFFSETS.items():
             if name in self.variables:
                 matrix = self.variables.matrix(f"{table}.weight")
-                offsets[name] = torch.arange(matrix.replicas // self.setting.feature_blocks) * matrix.height
+                offsets[name] = np.arange(matrix.replicas // self.inputs.feature_blocks) * matrix.height
         return offsets
 
-    def _embed(self, ids: Tensor) -> Tensor:
-        return self.replicas.add(self._look_up(WORDS, ids), self._look_up(POSITIONS, torch.arange(len(ids))))
+    def _embed(self, ids: np.ndarray) -> np.ndarray:
+        return self.replicas.add(self._look_up(WORDS, ids), self._look_up(POSITIONS, np.arange(len(ids))))
 
-    def _look_up(self, table: str, ids: Tensor) -> Tensor:
+    def _look_up(self, table: str, ids: np.ndarray) -> np.ndarray:
         offsets = f"{table}.offset" if f"{table}.offset" in self.variables else None
         return self.replicas.look_up([f"{table}.weight"], ids, offsets)
 
-    def _norm(self, name: str, x: Tensor) -> Tensor:
+    def _norm(self, name: str, x: np.ndarray) -> np.ndarray:
         return self.replicas.layer_norm(name, x, self.config.layer_norm_epsilon)
 
-    def _layer(self, number: int, x: Tensor) -> Tensor:
+    def _layer(self, number: int, x: np.ndarray) -> np.ndarray:
         replicas, biases = self.replicas, _bias_names(number, self._is_2d)
         attention, mlp = f"decoder.{number}.attention", f"decoder.{number}.feed_forward"
         update = self._attention(number, self._norm(f"{attention}.ln_1", x))
@@ -242,7 +240,7 @@ class GPT2Graph(Graph[GPT2Config]):
             x, replicas.row_parallel(f"{mlp}.output", [activate(part) for part in inner], biases.output)
         )
 
-    def _attention(self, number: int, x: Tensor) -> Tensor:
+    def _attention(self, number: int, x: np.ndarray) -> np.ndarray:
         scope = f"decoder.{number}.attention"
         shards = self.replicas.column_parallel(f"{scope}.heads.qkv", x)
         entries = self.variables.entries(_bias_names(number, self._is_2d).qkv)
@@ -254,15 +252,15 @@ class GPT2Graph(Graph[GPT2Config]):
         for j, entry in enumerate(entries):
             heads = [self._attend(number, shard + entry) for shard in shards]
             blocks.append(self.replicas.row_block(f"{scope}.output", heads, j))
-        return torch.cat(blocks, dim=-1)
+        return np.concatenate(blocks, axis=-1)
 
-    def _attend(self, number: int, fused: Tensor) -> Tensor:
+    def _attend(self, number: int, fused: np.ndarray) -> np.ndarray:
         head_size = self.config.n_embd // self.config.n_head
         scale = head_size**-0.5 if self.config.scale_attn_weights else 1.0
         if self.config.scale_attn_by_inverse_layer_idx:
             scale /= number + 1
         query, key, value = split_heads(fused, 3, head_size)
-        return attend(query, key, value, scale, causal_mask(len(fused)), self.peaks)
+        return attend(query, key, value, scale, [causal_mask(len(fused))], self.peaks)
 
     def _read_layer(self, number: int, weights: SourceWeights) -> StageReading:
         if not self._is_stock:
@@ -291,35 +289,17 @@ class GPT2Graph(Graph[GPT2Config]):
 
     def _tied_head_stage(self) -> Stage:
         """A source whose head is not its embedding is another model, for a layout that uses the head."""
-        has_head = "lm_head.weight" in self.setting.source_names and (self._is_pretraining or self._generates)
+        has_head = "lm_head.weight" in self.inputs.source_names and (self._is_pretraining or self._generates)
         source = "lm_head.weight" if has_head else "wte.weight"
         return self.tied_head_stage([Rows(f"{WORDS}.weight", source)])
 
-    def _score(self, x: Tensor) -> Tensor:
+    def _score(self, x: np.ndarray) -> np.ndarray:
         """Return the classes' logits, after each token."""
         return self.replicas.logits("score", self._norm("ln_f", x), "score.bias")
 
-    def build_twin(self) -> ReferenceModel:
-        config, positions = self.config, self.most_tokens
-        model = build_empty_model(
-            "GPT2Model",
-            n_layer=config.n_layer,
-            n_embd=config.n_embd,
-            n_head=config.n_head,
-            n_inner=config.n_inner,
-            n_positions=positions,
-            activation_function=as_graph_has_it(config.activation_function),
-            layer_norm_epsilon=config.layer_norm_epsilon,
-            scale_attn_weights=config.scale_attn_weights,
-            scale_attn_by_inverse_layer_idx=config.scale_attn_by_inverse_layer_idx,
-        )
-        # A layer's input has its positions added already.
-        model.wpe = nn.Embedding(positions, config.n_embd, _weight=torch.zeros(positions, config.n_embd), _freeze=True)
-        return ReferenceModel(model, layers="h", norms=["ln_f"])
 
-
-def _embed_twin(weights: SourceWeights, ids: Tensor) -> Tensor:
-    return weights("wte.weight")[ids] + weights("wpe.weight")[: len(ids)]
+def _embed_twin(weights: SourceWeights, ids: np.ndarray) -> np.ndarray:
+    return np.asarray(weights("wte.weight")[ids] + weights("wpe.weight")[: len(ids)])
 
 
 GRAPH = GPT2Graph

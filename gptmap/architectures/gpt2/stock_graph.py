@@ -13,11 +13,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Callable, Mapping, Sequence
+from typing import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
 from gptmap.errors import GptmapError, option, warn
+from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Mesh
 from gptmap.model.logical import Model
 from gptmap.tensors.computed import ComputedMatrix, as_float64, computed_whole, vector_times
@@ -124,6 +125,13 @@ class Stock2DGraph:
         converted = _with_biases(model.with_weights(output_biases), partial(_from_entries, mesh=mesh))
         entries = [model.weights[scope + QKV_BIAS] for scope in scopes]
         return converted.with_check(partial(_warn_if_queries_differ, entries))
+
+    def needs_fold(self, model: Model, mesh: Mesh) -> bool:
+        return any(_groups_differ(model.weights[scope + QKV_BIAS], mesh) for scope in _scopes(model))
+
+    def folded_tensors(self, config: ModelConfig) -> Collection[str]:
+        weights = config.model_type.table.weights(config.default_layout, config.sizes["layers"])
+        return {name for weight in weights if weight.param.ipu in CHANGED for name in weight.hf}
 
 
 def _scopes(model: Model) -> list[str]:

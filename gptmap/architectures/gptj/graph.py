@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Iterator, Mapping
+from typing import Collection, Iterator, Mapping
 
-from torch import Tensor
+import numpy as np
 
 from gptmap.architectures.gptj.config import GPTJConfig
 from gptmap.formats.stored import LazyArray
-from gptmap.graphs.operations import Rotary, activation, as_graph_has_it, attend, causal_mask, split_heads
-from gptmap.graphs.placements import Columns, Placement, Rows, weight_and_bias, whole
-from gptmap.graphs.reference import ReferenceModel, SourceWeights, build_empty_model
-from gptmap.graphs.stages import Graph, HeadUse, Stage, StageReading
+from gptmap.graphs.operations import activation, as_graph_has_it, attend, causal_mask, split_heads
+from gptmap.graphs.placements import Columns, Gathered, Placement, Rows, weight_and_bias, whole
+from gptmap.graphs.rotary import Rotary
+from gptmap.graphs.stages import Graph, HeadUse, SourceWeights, StackNames, Stage, StageReading
 from gptmap.graphs.variables import CodedVariables, GraphVariables
 
 HEAD = (Columns("head.weight", "lm_head.weight", transposed=True), Columns("head.bias", "lm_head.bias"))
@@ -21,12 +21,20 @@ ROTARY_BASE = 10000
 HIGHEST_PADDING_BIAS = -1e3
 
 
-def _layer_placements(number: int) -> list[Placement]:
+def _qkv_placement(variable: str, scope: str, hidden: int, source_names: Collection[str]) -> Placement:
+    """CodeGen has one tensor: the queries, values and keys of a quarter of the heads, and then of the next."""
+    if f"{scope}.qkv_proj.weight" not in source_names:
+        return Columns(variable, *(f"{scope}.{part}_proj.weight" for part in "qkv"), transposed=True)
+    run = hidden // 4
+    queries, values, keys = (range(part * run, 3 * hidden, 3 * run) for part in range(3))
+    return Gathered(variable, f"{scope}.qkv_proj.weight", [queries, keys, values], run)
+
+
+def _layer_placements(number: int, hidden: int, source_names: Collection[str]) -> list[Placement]:
     attention, mlp, source = f"decoder.{number}.attention", f"decoder.{number}.feed_forward", f"h.{number}"
-    qkv = [f"{source}.attn.{part}_proj.weight" for part in "qkv"]
     return [
         *weight_and_bias(f"decoder.{number}.ln_1", f"{source}.ln_1"),
-        Columns(f"{attention}.heads.qkv.weight", *qkv, transposed=True),
+        _qkv_placement(f"{attention}.heads.qkv.weight", f"{source}.attn", hidden, source_names),
         Rows(f"{attention}.output.weight", f"{source}.attn.out_proj.weight", transposed=True),
         Columns(f"{mlp}.intermediate.weight", f"{source}.mlp.fc_in.weight", transposed=True),
         Columns(f"{mlp}.intermediate.bias", f"{source}.mlp.fc_in.bias"),
@@ -36,9 +44,11 @@ def _layer_placements(number: int) -> list[Placement]:
 
 
 class GPTJGraph(Graph[GPTJConfig]):
+    stacks = (StackNames("h", ("ln_f",)),)
+
     @property
-    def most_tokens(self) -> int:
-        return min(self.config.n_positions, super().most_tokens)
+    def positions(self) -> int:
+        return self.config.n_positions
 
     @property
     def head(self) -> HeadUse | None:
@@ -54,10 +64,11 @@ class GPTJGraph(Graph[GPTJConfig]):
         groups_inputs = (stored[qkv].shape[-3], stored[output].shape[-3]) != inputs
         return CodedVariables(stored, lambda name: groups_inputs or name == "head.weight")
 
-    def stages(self, ids: Tensor) -> Iterator[Stage]:
+    def stages(self, ids: np.ndarray) -> Iterator[Stage]:
         yield self.embedding_stage("embeddings.word.weight", "wte.weight")
         for number in range(self.config.n_layer):
-            yield self.layer_stage(number, self._layer, _layer_placements(number))
+            places = _layer_placements(number, self.config.n_embd, self.inputs.source_names)
+            yield self.layer_stage(number, self._layer, places)
         yield self.norm_stage(partial(self._norm, "ln_f"), "ln_f", weight_and_bias("ln_f", "ln_f"))
         if self.head:
             run = partial(self.replicas.logits, "head", bias="head.bias")
@@ -71,10 +82,10 @@ class GPTJGraph(Graph[GPTJConfig]):
     def _rotary_dim(self) -> int:
         return self.config.rotary_dim or self._head_size
 
-    def _norm(self, name: str, x: Tensor) -> Tensor:
+    def _norm(self, name: str, x: np.ndarray) -> np.ndarray:
         return self.replicas.layer_norm(name, x, self.config.layer_norm_epsilon)
 
-    def _layer(self, number: int, x: Tensor) -> Tensor:
+    def _layer(self, number: int, x: np.ndarray) -> np.ndarray:
         replicas, attention, mlp = self.replicas, f"decoder.{number}.attention", f"decoder.{number}.feed_forward"
         normed = self._norm(f"decoder.{number}.ln_1", x)
         heads = [self._attend(shard) for shard in replicas.column_parallel(f"{attention}.heads.qkv", normed)]
@@ -86,11 +97,11 @@ class GPTJGraph(Graph[GPTJConfig]):
             x, replicas.row_parallel(f"{mlp}.output", [activate(part) for part in inner], f"{mlp}.bias")
         )
 
-    def _attend(self, fused: Tensor) -> Tensor:
+    def _attend(self, fused: np.ndarray) -> np.ndarray:
         query, key, value = split_heads(fused, 3, self._head_size)
-        rotary = Rotary.exact(len(fused), self._rotary_dim, ROTARY_BASE)
+        rotary = Rotary.of(len(fused), self._rotary_dim, ROTARY_BASE)
         query, key = rotary.turn_neighbours(query), rotary.turn_neighbours(key)
-        return attend(query, key, value, self._head_size**-0.5, causal_mask(len(fused)), self.peaks)
+        return attend(query, key, value, self._head_size**-0.5, [causal_mask(len(fused))], self.peaks)
 
     def _check_padding_bias(self, weights: SourceWeights) -> StageReading:
         padding = self.variables.whole("head.bias")[len(weights("lm_head.bias")) :]
@@ -100,24 +111,9 @@ class GPTJGraph(Graph[GPTJConfig]):
             )
         return StageReading()
 
-    def build_twin(self) -> ReferenceModel:
-        config = self.config
-        model = build_empty_model(
-            "GPTJModel",
-            n_layer=1,
-            n_embd=config.n_embd,
-            n_head=config.n_head,
-            n_inner=config.n_inner,
-            n_positions=self.most_tokens,
-            rotary_dim=self._rotary_dim,
-            activation_function=as_graph_has_it(config.activation_function),
-            layer_norm_epsilon=config.layer_norm_epsilon,
-        )
-        return ReferenceModel(model, layers="h", norms=["ln_f"])
 
-
-def _head_twin(weights: SourceWeights, x: Tensor) -> Tensor:
-    return x @ weights("lm_head.weight").T + weights("lm_head.bias")
+def _head_twin(weights: SourceWeights, x: np.ndarray) -> np.ndarray:
+    return np.asarray(x @ weights("lm_head.weight").T + weights("lm_head.bias"))
 
 
 GRAPH = GPTJGraph

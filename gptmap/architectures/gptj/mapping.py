@@ -51,7 +51,7 @@ TABLE = Table(
 class GPTJConventions(HfConventions):
     prefix = "transformer."
     tie = HeadTie.NEVER
-    buffers = ("h.{n}.attn.bias", "h.{n}.attn.masked_bias")
+    buffers: ClassVar[tuple[str, ...]] = ("h.{n}.attn.bias", "h.{n}.attn.masked_bias")
     aliases: ClassVar = {"lm_head.decoder.weight": "lm_head.weight"}
 
     def head_is_embedding(self, config: ModelConfig, names: Collection[str]) -> bool:
@@ -78,7 +78,7 @@ def _complete_config(fields: dict[str, object]) -> None:
 
 SCHEMAS = (YamlSchema(SETTINGS, complete_config=_complete_config),)
 
-APPLICATION = Application("gptj", "GPT-J", TABLE, SCHEMAS, TrainingScript(kept_checkpoints=4))
+APPLICATION = Application("gptj", "GPT-J", TABLE, SCHEMAS, TrainingScript(kept_checkpoints=4), is_rotary=True)
 MODEL_TYPE = ModelType(
     "gptj", "GPT-J", APPLICATION, GPTJConfig, GPTJConventions(), HfClasses("GPTJForCausalLM", "GPTJModel")
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar, Mapping
+from typing import ClassVar, Mapping, cast
 
 from gptmap.errors import GptmapError
 from gptmap.model.config import ModelConfig, check_divides
@@ -19,6 +19,8 @@ from gptmap.model.mismatches import (
 )
 from gptmap.model.table import Layout
 
+ROTARY_KEYS = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
+
 
 @dataclass(frozen=True)
 class GPTNeoXConfig(ModelConfig):
@@ -30,7 +32,6 @@ class GPTNeoXConfig(ModelConfig):
         "vocab": "vocab_size",
     }
     UNSEEN_KEYS: ClassVar = ("num_attention_heads", "vocab_size", "rotary_pct", "rotary_emb_base")
-    ALIASES: ClassVar = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
     OTHER_DEFAULTS: ClassVar = {"bos_token_id": 0, "eos_token_id": 2}
 
     vocab_size: int = 50432
@@ -48,7 +49,16 @@ class GPTNeoXConfig(ModelConfig):
 
     @classmethod
     def respell(cls, given: dict[str, object], where: str) -> None:
-        respell_rotary(given, cls.ALIASES, where)
+        is_newer = bool(given.get("rope_parameters"))  # then it was written by a release that passes them over
+        respell_rotary(given, ROTARY_KEYS, where)
+        for newer, key in ROTARY_KEYS.items():
+            value = given.get(key, getattr(cls, key))
+            stray = given.pop(newer, value)
+            if stray != value and not is_newer:
+                raise GptmapError(
+                    f"{where} has {newer} = {stray} at its top level, which transformers 4 obeys and transformers 5 "
+                    f"passes over for {key} = {value}. Make the two agree."
+                )
 
     def settled(self, where: str) -> GPTNeoXConfig:
         check_divides(self, "num_attention_heads", "hidden_size", where)
@@ -64,11 +74,18 @@ class GPTNeoXConfig(ModelConfig):
     def rotary_dim(self) -> int:
         return int(self.head_size * self.rotary_pct)
 
+    def arithmetic(self) -> dict[str, object]:
+        turned = int((cast(int, self.other.get("head_dim")) or self.head_size) * self.rotary_pct)
+        return {**super().arithmetic(), "rotary_pct": turned / self.head_size}
+
     def mismatches(self, layout: Layout | None = None) -> list[ConfigMismatch]:
         how = "DollyFeedForwardTP must be given that as ff_size."
         sequential = "Feed its feed-forward layer with the attention's result"
         rotated = f"rotary_pct is {self.rotary_pct}, which turns {self.rotary_dim} features; the graph needs pairs"
+        head_dim = self.other.get("head_dim") or self.head_size
         return [
+            *super().mismatches(layout),
+            *refused_if(head_dim != self.head_size, "head_dim", f"head_dim is {head_dim}, not {self.head_size}"),
             *gelu_mismatches("hidden_act", self.hidden_act),
             *inner_size_mismatches("intermediate_size", self.intermediate_size, "hidden_size", self.hidden_size, how),
             *scaling_mismatches(self.rope_scaling),

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from importlib.util import find_spec
-from typing import ClassVar, cast
+from typing import ClassVar, Mapping, cast
+
+import numpy as np
 
 from gptmap.architectures.gptneox.config import GPTNeoXConfig
 from gptmap.model.application import ATTENTION_DEGREE, ONE_DEGREE, Application, YamlSchema, YamlSetting, model_settings
 from gptmap.model.config import HfClasses, HfConventions, ModelType
 from gptmap.model.dims import HIDDEN, INNER, Axis, Dim
+from gptmap.model.logical import Edits, Model
 from gptmap.model.mismatches import ROTARY_BASE
 from gptmap.model.table import (
     AsIs,
@@ -24,6 +27,8 @@ from gptmap.model.table import (
     matrix,
     word_embedding,
 )
+from gptmap.tensors.computed import as_float64, vector_times
+from gptmap.tensors.matrix import from_array
 
 HEADS = Dim("hidden", Axis.ATTENTION, units="heads")
 QKV = Dim("hidden", Axis.ATTENTION, blocks=("Q", "K", "V"), units="heads")
@@ -58,6 +63,7 @@ class GPTNeoXConventions(HfConventions):
         "layers.{n}.attention.bias",
         "layers.{n}.attention.masked_bias",
         "layers.{n}.attention.rotary_emb.inv_freq",
+        "rotary_emb.inv_freq",
     )
     aliases: ClassVar = {NEWER_HEAD: head}
 
@@ -98,12 +104,33 @@ def _rotated_share(rotated: int, head_size: int) -> float:
 
 SCHEMAS = (YamlSchema(SETTINGS, complete_config=_complete_config),)
 
-APPLICATION = Application("gptneox", "GPT-NeoX", TABLE, SCHEMAS)
+
+def _rescale(model: Model, excess: Mapping[str, float]) -> Model:
+    """Take out of the keys the large constant that the norm's bias and their own put there.
+
+    In the features that are not rotated, it adds the same to all the scores of a query, and the softmax ignores that.
+    """
+    config, changed = cast(GPTNeoXConfig, model.config), {}
+    hidden = config.hidden_size
+    is_fixed = np.arange(hidden) % config.head_size >= config.rotary_dim
+    for number in range(config.num_hidden_layers):
+        scope = f"decoder.{number}."
+        key = scope + "attention.heads.qkv.bias"
+        biases = as_float64(model.weights[key])[0]
+        keys = model.weights[scope + "attention.heads.qkv.weight"][:, hidden : 2 * hidden]
+        constant = vector_times(as_float64(model.weights[scope + "ln_1.bias"])[0], keys)
+        biases[hidden : 2 * hidden][is_fixed] = -constant[is_fixed]
+        changed[key] = from_array(key, biases)
+    return model.with_weights(changed)
+
+
+EDITS = Edits(rescale=_rescale)
+APPLICATION = Application("gptneox", "GPT-NeoX", TABLE, SCHEMAS, is_rotary=True, may_overflow=True)
 MODEL_TYPE = ModelType(
     "gpt_neox",
     "GPT-NeoX",
     APPLICATION,
     GPTNeoXConfig,
     GPTNeoXConventions(),
-    HfClasses("GPTNeoXForCausalLM", "GPTNeoXModel"),
+    HfClasses("GPTNeoXForCausalLM", "GPTNeoXModel", since="4.25"),
 )

@@ -5,17 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import ClassVar, Mapping
 
+from gptmap import limits
 from gptmap.model.config import ModelConfig, check_divides
 from gptmap.model.dims import Sizes
 from gptmap.model.mismatches import (
     ROTARY_BASE,
     ConfigMismatch,
+    canonical_activation,
     refused_if,
     respell_rotary,
     scaling_mismatches,
     unless_equal,
 )
 from gptmap.model.table import Layout
+
+ADAPT = "In a script, gptmap.llama.adapt sees to that"
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,10 @@ class LlamaConfig(ModelConfig):
         "vocab": "vocab_size",
     }
     UNSEEN_KEYS: ClassVar = ("num_attention_heads", "num_key_value_heads", "vocab_size")
-    OTHER_DEFAULTS: ClassVar = {"bos_token_id": 1, "eos_token_id": 2}
+    OTHER_DEFAULTS: ClassVar[Mapping[str, object]] = {"bos_token_id": 1, "eos_token_id": 2}
+
+    LENGTH_ADVICE: ClassVar = ", or gptmap.llama.adapt without the key-value cache"
+    has_qkv_biases: ClassVar[bool] = False
 
     vocab_size: int = 32000
     hidden_size: int = 4096
@@ -63,16 +70,25 @@ class LlamaConfig(ModelConfig):
     def head_size(self) -> int:
         return self.hidden_size // self.num_attention_heads
 
+    def oldest_transformers(self) -> tuple[str, str]:
+        needs, title = [super().oldest_transformers()], self.model_type.title
+        if self.rope_theta != ROTARY_BASE:
+            needs.append(("4.33", f"a {title} whose rope_theta is {self.rope_theta:g}"))
+        if self.num_key_value_heads != self.num_attention_heads:
+            needs.append(("4.31", f"a {title} with grouped key-value heads"))
+        return max(needs)
+
     def derived_sizes(self) -> Sizes:
         return {"key-value features": self.num_key_value_heads * self.head_size}
 
     def mismatches(self, layout: Layout | None = None) -> list[ConfigMismatch]:
-        activation = "silu" if self.hidden_act == "swish" else self.hidden_act
-        set_base = f"Set rotary_pos_emb_base to {self.rope_theta} in modelling/attention.py"
+        activation = canonical_activation(self.hidden_act)
+        set_base = f"Set rotary_pos_emb_base to {limits.whole(self.rope_theta)} in modelling/attention.py. {ADAPT}"
         other_head_size = f"head_dim is {self.head_dim}; the graph's heads have hidden_size / heads = {self.head_size}"
         return [
+            *super().mismatches(layout),
             *unless_equal("rope_theta", self.rope_theta, ROTARY_BASE, set_base),
-            *scaling_mismatches(self.rope_scaling),
+            *(replace(entry, text=f"{entry.text}. {ADAPT}") for entry in scaling_mismatches(self.rope_scaling)),
             *unless_equal("hidden_act", activation, "silu", "Replace the activation of its feed-forward layer"),
             *refused_if(self.attention_bias, "attention_bias", "attention_bias is true; the graph has no such bias"),
             *refused_if(self.mlp_bias, "mlp_bias", "mlp_bias is true; the graph has no such bias"),

@@ -39,7 +39,7 @@ TABLE = Table(
 
 class LlamaConventions(HfConventions):
     prefix = "model."
-    buffers = ("layers.{n}.self_attn.rotary_emb.inv_freq",)
+    buffers = ("layers.{n}.self_attn.rotary_emb.inv_freq", "rotary_emb.inv_freq")
 
 
 SETTINGS = {
@@ -53,7 +53,12 @@ SETTINGS = {
 
 SCHEMAS = (YamlSchema(SETTINGS),)
 
-APPLICATION = Application("llama", "Llama", TABLE, SCHEMAS)
+APPLICATION = Application("llama", "Llama", TABLE, SCHEMAS, is_rotary=True, may_overflow=True)
 MODEL_TYPE = ModelType(
-    "llama", "Llama", APPLICATION, LlamaConfig, LlamaConventions(), HfClasses("LlamaForCausalLM", "LlamaModel")
+    "llama",
+    "Llama",
+    APPLICATION,
+    LlamaConfig,
+    LlamaConventions(),
+    HfClasses("LlamaForCausalLM", "LlamaModel", since="4.28"),
 )

@@ -5,12 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
+from typing_extensions import Self
+
 from gptmap.model.config import NOT_A_KEY, ModelConfig
 from gptmap.model.dims import Sizes
 from gptmap.model.mismatches import ConfigMismatch, gelu_mismatches, refused_if
 from gptmap.model.table import Layout
 
-SCALES = "scale_decoder_outputs"
+SCALES, GATED = "scale_decoder_outputs", "is_gated_act"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class T5Config(ModelConfig):
         "head_dim": "d_kv",
     }
     OTHER_DEFAULTS: ClassVar = {"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0}
+    NULL_IS_A_VALUE: ClassVar = (*ModelConfig.NULL_IS_A_VALUE, SCALES, GATED)
     TIED_BY_DEFAULT: ClassVar = True
 
     vocab_size: int = 32128
@@ -50,25 +53,43 @@ class T5Config(ModelConfig):
     # transformers 5 saves no head that equals the embedding, whether the output is scaled or not.
     may_omit_head: bool = field(default=False, metadata=NOT_A_KEY, compare=False)
 
-    def settled(self, where: str) -> T5Config:
+    def settled(self, where: str) -> Self:
         named = "gelu_new" if self.feed_forward_proj == "gated-gelu" else self.feed_forward_proj.rpartition("-")[2]
+        # Both derived keys win over the one that they are derived from.
+        is_gated = self.other.get(GATED, self._is_gated)
+        activation = self.feed_forward_proj.rpartition("-")[2]
         config = replace(
             self,
+            other={**self.other, GATED: bool(is_gated)} if GATED in self.other else self.other,
+            feed_forward_proj=f"gated-{activation}" if is_gated else activation,
             num_decoder_layers=self.num_decoder_layers or self.num_layers,
             dense_act_fn=self.dense_act_fn or named,
         )
         if SCALES not in self.other:
             return config
-        other = {key: value for key, value in self.other.items() if key != SCALES}
+        other = {key: value for key, value in config.other.items() if key != SCALES}
         return replace(config, other=other, tie_word_embeddings=bool(self.other[SCALES]), may_omit_head=self.is_tied)
+
+    @property
+    def _is_gated(self) -> bool:
+        return self.feed_forward_proj.startswith("gated-")
+
+    def arithmetic(self) -> dict[str, object]:
+        return {
+            **super().arithmetic(),
+            "feed_forward_proj": "gated" if self._is_gated else "not gated",
+            "is_causal": self.other.get("is_causal"),
+            "decoder_start_token_id": self.other.get("decoder_start_token_id"),
+            SCALES: self.is_tied,
+        }
 
     def derived_sizes(self) -> Sizes:
         return {"attention features": self.num_heads * self.d_kv}
 
     def mismatches(self, layout: Layout | None = None) -> list[ConfigMismatch]:
-        is_gated = self.feed_forward_proj.startswith("gated-") and self.other.get("is_gated_act", True)
+        is_gated = self._is_gated
         not_gated = (
-            f"feed_forward_proj is {self.feed_forward_proj!r}, as in the original T5; "
+            f"feed_forward_proj is {self.feed_forward_proj!r} or {GATED} is false, as in the original T5; "
             "the graph's feed-forward layer is gated, as in T5 1.1 and Flan-T5"
         )
         other_depth = (
@@ -81,6 +102,8 @@ class T5Config(ModelConfig):
         )
         activation = gelu_mismatches("dense_act_fn or the end of feed_forward_proj", self.dense_act_fn)
         return [
+            *super().mismatches(layout),
+            *refused_if(self.other.get("is_causal"), "is_causal", "is_causal is true; the graph's encoder is not"),
             *refused_if(not is_gated, "feed_forward_proj", not_gated),
             *refused_if(self.num_decoder_layers != self.num_layers, "num_decoder_layers", other_depth),
             *refused_if(self.is_tied and layout and layout.predicts_tokens, "tie_word_embeddings", scaled),

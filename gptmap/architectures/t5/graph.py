@@ -6,18 +6,16 @@ In the decoder, what passes from stage to stage is the decoder's tokens with the
 from __future__ import annotations
 
 import math
-from functools import cached_property, partial
+from functools import partial
 from typing import Iterator
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from gptmap.architectures.t5.config import T5Config
 from gptmap.errors import GptmapError
 from gptmap.graphs.operations import MASK_PENALTY, activation, as_graph_has_it, attend, causal_mask, split_heads
 from gptmap.graphs.placements import Columns, Placement, Rows, whole
-from gptmap.graphs.reference import ReferenceModel, SourceWeights, build_empty_model, need_transformers
-from gptmap.graphs.stages import Graph, HeadUse, Stage, TokenChoice
+from gptmap.graphs.stages import Graph, HeadUse, SourceWeights, StackNames, Stage, TokenChoice
 
 POSITION_TABLES = {"encoder": "embeddings.rel_pos_weight", "decoder": "decoder_embeddings.rel_pos_weight"}
 POSITION_SOURCE = "layer.0.SelfAttention.relative_attention_bias.weight"
@@ -62,17 +60,32 @@ def _unused_variables(number: int) -> list[str]:
 
 
 class T5Graph(Graph[T5Config]):
+    stacks = tuple(StackNames("block", ("final_layer_norm",), module) for module in POSITION_TABLES)
+    has_encoder = True
+
+    def as_input(self, ids: np.ndarray) -> np.ndarray:
+        """Every real input ends with the end token, and that is where the largest values arise."""
+        end = self.config.other.get("eos_token_id")
+        end = end[0] if isinstance(end, list) and end else end
+        return np.append(ids[:-1], end) if isinstance(end, int) and 0 <= end < self.config.vocab_size else ids
+
+    def stages_to_continue(self, prompt: np.ndarray, continuation: np.ndarray) -> Iterator[Stage]:
+        return self.stages(prompt, np.append(self._start_token, continuation))
+
+    def first_input(self, prompt: np.ndarray, continuation: np.ndarray) -> np.ndarray:
+        return prompt
+
     @property
     def head(self) -> HeadUse | None:
         if "head.weight" not in self.variables:
             return None
         return HeadUse(TokenChoice.PADDED, labels_are_next_tokens=False, loss_covers_padding=True)
 
-    def stages(self, ids: Tensor, decoder_ids: Tensor | None = None) -> Iterator[Stage]:
+    def stages(self, ids: np.ndarray, decoder_ids: np.ndarray | None = None) -> Iterator[Stage]:
         """By default the decoder gets the same tokens, shifted right."""
         layers = self.config.num_layers
         if decoder_ids is None:
-            decoder_ids = torch.cat([torch.tensor([self._start_token]), ids[:-1]])
+            decoder_ids = np.append(self._start_token, ids[:-1])
         count = len(decoder_ids)
         yield self.embedding_stage(WORDS, "shared.weight")
         for number in range(layers):
@@ -88,28 +101,28 @@ class T5Graph(Graph[T5Config]):
         for number in range(layers):
             yield Stage(
                 f"Layer {layers + number} (the decoder's {number})",
-                run=partial(self._decoder_layer, number),
-                twin=partial(self._decoder_layer_twin, number),
+                run=partial(self._decoder_layer, number, count),
+                twin=partial(self._decoder_layer_twin, number, count),
                 places=_layer_placements("decoder", number),
                 layer=layers + number,
             )
         yield Stage(
             "The final norm",
             run=lambda both: self._norm("ln_f", both[:count]),
-            twin=lambda weights, both: self.twin.norm("final_layer_norm", weights, both[:count]),
+            twin=lambda weights, both: self.twin.norm("final_layer_norm", weights, both[:count], "decoder"),
             places=[FINAL_NORM],
         )
         if self.head:
             yield self.head_stage("head", "lm_head.weight")
 
-    def _bridge_stage(self, shifted: Tensor) -> Stage:
+    def _bridge_stage(self, shifted: np.ndarray) -> Stage:
 
-        def run(x: Tensor) -> Tensor:
-            return torch.cat([self.replicas.look_up([WORDS], shifted), self._norm("encoder_head.ln_f", x)])
+        def run(x: np.ndarray) -> np.ndarray:
+            return np.concatenate([self.replicas.look_up([WORDS], shifted), self._norm("encoder_head.ln_f", x)])
 
-        def twin(weights: SourceWeights, x: Tensor) -> Tensor:
-            memory = self._encoder_twin.norm("final_layer_norm", weights, x)
-            return torch.cat([weights("shared.weight")[shifted], memory])
+        def twin(weights: SourceWeights, x: np.ndarray) -> np.ndarray:
+            memory = self.twin.norm("final_layer_norm", weights, x, "encoder")
+            return np.concatenate([weights("shared.weight")[shifted], memory])
 
         return Stage("The decoder's input", run, twin, [ENCODER_NORM, Rows(WORDS, "shared.weight")])
 
@@ -120,102 +133,77 @@ class T5Graph(Graph[T5Config]):
             raise GptmapError(f"decoder_start_token_id is {token!r}, which is no token of the model. Mend the config.")
         return token
 
-    def _norm(self, name: str, x: Tensor) -> Tensor:
+    def _norm(self, name: str, x: np.ndarray) -> np.ndarray:
         return self.replicas.rms_norm(name, x, self.config.layer_norm_epsilon)
 
-    def _encoder_layer(self, number: int, x: Tensor) -> Tensor:
+    def _encoder_layer(self, number: int, x: np.ndarray) -> np.ndarray:
         x = self.replicas.add(x, self._self_attention("encoder", number, x))
         return self.replicas.add(x, self._feed_forward(f"encoder.{number}", x))
 
-    def _decoder_layer(self, number: int, both: Tensor) -> Tensor:
-        x, memory = both.chunk(2)
+    def _decoder_layer(self, number: int, count: int, both: np.ndarray) -> np.ndarray:
+        x, memory = both[:count], both[count:]
         x = self.replicas.add(x, self._self_attention("decoder", number, x))
         x = self.replicas.add(x, self._cross_attention(f"decoder.{number}", x, memory))
         x = self.replicas.add(x, self._feed_forward(f"decoder.{number}", x))
-        return torch.cat([x, memory])
+        return np.concatenate([x, memory])
 
-    def _self_attention(self, stack: str, number: int, x: Tensor) -> Tensor:
+    def _self_attention(self, stack: str, number: int, x: np.ndarray) -> np.ndarray:
         scope, is_causal = f"{stack}.{number}", stack == "decoder"
         shards = self.replicas.column_parallel(f"{scope}.attention.heads.qkv", self._norm(f"{scope}.ln_1", x))
-        tables = self.variables.entries(POSITION_TABLES[stack]).chunk(len(shards))
+        tables = np.split(self.variables.entries(POSITION_TABLES[stack]), len(shards))
         buckets = self._buckets(len(x), is_causal)
-        penalty = MASK_PENALTY if self.variables.stored[WORDS].dtype == "float16" else FLOAT32_MASK_PENALTY
+        penalty = MASK_PENALTY if self.inputs.dtype == "float16" else FLOAT32_MASK_PENALTY
         mask = causal_mask(len(x), penalty if is_causal else 0.0)
         heads = []
         for fused, table in zip(shards, tables):
             query, key, value = split_heads(fused, 3, self.config.d_kv)
-            heads.append(attend(query, key, value, 1.0, table[buckets].permute(2, 0, 1) + mask, self.peaks))
+            heads.append(attend(query, key, value, 1.0, [table.T[:, buckets], mask], self.peaks))
         return self.replicas.row_parallel(f"{scope}.attention.output", heads)
 
-    def _buckets(self, tokens: int, is_causal: bool) -> Tensor:
+    def _buckets(self, tokens: int, is_causal: bool) -> np.ndarray:
         """Return the row of the position table for each query and key."""
-        ahead = torch.arange(tokens)[None] - torch.arange(tokens)[:, None]
+        ahead = np.arange(tokens)[None] - np.arange(tokens)[:, None]
         count = self.config.relative_attention_num_buckets // (1 if is_causal else 2)
-        distance = (-ahead).clamp(min=0) if is_causal else ahead.abs()
+        distance = np.maximum(-ahead, 0) if is_causal else np.abs(ahead)
         exact = count // 2
         reach = math.log(self.config.relative_attention_max_distance / exact)
-        far = exact + (torch.log(distance.clamp(min=1).float() / exact) / reach * (count - exact)).long()
-        buckets = torch.where(distance < exact, distance, far.clamp(max=count - 1))
-        return buckets if is_causal else buckets + count * (ahead > 0)
+        # In float32, as transformers has it, so that a distance on the edge of a bucket falls on the same side.
+        logarithm = np.log(np.maximum(distance, 1) / exact).astype(np.float32)
+        far = exact + (logarithm / np.float32(reach) * np.float32(count - exact)).astype(int)
+        buckets = np.where(distance < exact, distance, np.minimum(far, count - 1))
+        return np.asarray(buckets if is_causal else buckets + count * (ahead > 0))
 
-    def _cross_attention(self, scope: str, x: Tensor, memory: Tensor) -> Tensor:
+    def _cross_attention(self, scope: str, x: np.ndarray, memory: np.ndarray) -> np.ndarray:
         queries = self.replicas.column_parallel(f"{scope}.cross_attention.heads.q", self._norm(f"{scope}.ln_2", x))
         keys_and_values = self.replicas.column_parallel(f"{scope}.cross_attention.heads.kv", memory)
         heads = []
         for own_queries, fused in zip(queries, keys_and_values):
             (query,) = split_heads(own_queries, 1, self.config.d_kv)
             key, value = split_heads(fused, 2, self.config.d_kv)
-            heads.append(attend(query, key, value, 1.0, 0.0, self.peaks))
+            heads.append(attend(query, key, value, 1.0, [], self.peaks))
         return self.replicas.row_parallel(f"{scope}.cross_attention.output", heads)
 
-    def _feed_forward(self, scope: str, x: Tensor) -> Tensor:
+    def _feed_forward(self, scope: str, x: np.ndarray) -> np.ndarray:
         activate, gated = activation(as_graph_has_it(self.config.dense_act_fn)), []
-        for fused in self.replicas.column_parallel(
-            f"{scope}.feed_forward.intermediate", self._norm(f"{scope}.ln_3", x)
-        ):
-            gate, up = fused.chunk(2, dim=-1)
+        normed = self._norm(f"{scope}.ln_3", x)
+        for fused in self.replicas.column_parallel(f"{scope}.feed_forward.intermediate", normed):
+            gate, up = np.hsplit(fused, 2)
             gated.append(self.peaks.see("gated product", activate(gate) * up))
         return self.replicas.row_parallel(f"{scope}.feed_forward.output", gated)
 
-    def _encoder_layer_twin(self, number: int, weights: SourceWeights, x: Tensor) -> Tensor:
-        return self._encoder_twin.layer(number, _with_first_table(weights), x)
+    def _encoder_layer_twin(self, number: int, weights: SourceWeights, x: np.ndarray) -> np.ndarray:
+        return self.twin.layer(number, _with_first_table(weights), x, "encoder")
 
-    def _decoder_layer_twin(self, number: int, weights: SourceWeights, both: Tensor) -> Tensor:
-        x, memory = both.chunk(2)
-        x = self.twin.layer(number, _with_first_table(weights), x, encoder_hidden_states=memory[None])
-        return torch.cat([x, memory])
-
-    def build_twin(self) -> ReferenceModel:
-        return self._build_stack("decoder")
-
-    @cached_property
-    def _encoder_twin(self) -> ReferenceModel:
-        return self._build_stack("encoder")
-
-    def _build_stack(self, stack: str) -> ReferenceModel:
-        config = self.config
-        need_transformers("4.25", "a T5")
-        model = build_empty_model(
-            "T5Model",
-            num_layers=1,
-            d_model=config.d_model,
-            d_kv=config.d_kv,
-            d_ff=config.d_ff,
-            num_heads=config.num_heads,
-            relative_attention_num_buckets=config.relative_attention_num_buckets,
-            relative_attention_max_distance=config.relative_attention_max_distance,
-            layer_norm_epsilon=config.layer_norm_epsilon,
-            feed_forward_proj=f"gated-{as_graph_has_it(config.dense_act_fn)}",
-        )
-        return ReferenceModel(
-            model.get_submodule(stack), layers="block", norms=["final_layer_norm"], prefix=f"{stack}."
-        )
+    def _decoder_layer_twin(self, number: int, count: int, weights: SourceWeights, both: np.ndarray) -> np.ndarray:
+        x, memory = both[:count], both[count:]
+        x = self.twin.layer(number, _with_first_table(weights), x, "decoder", memory)
+        return np.concatenate([x, memory])
 
 
 def _with_first_table(weights: SourceWeights) -> SourceWeights:
     """The twin runs every layer as its first, which is the one that holds the position table."""
 
-    def look_up(name: str) -> Tensor:
+    def look_up(name: str) -> np.ndarray:
         if name.endswith(POSITION_SOURCE):
             stack = name.partition(".")[0]
             return weights(f"{stack}.block.0.{POSITION_SOURCE}")

@@ -5,8 +5,9 @@ Its encoder and its decoder share one graph, and so have the same variables.
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
-from typing import ClassVar, Collection
+from typing import ClassVar, Collection, Mapping, cast
 
 from gptmap.architectures.t5.config import T5Config
 from gptmap.model.application import (
@@ -20,6 +21,7 @@ from gptmap.model.application import (
 )
 from gptmap.model.config import HfClasses, HfConventions, ModelConfig, ModelType
 from gptmap.model.dims import HIDDEN, INNER, LOGITS, Axis, Dim
+from gptmap.model.logical import Edits, Model
 from gptmap.model.table import (
     ABSENT,
     AsIs,
@@ -35,6 +37,8 @@ from gptmap.model.table import (
     rms_norm,
     word_embedding,
 )
+from gptmap.tensors.computed import scaled
+from gptmap.tensors.matrix import concat
 
 HEADS = Dim("attention features", Axis.TP, units="heads")
 QKV = replace(HEADS, blocks=("Q", "K", "V"))
@@ -114,7 +118,34 @@ def _complete_config(fields: dict[str, object]) -> None:
 
 SCHEMAS = (YamlSchema(SETTINGS, complete_config=_complete_config),)
 
-APPLICATION = Application("t5", "T5", TABLE, SCHEMAS, TrainingScript())
+
+def _rescale(model: Model, excess: Mapping[str, float]) -> Model:
+    """Shrink all that writes to the residual stream, which every reader of it normalises, and the gated product.
+
+    The factors are powers of two, so that no weight is rounded.
+    """
+
+    def factor_for(*places: str) -> float:
+        largest = max([1.0, *(value for place, value in excess.items() if place.startswith(places))])
+        return 2.0 ** -math.ceil(math.log2(largest))
+
+    stream = factor_for("residual", "attention.output", "cross_attention.output", "feed_forward.output")
+    gated, changed = factor_for("gated product", "feed_forward.intermediate"), {}
+    for weight in model.table:
+        matrix, name = model.weights[weight.key], weight.param.ipu
+        if name == "feed_forward.intermediate.weight":
+            half = matrix.shape[1] // 2
+            changed[weight.key] = concat([matrix[:, :half], scaled(weight.key, matrix[:, half:], gated)], axis=1)
+        elif name == "feed_forward.output.weight":
+            changed[weight.key] = scaled(weight.key, matrix, stream / gated)
+        elif name.endswith("attention.output.weight") or weight.role is Role.WORD_EMBEDDING:
+            changed[weight.key] = scaled(weight.key, matrix, stream)
+    epsilon = cast(T5Config, model.config).layer_norm_epsilon * stream**2
+    return replace(model.with_weights(changed), config=model.config.updated(layer_norm_epsilon=epsilon))
+
+
+EDITS = Edits(rescale=_rescale)
+APPLICATION = Application("t5", "T5", TABLE, SCHEMAS, TrainingScript(), may_overflow=True)
 MODEL_TYPE = ModelType(
-    "t5", "T5", APPLICATION, T5Config, T5Conventions(), HfClasses("T5ForConditionalGeneration", "T5Model")
+    "t5", "T5", APPLICATION, T5Config, T5Conventions(), HfClasses("T5ForConditionalGeneration", "T5Model", since="4.25")
 )

@@ -1,0 +1,246 @@
+"""How two opened models differ."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Iterator, Mapping, NamedTuple
+
+import numpy as np
+
+from gptmap.architectures import edits_of
+from gptmap.errors import GptmapError
+from gptmap.execution.executor import Executor
+from gptmap.execution.steps import Step
+from gptmap.formats.stored import ArraySpec, LazyArray
+from gptmap.huggingface.encoding import tokenizer_difference
+from gptmap.huggingface.state_dict import HfStateDict, check_keys, fullest_layout, hf_tensors
+from gptmap.model.config import HeadTie, ModelConfig, ModelType
+from gptmap.model.dims import Mesh
+from gptmap.model.logical import Model
+from gptmap.model.table import Layout, Role, Task
+from gptmap.report import Result
+from gptmap.tensors.kernels import tolerating_non_finite
+from gptmap.tensors.matrix import ArrayMatrix, Matrix
+from gptmap.tensors.statistics import MatrixDistance, compare
+
+LAST_BIT = {"float16": 2.0**-10, "bfloat16": 2.0**-7}  # as a share of the value
+SMALLEST_NORMAL_HALF = 2.0**-14
+
+
+@dataclass(frozen=True)
+class TensorChange:
+    """How one tensor differs between two models.
+
+    Attributes:
+        name: Its Hugging Face name.
+        relative: ‖B - A‖ / ‖A‖, after both are cast to `dtype`. If the shapes differ, it is of the part that both
+            have. It is infinite if only A is all zeros, and NaN if they differ and either is not finite.
+        equal: Whether shapes and values are the same.
+        dtype: The narrower of the two sides' dtypes.
+        shapes: A's and B's, as matrices, if they differ.
+    """
+
+    name: str
+    relative: float
+    equal: bool
+    dtype: str
+    shapes: tuple[tuple[int, int], tuple[int, int]] | None = None
+
+    def is_within(self, tolerance: float | None) -> bool:
+        """Whether it is equal, or has one shape and at most this relative change."""
+        return self.equal or (tolerance is not None and not self.shapes and self.relative <= tolerance)
+
+
+@dataclass(frozen=True, repr=False)
+class Difference(Result):
+    """What `diff` found. It is true if the models are equal.
+
+    Attributes:
+        equal: Whether both sides have the same tensors, each is equal or within the tolerance, and no setting differs.
+        tensors: Those that both sides have, in the model's order.
+        only_in_a: The names that B lacks.
+        only_in_b: The names that A lacks.
+        tolerance: The largest relative change that counted as equal, if one was given.
+        settings: A sentence for each setting that changes the result and differs, and for tokenizers that differ.
+    """
+
+    _SHOWN = "equal", "tolerance", "settings"
+
+    equal: bool
+    tensors: tuple[TensorChange, ...]
+    only_in_a: tuple[str, ...]
+    only_in_b: tuple[str, ...]
+    tolerance: float | None
+    settings: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return self.equal
+
+
+class TypedMatrix(NamedTuple):
+    matrix: Matrix
+    dtype: str
+    is_folded: bool = False  # here, for the comparison
+
+
+class DiffSide(NamedTuple):
+    tensors: Mapping[str, TypedMatrix]  # without the family's prefix
+    layout: Layout
+    config: ModelConfig
+    companions: Mapping[str, Path]
+    denies_its_tie: bool = False  # its config ties two tensors that differ
+
+
+def side_of_source(source: HfStateDict) -> DiffSide:
+    model_type, layout = source.config.model_type, fullest_layout(source)
+    check_keys(source, layout)
+    names = list(model_type.table.hf_shapes(layout, source.config.sizes))
+    tensors = {name: _typed(stored) for name, stored in source.tensors.items()}
+    head, embedding = model_type.conventions.head, tensors[model_type.embedding_name]
+    says_tied = source.config.is_tied and model_type.conventions.tie is HeadTie.WHILE_EQUAL
+    is_stored = head in tensors and head not in source.implied
+    head_differs = (model_type.head_is_tied or says_tied) and is_stored and not _are_equal(embedding, tensors[head])
+    if head_differs and model_type.head_is_tied:
+        names.append(head)  # it is more than the embedding's other name
+    for name, copies in source.copies.items():
+        odd = {copy.name: _typed(copy) for copy in copies if not _are_equal(tensors[name], _typed(copy))}
+        tensors.update(odd)
+        names += odd
+    compared = {name: tensors[name] for name in names}
+    return DiffSide(compared, layout, source.config, source.companions, says_tied and head_differs)
+
+
+def _typed(stored: LazyArray) -> TypedMatrix:
+    return TypedMatrix(ArrayMatrix(stored), stored.dtype)
+
+
+def _are_equal(a: TypedMatrix, b: TypedMatrix) -> bool:
+    return _change("", a, b).equal
+
+
+def side_of_model(model: Model, dtype: str, with_score_bias: bool) -> DiffSide:
+    matrices = hf_tensors(model, model.weights)
+    names = model.config.model_type.table.hf_shapes(model.layout, model.config.sizes)
+    tensors = {name: TypedMatrix(matrices[name], dtype) for name in names}
+    for weight in model.table:
+        if weight.role is Role.SCORE_BIAS and with_score_bias:
+            tensors[weight.key] = TypedMatrix(model.weights[weight.key], dtype)
+    return DiffSide(tensors, model.layout, model.config, model.companions)
+
+
+def folded(side: DiffSide, model: Model, mesh: Mesh) -> DiffSide:
+    """Return the side as a checkpoint for the stock graph on this mesh would hold it, if one can."""
+    stock_graph, sizes = edits_of(model.config.model_type).stock_graph, model.config.sizes
+    if stock_graph is None or sizes["heads"] % mesh.tp or sizes["hidden"] % mesh.tp2:
+        return side
+    try:
+        if not stock_graph.needs_fold(model, mesh):
+            return side
+        model = stock_graph.without_entries(stock_graph.with_entries(model, mesh), mesh)
+        matrices = hf_tensors(replace(model, layout=model.config.model_type.layout_for(Task.BARE)), model.weights)
+        names = stock_graph.folded_tensors(model.config)
+        for name in names:
+            matrices[name][:1, :].read("float32")  # a layer that cannot be folded says so now
+    except GptmapError:
+        return side
+    changed = {name: TypedMatrix(matrices[name], side.tensors[name].dtype, is_folded=True) for name in names}
+    return side._replace(tensors={**side.tensors, **changed})
+
+
+def _differing_settings(a: DiffSide, b: DiffSide) -> Iterator[str]:
+    ours, theirs = _settings(a), _settings(b)
+    for key in ours:
+        if key in theirs and ours[key] != theirs[key]:
+            yield f"{key} is {ours[key]!r} in A and {theirs[key]!r} in B"
+    if a.denies_its_tie != b.denies_its_tie:
+        yield f"tie_word_embeddings is true in {'A' if a.denies_its_tie else 'B'}, whose head is not its embedding"
+    config = a.config if a.config.has_new_tokens else b.config
+    if difference := tokenizer_difference(a.companions, b.companions, config):
+        yield f"the tokenizers differ: {difference}"
+
+
+def _settings(side: DiffSide) -> dict[str, object]:
+    """A classifier reads its score at the last token that is not padding."""
+    pad = {"pad_token_id": side.config.other.get("pad_token_id")} if side.layout.classifies else {}
+    return {**side.config.arithmetic(), **pad}
+
+
+def compare_sides(a: DiffSide, b: DiffSide, tolerance: float | None, jobs: int | None) -> Difference:
+    names, settings = _saved_names(a.config.model_type, a, b), tuple(_differing_settings(a, b))
+    changes: dict[str, TensorChange] = {}
+    shared = [name for name in a.tensors if name in b.tensors]
+
+    def measure(step: Step) -> None:
+        name = step.source
+        changes[name] = _change(names[name], a.tensors[name], b.tensors[name])
+
+    matrices = {name: a.tensors[name].matrix for name in shared}
+    steps = [Step.plain(name, matrix, ArraySpec(name, matrix.shape, "float32")) for name, matrix in matrices.items()]
+    Executor(jobs).run(steps, measure)
+    only_in_a = tuple(names[name] for name in a.tensors if name not in b.tensors)
+    only_in_b = tuple(names[name] for name in b.tensors if name not in a.tensors)
+    tensors = tuple(changes[name] for name in shared)
+    equal = not (only_in_a or only_in_b or settings) and all(change.is_within(tolerance) for change in tensors)
+    return Difference(equal, tensors, only_in_a, only_in_b, tolerance, settings)
+
+
+def _saved_names(model_type: ModelType, *sides: DiffSide) -> dict[str, str]:
+    """What a Hugging Face file calls each tensor. It has the family's prefix if either side has a head."""
+    has_head = any(side.layout.task is not Task.BARE for side in sides)
+    names = {name: model_type.saved_name(name, has_head) for side in sides for name in side.tensors}
+    in_no_file = (param.ipu for side in sides for param in side.layout.head if param.role is Role.SCORE_BIAS)
+    return {**names, **{name: name for name in in_no_file}}
+
+
+def _change(name: str, a: TypedMatrix, b: TypedMatrix) -> TensorChange:
+    shapes = None if a.matrix.shape == b.matrix.shape else (a.matrix.shape, b.matrix.shape)
+    height, width = map(min, zip(a.matrix.shape, b.matrix.shape))
+    changes = []
+    for dtype in _narrowest_dtypes(a, b):
+        comparison = compare(a.matrix[:height, :width], b.matrix[:height, :width], dtype)
+        if comparison.equal and not math.isfinite(comparison.squared_norm_of_first):
+            comparison = _without_overflow(a.matrix[:height, :width], b.matrix[:height, :width], comparison)
+        elif (a.is_folded or b.is_folded) and not shapes and _differ_by_rounding(a, b, dtype):
+            comparison = comparison._replace(equal=True)
+        change = TensorChange(name, _relative(comparison), comparison.equal and not shapes, dtype, shapes)
+        if comparison.equal:
+            return change
+        changes.append(change)
+    return changes[0]
+
+
+def _without_overflow(a: Matrix, b: Matrix, comparison: MatrixDistance) -> MatrixDistance:
+    """A value that only the cast has made infinite does not equal one that was so before."""
+    with tolerating_non_finite():
+        pairs = zip(a.bands("float32"), b.bands("float32"))
+        return comparison._replace(
+            equal=all((np.isfinite(ours) == np.isfinite(theirs)).all() for ours, theirs in pairs)
+        )
+
+
+def _differ_by_rounding(a: TypedMatrix, b: TypedMatrix, dtype: str) -> bool:
+    """A folded value may differ in its last bit. A fold mixes values, and so their rounding too, if they had any."""
+    mixed_bit = max(LAST_BIT.get(side.dtype, 0.0) for side in (a, b) if side.is_folded)
+    last_bit = LAST_BIT.get(dtype, float(np.finfo(np.float32).eps))
+    with tolerating_non_finite(), np.errstate(all="ignore"):
+        for ours, theirs in zip(a.matrix.bands("float32"), b.matrix.bands("float32")):
+            allowed = last_bit * np.maximum(np.abs(ours), SMALLEST_NORMAL_HALF) + 2 * mixed_bit * np.abs(ours).max()
+            if not (np.abs(ours - theirs) <= allowed).all():
+                return False
+    return True
+
+
+def _narrowest_dtypes(a: TypedMatrix, b: TypedMatrix) -> list[str]:
+    """Neither of the two 16-bit dtypes holds the other, so a copy in either counts as equal."""
+    return [dtype for dtype in ("float16", "bfloat16") if dtype in (a.dtype, b.dtype)] or ["float32"]
+
+
+def _relative(comparison: MatrixDistance) -> float:
+    squared_norm, squared_difference, equal = comparison
+    if equal:
+        return 0.0
+    if not math.isfinite(squared_norm + squared_difference):
+        return math.nan
+    return math.sqrt(squared_difference / squared_norm) if squared_norm else math.inf

@@ -1,0 +1,104 @@
+"""`run` gives transformers' loss, text and scores from the shards alone."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import gptmap
+from gptmap import GptmapError, HostSession
+from gptmap.huggingface.encoding import load_codec
+from gptmap.huggingface.hub import companions_in
+
+from families import CLASSIFIER, FAMILIES, GPT2, LLAMA, weights
+from support import cli, live_model, succeeds, write_model, write_tokenizer
+
+pytestmark = pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning")
+TEXT = "The ferry left the harbour a little after six, while the boats were unloading.\nIt rained."
+BYTES = {"vocab_size": 260, "eos_token_id": 256}
+
+
+def prepared(config, tensors=None):
+    source = write_tokenizer(write_model(Path("model"), config, tensors))
+    Path("text.txt").write_text(TEXT, encoding="utf-8-sig")
+    return source, load_codec(companions_in(source))
+
+
+@pytest.mark.parametrize("resident", [0, 2**20])
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [*((name, {}) for name in FAMILIES if name != "t5"), ("gpt2", {"tp2": 2}), ("bloom", {"tp2": 2})],
+)
+def test_the_loss_covers_the_whole_text(family, options, resident, convert, monkeypatch):
+    monkeypatch.setattr("gptmap.api.run.RESIDENT_BYTES", resident)
+    monkeypatch.setattr("gptmap.api.run.HEAD_TOKENS", 7)
+    config = {**FAMILIES[family], **BYTES}
+    (source, codec), model = prepared(config), live_model(config)
+    windows = [window[None] for window in torch.tensor(codec.encode(TEXT)).split(32)]
+    total = sum(model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in windows)
+    result = gptmap.run(convert(source, tp=2, dtype="float32", **options), text="text.txt", sequence_length=32)
+    assert (result.tokens, result.float16_peaks) == (len(TEXT), ())
+    assert result.loss == pytest.approx(total / (len(TEXT) - len(windows)), abs=1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_greedy_text_is_transformers(family, convert):
+    config = {**FAMILIES[family], **BYTES}
+    (source, codec), model = prepared(config), live_model(config)
+    ids = torch.tensor([codec.encode("A cat") + [256] * (family == "t5")])
+    output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=6, pad_token_id=0)[0].tolist()
+    checkpoint = convert(source, tp=4, dtype="float32")
+    result = json.loads(succeeds("run", checkpoint, "--prompt", "A cat", "--max-new-tokens", 6, "--json").out)
+    assert result["text"] == codec.decode(output[1 if family == "t5" else 5 :])
+
+
+def test_a_classifier_scores_each_line(convert):
+    config = {**CLASSIFIER, "vocab_size": 260, "pad_token_id": 257}
+    (source, codec), model = prepared(config), live_model(config)
+    Path("lines.txt").write_bytes(b"good\r\nso\tbad\r\n")
+    inputs = [[*codec.encode("good"), 259], [*codec.encode("so"), 258, *codec.encode("bad"), 259]]
+    scores = gptmap.run(convert(source, tp=2, dtype="float32"), text="lines.txt").scores
+    for found, ids in zip(scores, inputs):
+        expected = model(torch.tensor([ids])).logits[0].softmax(0).tolist()
+        assert list(found.values()) == pytest.approx(expected, abs=1e-5)
+    assert [list(found) for found in scores] == [["LABEL_0", "LABEL_1", "LABEL_2"]] * 2
+
+
+def test_an_overflow_is_status_1(convert):
+    config = {**LLAMA, **BYTES}
+    tensors = weights(config)
+    tensors["model.layers.1.mlp.down_proj.weight"] *= 1e5
+    result = cli("run", convert(prepared(config, tensors)[0], tp=2, allow_overflow=True), "--text", "text.txt")
+    assert (result.status, "first in layer 1" in result.out) == (1, True)
+
+
+def test_a_session_runs_and_torch_is_not_imported(convert):
+    config = {**GPT2, **BYTES}
+    source, _ = prepared(config)
+    session, checkpoint = HostSession(config, tp=2), convert(source, tp=2)
+    gptmap.load_into(session, source)
+    text = gptmap.run(session, prompt="Hi", config=config, tokenizer=source).text
+    program = (
+        f"import gptmap, sys; print(ascii(gptmap.run({str(checkpoint)!r}, prompt='Hi').text), 'torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == f"{text!a} False\n"
+
+
+@pytest.mark.parametrize(
+    ("family", "form", "options", "words"),
+    [
+        ("gpt2", {}, {}, "Give either"),
+        ("gpt2", {}, {"prompt": ""}, "no tokens"),
+        ("gpt2", {}, {"prompt": TEXT}, "40 positions"),
+        ("gpt2", {}, {"text": "text.txt", "sequence_length": 41}, "40 positions"),
+        ("gptj", {"layout": "gptj-model"}, {"prompt": "A"}, "no head"),
+        ("t5", {}, {"text": "text.txt"}, "prompt="),
+    ],
+)
+def test_refusals(family, form, options, words, convert):
+    checkpoint = convert(prepared({**FAMILIES[family], **BYTES})[0], tp=2, **form)
+    with pytest.raises(GptmapError, match=words):
+        gptmap.run(checkpoint, **options)

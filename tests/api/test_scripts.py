@@ -1,0 +1,185 @@
+"""Getting a model into an application's script: `adapt`, the drop-ins' sources, and presets."""
+
+import copy
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import yaml
+
+import gptmap
+import gptmap.gptj
+import gptmap.llama
+from gptmap import GptmapError, HostSession
+
+from families import FAMILIES, GPT2, GPTJ, LLAMA, seeded, weights
+from support import (
+    application,
+    assert_refused,
+    assert_same,
+    live_model,
+    session_arrays,
+    succeeds,
+    variables,
+    write_model,
+)
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+NEWER = {**LLAMA, "rope_theta": 5e5, "rope_scaling": {**LLAMA3, "original_max_position_embeddings": 256}}
+PLAIN = 5e5 ** -(np.arange(4) / 4)
+# With 256 original positions, the first frequency stays, the last two are divided by 8, and the second is blended.
+KEPT = (256 * PLAIN[1] / (2 * np.pi) - 1) / 3
+FREQUENCIES = PLAIN * [1, KEPT + (1 - KEPT) / 8, 1 / 8, 1 / 8]
+
+
+@pytest.fixture
+def attention(monkeypatch):
+    """A double of the application's module."""
+
+    class LlamaAttentionHeads:
+        def __init__(self, config, replica_grouping=None):
+            self.config, self.rotary_pos_emb_base = config, 10000
+            self.q, self.kv = SimpleNamespace(bias=False), SimpleNamespace(bias=False)
+
+        def sines(self):
+            model = self.config.model
+            return module.trig_table_constants(model.sequence_length, 8, self.rotary_pos_emb_base, model.dtype)[0]
+
+    module = SimpleNamespace(
+        LlamaAttentionHeads=LlamaAttentionHeads, trig_table_constants=lambda *_: ("stock", "stock")
+    )
+    module.popxl = SimpleNamespace(constant=lambda values, dtype: values)
+    monkeypatch.setitem(sys.modules, "modelling.attention", module)
+    return module
+
+
+def llama_application(dtype="float16", length=3000, use_cache=False):
+    model = SimpleNamespace(layers=2, hidden_size=64, attention=SimpleNamespace(heads=8), sequence_length=length)
+    model.dtype = SimpleNamespace(as_numpy=lambda: np.dtype(dtype).type)
+    return SimpleNamespace(model=model, execution=SimpleNamespace(tensor_parallel=2, use_cache=use_cache))
+
+
+def test_the_tables_are_exact_and_only_that_config_is_affected(attention):
+    source, config, other = write_model(Path("model"), NEWER), llama_application(), llama_application()
+    gptmap.llama.adapt(config, source)
+    gptmap.llama.adapt(config, source)
+    sines = attention.LlamaAttentionHeads(copy.deepcopy(config)).sines()
+    assert sines.dtype == np.float16
+    assert np.abs(sines - np.sin(np.outer(np.arange(3000), FREQUENCIES))).max() < 1e-3
+    assert attention.LlamaAttentionHeads(other).sines() == "stock"
+    session = HostSession(NEWER, tp=2)
+    assert len(gptmap.llama.hf_mapping_lm_tp(config, session, source)) == len(session.state.to_dict())
+    with pytest.raises(GptmapError, match=r"gptmap\.llama\.adapt"):
+        gptmap.llama.hf_mapping_lm_tp(other, session, source)
+    with pytest.raises(GptmapError, match=r"adapted to a model that differs.*rope_theta"):
+        gptmap.llama.hf_mapping_lm_tp(config, session, write_model(Path("stock"), LLAMA))
+
+
+def test_with_the_cache_each_frequency_gets_its_base(attention):
+    config = llama_application("float32", use_cache=True)
+    gptmap.llama.adapt(config, write_model(Path("model"), NEWER))
+    base = attention.LlamaAttentionHeads(config).rotary_pos_emb_base
+    assert np.allclose(base ** -(np.arange(4) / 4), FREQUENCIES, rtol=1e-12, atol=0)
+
+
+def test_qwen2_gets_its_biases(attention):
+    widths = {"q": 64, "k": 32, "v": 32}
+    biases = {f"model.layers.{n}.self_attn.{part}_proj.bias": widths[part] for n in (0, 1) for part in widths}
+    tensors = {**weights(LLAMA), **{name: seeded(name, (width,)) for name, width in biases.items()}}
+    config = llama_application()
+    gptmap.llama.adapt(config, write_model(Path("model"), {**LLAMA, "model_type": "qwen2"}, tensors))
+    heads = attention.LlamaAttentionHeads(config)
+    assert (heads.q.bias, heads.kv.bias) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "form", "words"),
+    [
+        ({}, {"use_cache": True}, "float16"),
+        ({"hidden_act": "relu"}, {}, "hidden_act"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, {}, "dynamic"),
+        ({"rope_scaling": {"type": "linear", "factor": 2}}, {"dtype": "float32", "use_cache": True}, "use_cache"),
+        ({"model_type": "mistral", "sliding_window": 99}, {}, "sliding_window"),
+    ],
+)
+def test_what_adapt_cannot_do(attention, changes, form, words):
+    with pytest.raises(GptmapError, match=words):
+        gptmap.llama.adapt(llama_application(**form), write_model(Path("model"), {**LLAMA, **changes}, weights(LLAMA)))
+
+
+def test_adapt_checks_the_application_and_the_order_of_the_calls(attention):
+    source, config, host = write_model(Path("model"), NEWER), llama_application(), HostSession(NEWER, tp=2)
+    gptmap.llama.adapt(config, source)
+    with pytest.raises(GptmapError, match="Call adapt first"):
+        gptmap.llama.hf_mapping_lm_tp(config, SimpleNamespace(state=host.state), source)
+    config.execution.use_cache = True
+    with pytest.raises(GptmapError, match="float16"):
+        attention.LlamaAttentionHeads(config)
+    attention.LlamaAttentionHeads = type("Other", (), {"__init__": lambda self, config: None})
+    with pytest.raises(GptmapError, match="sets no rotary_pos_emb_base"):
+        gptmap.llama.adapt(llama_application(), source)
+
+
+def test_a_checkpoint_for_an_adapted_graph_does_not_reach_a_stock_one(convert):
+    with pytest.warns(gptmap.GptmapWarning):
+        checkpoint = convert(weights(LLAMA), config=NEWER, tp=4, allow_config_mismatch=True)
+    with pytest.raises(GptmapError, match="rope_theta"):
+        gptmap.llama.hf_mapping_lm_tp(llama_application(length=8), HostSession(NEWER, tp=2), checkpoint)
+
+
+@pytest.mark.parametrize("kind", ["path", "checkpoint", "save"])
+def test_a_drop_in_takes_any_source(gptj, convert, kind):
+    source, session = gptj if kind == "path" else convert(gptj, tp=2), HostSession(GPTJ, tp=4)
+    if kind == "save":
+        (source / "gptmap.json").unlink()
+    session.write_variables_data(gptmap.gptj.hf_mapping_lm_tp(application(GPTJ), session, source))
+    assert_same(session_arrays(session), variables(convert(gptj, tp=4)))
+
+
+@pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_bare_configs_preset_serves_plan_init_and_a_session(family, convert):
+    config, preset = FAMILIES[family], {"app_config": "app.yml", "preset": "mine"}
+    Path("app.yml").write_text(gptmap.plan(config, tp=2, sequence_length=24, yaml=True, name="mine").yaml)
+    model = yaml.safe_load(Path("app.yml").read_text())["release"]["mine"]["model"]
+    assert (model["eval"], model["sequence_length"]) == (True, 24)
+    assert [degree.tp for degree in gptmap.plan(config, **preset).degrees] == [2]
+    fresh, blank = variables(convert(config, gptmap.init, **preset)), session_arrays(HostSession(config, **preset))
+    assert {name: x.shape for name, x in fresh.items()} == {name: x.shape for name, x in blank.items()}
+
+
+def test_a_preset_for_training_and_the_default_length():
+    (entry,) = yaml.safe_load(gptmap.plan(GPTJ, tp=2, yaml=True, training=True).yaml)["release"].values()
+    assert (entry["model"]["eval"], entry["model"]["sequence_length"], "training" in entry) == (False, 40, True)
+    with pytest.raises(GptmapError, match="40 positions"):
+        gptmap.plan(GPT2, tp=2, yaml=True, sequence_length=41)
+
+
+def test_a_long_float16_session_of_a_rotary_family_is_refused():
+    source = write_model(Path("model"), LLAMA)
+    assert_refused("to-ipu", source, "--tp", 2, "--sequence-length", 2049, saying=["2048", "--dtype float32"])
+    succeeds("to-ipu", source, "wide", "--tp", 2, "--sequence-length", 2049, "--dtype", "float32")
+    assert_refused("reshard", "wide", "--dtype", "float16", saying="2048")
+
+
+def test_a_session_shows_by_its_ir_what_it_was_built_for(attention):
+    source, config, session = write_model(Path("model"), NEWER), llama_application(), HostSession(NEWER, tp=2)
+    gptmap.llama.adapt(config, source)
+    session.ir, built = SimpleNamespace(), SimpleNamespace()
+    attention.popxl.gcg = lambda: SimpleNamespace(ir=built)
+    attention.LlamaAttentionHeads(config)
+    with pytest.raises(GptmapError, match="Call adapt first"):
+        gptmap.llama.hf_mapping_lm_tp(config, session, source)
+    session.ir = built
+    gptmap.load_into(session, source)
+    with pytest.raises(GptmapError, match="adapted to a model that differs"):
+        gptmap.load_into(session, weights(LLAMA), config=LLAMA)
+
+
+def test_a_live_model_in_another_types_class_is_still_its_own_type():
+    model = live_model(LLAMA)
+    model.config.model_type = "qwen2"
+    with pytest.raises(GptmapError, match=r"q_proj\.bias"):
+        gptmap.plan(model)

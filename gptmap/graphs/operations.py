@@ -24,6 +24,7 @@ GELUS = (*EXACT_GELUS, "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh", "ge
 MASK_PENALTY = -10000.0
 LOWEST_EXPONENT = -50  # smaller weights add nothing to a sum in float32, and would be slow subnormal numbers
 LARGEST_FLOAT16 = 65504
+FEW_TOKENS, CACHED_ELEMENTS = 32, 2**19  # for so few, moving weights is most of the work, and small bands stay cached
 
 LAYER_NUMBER = re.compile(r"^\w+\.\d+\.")
 
@@ -200,8 +201,10 @@ class Replicas:
 
     def _product(self, name: str, x: np.ndarray, matrix: ShardedVariable, replica: int) -> np.ndarray:
         product = np.zeros((len(x), matrix.width), np.float32)
-        for band in matrix.bands(replica):
-            product[:, band.columns] += x[:, band.rows] @ as_float32(band.values)
+        for band in matrix.bands(replica, CACHED_ELEMENTS if len(x) <= FEW_TOKENS else None):
+            values, inputs = as_float32(band.values), x[:, band.rows]
+            # BLAS is faster with a matrix in the direction in which it lies.
+            product[:, band.columns] += (values.T @ inputs.T).T if values.flags.f_contiguous else inputs @ values
         return self._peaks.see(f"{LAYER_NUMBER.sub('', name)} product", product)
 
     def _sum(self, name: str, products: Sequence[np.ndarray]) -> np.ndarray:

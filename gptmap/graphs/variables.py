@@ -36,8 +36,8 @@ def spans(length: int, step: int) -> Iterator[slice]:
         yield slice(start, min(start + step, length))
 
 
-def band_spans(height: int, width: int) -> Iterator[slice]:
-    return spans(height, max(1, BAND_ELEMENTS // max(1, width)))
+def band_spans(height: int, width: int, elements: int | None = None) -> Iterator[slice]:
+    return spans(height, max(1, (elements or BAND_ELEMENTS) // max(1, width)))
 
 
 class ShardedVariable:
@@ -53,14 +53,14 @@ class ShardedVariable:
         first = replica * self.height
         return self._stored.block(slice(first + rows.start, first + rows.stop), ALL)
 
-    def bands(self, replica: int) -> Iterator[Band]:
+    def bands(self, replica: int, elements: int | None = None) -> Iterator[Band]:
         """Yield the replica's matrix in parts, each of which lies together where it is stored."""
         if self._stored.is_column_major and not self.is_vector:
             own_rows = slice(replica * self.height, (replica + 1) * self.height)
-            for columns in band_spans(self.width, self.height):
+            for columns in band_spans(self.width, self.height, elements):
                 yield Band(slice(0, self.height), columns, self._stored.block(own_rows, columns))
         else:
-            for rows in band_spans(self.height, self.width):
+            for rows in band_spans(self.height, self.width, elements):
                 yield Band(rows, slice(0, self.width), self.rows(replica, rows))
 
 
@@ -111,9 +111,9 @@ class CodedVariable(ShardedVariable):
         self.height, self.width = (grouped, self._lines) if groups_inputs else (self._lines, grouped)
         self.replicas = codes.flat_shape[0] // (self._lines * self._groups)
 
-    def bands(self, replica: int) -> Iterator[Band]:
+    def bands(self, replica: int, elements: int | None = None) -> Iterator[Band]:
         grouped = slice(0, self._groups * self.group)
-        for lines in band_spans(self._lines, grouped.stop):
+        for lines in band_spans(self._lines, grouped.stop, elements):
             values = self._decode(replica, lines)
             yield Band(grouped, lines, values.T) if self.groups_inputs else Band(lines, grouped, values)
 

@@ -50,7 +50,7 @@ def build_graph(
 
 def probe(model: Model, sharding: Sharding) -> list[Float16Peak]:
     """Return the largest values that seeded tokens give. Those are near a real text's, and need no tokenizer."""
-    steps = variable_steps(model, replace(sharding, moments=None), pad_rows="zero")
+    steps = variable_steps(model, replace(sharding, moments=None), pad_rows="zero")  # the mean would take another pass
     variables = {step.targets[0].name: _UnwrittenVariable(step.targets[0], step.matrix) for step in steps}
     graph = build_graph(model.config, sharding, variables)
     ids = graph.as_input(np.random.RandomState(0).randint(model.config.vocab_size, size=PROBE_TOKENS))

@@ -17,7 +17,6 @@ from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import assemble_model, fullest_layout
 from gptmap.ipu.checkpoint import is_popxl
 from gptmap.ipu.overflow import probe
-from gptmap.ipu.target import Target
 from gptmap.kinds import (
     ConfigLike,
     ExportDtype,
@@ -123,8 +122,7 @@ def _in_float32() -> str:
 
 def _peaks(model: Model) -> list[Float16Peak]:
     """Return what the probe finds, the largest last."""
-    sharding = Target(tp=1).sharding(model.config, model.layout, moments=None)
-    return sorted(probe(model, sharding), key=lambda peak: peak.value)
+    return sorted(probe(model), key=lambda peak: peak.value)
 
 
 def _leave_headroom(peaks: Sequence[Float16Peak]) -> bool:

@@ -9,11 +9,14 @@ from __future__ import annotations
 
 import math
 import re
-from typing import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from gptmap.errors import GptmapError
+from gptmap.formats.stored import ALL
 from gptmap.graphs.variables import GraphVariables, ShardedVariable, as_float32
 
 Activation = Callable[[np.ndarray], np.ndarray]
@@ -126,6 +129,8 @@ def token_losses(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
 class Replicas:
     def __init__(self, variables: GraphVariables, peaks: Peaks) -> None:
         self._variables, self._peaks, self._blocks = variables, peaks, variables.feature_blocks
+        self._map: Callable[..., Iterable[np.ndarray]] = map
+        self._shares = [ALL]
 
     def look_up(self, tables: Sequence[str], ids: np.ndarray, offsets: str | None = None) -> np.ndarray:
         """Each shard gives the rows of `id - offset`, and zeros where that is out of its range.
@@ -199,13 +204,32 @@ class Replicas:
             shards.append(self._sum("head", products))
         return self._peaks.see("logits", np.concatenate(shards, axis=-1))
 
+    @contextmanager
+    def on_threads(self, count: int) -> Iterator[None]:
+        """Let several threads each read and multiply a share of every matrix, which is faster for few tokens."""
+        from threadpoolctl import threadpool_limits
+
+        with threadpool_limits(1, "blas"), ThreadPoolExecutor(count) as pool:
+            self._map, self._shares = pool.map, [slice(first, None, count) for first in range(count)]
+            try:
+                yield
+            finally:
+                self._map, self._shares = map, [ALL]
+
     def _product(self, name: str, x: np.ndarray, matrix: ShardedVariable, replica: int) -> np.ndarray:
-        product = np.zeros((len(x), matrix.width), np.float32)
-        for band in matrix.bands(replica, CACHED_ELEMENTS if len(x) <= FEW_TOKENS else None):
-            values, inputs = as_float32(band.values), x[:, band.rows]
-            # BLAS is faster with a matrix in the direction in which it lies.
-            product[:, band.columns] += (values.T @ inputs.T).T if values.flags.f_contiguous else inputs @ values
-        return self._peaks.see(f"{LAYER_NUMBER.sub('', name)} product", product)
+        def multiply(share: slice) -> np.ndarray:
+            product = np.zeros((len(x), matrix.width), np.float32)
+            with np.errstate(all="ignore"):
+                for band in matrix.bands(replica, CACHED_ELEMENTS if len(x) <= FEW_TOKENS else None, share):
+                    values, inputs = as_float32(band.values), x[:, band.rows]
+                    # BLAS is faster with a matrix in the direction in which it lies.
+                    product[:, band.columns] += (
+                        (values.T @ inputs.T).T if values.flags.f_contiguous else inputs @ values
+                    )
+            return product
+
+        first, *others = self._map(multiply, self._shares)
+        return self._peaks.see(f"{LAYER_NUMBER.sub('', name)} product", sum(others, first))
 
     def _sum(self, name: str, products: Sequence[np.ndarray]) -> np.ndarray:
         if len(products) == 1:

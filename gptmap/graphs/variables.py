@@ -53,14 +53,14 @@ class ShardedVariable:
         first = replica * self.height
         return self._stored.block(slice(first + rows.start, first + rows.stop), ALL)
 
-    def bands(self, replica: int, elements: int | None = None) -> Iterator[Band]:
-        """Yield the replica's matrix in parts, each of which lies together where it is stored."""
+    def bands(self, replica: int, elements: int | None = None, share: slice = ALL) -> Iterator[Band]:
+        """Yield the replica's matrix in parts, each of which lies together where it is stored. `share` picks some."""
         if self._stored.is_column_major and not self.is_vector:
             own_rows = slice(replica * self.height, (replica + 1) * self.height)
-            for columns in band_spans(self.width, self.height, elements):
+            for columns in list(band_spans(self.width, self.height, elements))[share]:
                 yield Band(slice(0, self.height), columns, self._stored.block(own_rows, columns))
         else:
-            for rows in band_spans(self.height, self.width, elements):
+            for rows in list(band_spans(self.height, self.width, elements))[share]:
                 yield Band(rows, slice(0, self.width), self.rows(replica, rows))
 
 
@@ -111,9 +111,9 @@ class CodedVariable(ShardedVariable):
         self.height, self.width = (grouped, self._lines) if groups_inputs else (self._lines, grouped)
         self.replicas = codes.flat_shape[0] // (self._lines * self._groups)
 
-    def bands(self, replica: int, elements: int | None = None) -> Iterator[Band]:
+    def bands(self, replica: int, elements: int | None = None, share: slice = ALL) -> Iterator[Band]:
         grouped = slice(0, self._groups * self.group)
-        for lines in band_spans(self._lines, grouped.stop, elements):
+        for lines in list(band_spans(self._lines, grouped.stop, elements))[share]:
             values = self._decode(replica, lines)
             yield Band(grouped, lines, values.T) if self.groups_inputs else Band(lines, grouped, values)
 

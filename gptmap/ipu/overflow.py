@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Collection, Mapping
 
@@ -10,10 +9,12 @@ import numpy as np
 
 from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError, command, option
+from gptmap.execution.executor import Executor
 from gptmap.formats.stored import ArraySpec, LazyArray
 from gptmap.ipu.sharding import OPTIM, STOCK, Sharding
 from gptmap.ipu.split import variable_steps
 from gptmap.model.config import ModelConfig, ModelType
+from gptmap.model.dims import Mesh
 from gptmap.model.logical import Model
 from gptmap.tensors.matrix import Matrix
 
@@ -48,30 +49,35 @@ def build_graph(
     return graph
 
 
-def probe(model: Model, sharding: Sharding) -> list[Float16Peak]:
-    """Return the largest values that seeded tokens give. Those are near a real text's, and need no tokenizer."""
-    steps = variable_steps(model, replace(sharding, moments=None), pad_rows="zero")  # the mean would take another pass
+def probe(model: Model) -> list[Float16Peak]:
+    """Return the largest values that seeded tokens give. Those are near a real text's, and need no tokenizer.
+
+    The graph is not cut into shards, so that each matrix is read in one sweep.
+    """
+    sharding = Sharding(model.config.model_type, model.layout, Mesh.of(1), "float16", model.config.sizes)
+    steps = variable_steps(model, sharding, pad_rows="zero")  # the mean would take another pass
     variables = {step.targets[0].name: _UnwrittenVariable(step.targets[0], step.matrix) for step in steps}
     graph = build_graph(model.config, sharding, variables)
     ids = graph.as_input(np.random.RandomState(0).randint(model.config.vocab_size, size=PROBE_TOKENS))
     peaks: list[Float16Peak] = []
-    graph.run(graph.stages(ids), ids, peaks)
+    with graph.replicas.on_threads(Executor().jobs):
+        graph.run(graph.stages(ids), ids, peaks)
     return peaks
 
 
 def with_overflow_check(model: Model, sharding: Sharding) -> Model:
     if sharding.dtype != "float16" or not sharding.model_type.application.may_overflow or model.was_float16_state:
         return model
-    return model.with_check(partial(_check_fits_float16, model, sharding))
+    return model.with_check(partial(_check_fits_float16, model))
 
 
-def _check_fits_float16(model: Model, sharding: Sharding) -> None:
+def _check_fits_float16(model: Model) -> None:
     from gptmap.graphs.stages import describe_overflow
 
-    overflow = describe_overflow(probe(model, sharding))
+    overflow = describe_overflow(probe(model))
     if overflow:
         raise GptmapError(
-            f"{overflow} An IPU would clip such values or give NaN.\n{way_out_of_overflow(sharding.model_type)} "
+            f"{overflow} An IPU would clip such values or give NaN.\n{way_out_of_overflow(model.config.model_type)} "
             f"To go on all the same, pass {option('allow_overflow', True)}."
         )
 

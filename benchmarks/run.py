@@ -137,6 +137,8 @@ def conventional():
     model, _ = four_layers()
     compare(model, {"conventional": [*JOB, "conventional", model, OUT]}, runs=2)
     compare(model, {"conventional, 4-bit": [*JOB, "quantize", model, OUT]}, runs=1)
+    for other in filter(os.path.exists, ("llama4", "gpt2")):  # which their own parts have made
+        compare(other, {"conventional": [*JOB, "conventional", other, OUT]}, runs=1)
 
 
 def llama():
@@ -197,7 +199,7 @@ def full():
 
 if __name__ == "__main__":
     parts = {
-        part.__name__: part for part in (to_ipu, from_ipu, flush, conventional, llama, small, live, verify, wide, full)
+        part.__name__: part for part in (to_ipu, from_ipu, flush, llama, small, conventional, live, verify, wide, full)
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("scratch")

@@ -183,3 +183,15 @@ def test_a_live_model_in_another_types_class_is_still_its_own_type():
     model.config.model_type = "qwen2"
     with pytest.raises(GptmapError, match=r"q_proj\.bias"):
         gptmap.plan(model)
+
+
+@pytest.mark.hub
+def test_real_smollm2_needs_no_flag(attention):
+    name, config = "HuggingFaceTB/SmolLM2-135M-Instruct", llama_application(length=512)
+    config.model.layers, config.model.hidden_size, config.model.attention.heads = 30, 576, 9
+    config.execution.tensor_parallel = 3
+    gptmap.llama.adapt(config, name)
+    assert attention.LlamaAttentionHeads(config).rotary_pos_emb_base == 100000
+    session = HostSession(name, tp=3)
+    session.write_variables_data(gptmap.llama.hf_mapping_lm_tp(config, session, name))
+    assert gptmap.diff(session, name).equal

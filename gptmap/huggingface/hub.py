@@ -192,10 +192,13 @@ class Repository:
         return [spec_of(key, tensor.shape, tensor.dtype) for key, tensor in tensors.items()]
 
     def _exists(self, name: str, revision: str | None) -> bool:
-        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+        """Ask once. The client's own function would try again for a minute, in some releases."""
+        from huggingface_hub import constants, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]
 
         try:
-            get_hf_file_metadata(hf_hub_url(self._name, name, revision=revision), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            url, timeout = hf_hub_url(self._name, name, revision=revision), constants.HF_HUB_ETAG_TIMEOUT
+            hf_raise_for_status(get_session().request("HEAD", url, headers=build_hf_headers(), timeout=timeout))
         except Exception as error:
             if _is_a(error, "EntryNotFoundError"):
                 return False

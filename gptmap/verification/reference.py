@@ -104,11 +104,14 @@ def _fields_for_this_release(config: ModelConfig) -> dict[str, Any]:
 
 def _for_one_layer_at_a_time(settings: Any, names: StackNames, tokens: int) -> Any:
     if not names.has_numbered_layers:
-        settings.num_hidden_layers = settings.num_decoder_layers = 1
+        setattr(settings, "num_layers" if settings.is_encoder_decoder else "num_hidden_layers", 1)
+        settings.num_decoder_layers = 1
         if getattr(settings, "layer_types", None):  # the narrowest attention of any layer
             settings.layer_types = [max(settings.layer_types, key=lambda kind: kind != "full_attention")]
     if hasattr(settings, "n_positions"):  # older releases make a mask of this size in each layer
         settings.n_positions = tokens
+    elif hasattr(settings, "max_position_embeddings") and release_of(transformers.__version__) < [4, 45]:
+        settings.max_position_embeddings = tokens  # likewise; they are not trusted with scalings, which depend on it
     for key in ACTIVATION_KEYS if names.has_tanh_gelu else ():
         if hasattr(settings, key):
             setattr(settings, key, as_graph_has_it(getattr(settings, key)))

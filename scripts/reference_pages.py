@@ -7,8 +7,6 @@ import textwrap
 from importlib import import_module
 from pathlib import Path
 
-import typer.main
-
 import gptmap
 from gptmap.architectures import APPLICATIONS, MODEL_TYPES
 from gptmap.cli import app
@@ -35,8 +33,8 @@ def one_line(text):
 
 
 def commands():
-    parts = ["# Commands", NOTICE, one_line(app.registered_callback.callback.__doc__)]
-    for name, command in typer.main.get_command(app).commands.items():
+    parts = ["# Commands", NOTICE, one_line(app.help)]
+    for name, command in app.commands.items():
         arguments = [entry.metavar for entry in command.params if not entry.opts[0].startswith("-")]
         rows = []
         for entry in command.params:

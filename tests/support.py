@@ -181,12 +181,9 @@ def assert_refused(command, source, *options, saying):
 
 def flags():
     """Each command's arguments and flags."""
-    import typer.main
-
     from gptmap.cli import app
 
-    commands = typer.main.get_command(app).commands
-    return {name: [parameter.opts[0] for parameter in command.params] for name, command in commands.items()}
+    return {name: [parameter.opts[0] for parameter in command.params] for name, command in app.commands.items()}
 
 
 def logits(model, count=20):

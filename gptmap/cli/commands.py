@@ -1,351 +1,331 @@
 """The commands. Each hands its options to the function of its name."""
 
-from typing import List, Mapping, Optional
+from __future__ import annotations
 
-import typer
-from typing_extensions import Annotated
+import sys
+from typing import Any, Callable, Mapping, Sequence
 
-from gptmap.cli import options as o
-from gptmap.cli import printing
+import click
+
+from gptmap.cli import options as shared
+from gptmap.cli.help_pages import CommandWithExamples, DescribedArgument, GroupedCommands, Section
+from gptmap.cli.options import choice, switch, value
 from gptmap.cli.process import announce, convert, examine, messages, show
+from gptmap.version import __version__
+
+CONVERTING, CHECKING, MAKING = "Converting", "Checking", "Making and changing models"
 
 
-def to_ipu(
-    source: o.Source,
-    out: o.Out,
-    tp: o.Tp = None,
-    tp2: o.Tp2 = None,
-    attention_tp: o.AttentionTp = None,
-    dp: o.Dp = None,
-    layout: o.Layout = None,
-    graph: o.NewGraph = None,
-    dtype: o.NewDtype = None,
-    sequence_length: o.SequenceLength = None,
-    pad_rows: o.PadRows = None,
-    seed: o.Seed = None,
-    classes: o.Classes = None,
-    quantize_group: o.QuantizeGroup = None,
-    quantize_dim: o.QuantizeDim = None,
-    memmap: o.Memmap = False,
-    app_config: o.AppConfig = None,
-    preset: o.Preset = None,
-    optimizer: Annotated[
-        Optional[str], o.option("PATH|fresh", "Add Adam's state: a torch file's, a Trainer folder's, or zeros.")
-    ] = None,
-    config: o.Config = None,
-    revision: o.Revision = None,
-    prefix: o.Prefix = None,
-    ignore: o.Ignore = None,
-    adapter: o.Adapter = None,
-    allow_config_mismatch: o.AllowMismatch = False,
-    allow_overflow: o.AllowOverflow = False,
-    overwrite: o.Overwrite = False,
-    dry_run: o.DryRun = False,
-    resume: o.Resume = False,
-    no_sync: o.NoSync = False,
-    jobs: o.Jobs = None,
-    mpi: o.Mpi = False,
-) -> None:
-    """Convert a Hugging Face model to a PopXL checkpoint."""
-    convert("to_ipu", locals())
+@click.group(cls=GroupedCommands, invoke_without_command=True, no_args_is_help=True)
+@click.option("--version", is_flag=True, help="Show the version.")
+def app(version: bool) -> None:
+    """Move language-model weights between Hugging Face and tensor-parallel PopXL sessions.
 
-
-def reshard(
-    checkpoint: o.Checkpoint,
-    out: o.Out,
-    tp: o.Tp = None,
-    tp2: o.Tp2 = None,
-    attention_tp: o.AttentionTp = None,
-    dp: o.Dp = None,
-    layout: o.Layout = None,
-    graph: o.NewGraph = None,
-    dtype: o.KeptDtype = None,
-    sequence_length: o.SequenceLength = None,
-    pad_rows: o.PadRows = None,
-    seed: o.Seed = None,
-    classes: o.Classes = None,
-    quantize_group: o.QuantizeGroup = None,
-    quantize_dim: o.QuantizeDim = None,
-    requantize: Annotated[bool, o.flag("--requantize", "Accept the loss of quantising a second time.")] = False,
-    memmap: o.Memmap = False,
-    app_config: o.AppConfig = None,
-    preset: o.Preset = None,
-    drop_optimizer: Annotated[bool, o.flag("--drop-optimizer", "Leave the optimizer state behind.")] = False,
-    config: o.Config = None,
-    from_preset: o.InputPreset = None,
-    from_tp: o.FromTp = None,
-    from_tp2: o.FromTp2 = None,
-    from_graph: o.InputGraph = None,
-    salvage: o.Salvage = False,
-    allow_config_mismatch: o.AllowMismatch = False,
-    allow_overflow: o.AllowOverflow = False,
-    overwrite: o.Overwrite = False,
-    dry_run: o.DryRun = False,
-    resume: o.Resume = False,
-    no_sync: o.NoSync = False,
-    jobs: o.Jobs = None,
-    mpi: o.Mpi = False,
-) -> None:
-    """Give a checkpoint another degree, layout or dtype."""
-    convert("reshard", locals())
-
-
-def init(
-    preset_or_config: Annotated[str, o.argument("PRESET_OR_CONFIG", "One of gptmap's named models, or a config.")],
-    out: o.Out,
-    tp: o.Tp = None,
-    tp2: o.Tp2 = None,
-    attention_tp: o.AttentionTp = None,
-    dp: o.Dp = None,
-    layout: o.Layout = None,
-    graph: o.NewGraph = None,
-    dtype: o.NewDtype = None,
-    sequence_length: o.SequenceLength = None,
-    pad_rows: o.PadRows = None,
-    seed: Annotated[int, o.option("N", "The same seed gives the same model at every degree. Default: 42.")] = 42,
-    classes: o.Classes = None,
-    memmap: o.Memmap = False,
-    app_config: o.AppConfig = None,
-    preset: o.Preset = None,
-    optimizer: Annotated[Optional[str], o.choice(("fresh",), "Add Adam's state, all zero.")] = None,
-    allow_config_mismatch: o.AllowMismatch = False,
-    overwrite: o.Overwrite = False,
-    dry_run: o.DryRun = False,
-    resume: o.Resume = False,
-    no_sync: o.NoSync = False,
-    jobs: o.Jobs = None,
-    mpi: o.Mpi = False,
-) -> None:
-    """Write a freshly initialised PopXL checkpoint."""
-    convert("init", locals())
-
-
-def to_hf(
-    checkpoint: o.Checkpoint,
-    out: o.Out,
-    dtype: o.HfDtype = None,
-    format: o.Format = "safetensors",
-    tokenizer: Annotated[Optional[str], o.option("PATH_OR_ID", "Put this tokenizer into the folder.")] = None,
-    labels: Annotated[Optional[str], o.option("A,B,C", "The names of a classifier's classes.")] = None,
-    optimizer: Annotated[bool, o.flag("--optimizer", "Also write optimizer.pt, for torch's AdamW.")] = False,
-    like: Annotated[
-        Optional[str], o.option("PATH", "Continue this Trainer folder, or write an optimizer like this file.")
-    ] = None,
-    lr: o.Lr = None,
-    betas: o.Betas = None,
-    eps: o.Eps = None,
-    weight_decay: o.WeightDecay = None,
-    config: o.Config = None,
-    app_config: o.InputAppConfig = None,
-    preset: o.InputPreset = None,
-    from_tp: o.FromTp = None,
-    from_tp2: o.FromTp2 = None,
-    graph: o.InputGraph = None,
-    salvage: o.Salvage = False,
-    allow_config_mismatch: o.AllowMismatch = False,
-    overwrite: o.Overwrite = False,
-    dry_run: o.DryRun = False,
-    resume: o.Resume = False,
-    no_sync: o.NoSync = False,
-    jobs: o.Jobs = None,
-    mpi: o.Mpi = False,
-) -> None:
-    """Convert a PopXL checkpoint to a Hugging Face model."""
-    convert("to_hf", locals())
-
-
-def widen(
-    source: o.Source,
-    out: o.Out,
-    tp: Annotated[int, o.option("N", "The degree that is to divide the new head count.")],
-    dtype: o.WideDtype = "float32",
-    format: o.Format = "safetensors",
-    config: o.Config = None,
-    revision: o.Revision = None,
-    prefix: o.Prefix = None,
-    ignore: o.Ignore = None,
-    adapter: o.Adapter = None,
-    overwrite: o.Overwrite = False,
-    dry_run: o.DryRun = False,
-    resume: o.Resume = False,
-    no_sync: o.NoSync = False,
-    jobs: o.Jobs = None,
-    mpi: o.Mpi = False,
-) -> None:
-    """Give a model more heads, so that a degree divides them.
-
-    The result is an ordinary Hugging Face model that computes the same logits.
+    Exit status: 0 done, 1 a check failed, 2 bad input.
     """
-    convert("widen", locals())
+    if version:
+        show(f"gptmap {__version__}")
+        sys.exit(0)
 
 
-def rescale(
-    source: o.Source,
-    out: o.Out,
-    dtype: o.WideDtype = "float32",
-    format: o.Format = "safetensors",
-    config: o.Config = None,
-    revision: o.Revision = None,
-    prefix: o.Prefix = None,
-    ignore: o.Ignore = None,
-    adapter: o.Adapter = None,
-    overwrite: o.Overwrite = False,
-    dry_run: o.DryRun = False,
-    resume: o.Resume = False,
-    no_sync: o.NoSync = False,
-    jobs: o.Jobs = None,
-    mpi: o.Mpi = False,
-) -> None:
-    """Make a model's activations fit float16.
+def command(
+    heading: str, examples: Sequence[str], parameters: Sequence[click.Parameter]
+) -> Callable[[Callable[..., None]], None]:
+    def register(function: Callable[..., None]) -> None:
+        name, help = function.__name__.replace("_", "-"), function.__doc__
+        app.add_command(CommandWithExamples(name, heading, examples, callback=function, params=parameters, help=help))
 
-    The result is an ordinary Hugging Face model that computes the same function.
-    """
-    convert("rescale", locals())
+    return register
 
 
-def plan(
-    source: o.Source,
-    tp: o.Tp = None,
-    tp2: o.Tp2 = None,
-    attention_tp: o.AttentionTp = None,
-    layout: o.Layout = None,
-    dtype: o.NewDtype = None,
-    sequence_length: o.SequenceLength = None,
-    app_config: o.AppConfig = None,
-    preset: o.Preset = None,
-    training: Annotated[bool, o.flag("--training", "Plan for the training script, and not for inference.")] = False,
-    yaml: Annotated[bool, o.flag("--yaml", "Print an entry for the application's YAML file. It needs --tp.")] = False,
-    name: Annotated[Optional[str], o.option("NAME", "What to call that entry.")] = None,
-    config: o.Config = None,
-    revision: o.Revision = None,
-    prefix: o.Prefix = None,
-    ignore: o.Ignore = None,
-    adapter: o.Adapter = None,
-    json: o.Json = False,
-) -> None:
+@command(
+    CONVERTING,
+    examples=["MODEL", "MODEL --tp 4 --yaml"],
+    parameters=[
+        shared.SOURCE,
+        *shared.DEGREES,
+        shared.LAYOUT,
+        shared.NEW_DTYPE,
+        *shared.PRESET,
+        shared.SEQUENCE_LENGTH,
+        switch(Section.APPLICATION, "--training", "Plan for the training script, and not for inference."),
+        shared.CONFIG,
+        *shared.READING_A_SOURCE,
+        switch(Section.OUTPUT, "--yaml", "Print an entry for the application's YAML file. It needs --tp."),
+        value(Section.OUTPUT, "--name NAME", "What to call that entry."),
+        shared.JSON,
+    ],
+)
+def plan(**options: Any) -> None:
     """Say what a model comes to at each degree, from its headers."""
-    result = examine("plan", locals())
-    show(printing.as_json(result) if json else str(result))
+    examine("plan", options)
 
 
-def verify(
-    checkpoint: o.Checkpoint,
-    source: o.Source,
-    text: Annotated[Optional[str], o.option("FILE", "UTF-8 text to run. Default: a built-in passage.")] = None,
-    optimizer: Annotated[
-        Optional[str], o.option("PATH", "The torch optimizer that the checkpoint's state must equal.")
-    ] = None,
-    config: o.Config = None,
-    revision: o.Revision = None,
-    prefix: o.Prefix = None,
-    ignore: o.Ignore = None,
-    adapter: o.Adapter = None,
-    app_config: o.InputAppConfig = None,
-    preset: o.InputPreset = None,
-    from_tp: o.FromTp = None,
-    from_tp2: o.FromTp2 = None,
-    graph: o.InputGraph = None,
-    salvage: o.Salvage = False,
-    allow_config_mismatch: o.AllowMismatch = False,
-    json: o.Json = False,
-) -> None:
+@command(
+    CONVERTING,
+    examples=["MODEL checkpoint --tp 4", "MODEL checkpoint --app-config config/inference.yml --preset NAME"],
+    parameters=[
+        shared.SOURCE,
+        shared.OUT,
+        *shared.NEW_CHECKPOINT,
+        shared.NEW_DTYPE,
+        *shared.QUANTIZATION,
+        shared.CONFIG,
+        *shared.READING_A_SOURCE,
+        value(
+            Section.MODEL, "--optimizer PATH|fresh", "Add Adam's state: a torch file's, a Trainer folder's, or zeros."
+        ),
+        shared.SEED,
+        shared.CLASSES,
+        shared.ALLOW_MISMATCH,
+        shared.ALLOW_OVERFLOW,
+        *shared.WRITING,
+    ],
+)
+def to_ipu(**options: Any) -> None:
+    """Convert a Hugging Face model to a PopXL checkpoint."""
+    convert("to_ipu", options)
+
+
+@command(
+    CONVERTING,
+    examples=["checkpoint model", "saved-by-a-session model --config checkpoint"],
+    parameters=[
+        shared.CHECKPOINT,
+        shared.OUT,
+        shared.CONFIG,
+        value(Section.MODEL, "--tokenizer PATH_OR_ID", "Put this tokenizer into the folder."),
+        value(Section.MODEL, "--labels A,B,C", "The names of a classifier's classes."),
+        switch(Section.MODEL, "--optimizer", "Also write optimizer.pt, for torch's AdamW."),
+        shared.SALVAGE,
+        shared.ALLOW_MISMATCH,
+        *shared.READING_A_CHECKPOINT,
+        value(Section.OPTIMIZER, "--like PATH", "Continue this Trainer folder, or write an optimizer like this file."),
+        value(Section.OPTIMIZER, "--lr X", "The optimizer's learning rate. Default: as recorded.", float),
+        value(Section.OPTIMIZER, "--betas X Y", "Its betas. Default: as recorded, or 0.9 0.999.", float, nargs=2),
+        value(Section.OPTIMIZER, "--eps X", "Its epsilon. Default: as recorded, or 1e-6.", float),
+        value(
+            Section.OPTIMIZER, "--weight-decay X", "Its decay of the matrices. Default: as recorded, or 0.01.", float
+        ),
+        choice(
+            Section.OUTPUT,
+            "--dtype",
+            shared.EXPORT_DTYPES,
+            "Of the weights. Default: that of --like, else the checkpoint's.",
+        ),
+        shared.FORMAT,
+        *shared.WRITING,
+    ],
+)
+def to_hf(**options: Any) -> None:
+    """Convert a PopXL checkpoint to a Hugging Face model."""
+    convert("to_hf", options)
+
+
+@command(
+    CONVERTING,
+    examples=["checkpoint for-eight-ipus --tp 8"],
+    parameters=[
+        shared.CHECKPOINT,
+        shared.OUT,
+        *shared.NEW_CHECKPOINT,
+        choice(Section.CUT, "--dtype", shared.DTYPES, "Of the weights. Default: the checkpoint's."),
+        *shared.QUANTIZATION,
+        switch(Section.CUT, "--requantize", "Accept the loss of quantising a second time."),
+        shared.CONFIG,
+        switch(Section.MODEL, "--drop-optimizer", "Leave the optimizer state behind."),
+        shared.SEED,
+        shared.CLASSES,
+        shared.SALVAGE,
+        value(Section.UNRECORDED, "--from-preset NAME", shared.INPUT_PRESET_HELP),
+        *shared.INPUT_DEGREES,
+        choice(Section.UNRECORDED, "--from-graph", shared.GRAPHS, shared.INPUT_GRAPH_HELP),
+        shared.ALLOW_MISMATCH,
+        shared.ALLOW_OVERFLOW,
+        *shared.WRITING,
+    ],
+)
+def reshard(**options: Any) -> None:
+    """Give a checkpoint another degree, layout or dtype."""
+    convert("reshard", options)
+
+
+@command(
+    CHECKING,
+    examples=["checkpoint MODEL"],
+    parameters=[
+        shared.CHECKPOINT,
+        shared.SOURCE,
+        value(Section.TASK, "--text FILE", "UTF-8 text to run. Default: a built-in passage."),
+        value(Section.TASK, "--optimizer PATH", "The torch optimizer that the checkpoint's state must equal."),
+        shared.CONFIG,
+        *shared.READING_A_SOURCE,
+        shared.SALVAGE,
+        shared.ALLOW_MISMATCH,
+        *shared.READING_A_CHECKPOINT,
+        shared.JSON,
+    ],
+)
+def verify(**options: Any) -> None:
     """Prove a checkpoint against its source, without an IPU.
 
     Compares every element, and runs the shards through the graph's arithmetic beside transformers' own layers.
     Exit status: 0 passes, 1 fails, 2 is bad input.
     """
-    result = examine("verify", locals())
-    show(printing.as_json(result) if json else str(result))
-    raise typer.Exit(0 if result.passed else 1)
+    result = examine("verify", options)
+    sys.exit(0 if result.passed else 1)
 
 
-def run(
-    checkpoint: o.Checkpoint,
-    text: Annotated[Optional[str], o.option("FILE", "UTF-8 text to measure, or whose lines to classify.")] = None,
-    prompt: Annotated[Optional[str], o.option("TEXT", "A text to continue greedily.")] = None,
-    max_new_tokens: Annotated[Optional[int], o.option("N", "The most tokens to add. Default: 20.")] = None,
-    sequence_length: Annotated[
-        Optional[int], o.option("N", "The tokens in each window of --text. Default: 1024, or the positions if fewer.")
-    ] = None,
-    tokenizer: Annotated[Optional[str], o.option("PATH_OR_ID", "In place of the checkpoint's own.")] = None,
-    config: o.Config = None,
-    app_config: o.InputAppConfig = None,
-    preset: o.InputPreset = None,
-    from_tp: o.FromTp = None,
-    from_tp2: o.FromTp2 = None,
-    graph: o.InputGraph = None,
-    salvage: o.Salvage = False,
-    allow_config_mismatch: o.AllowMismatch = False,
-    json: o.Json = False,
-) -> None:
+@command(
+    CHECKING,
+    examples=['checkpoint --prompt "Once upon a time"', "checkpoint --text held-out.txt"],
+    parameters=[
+        shared.CHECKPOINT,
+        value(Section.TASK, "--text FILE", "UTF-8 text to measure, or whose lines to classify."),
+        value(Section.TASK, "--prompt TEXT", "A text to continue greedily."),
+        value(Section.TASK, "--max-new-tokens N", "The most tokens to add. Default: 20.", int),
+        value(
+            Section.TASK,
+            "--sequence-length N",
+            "The tokens in each window of --text. Default: 1024, or the positions if fewer.",
+            int,
+        ),
+        value(Section.MODEL, "--tokenizer PATH_OR_ID", "In place of the checkpoint's own."),
+        shared.CONFIG,
+        shared.SALVAGE,
+        shared.ALLOW_MISMATCH,
+        *shared.READING_A_CHECKPOINT,
+        shared.JSON,
+    ],
+)
+def run(**options: Any) -> None:
     """Run a checkpoint's shards on the CPU, to measure or to write text.
 
     Exit status: 0 if it ran, 1 if float16 overflows, 2 for bad input.
     """
-    result = examine("run", locals(), shows_progress=True)
-    show(printing.as_json(result) if json else str(result))
-    raise typer.Exit(0 if result else 1)
+    result = examine("run", options, shows_progress=True)
+    sys.exit(1 if result.overflow else 0)
 
 
-def inspect(
-    path_or_id: Annotated[str, o.argument("PATH_OR_ID", "A Hugging Face model or a PopXL checkpoint.")],
-    values: Annotated[bool, o.flag("--values", "Also read every value, to check a run's health.")] = False,
-    config: o.Config = None,
-    revision: o.Revision = None,
-    prefix: o.Prefix = None,
-    ignore: o.Ignore = None,
-    adapter: o.Adapter = None,
-    app_config: o.InputAppConfig = None,
-    preset: o.InputPreset = None,
-    from_tp: o.FromTp = None,
-    from_tp2: o.FromTp2 = None,
-    graph: o.InputGraph = None,
-    jobs: o.Jobs = None,
-    json: o.Json = False,
-) -> None:
+@command(
+    CHECKING,
+    examples=["checkpoint", "checkpoint --values"],
+    parameters=[
+        DescribedArgument("path_or_id", "A Hugging Face model or a PopXL checkpoint."),
+        switch(Section.TASK, "--values", "Also read every value, to check a run's health."),
+        shared.CONFIG,
+        *shared.READING_A_SOURCE,
+        *shared.READING_A_CHECKPOINT,
+        shared.JOBS,
+        shared.JSON,
+    ],
+)
+def inspect(**options: Any) -> None:
     """Say what a model or checkpoint is, from its headers.
 
     With --values, the exit status is 1 if a value is not finite, or the optimizer's state is not sound.
     """
-    result = examine("inspect", locals())
-    show(printing.as_json(result) if json else str(result))
-    raise typer.Exit(1 if result.faults else 0)
+    result = examine("inspect", options)
+    sys.exit(1 if result.faults else 0)
 
 
-def diff(
-    a: Annotated[str, o.argument("A", "A Hugging Face model or a PopXL checkpoint.")],
-    b: Annotated[str, o.argument("B", "Another, in any form.")],
-    tolerance: Annotated[
-        Optional[float], o.option("X", "Count a tensor as equal if its relative change is at most X.")
-    ] = None,
-    config: o.Config = None,
-    revision: o.Revision = None,
-    prefix: o.Prefix = None,
-    ignore: o.Ignore = None,
-    adapter: o.Adapter = None,
-    app_config: o.InputAppConfig = None,
-    preset: o.InputPreset = None,
-    from_tp: o.FromTp = None,
-    from_tp2: o.FromTp2 = None,
-    graph: o.InputGraph = None,
-    jobs: o.Jobs = None,
-    json: o.Json = False,
-) -> None:
+@command(
+    CHECKING,
+    examples=["MODEL checkpoint"],
+    parameters=[
+        DescribedArgument("a", "A Hugging Face model or a PopXL checkpoint."),
+        DescribedArgument("b", "Another, in any form."),
+        value(Section.TASK, "--tolerance X", "Count a tensor as equal if its relative change is at most X.", float),
+        shared.CONFIG,
+        *shared.READING_A_SOURCE,
+        *shared.READING_A_CHECKPOINT,
+        shared.JOBS,
+        shared.JSON,
+    ],
+)
+def diff(**options: Any) -> None:
     """Say whether two models are the same, and what has changed.
 
     Exit status: 0 if they are equal in the narrower dtype, 1 if not, 2 for bad input.
     """
-    result = examine("diff", locals())
-    show(printing.as_json(result) if json else str(result))
-    raise typer.Exit(0 if result.equal else 1)
+    result = examine("diff", options)
+    sys.exit(0 if result.equal else 1)
 
 
-def finetune(
-    recipe: Annotated[str, o.argument("RECIPE", "A YAML file, its name in --recipes, or a name with -f=NAME.")],
-    overrides: Annotated[Optional[List[str]], o.argument("KEY=VALUE", "Such as optimizer.lr=1e-4.")] = None,
-    recipes: Annotated[str, o.option("FOLDER", "Where recipes are found by name. Default: here.")] = ".",
-    no_sync: o.NoSync = False,
-) -> None:
+@command(
+    MAKING,
+    examples=["config.json checkpoint --tp 4"],
+    parameters=[
+        DescribedArgument("preset_or_config", "One of gptmap's named models, or a config."),
+        shared.OUT,
+        *shared.NEW_CHECKPOINT,
+        shared.NEW_DTYPE,
+        value(Section.MODEL, "--seed N", "The same seed gives the same model at every degree. Default: 42.", int),
+        shared.CLASSES,
+        choice(Section.MODEL, "--optimizer", ["fresh"], "Add Adam's state, all zero."),
+        shared.ALLOW_MISMATCH,
+        *shared.WRITING,
+    ],
+)
+def init(**options: Any) -> None:
+    """Write a freshly initialised PopXL checkpoint."""
+    convert("init", options)
+
+
+@command(
+    MAKING,
+    examples=["MODEL wider --tp 8"],
+    parameters=[
+        shared.SOURCE,
+        shared.OUT,
+        value(Section.CUT, "--tp N", "The degree that is to divide the new head count.", int, required=True),
+        shared.CONFIG,
+        *shared.READING_A_SOURCE,
+        shared.WIDE_DTYPE,
+        shared.FORMAT,
+        *shared.WRITING,
+    ],
+)
+def widen(**options: Any) -> None:
+    """Give a model more heads, so that a degree divides them.
+
+    The result is an ordinary Hugging Face model that computes the same logits.
+    """
+    convert("widen", options)
+
+
+@command(
+    MAKING,
+    examples=["MODEL rescaled"],
+    parameters=[
+        shared.SOURCE,
+        shared.OUT,
+        shared.CONFIG,
+        *shared.READING_A_SOURCE,
+        shared.WIDE_DTYPE,
+        shared.FORMAT,
+        *shared.WRITING,
+    ],
+)
+def rescale(**options: Any) -> None:
+    """Make a model's activations fit float16.
+
+    The result is an ordinary Hugging Face model that computes the same function.
+    """
+    convert("rescale", options)
+
+
+@command(
+    MAKING,
+    examples=["recipe.yaml optimizer.lr=1e-4"],
+    parameters=[
+        DescribedArgument("recipe", "A YAML file, its name in --recipes, or a name with -f=NAME."),
+        DescribedArgument("overrides", "Such as optimizer.lr=1e-4.", metavar="KEY=VALUE", nargs=-1),
+        value(Section.TASK, "--recipes FOLDER", "Where recipes are found by name. Default: here.", default="."),
+        shared.NO_SYNC,
+    ],
+)
+def finetune(recipe: str, overrides: Sequence[str], recipes: str, no_sync: bool) -> None:
     """Fine-tune with PyTorch, and write epoch folders.
 
     Needs the extra `train`.
@@ -353,7 +333,7 @@ def finetune(
     with messages():
         from gptmap.training import get_finetuner, prepare_finetune_configs
 
-        settings = prepare_finetune_configs(recipe, overrides or (), recipes)
+        settings = prepare_finetune_configs(recipe, overrides, recipes)
         if no_sync:
             settings.trainer.sync = False
         folders = get_finetuner(settings, _print_epochs).train()
@@ -362,4 +342,4 @@ def finetune(
 
 def _print_epochs(metrics: Mapping[str, float]) -> None:
     if "validation_loss" in metrics:
-        announce("  ".join(f"{name.replace('_', ' ')} {value:.5g}" for name, value in metrics.items()))
+        announce("  ".join(f"{name.replace('_', ' ')} {figure:.5g}" for name, figure in metrics.items()))

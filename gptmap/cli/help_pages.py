@@ -1,69 +1,83 @@
 """Help that starts with examples, and has its options and its commands in groups."""
 
-from typing import Any, Dict, List, Mapping, Sequence, Tuple
+from __future__ import annotations
 
-from typer.core import TyperCommand, TyperGroup
+from enum import Enum
+from typing import Any, Mapping, Sequence
 
-from gptmap.cli.options import layout_names
-
-COMMAND_GROUPS = {
-    "Converting": ("plan", "to-ipu", "to-hf", "reshard"),
-    "Checking": ("verify", "run", "inspect", "diff"),
-    "Making and changing models": ("init", "widen", "rescale", "finetune"),
-}
-OPTION_GROUPS = {
-    "The model": "config revision prefix ignore adapter tokenizer optimizer drop_optimizer seed classes labels",
-    "The cut": "tp tp2 attention_tp dp layout dtype pad_rows quantize_group quantize_dim requantize",
-    "The application": "app_config preset sequence_length graph memmap training allow_config_mismatch allow_overflow",
-    "A checkpoint without gptmap.json": "from_preset from_tp from_tp2 from_graph salvage",
-    "The optimizer's settings": "like lr betas eps weight_decay",
-    "The output": "format yaml name json overwrite dry_run resume no_sync jobs mpi",
-}
-EXAMPLES = {
-    "plan": ("MODEL", "MODEL --tp 4 --yaml"),
-    "to-ipu": ("MODEL checkpoint --tp 4", "MODEL checkpoint --app-config config/inference.yml --preset NAME"),
-    "to-hf": ("checkpoint model", "saved-by-a-session model --config checkpoint"),
-    "reshard": ("checkpoint for-eight-ipus --tp 8",),
-    "verify": ("checkpoint MODEL",),
-    "run": ('checkpoint --prompt "Once upon a time"', "checkpoint --text held-out.txt"),
-    "inspect": ("checkpoint", "checkpoint --values"),
-    "diff": ("MODEL checkpoint",),
-    "init": ("config.json checkpoint --tp 4",),
-    "widen": ("MODEL wider --tp 8",),
-    "rescale": ("MODEL rescaled",),
-    "finetune": ("recipe.yaml optimizer.lr=1e-4",),
-}
+import click
 
 
-def _write_groups(formatter: Any, groups: Mapping[str, Sequence[Tuple[str, str]]]) -> None:
-    for title, rows in groups.items():
+class Section(Enum):
+    """The groups of a command's help, in their order."""
+
+    ARGUMENTS = "Arguments"
+    TASK = "The task"
+    MODEL = "The model"
+    CUT = "The cut"
+    APPLICATION = "The application"
+    UNRECORDED = "A checkpoint without gptmap.json"
+    OPTIMIZER = "The optimizer's settings"
+    OUTPUT = "The output"
+
+
+class GroupedOption(click.Option):
+    def __init__(self, section: Section, flag: str, **settings: Any) -> None:
+        super().__init__([flag], **settings)
+        self.section = section
+
+
+class DescribedArgument(click.Argument):
+    section = Section.ARGUMENTS
+
+    def __init__(self, name: str, help: str, **settings: Any) -> None:
+        super().__init__([name], **{"metavar": name.upper(), **settings})
+        self.help = help
+
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str]:
+        return str(self.metavar), str(self.help)
+
+
+def layout_names() -> list[str]:
+    from gptmap.architectures import MODEL_TYPES  # only now, since the help should not wait for numpy
+
+    return list(dict.fromkeys(layout.name for entry in MODEL_TYPES for layout in entry.table.layouts))
+
+
+def _write_sections(formatter: click.HelpFormatter, sections: Mapping[str, Sequence[tuple[str, str]]]) -> None:
+    for title, rows in sections.items():
         if rows:
             with formatter.section(title):
                 formatter.write_dl(rows)
 
 
-class CommandHelp(TyperCommand):
-    def format_help_text(self, ctx: Any, formatter: Any) -> None:
+class CommandWithExamples(click.Command):
+    def __init__(self, name: str, heading: str, examples: Sequence[str], **settings: Any) -> None:
+        """`heading` is the one that the command stands under in the list of all."""
+        super().__init__(name, **settings)
+        self.heading, self.examples = heading, examples
+
+    def format_help_text(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Examples"):
-            for example in EXAMPLES[str(self.name)]:
+            for example in self.examples:
                 formatter.write(f"  gptmap {self.name} {example}\n")
         super().format_help_text(ctx, formatter)
 
-    def format_options(self, ctx: Any, formatter: Any) -> None:
-        title_of = {name: title for title, names in OPTION_GROUPS.items() for name in names.split()}
-        groups: Dict[str, List[Tuple[str, str]]] = {title: [] for title in ("Arguments", "Options", *OPTION_GROUPS)}
+    def format_arguments(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Only newer releases of click list the arguments, so `format_options` does it for all."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {section.value: [] for section in Section}
         for parameter in self.get_params(ctx):
-            own = "The output" if parameter.name == "help" else title_of.get(str(parameter.name), "Options")
-            row = parameter.get_help_record(ctx)
-            if row:
-                groups["Arguments" if parameter.param_type_name == "argument" else own].append(row)
-        _write_groups(formatter, groups)
+            if row := parameter.get_help_record(ctx):
+                sections[getattr(parameter, "section", Section.OUTPUT).value].append(row)
+        _write_sections(formatter, sections)
         if any(parameter.name == "layout" for parameter in self.params):
             _write_layouts(formatter)
 
 
-def _write_layouts(formatter: Any) -> None:
-    by_application: Dict[str, List[str]] = {}
+def _write_layouts(formatter: click.HelpFormatter) -> None:
+    by_application: dict[str, list[str]] = {}
     for name in layout_names():
         by_application.setdefault(name.partition("-")[0], []).append(name)
     with formatter.section("Layouts"):
@@ -71,9 +85,10 @@ def _write_layouts(formatter: Any) -> None:
             formatter.write(f"  {', '.join(names)}\n")
 
 
-class MainHelp(TyperGroup):
-    def format_commands(self, ctx: Any, formatter: Any) -> None:
-        def rows(names: Sequence[str]) -> List[Tuple[str, str]]:
-            return [(name, self.commands[name].get_short_help_str(limit=80)) for name in names]
-
-        _write_groups(formatter, {title: rows(names) for title, names in COMMAND_GROUPS.items()})
+class GroupedCommands(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for name, command in self.commands.items():
+            assert isinstance(command, CommandWithExamples)
+            sections.setdefault(command.heading, []).append((name, command.get_short_help_str(limit=80)))
+        _write_sections(formatter, sections)

@@ -1,135 +1,141 @@
-"""Arguments and options, each declared once. The API checks their values."""
+"""The arguments and options that several commands share. The API checks their values, and has their defaults."""
 
-from typing import TYPE_CHECKING, Iterable, List, Optional, Tuple, get_args
+from __future__ import annotations
 
-import typer
-from typing_extensions import Annotated
+from typing import Any, Callable, Iterable, get_args
 
 from gptmap import kinds
-
-if TYPE_CHECKING:
-    from gptmap.kinds import Dtype, ExportDtype, FileFormat
-    from gptmap.kinds import GraphName as GraphName
-    from gptmap.kinds import PadRows as PadRowsName
-else:  # older releases of Typer know no Literal
-    Dtype = ExportDtype = FileFormat = GraphName = PadRowsName = str
+from gptmap.cli.help_pages import DescribedArgument, GroupedOption, Section, layout_names
 
 
-def option(metavar: str, help: str) -> object:
-    return typer.Option(metavar=metavar, help=help, show_default=False)
+def value(section: Section, usage: str, help: str, kind: type = str, **settings: Any) -> GroupedOption:
+    """Declare an option as the help shows it, such as `--tp N`."""
+    name, _, metavar = usage.partition(" ")
+    return GroupedOption(section, name, metavar=metavar, help=help, type=kind, **settings)
 
 
-def choice(values: Iterable[str], help: str) -> object:
-    return typer.Option(metavar="|".join(values), help=help, show_default=False, autocompletion=lambda: values)
+def switch(section: Section, name: str, help: str) -> GroupedOption:
+    return GroupedOption(section, name, help=help, is_flag=True)
 
 
-def flag(name: str, help: str) -> object:
-    return typer.Option(name, help=help)
+def choice(section: Section, name: str, values: Iterable[str], help: str) -> GroupedOption:
+    return value(section, f"{name} {'|'.join(values)}", help, shell_complete=_completer(lambda: values))
 
 
-def argument(metavar: str, help: str) -> object:
-    return typer.Argument(metavar=metavar, help=help, show_default=False)
+def _completer(values: Callable[[], Iterable[str]]) -> Callable[[object, object, str], list[str]]:
+    return lambda context, option, start: [word for word in values() if word.startswith(start)]
 
 
-def layout_names() -> List[str]:
-    from gptmap.architectures import MODEL_TYPES  # only now, since the help should not wait for numpy
+DTYPES, EXPORT_DTYPES, GRAPHS = get_args(kinds.Dtype), get_args(kinds.ExportDtype), get_args(kinds.GraphName)
 
-    return list(dict.fromkeys(layout.name for entry in MODEL_TYPES for layout in entry.table.layouts))
-
-
-DTYPES, GRAPHS = get_args(kinds.Dtype), get_args(kinds.GraphName)
-
-Source = Annotated[str, argument("SOURCE", "A Hub id, a model's folder, one weights file, or a LoRA adapter.")]
-Checkpoint = Annotated[str, argument("CHECKPOINT", "A PopXL checkpoint or a memory-mapped folder.")]
-Out = Annotated[str, argument("OUT", "The folder to create.")]
+SOURCE = DescribedArgument("source", "A Hub id, a model's folder, one weights file, or a LoRA adapter.")
+CHECKPOINT = DescribedArgument("checkpoint", "A PopXL checkpoint or a memory-mapped folder.")
+OUT = DescribedArgument("out", "The folder to create.")
 
 # The form of a PopXL checkpoint.
-Tp = Annotated[Optional[int], option("N", "The tensor-parallel degree: how many IPUs share each layer.")]
-Tp2 = Annotated[Optional[int], option("N", "The second degree, of a two-dimensional layout. It cuts the hidden size.")]
-AttentionTp = Annotated[Optional[int], option("N", "Cut attention fewer ways than --tp, where the graph can.")]
-Dp = Annotated[
-    Optional[int],
-    option("N", "The run's data-parallel degree. Default: the preset's, else the input's, else 1 where that is safe."),
-]
-Layout = Annotated[
-    Optional[str],
-    typer.Option(
-        metavar="NAME",
-        help="Which application's variables to have. Default: follows the input.",
-        show_default=False,
-        autocompletion=layout_names,
+DEGREES = (
+    value(Section.CUT, "--tp N", "The tensor-parallel degree: how many IPUs share each layer.", int),
+    value(Section.CUT, "--tp2 N", "The second degree, of a two-dimensional layout. It cuts the hidden size.", int),
+    value(Section.CUT, "--attention-tp N", "Cut attention fewer ways than --tp, where the graph can.", int),
+)
+LAYOUT = value(
+    Section.CUT,
+    "--layout NAME",
+    "Which application's variables to have. Default: follows the input.",
+    shell_complete=_completer(layout_names),
+)
+SEQUENCE_LENGTH = value(
+    Section.APPLICATION,
+    "--sequence-length N",
+    "The session's. Mapped files and a sliding window need it. Default: the preset's or the input's.",
+    int,
+)
+PRESET = (
+    value(Section.APPLICATION, "--app-config FILE", "The application's YAML file. Flags win over its preset."),
+    value(Section.APPLICATION, "--preset NAME", "The preset in --app-config that is to load the output."),
+)
+NEW_CHECKPOINT = (
+    *DEGREES,
+    value(
+        Section.CUT,
+        "--dp N",
+        "The run's data-parallel degree. Default: the preset's, else the input's, else 1 where that is safe.",
+        int,
     ),
-]
-NewGraph = Annotated[
-    Optional[GraphName],
-    choice(GRAPHS, "The two-dimensional graph to write for. Default: the input's, else stock."),
-]
-NewDtype = Annotated[Optional[Dtype], choice(DTYPES, "Of the weights. Default: float16.")]
-KeptDtype = Annotated[Optional[Dtype], choice(DTYPES, "Of the weights. Default: the checkpoint's.")]
-SequenceLength = Annotated[
-    Optional[int],
-    option("N", "The session's. Mapped files and a sliding window need it. Default: the preset's or the input's."),
-]
-PadRows = Annotated[
-    Optional[PadRowsName],
+    LAYOUT,
     choice(
-        get_args(kinds.PadRows), "What padding tokens hold. Default: the mean, in the weight that gives the logits."
+        Section.CUT,
+        "--pad-rows",
+        get_args(kinds.PadRows),
+        "What padding tokens hold. Default: the mean, in the weight that gives the logits.",
     ),
-]
-Seed = Annotated[Optional[int], option("N", "Seeds new tokens and a new score head. Default: 42.")]
-Classes = Annotated[
-    Optional[int], option("N", "The classes of a new score head. Default: as the config has labels, or 3.")
-]
-QuantizeGroup = Annotated[
-    Optional[int], option("G", "Quantise to 4 bits in groups of G, where the graph can; 0 for not.")
-]
-QuantizeDim = Annotated[Optional[int], option("-1|0", "Group along outputs (-1, the default) or inputs (0).")]
-Memmap = Annotated[bool, flag("--memmap", "Write the flat folder that a two-dimensional application maps into memory.")]
-AppConfig = Annotated[Optional[str], option("FILE", "The application's YAML file. Flags win over its preset.")]
-Preset = Annotated[Optional[str], option("NAME", "The preset in --app-config that is to load the output.")]
+    *PRESET,
+    SEQUENCE_LENGTH,
+    choice(
+        Section.APPLICATION,
+        "--graph",
+        GRAPHS,
+        "The two-dimensional graph to write for. Default: the input's, else stock.",
+    ),
+    switch(Section.APPLICATION, "--memmap", "Write the flat folder that a two-dimensional application maps."),
+)
+NEW_DTYPE = choice(Section.CUT, "--dtype", DTYPES, "Of the weights. Default: float16.")
+SEED = value(Section.MODEL, "--seed N", "Seeds new tokens and a new score head. Default: 42.", int)
+CLASSES = value(
+    Section.MODEL, "--classes N", "The classes of a new score head. Default: as the config has labels, or 3.", int
+)
+QUANTIZATION = (
+    value(Section.CUT, "--quantize-group G", "Quantise to 4 bits in groups of G, where the graph can; 0 for not.", int),
+    value(Section.CUT, "--quantize-dim -1|0", "Group along outputs (-1, the default) or inputs (0).", int),
+)
 
 # The form of a Hugging Face model.
-HfDtype = Annotated[
-    Optional[ExportDtype],
-    choice(get_args(kinds.ExportDtype), "Of the weights. Default: that of --like, else the checkpoint's."),
-]
-WideDtype = Annotated[ExportDtype, choice(get_args(kinds.ExportDtype), "Of the weights. Default: float32.")]
-Format = Annotated[FileFormat, choice(get_args(kinds.FileFormat), "transformers 4.18 needs bin. Default: safetensors.")]
-Lr = Annotated[Optional[float], option("X", "The optimizer's learning rate. Default: as recorded.")]
-Betas = Annotated[Optional[Tuple[float, float]], option("X Y", "Its betas. Default: as recorded, or 0.9 0.999.")]
-Eps = Annotated[Optional[float], option("X", "Its epsilon. Default: as recorded, or 1e-6.")]
-WeightDecay = Annotated[Optional[float], option("X", "Its decay of the matrices. Default: as recorded, or 0.01.")]
+WIDE_DTYPE = choice(Section.OUTPUT, "--dtype", EXPORT_DTYPES, "Of the weights. Default: float32.")
+FORMAT = choice(
+    Section.OUTPUT, "--format", get_args(kinds.FileFormat), "transformers 4.18 needs bin. Default: safetensors."
+)
 
 # Describing the input.
-Config = Annotated[Optional[str], option("PATH_OR_ID", "The model's Hugging Face config, where the input has none.")]
-Revision = Annotated[Optional[str], option("R", "A branch, tag or commit on the Hub.")]
-Prefix = Annotated[Optional[str], option("TEXT", "Take the model whose tensors lie under this name, out of several.")]
-Ignore = Annotated[Optional[List[str]], option("GLOB", "Drop tensors of these names. It may be repeated.")]
-Adapter = Annotated[Optional[str], option("PATH_OR_ID", "Merge this PEFT LoRA adapter.")]
-InputAppConfig = Annotated[
-    Optional[str], option("FILE", "In place of --config, the YAML file of the application that saved the checkpoint.")
-]
-InputPreset = Annotated[
-    Optional[str], option("NAME", "The preset that saved it. Default: the one that fits its shapes.")
-]
-FromTp = Annotated[Optional[int], option("N", "The degree of memory-mapped files that have no gptmap.json.")]
-FromTp2 = Annotated[Optional[int], option("N", "Their second degree.")]
-InputGraph = Annotated[
-    Optional[GraphName],
-    choice(GRAPHS, "The two-dimensional graph that the checkpoint is for, where its files do not show that."),
-]
-Salvage = Annotated[bool, flag("--salvage", "Take a checkpoint that is stale, mixed or larger than its config.")]
-AllowMismatch = Annotated[
-    bool, flag("--allow-config-mismatch", "Say that your graph or script is adapted to what the stock one lacks.")
-]
+CONFIG = value(Section.MODEL, "--config PATH_OR_ID", "The model's Hugging Face config, where the input has none.")
+READING_A_SOURCE = (
+    value(Section.MODEL, "--revision R", "A branch, tag or commit on the Hub."),
+    value(Section.MODEL, "--prefix TEXT", "Take the model whose tensors lie under this name, out of several."),
+    value(Section.MODEL, "--ignore GLOB", "Drop tensors of these names. It may be repeated.", multiple=True),
+    value(Section.MODEL, "--adapter PATH_OR_ID", "Merge this PEFT LoRA adapter."),
+)
+INPUT_PRESET_HELP = "The preset that saved it. Default: the one that fits its shapes."
+INPUT_GRAPH_HELP = "The two-dimensional graph that the checkpoint is for, where its files do not show that."
+INPUT_DEGREES = (
+    value(Section.UNRECORDED, "--from-tp N", "The degree of memory-mapped files.", int),
+    value(Section.UNRECORDED, "--from-tp2 N", "Their second degree.", int),
+)
+READING_A_CHECKPOINT = (
+    value(Section.UNRECORDED, "--app-config FILE", "In place of --config, the YAML file of the application."),
+    value(Section.UNRECORDED, "--preset NAME", INPUT_PRESET_HELP),
+    *INPUT_DEGREES,
+    choice(Section.UNRECORDED, "--graph", GRAPHS, INPUT_GRAPH_HELP),
+)
 
-AllowOverflow = Annotated[bool, flag("--allow-overflow", "Do not check that the activations fit float16.")]
+# Taking what is refused by default.
+SALVAGE = switch(Section.MODEL, "--salvage", "Take a checkpoint that is stale, mixed or larger than its config.")
+ALLOW_MISMATCH = switch(
+    Section.APPLICATION,
+    "--allow-config-mismatch",
+    "Say that your graph or script is adapted to what the stock one lacks.",
+)
+ALLOW_OVERFLOW = switch(Section.APPLICATION, "--allow-overflow", "Do not check that the activations fit float16.")
 
 # Running.
-Overwrite = Annotated[bool, flag("--overwrite", "Replace OUT if it is one checkpoint, or empty.")]
-DryRun = Annotated[bool, flag("--dry-run", "Check, print what would be written, and write nothing.")]
-Resume = Annotated[bool, flag("--resume", "Continue an interrupted run.")]
-NoSync = Annotated[bool, flag("--no-sync", "Do not wait for the disk: faster, but a power cut may damage the output.")]
-Jobs = Annotated[Optional[int], option("N", "Threads. Default: one for each core, up to 16.")]
-Mpi = Annotated[bool, flag("--mpi", "Share the work among the processes that mpiexec started.")]
-Json = Annotated[bool, flag("--json", "Print JSON.")]
+NO_SYNC = switch(
+    Section.OUTPUT, "--no-sync", "Do not wait for the disk: faster, but a power cut may damage the output."
+)
+JOBS = value(Section.OUTPUT, "--jobs N", "Threads. Default: one for each core, up to 16.", int)
+JSON = switch(Section.OUTPUT, "--json", "Print JSON.")
+WRITING = (
+    switch(Section.OUTPUT, "--overwrite", "Replace OUT if it is one checkpoint, or empty."),
+    switch(Section.OUTPUT, "--dry-run", "Check, print what would be written, and write nothing."),
+    switch(Section.OUTPUT, "--resume", "Continue an interrupted run."),
+    NO_SYNC,
+    JOBS,
+    switch(Section.OUTPUT, "--mpi", "Share the work among the processes that mpiexec started."),
+)

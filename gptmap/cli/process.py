@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import logging
 import os
 import shlex
@@ -9,8 +11,6 @@ import sys
 import warnings
 from contextlib import contextmanager, suppress
 from typing import Any, Iterator, TextIO
-
-import typer
 
 import gptmap
 from gptmap.cli import printing
@@ -58,6 +58,9 @@ class FlagSpeller(Speller):
 def prepare_process() -> None:
     """What only a process that runs one command, and then exits, may do."""
     exit_follows()
+    # Collecting garbage while torch and transformers are imported, and again at exit, takes over a second.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # it was closed before the start
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
@@ -84,14 +87,16 @@ def convert(function: str, options: Arguments) -> None:
 
 
 def examine(function: str, options: Arguments, shows_progress: bool = False) -> Any:
-    """Run a public function that only reads, and return its result."""
+    """Run a public function that only reads, print its result, and return it."""
     with messages(), _progress_bar(shows_progress, counts_bytes=False) as progress:
-        return _call(function, {**options, "progress": progress} if progress else options)
+        result = _call(function, {**options, "progress": progress})
+    show(printing.as_json(result) if options["json"] else str(result))
+    return result
 
 
 def _call(function: str, options: Arguments) -> Any:
     """A command's options are its function's, but for the two here. The function is imported only now."""
-    arguments = {name: value for name, value in options.items() if name != "json"}
+    arguments = {name: value for name, value in options.items() if name != "json" and value not in (None, ())}
     if "no_sync" in arguments:
         arguments["sync"] = not arguments.pop("no_sync")
     return getattr(gptmap, function)(**arguments)
@@ -102,7 +107,7 @@ def show(text: str) -> None:
     failure = write_line(sys.stdout, text)
     if failure and not isinstance(failure, BrokenPipeError):
         _say("error", f"Standard output: {failure.strerror}.")
-        raise typer.Exit(BAD_INPUT)
+        raise SystemExit(BAD_INPUT)
 
 
 def announce(text: str) -> None:
@@ -136,10 +141,10 @@ def messages(speaks: bool = True, interrupted: str = "interrupted.") -> Iterator
                 yield
         except GptmapError as error:
             say("error", error)
-            raise typer.Exit(BAD_INPUT) from None
+            raise SystemExit(BAD_INPUT) from None
         except KeyboardInterrupt:
             say("error", interrupted)
-            raise typer.Exit(INTERRUPTED) from None
+            raise SystemExit(INTERRUPTED) from None
 
 
 @contextmanager

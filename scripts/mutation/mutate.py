@@ -37,7 +37,7 @@ from mutants import SEED, mutants_of
 
 ROOT = Path(__file__).resolve().parents[2]
 AREAS = tomllib.loads(Path(__file__).with_name("areas.toml").read_text())
-LIBRARIES = ["torch", "hypothesis", "typer", "safetensors.numpy", "safetensors.torch", "yaml"]
+LIBRARIES = ["torch", "hypothesis", "click", "safetensors.numpy", "safetensors.torch", "yaml"]
 LIBRARIES += [f"transformers.models.{x}.modeling_{x}" for x in ("gpt2", "gptj", "llama", "gpt_neox", "t5", "bloom")]
 MEMORY_LIMIT, TIME_LIMIT = 4 * 2**30, 60
 

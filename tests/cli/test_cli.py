@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import typer.main
 
 import gptmap
 from gptmap.cli import app
@@ -98,9 +97,9 @@ def test_a_progress_bar_only_on_a_terminal(gpt2):
 
 
 def test_shell_completion():
-    words = {"_GPTMAP_COMPLETE": "complete_bash", "COMP_WORDS": "gptmap to-ipu a b --layout gptj", "COMP_CWORD": "5"}
+    words = {"_GPTMAP_COMPLETE": "bash_complete", "COMP_WORDS": "gptmap to-ipu a b --layout gptj", "COMP_CWORD": "5"}
     run = subprocess.run(GPTMAP, env={**os.environ, **words}, capture_output=True, text=True)
-    assert run.stdout.split() == ["gptj-lm", "gptj-model"]
+    assert run.stdout.split() == ["plain,gptj-lm", "plain,gptj-model"]
 
 
 @pytest.mark.parametrize("name", ["plan", "to-ipu", "to-hf", "reshard", "verify", "inspect", "diff", "widen", "init"])
@@ -114,7 +113,7 @@ def test_every_option_reaches_the_function_under_its_own_name(monkeypatch, name)
 
     monkeypatch.setattr(gptmap, function, record)
     words, expected = [], {}
-    for number, parameter in enumerate(typer.main.get_command(app).commands[name].params):
+    for number, parameter in enumerate(app.commands[name].params):
         flag = parameter.opts[0]
         if getattr(parameter, "is_flag", False):
             words += [flag] * (flag != "--mpi")

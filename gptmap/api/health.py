@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Mapping
+from typing import Mapping, NamedTuple
 
 import numpy as np
 
@@ -25,8 +25,7 @@ SECOND_MOMENT = "second moment"
 OPTIMIZER_KINDS = {MOMENTS[0]: "first moment", MOMENTS[1]: SECOND_MOMENT, STEP: "step"}
 
 
-@dataclass(frozen=True)
-class WeightPadding:
+class WeightPadding(NamedTuple):
     weight: Weight
     joiner: Joiner
 
@@ -95,8 +94,7 @@ class VariableHealth:
         return bool(self.nans or self.infinities or self.negative)
 
 
-@dataclass(frozen=True)
-class Health:
+class Health(NamedTuple):
     variables: tuple[VariableHealth, ...]
     faults: tuple[str, ...]
 

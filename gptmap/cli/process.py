@@ -64,7 +64,9 @@ def prepare_process() -> None:
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # it was closed before the start
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
-    # Libraries read these as they are imported. tqdm draws the bars of the Hub's client and of transformers.
+    # Libraries read these as they are imported. By default, numpy's idle BLAS threads spin for 2**28 cycles.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
+    # tqdm draws the bars of the Hub's client and of transformers.
     os.environ.setdefault("TQDM_LEAVE", "")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

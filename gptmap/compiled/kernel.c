@@ -143,6 +143,14 @@ int64_t gather(int file, int64_t offset, int64_t stride, char *to, int64_t lengt
     return done;
 }
 
+/* Add each row of a compact matrix of halves to the totals. Returns 0 if the work is left to numpy. */
+int add_rows(const uint16_t *halves, int64_t height, int64_t width, double *totals) {
+#ifdef VECTOR
+    if (has_vectors && width % 8 == 0) return add_row_vectors(halves, height, width, totals);
+#endif
+    return 0;
+}
+
 /* Quantise groups of halves to 4 bits. Returns 0 if the work is left to numpy, as a group out of range is. */
 int encode(const uint16_t *halves, int64_t groups, int64_t group, char *codes, uint16_t *scales, uint16_t *biases) {
 #ifdef VECTOR

@@ -113,6 +113,22 @@ VECTOR static void transpose_vectors(Rows from, Rows to, int size, int height, i
     else transpose_tile(from, to, 4, height, width);
 }
 
+/* ---- Summing ---- */
+
+VECTOR INLINE void add4(double *totals, __m128 values) {
+    _mm256_storeu_pd(totals, _mm256_loadu_pd(totals) + _mm256_cvtps_pd(values));
+}
+
+VECTOR static int add_row_vectors(const uint16_t *halves, int64_t height, int64_t width, double *totals) {
+    for (int64_t row = 0; row < height; row++, halves += width)
+        for (int64_t column = 0; column < width; column += 8) {
+            __m256 values = load8(halves + column, HALF);
+            add4(totals + column, _mm256_castps256_ps128(values));
+            add4(totals + column + 4, _mm256_extractf128_ps(values, 1));
+        }
+    return 1;
+}
+
 /* ---- Quantising: four_bit.py's arithmetic, step for step ---- */
 
 VECTOR INLINE __m256 round8(__m256 values) {

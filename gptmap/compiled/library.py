@@ -18,6 +18,7 @@ def load(path: Path) -> ctypes.CDLL | None:
         return None
     pointer, size, small = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
     library.convert.argtypes = [pointer, size, small, pointer, size, small, size, size, small]
+    library.add_rows.argtypes = [pointer, size, size, pointer]
     library.encode.argtypes = [pointer, size, size, pointer, pointer, pointer]
     library.gather.argtypes, library.gather.restype = [small, size, size, pointer, size, size], size
     return library

@@ -321,8 +321,9 @@ class Staging:
         """Give the files their names, in a folder that is still hidden."""
         self.check_still_locked()
         self._new.mkdir(self._mode)
+        for inner in set(map(os.path.dirname, files)):
+            (self._new / inner).mkdir(parents=True, exist_ok=True)
         for name, staged in files.items():
-            (self._new / name).parent.mkdir(parents=True, exist_ok=True)
             staged.rename(self._new / name)
         self._flush_folders(Path(folder) for folder, _, _ in os.walk(self._new, topdown=False))
 

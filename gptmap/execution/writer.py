@@ -28,7 +28,7 @@ from gptmap.version import __version__
 ENTRY = re.compile(r"^([0-9a-f]{8}) (\S+)\n", re.MULTILINE)  # a torn last line does not match
 
 FILE_OVERHEAD_BYTES = 4096
-WRITE_BYTES = 2**18  # still in the cache after its checksum; whole bands take the kernel twice as long
+WRITE_BYTES = 2**19  # still in the cache after its checksum; whole bands take the kernel twice as long
 FALLOCATE = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 
 EARLY_FLUSH_BYTES = 2**20  # smaller arrays wait for their file's last flush
@@ -116,6 +116,9 @@ class StagedFiles:
         taken = sum(_bytes_taken(path.stat()) for path in self._paths if path.exists())
         return total + FILE_OVERHEAD_BYTES * (len(containers) + len(documents)) - taken
 
+    def files_of(self, steps: Sequence[Step]) -> set[Path]:
+        return {self._places[target.name][0] for step in steps for target in step.targets}
+
     def interleaved(self, steps: Sequence[Step]) -> list[Step]:
         """Return an order in which threads mostly write to different files: the kernel lets one at a time into each."""
         return sorted(steps, key=lambda step: self._places[step.targets[0].name][1])
@@ -168,7 +171,7 @@ def _reserve(file: BinaryIO, offset: int, size: int) -> None:
 
     Not os.posix_fallocate: where the call is missing, as on older NFS, glibc reads and writes every block instead.
     """
-    if hasattr(ctypes.pythonapi, "fallocate64"):
+    if size > WRITE_BYTES and hasattr(ctypes.pythonapi, "fallocate64"):
         FALLOCATE(("fallocate64", ctypes.pythonapi))(file.fileno(), 0, offset, size)
 
 
@@ -201,11 +204,6 @@ class ShareWriter:
         self._stop_sign = staging.folder / "stop"
         self._written: list[Step] = []
         self._done, self._total, self._lock = 0, sum(step.nbytes for step in steps), threading.Lock()
-        self._files = {
-            array.name: staging.folder / f"{index}.part"
-            for index, container in enumerate(plan.containers)
-            for array in container.arrays
-        }
 
     def write(self, executor: Executor) -> Share:
         """Write each step that an earlier run has not finished. The disk takes large ones while the next are made."""
@@ -222,7 +220,7 @@ class ShareWriter:
                 self._journal.record(finished)
                 self._written.append(step)
             if self._staging.sync and step.nbytes >= EARLY_FLUSH_BYTES:
-                for file in self._files_of([step]):
+                for file in self.parts.files_of([step]):
                     flush(file)
             self._count(step, finished)
 
@@ -232,7 +230,7 @@ class ShareWriter:
 
     def flush(self) -> None:
         """A host can flush only what is in its own cache, so the leader cannot do this for the other ranks."""
-        self._staging.flush(self._files_of(self.steps))
+        self._staging.flush(self.parts.files_of(self.steps))
 
     def stop_all(self) -> None:
         """Have every rank skip the steps that it has not begun."""
@@ -241,9 +239,6 @@ class ShareWriter:
 
     def let_all_run(self) -> None:
         self._stop_sign.unlink(missing_ok=True)
-
-    def _files_of(self, steps: Sequence[Step]) -> set[Path]:
-        return {self._files[target.name] for step in steps for target in step.targets}
 
     def _count(self, step: Step, checksums: dict[str, int]) -> None:
         with self._lock:

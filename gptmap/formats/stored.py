@@ -32,7 +32,7 @@ FLOATS = ("float16", "bfloat16", "float32", "float64")
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])  # numpy has none, and this one cannot be mistaken for integers
 ALL = slice(None)
 BLOCK_ELEMENTS = 2**21
-TILE_BYTES = 2**19  # stays in a core's own cache
+TILE_BYTES = 2**21  # stays in the cache; with smaller ones, threads wait for each other's turns in Python
 LARGEST_TILE_BYTES = 2**23
 
 Visit = Callable[[int, np.ndarray], None]  # takes the number of rows before a tile, and the tile
@@ -206,8 +206,17 @@ class FileArray(LazyArray):
         def keep(done: int, tile: np.ndarray) -> None:
             out[done : done + len(tile)] = widen_bfloat16(tile) if tile.dtype == BFLOAT16 else tile
 
-        self._scan_file(row_range, column_range, keep)
+        if out.size and len(column_range) == self.flat_shape[1] and self.dtype != "bfloat16":
+            self._read_straight_into(out, row_range.start)
+        else:
+            self._scan_file(row_range, column_range, keep)
         return out
+
+    def _read_straight_into(self, out: np.ndarray, top: int) -> None:
+        if self.checked:
+            self.checked.require()
+        with self.file.open() as file:
+            self._read_rows(file, self.offset + top * out.strides[0], out.view(np.uint8))
 
     def scan(self, rows: range, columns: range, visit: Visit, least_rows: int = 1) -> None:
         if type(self).block is FileArray.block:

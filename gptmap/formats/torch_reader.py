@@ -9,7 +9,6 @@ import io
 import math
 import struct
 import zipfile
-from dataclasses import dataclass
 from typing import Iterator, Mapping, NamedTuple
 
 import numpy as np
@@ -35,16 +34,14 @@ TRANSPOSED_BLOCK_ELEMENTS = 2**22
 INTEGER_BITS = 256  # twice a random generator's state
 
 
-@dataclass(frozen=True)
-class StorageBytes:
+class StorageBytes(NamedTuple):
     file: SourceFile
     start: int
     size: int
     checked: CheckedRange | None = None  # if the file records a CRC
 
 
-@dataclass(frozen=True)
-class TorchFile:
+class TorchFile(NamedTuple):
     content: object
     storages: Mapping[str, StorageBytes]
     big_endian: bool = False
@@ -310,8 +307,7 @@ def _boxes(axes: list[_StridedAxis], start: int, stop: int) -> Iterator[tuple[in
             start += count
 
 
-@dataclass(frozen=True)
-class TorchContents:
+class TorchContents(NamedTuple):
     """`content` is a finite tree of dicts, lists and tuples.
 
     Its leaves are numbers, strings, None, placeholders, and lazy tensors that are named by their paths.

@@ -11,10 +11,9 @@ import struct
 import threading
 import zipfile
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Iterator, Sequence
+from typing import TYPE_CHECKING, Iterator, NamedTuple, Sequence
 
 from gptmap import limits
 from gptmap.errors import GptmapError
@@ -129,8 +128,7 @@ class _InflatingStream(io.RawIOBase):
         return data
 
 
-@dataclass(frozen=True)
-class MemberFrame:
+class MemberFrame(NamedTuple):
     """An uncompressed member of `size` bytes, whose local header lies at `offset`."""
 
     name: str
@@ -149,18 +147,18 @@ class MemberFrame:
     def local_header(self, checksum: int) -> bytes:
         extra = _zip64_field(self.size, self.size)
         if self.alignment > 1:
-            unpadded = 4 + len(self._fields(checksum, extra)) + len(self.name) + len(extra) + PADDING_FIELD.size
+            unpadded = 4 + len(self._shared_fields(checksum, extra)) + len(self.name) + len(extra) + PADDING_FIELD.size
             padding = -(self.offset + unpadded) % self.alignment
             extra += PADDING_FIELD.pack(b"FB", padding) + b"Z" * padding  # torch's own field for this
-        return b"PK\3\4" + self._fields(checksum, extra) + self.name.encode() + extra
+        return b"PK\3\4" + self._shared_fields(checksum, extra) + self.name.encode() + extra
 
     def directory_entry(self, checksum: int) -> bytes:
         far_offset = [self.offset] if self.offset >= SEE_ZIP64 else []
         extra = _zip64_field(self.size, self.size, *far_offset)
         made_by, place = struct.pack("<H", ZIP64_VERSION), struct.pack("<10xL", min(self.offset, SEE_ZIP64))
-        return b"PK\1\2" + made_by + self._fields(checksum, extra) + place + self.name.encode() + extra
+        return b"PK\1\2" + made_by + self._shared_fields(checksum, extra) + place + self.name.encode() + extra
 
-    def _fields(self, checksum: int, extra: bytes) -> bytes:
+    def _shared_fields(self, checksum: int, extra: bytes) -> bytes:
         lengths = len(self.name.encode()), len(extra)
         return struct.pack("<5H3L2H", ZIP64_VERSION, 0, 0, 0, EPOCH_DATE, checksum, SEE_ZIP64, SEE_ZIP64, *lengths)
 

@@ -27,7 +27,7 @@ GELUS = (*EXACT_GELUS, "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh", "ge
 MASK_PENALTY = -10000.0
 LOWEST_EXPONENT = -50  # smaller weights add nothing to a sum in float32, and would be slow subnormal numbers
 LARGEST_FLOAT16 = 65504
-FEW_TOKENS, CACHED_ELEMENTS = 32, 2**19  # for so few, moving weights is most of the work, and small bands stay cached
+FEW_TOKENS, CACHED_ELEMENTS = 32, 2**20  # for so few, moving weights is most of the work, and small bands stay cached
 
 LAYER_NUMBER = re.compile(r"^\w+\.\d+\.")
 

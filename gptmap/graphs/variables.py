@@ -11,7 +11,7 @@ import numpy as np
 from gptmap.formats.stored import ALL, LazyArray
 from gptmap.tensors.kernels import cast
 
-BAND_ELEMENTS = 2**22
+BAND_ELEMENTS = 2**21
 
 SUFFIXES = ("_compressed", "_decompression_scale", "_decompression_bias")
 

@@ -265,8 +265,7 @@ class ParameterState(NamedTuple):
         return ParameterState(TransposedArray(self.exp_avg), TransposedArray(self.exp_avg_sq), self.step)
 
 
-@dataclass(frozen=True)
-class NamedAdam:
+class NamedAdam(NamedTuple):
     saved: SavedAdam
     states: Mapping[str, ParameterState]  # empty if the optimizer has made no step
     groups: Sequence[Mapping[str, object]]  # as in AdamState

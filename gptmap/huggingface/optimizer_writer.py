@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -46,8 +46,7 @@ def _checked(name: str, value: float) -> float:
     return float(value)
 
 
-@dataclass(frozen=True)
-class OptimizerForm:
+class OptimizerForm(NamedTuple):
     """All of an optimizer's file but its moments and step counts."""
 
     grouping: Grouping

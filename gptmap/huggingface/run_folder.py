@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Collection, Dict, Mapping, get_args
+from typing import Any, Collection, Dict, Mapping, NamedTuple, get_args
 
 from gptmap.errors import GptmapError, option, warn
 from gptmap.execution.steps import FolderPlan
@@ -59,8 +59,7 @@ NOT_NEEDED = re.compile(
 Group = Dict[str, Any]  # one of an optimizer's param_groups
 
 
-@dataclass(frozen=True)
-class Schedule:
+class Schedule(NamedTuple):
     kind: str
     warm_up: int
     total: int

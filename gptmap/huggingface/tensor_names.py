@@ -201,8 +201,7 @@ class SelectedTensors:
         self.extras[stored_name] = short_name
 
 
-@dataclass(frozen=True)
-class _FoundModel:
+class _FoundModel(NamedTuple):
     names: dict[str, str]  # from the path of each of its entries to the family's name
     container: str  # the keys that lead to the innermost dict that holds them all
     prefix: str  # what all of their paths have before the family's names

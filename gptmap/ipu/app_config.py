@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator, Mapping, NamedTuple
 
 import numpy as np
 
@@ -27,8 +26,7 @@ LIVE_DTYPE = "model.dtype"
 LARGEST_USUAL_EPSILON = 1e-5  # Graphcore's presets and their models have this one, or 1e-6
 
 
-@dataclass(frozen=True)
-class AppSettings:
+class AppSettings(NamedTuple):
     """The values that one config gives to an application's settings."""
 
     schema: YamlSchema
@@ -108,8 +106,7 @@ class AppSettings:
         return parse_config({**fields, "model_type": model_type.name}, self.where)
 
 
-@dataclass(frozen=True)
-class AppConfig:
+class AppConfig(NamedTuple):
     node: object
     where: str = "The application's config"
     file_name: str = ""  # of a preset, whose omitted settings have the application's defaults

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Mapping
+from dataclasses import replace
+from typing import Mapping, NamedTuple
 
 from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError
@@ -43,8 +43,7 @@ def join_model(state: State, config: ModelConfig, sharding: Sharding, keep_entri
     return stock_graph.without_entries(model, sharding.mesh)
 
 
-@dataclass(frozen=True)
-class Joiner:
+class Joiner(NamedTuple):
     state: State
     sizes: Sizes | None  # the model's own, if they are known
     sharding: Sharding

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -23,8 +22,7 @@ READABLE_VERSIONS = (1, 2)  # they have the same keys
 SIZE_OPTIONS = {"vocab": "vocab_size", "positions": "positions", "sequence_length": "sequence_length"}
 
 
-@dataclass(frozen=True)
-class Manifest:
+class Manifest(NamedTuple):
     path: Path
     config: ModelConfig
     layout: str

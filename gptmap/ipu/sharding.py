@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
-from typing import Iterable, get_args
+from functools import cached_property, lru_cache, partial, reduce
+from typing import Callable, Iterable, NamedTuple, get_args
 
 from gptmap.architectures import APPLICATIONS, MODEL_TYPES, edits_of
 from gptmap.errors import GptmapError, command, option
 from gptmap.formats.stored import ArraySpec
 from gptmap.kinds import Dtype
 from gptmap.model.config import ModelType
-from gptmap.model.dims import Axis, Cut, Geometry, Mesh, Sizes, counted, divisors, leading_axis
+from gptmap.model.dims import Axis, Cut, Dim, Geometry, Mesh, Sizes, counted, divisors, leading_axis
 from gptmap.model.table import Constant, Layout, Role, Weight
 
 CODES = "_compressed"
@@ -24,8 +24,7 @@ MOMENTS, STEP = (".first_order", ".second_order"), ".step"
 CORRECTED, STOCK = "corrected", "stock"
 
 
-@dataclass(frozen=True)
-class Quantization:
+class Quantization(NamedTuple):
     group: int
     dim: int
 
@@ -77,7 +76,12 @@ class Sharding:
         return replace(self, sizes={**self.sizes, **sizes})
 
     def geometry(self, row: Weight | Constant) -> Geometry:
-        return Geometry(row.dims, self.sizes, self.mesh)
+        return self._geometry_of(row.dims)
+
+    @cached_property
+    def _geometry_of(self) -> Callable[[tuple[Dim, ...]], Geometry]:
+        """Every layer has the same few."""
+        return lru_cache(maxsize=None)(partial(Geometry, sizes=self.sizes, mesh=self.mesh))
 
     def padded_size(self, size: str) -> int:
         """Return the least that any variable pads this size to."""

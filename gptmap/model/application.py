@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, auto
 from importlib import import_module
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Mapping, NamedTuple
 
 from gptmap.model.table import Table, Task
 
@@ -18,8 +18,7 @@ class MatchRule(Enum):
     ADVISED = auto()  # a norm's epsilon, whose usual values give nearly the same outputs
 
 
-@dataclass(frozen=True)
-class YamlSetting:
+class YamlSetting(NamedTuple):
     path: str
     default: object = None  # what the application assumes if its YAML file leaves the setting out
     key: str = ""  # the attribute of the family's config that it stands for, if it describes the model
@@ -28,8 +27,7 @@ class YamlSetting:
     null_is_a_value: bool = False
 
 
-@dataclass(frozen=True)
-class PresetFacts:
+class PresetFacts(NamedTuple):
     """What a preset and a model show of the script that they are meant for."""
 
     file_name: str
@@ -38,8 +36,7 @@ class PresetFacts:
     is_classifier: bool
 
 
-@dataclass(frozen=True)
-class YamlSchema:
+class YamlSchema(NamedTuple):
     """The settings that an application's YAML file and its live config have."""
 
     # Shared code knows these names, where they are there: the sizes, the degrees, and the options of `to_ipu`.
@@ -73,8 +70,7 @@ TWO_DEGREES = {
 ATTENTION_DEGREE = {"attention_tp": YamlSetting("execution.attention_tensor_parallel")}
 
 
-@dataclass(frozen=True)
-class TrainingScript:
+class TrainingScript(NamedTuple):
     """What the application's training script does."""
 
     optimizer_in_state: bool = True  # it lists its optimizer's variables in session.state

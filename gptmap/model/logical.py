@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Callable, Collection, Mapping, Protocol, Sequence
+from typing import Callable, Collection, Mapping, NamedTuple, Protocol, Sequence
 
 from gptmap.formats.source_file import SourceFile
 from gptmap.model.config import ModelConfig
@@ -128,8 +128,7 @@ class Classifier(Protocol):
         """Hugging Face's head has no bias."""
 
 
-@dataclass(frozen=True)
-class Edits:
+class Edits(NamedTuple):
     """The changes to a model that only some applications need."""
 
     classifier: Classifier | None = None

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Iterable, Mapping
+from typing import Iterable, Mapping, NamedTuple
 
 from gptmap.errors import GptmapError, option, warn
 
@@ -21,8 +20,7 @@ class Severity(Enum):
     REFUSE = auto()  # the graph has no place for the tensors, or no model has this setting
 
 
-@dataclass(frozen=True)
-class ConfigMismatch:
+class ConfigMismatch(NamedTuple):
     key: str
     graph_value: object
     severity: Severity

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Callable, Iterator, Mapping, Sequence
+from typing import Callable, Iterator, Mapping, NamedTuple, Sequence
 
 from gptmap.model.dims import HIDDEN, LOGITS, TOKENS, Axis, Dim, Sizes, shape_of
 from gptmap.tensors.matrix import Matrix, concat
@@ -132,8 +132,7 @@ class Param:
     first_layer_only: bool = False  # Hugging Face keeps it in a stack's first layer, and the IPU outside the stack
 
 
-@dataclass(frozen=True)
-class Constant:
+class Constant(NamedTuple):
     """A variable that is no weight. It is made anew for each checkpoint, and never exported."""
 
     ipu: str
@@ -218,8 +217,7 @@ def language_model_layouts(application: str, head: tuple[Param, ...]) -> tuple[L
     return with_head, Layout(f"{application}-model", Task.BARE)
 
 
-@dataclass(frozen=True)
-class Weight:
+class Weight(NamedTuple):
     """A row of a table at one layer of one layout."""
 
     key: str  # the same in every layout

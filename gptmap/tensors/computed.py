@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import zlib
 from functools import cached_property, lru_cache, partial
-from statistics import NormalDist
 from typing import Callable
 
 import numpy as np
 
 from gptmap.errors import GptmapError
 from gptmap.formats.stored import ALL, LazyArray
-from gptmap.tensors.kernels import cast
+from gptmap.tensors.kernels import cast, sum_of_rows
 from gptmap.tensors.matrix import ConstantMatrix, DeferredMatrix, Matrix, concat, from_array
 
 BLOCK_ELEMENTS = 2**18
@@ -87,7 +86,7 @@ def mean_row(matrix: Matrix, dtype: str) -> np.ndarray:
     """Average the rows after casting them, and in float64, so that a reshard gives the same bits."""
     total = np.zeros(matrix.shape[1])
     for band in matrix.bands(dtype):
-        total += cast(band, "float32").sum(axis=0, dtype=np.float64)
+        total += sum_of_rows(band)
     return (total / matrix.shape[0]).astype(dtype)
 
 
@@ -206,6 +205,8 @@ class RandomArray(LazyArray):
 
 @lru_cache(maxsize=None)
 def _quantiles() -> np.ndarray:
+    from statistics import NormalDist
+
     normal = NormalDist(0, SCALE)
     tail = normal.cdf(-CUTOFF * SCALE)
     levels = tail + (1 - 2 * tail) * (np.arange(2**16) + 0.5) / 2**16

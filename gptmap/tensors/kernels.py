@@ -99,6 +99,14 @@ def _copy_compiled(source: np.ndarray, out: np.ndarray) -> bool:
     return bool(library.kernel.convert(*source_rows, *target_rows, *source.shape, transposes))
 
 
+def sum_of_rows(values: np.ndarray) -> np.ndarray:
+    """Add a matrix's rows up in float64, from the first to the last."""
+    total, is_compact = np.zeros(values.shape[1]), values.dtype == np.float16 and values.flags.c_contiguous
+    if library.kernel and is_compact and library.kernel.add_rows(values.ctypes.data, *values.shape, total.ctypes.data):
+        return total
+    return np.asarray(cast(values, "float32").sum(axis=0, dtype=np.float64))
+
+
 def all_finite(values: np.ndarray) -> bool:
     if values.dtype not in (np.float16, BFLOAT16):
         return bool(np.isfinite(values).all())

@@ -1,10 +1,12 @@
 """The source's tensors, held for one stage at a time.
 
-safetensors files are read with that library's own loader, so that a misread by the converter cannot fool the proof.
+The safetensors library says what a file holds and where, so that a misread by the converter cannot fool the proof.
 """
 
 from __future__ import annotations
 
+import math
+import re
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, Callable, Iterator, Mapping, Sequence
@@ -17,8 +19,8 @@ from torch import Tensor
 from gptmap.errors import GptmapError
 from gptmap.formats.diagnosis import damaged
 from gptmap.formats.safetensors import read_safetensors, spec_of
-from gptmap.formats.source_file import SourceFile
-from gptmap.formats.stored import ALL, ArraySpec, LazyArray
+from gptmap.formats.source_file import SourceFile, read_at
+from gptmap.formats.stored import ALL, FLOATS, ArraySpec, LazyArray
 from gptmap.graphs.variables import BAND_ELEMENTS, band_spans
 from gptmap.tensors.computed import LowRankSum, ScaledSum
 from gptmap.verification.reference import as_tensor, release_of
@@ -36,7 +38,7 @@ class LibraryLoader:
     """Opens the files of one source."""
 
     def __init__(self) -> None:
-        # The library reads a whole tensor for any slice of it. Two are kept, since tied halves are compared.
+        # A whole tensor is read for any block of it. Two are kept, since tied halves are compared.
         self._recent = lru_cache(maxsize=2)(lambda load: load())
 
     def __call__(self, source: SourceFile) -> dict[str, LazyArray]:
@@ -44,32 +46,57 @@ class LibraryLoader:
         with _opened(source) as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
             specs = [spec_of(name, part.get_shape(), part.get_dtype()) for name, part in slices.items()]
-        return {spec.name: LibraryTensor(spec, source, self._recent) for spec in specs}
+            starts = _starts(file, source.size) if CAN_READ_UNMAPPED else {}
+        return {spec.name: LibraryTensor(spec, source, starts.get(spec.name), self._recent) for spec in specs}
 
     def forget(self) -> None:
         self._recent.cache_clear()
 
 
+def _starts(file: Any, end: int) -> dict[str, int]:
+    """The library has checked that the tensors lie back to back up to the end, so their order gives their places."""
+    starts = {}
+    for name in reversed(file.offset_keys()):
+        part = file.get_slice(name)
+        bits = re.search("[0-9]+", part.get_dtype())  # only BOOL has no number
+        end -= math.prod(part.get_shape()) * (int(bits[0]) if bits else 8) // 8
+        starts[name] = end
+    return starts
+
+
 class LibraryTensor(LazyArray):
-    def __init__(self, spec: ArraySpec, source: SourceFile, recent: Callable[[Callable[[], Tensor]], Tensor]) -> None:
+    def __init__(
+        self, spec: ArraySpec, source: SourceFile, start: int | None, recent: Callable[[Callable[[], Tensor]], Tensor]
+    ) -> None:
         super().__init__(spec.name, spec.shape, spec.dtype)
-        self._source, self._recent = source, recent
+        self._source, self._start, self._recent = source, start, recent
 
     def block(self, rows: slice, columns: slice) -> np.ndarray:
         return self._recent(self.load).numpy().reshape(self.flat_shape)[rows, columns].copy()
 
     def load(self) -> Tensor:
         """Return the whole tensor in float32, in memory of its own."""
-        if CAN_READ_UNMAPPED or len(self.shape) < 2:
+        if len(self.shape) < 2:
             with _opened(self._source) as file:
-                tensor: Tensor = file.get_tensor(self.name).to(torch.float32, copy=not CAN_READ_UNMAPPED)
+                tensor: Tensor = file.get_tensor(self.name).to(torch.float32, copy=True)
                 return tensor
+        if self._start is not None and self.dtype in FLOATS and self.nbytes:
+            return self._read_from(self._start)
         tensor = empty_float32(self.shape)
         for rows in band_spans(self.shape[0], self.shape[-1]):
             # Mapped pages count as resident memory until the file is closed.
             with _opened(self._source) as file:
                 tensor[rows] = file.get_slice(self.name)[rows]
         return tensor
+
+    def _read_from(self, start: int) -> Tensor:
+        """The library would read into small pages, which takes four times as long."""
+        data = np.empty(self.nbytes, np.uint8)
+        with self._source.open() as file:
+            if not read_at(file, start, data.data):
+                raise damaged(self._source.path, f"it ends within {self.name}")
+        stored = torch.from_numpy(data).view(getattr(torch, self.dtype)).view(self.shape)
+        return stored if self.dtype == "float32" else empty_float32(self.shape).copy_(stored)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The compiled kernel and numpy give the same bytes, and refuse the same values."""
 
 import itertools
+import math
 import os
 import subprocess
 import sys
@@ -133,6 +134,13 @@ def test_four_bits_are_those_of_float16_arithmetic(engine, group):
     groups[::7] = groups[::7, :1]
     for found, expected in zip(four_bit.encode("w", group, groups), quantised_in_halves(groups)):
         assert found.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("width", [1, 8, 31, 64])
+def test_rows_of_halves_add_up_exactly(engine, width):
+    halves = np.random.RandomState(width).choice(finite_values("float16"), (1000, width + 1))
+    for matrix in (halves[:, 1:], halves[:, 1:].copy()):
+        assert kernels.sum_of_rows(matrix).tolist() == [math.fsum(column) for column in matrix.T.tolist()]
 
 
 def test_the_last_zero_of_a_group_is_its_bias(engine):

@@ -89,7 +89,20 @@ def test_a_truncation_of_the_open_file_is_no_signal(gpt2, monkeypatch):
 
     monkeypatch.setattr(library_loader.safetensors, "safe_open", open_and_truncate)
     with pytest.raises(GptmapError, match="changed"):
-        tensors[WTE].load()
+        tensors["transformer.ln_f.weight"].load()
+
+
+def test_each_matrix_is_found_among_tensors_of_any_kind():
+    kinds = (torch.bool, torch.uint8, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+    shapes = ((), (0, 3), (3,), (3, 5))
+    saved = {
+        f"{shape} {kind}": (torch.rand(shape, generator=torch.Generator().manual_seed(len(shape))) * 9).to(kind)
+        for kind in kinds
+        for shape in shapes
+    }
+    save_torch_file(saved, "mixed.safetensors")
+    loaded = library_loader.LibraryLoader()(SourceFile(Path("mixed.safetensors")))
+    assert [name for name in saved if not torch.equal(loaded[name].load(), saved[name].float())] == []
 
 
 def test_a_torch_file_gets_a_note(convert):

@@ -11,9 +11,9 @@ and its keys inversely, which keeps every score.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Callable, Collection, Mapping, Sequence
+from typing import Callable, Collection, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -31,8 +31,7 @@ CHANGED = (NORM_BIAS, QKV_WEIGHT, QKV_BIAS, OUTPUT_BIAS)
 WIDEST_RATIO = 64  # of the longest query bias to the shortest; it keeps every scale between 1/12 and 12
 
 
-@dataclass(frozen=True)
-class _HeadTurn:
+class _HeadTurn(NamedTuple):
     """For each head, the unit normal of its mirror (zero for none) and the scale that follows."""
 
     normals: np.ndarray

@@ -88,7 +88,7 @@ class LlamaConfig(ModelConfig):
         return [
             *super().mismatches(layout),
             *unless_equal("rope_theta", self.rope_theta, ROTARY_BASE, set_base),
-            *(replace(entry, text=f"{entry.text}. {ADAPT}") for entry in scaling_mismatches(self.rope_scaling)),
+            *(entry._replace(text=f"{entry.text}. {ADAPT}") for entry in scaling_mismatches(self.rope_scaling)),
             *unless_equal("hidden_act", activation, "silu", "Replace the activation of its feed-forward layer"),
             *refused_if(self.attention_bias, "attention_bias", "attention_bias is true; the graph has no such bias"),
             *refused_if(self.mlp_bias, "mlp_bias", "mlp_bias is true; the graph has no such bias"),

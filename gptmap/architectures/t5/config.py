@@ -107,5 +107,5 @@ class T5Config(ModelConfig):
             *refused_if(not is_gated, "feed_forward_proj", not_gated),
             *refused_if(self.num_decoder_layers != self.num_layers, "num_decoder_layers", other_depth),
             *refused_if(self.is_tied and layout and layout.predicts_tokens, "tie_word_embeddings", scaled),
-            *(replace(entry, key="dense_act_fn") for entry in activation if is_gated),
+            *(entry._replace(key="dense_act_fn") for entry in activation if is_gated),
         ]

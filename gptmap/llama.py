@@ -158,9 +158,8 @@ def _patch(module: Any) -> None:
         if adaptation:
             adaptation.check_fits(config)
             adaptation.apply(heads)
-            if hasattr(
-                getattr(module, "popxl", None), "gcg"
-            ):  # a session keeps its IR, and so shows what it was built for
+            # A session keeps its IR, and so shows what it was built for.
+            if hasattr(getattr(module, "popxl", None), "gcg"):
                 setattr(module.popxl.gcg().ir, ADAPTATION, adaptation)
 
     @wraps(stock_tables)

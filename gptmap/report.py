@@ -1,4 +1,4 @@
-"""One report of everything that is wrong with a set of tensors."""
+"""Putting findings into words: lists of layers, tables, results, and all that is wrong with a set of tensors."""
 
 from __future__ import annotations
 

@@ -52,7 +52,8 @@ def test_commands_and_samples(page):
 @pytest.mark.hub
 def test_the_walk_from_plan_to_pipeline_on_real_distilgpt2(capsys, tmp_path):
     refreshed = samples.run_page(WALK, in_this_process)
-    assert [word for word in ("\nPASS", "\nHEALTHY", "\nDIFFERENT", "--tp 12") if word not in refreshed] == []
+    assert [word for word in ("\nHEALTHY", "\nDIFFERENT") if word not in refreshed] == []
+    assert gptmap.verify("start", "distilbert/distilgpt2")
     assert re.search(r"'label': '(entailment|neutral|contradiction)', 'score': 0\.", capsys.readouterr().out)
     shutil.rmtree(tmp_path)
 

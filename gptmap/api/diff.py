@@ -13,23 +13,12 @@ from gptmap.errors import GptmapError, option, os_errors
 from gptmap.huggingface.configs import FoundConfig, read_config
 from gptmap.huggingface.hub import check_no_revision, local_path, waiting_once
 from gptmap.huggingface.source import NoConfigError, SourceOptions, open_source
-from gptmap.huggingface.state_dict import (
-    HfStateDict,
-    assemble_model,
-    without_score_bias,
-)
+from gptmap.huggingface.state_dict import HfStateDict, assemble_model, without_score_bias
 from gptmap.huggingface.tensor_names import IgnoreGlobs, PrefixError
 from gptmap.ipu.checkpoint import NoShapesError, has_headerless_files, has_manifest, is_popxl
 from gptmap.ipu.session import Session
 from gptmap.ipu.sharding import STOCK
-from gptmap.kinds import (
-    ConfigLike,
-    Globs,
-    GraphName,
-    PathLike,
-    TorchLike,
-    options_of,
-)
+from gptmap.kinds import ConfigLike, Globs, GraphName, PathLike, TorchLike, options_of
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Mesh
 
@@ -136,7 +125,7 @@ class _SideOpener:
     """Gives each option to the side that it is meant for."""
 
     def __init__(self, a: DiffInput, b: DiffInput, options: CheckpointOptions, source_options: SourceOptions) -> None:
-        self._inputs, self._hints = (a, b), options
+        self._inputs, self._checkpoint_options = (a, b), options
         self._globs = IgnoreGlobs(source_options.ignore)
         self._source_options = replace(source_options, shared_globs=self._globs)
         self._hf_sides = [index for index, side in enumerate(self._inputs) if not is_popxl(side)]
@@ -158,7 +147,7 @@ class _SideOpener:
         if not self._hf_sides:
             self._source_options.refuse_for_popxl()
         if len(self._hf_sides) == len(self._inputs):
-            self._hints.refuse_for_hugging_face()
+            self._checkpoint_options.refuse_for_hugging_face()
         if not self._hub_sides:
             check_no_revision(self._source_options.revision)
 
@@ -174,13 +163,13 @@ class _SideOpener:
         lent = _lent_config(lender) if lender else None
         if index in self._hf_sides:
             return self._open_hugging_face(index, self._given or lent)
-        return open_popxl(cast(PopxlLike, self._inputs[index]), self._hints_for(index, lent))
+        return open_popxl(cast(PopxlLike, self._inputs[index]), self._options_for(index, lent))
 
-    def _hints_for(self, index: int, lent: FoundConfig | None) -> CheckpointOptions:
+    def _options_for(self, index: int, lent: FoundConfig | None) -> CheckpointOptions:
         source, other = self._inputs[index], self._inputs[1 - index]
         if has_manifest(source):
-            return CheckpointOptions(graph=self._hints.graph, salvage=True)
-        options = replace(self._hints, config=self._given, fallback_config=lent)
+            return CheckpointOptions(graph=self._checkpoint_options.graph, salvage=True)
+        options = replace(self._checkpoint_options, config=self._given, fallback_config=lent)
         if has_headerless_files(other) and not has_headerless_files(source):
             return replace(options, from_tp=None, from_tp2=None)
         return options

@@ -18,14 +18,7 @@ from gptmap.ipu.app_config import AppConfig
 from gptmap.ipu.checkpoint import is_popxl
 from gptmap.ipu.session import NamedTree, PopxlVariable, Session, SessionVariables, fetch
 from gptmap.ipu.target import retarget
-from gptmap.kinds import (
-    Arguments,
-    GraphName,
-    HasStateDict,
-    PadRows,
-    TorchLike,
-    options_of,
-)
+from gptmap.kinds import Arguments, GraphName, HasStateDict, PadRows, TorchLike, options_of
 from gptmap.model.config import ModelType
 from gptmap.model.mismatches import check_arithmetic
 from gptmap.model.table import Role

@@ -30,7 +30,7 @@ class WeightPadding(NamedTuple):
     joiner: Joiner
 
     def drift(self) -> float | None:
-        """From the nearer of what a conversion may write: the fill, or the mean token. None without padding."""
+        """Measure how far the padding is from the fill or the mean token, whichever is nearer, if there is any."""
         sharding = self.joiner.sharding
         if sharding.quantization_of(self.weight):
             return None
@@ -48,7 +48,7 @@ class WeightPadding(NamedTuple):
         return sum(int(np.count_nonzero(band == 0)) for band in bands)
 
     def _split(self, matrix: Matrix) -> tuple[Matrix, Matrix | None]:
-        """The real rows and the padding's, with the padded dimension down. Only a config says where that starts."""
+        """Part the real rows from the padding, with the padded dimension down. Only a config says where it starts."""
         dims, sizes = self.weight.dims, self.joiner.sizes
         if sizes is None or not any(dim.align for dim in dims):
             return matrix, None

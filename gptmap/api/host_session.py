@@ -99,7 +99,7 @@ def _check_is_text(checkpoint_dir: object) -> None:
 def _save_folder(
     folder: Path, arrays: Mapping[str, np.ndarray], info: Mapping[str, object], loader: DataLoader | None
 ) -> list[Path]:
-    """Returns the files."""
+    """Write what TaskSession writes, and return the files."""
     (folder / MODEL).mkdir(parents=True, exist_ok=True)
     files = []
     for name, array in arrays.items():

@@ -14,14 +14,7 @@ from gptmap.huggingface.tokenizer import with_counted_tokens
 from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import plan_checkpoint
 from gptmap.ipu.target import Target, check_scripts_load
-from gptmap.kinds import (
-    ConfigLike,
-    Dtype,
-    GraphName,
-    PadRows,
-    PathLike,
-    options_of,
-)
+from gptmap.kinds import ConfigLike, Dtype, GraphName, PadRows, PathLike, options_of
 from gptmap.model.config import HeadTie
 from gptmap.model.dims import matrix_shape
 from gptmap.model.logical import Model, Origin

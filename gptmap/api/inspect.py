@@ -19,14 +19,7 @@ from gptmap.ipu.session import Session
 from gptmap.ipu.sharding import Sharding, fitting_degrees
 from gptmap.ipu.soundness import mixture_fault, stale_fault
 from gptmap.ipu.state import State
-from gptmap.kinds import (
-    ConfigLike,
-    Globs,
-    GraphName,
-    PathLike,
-    TorchLike,
-    options_of,
-)
+from gptmap.kinds import ConfigLike, Globs, GraphName, PathLike, TorchLike, options_of
 from gptmap.model.config import HeadTie, ModelConfig
 from gptmap.model.dims import Axis, Mesh
 from gptmap.model.table import Layout

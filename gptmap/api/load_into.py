@@ -20,16 +20,7 @@ from gptmap.ipu.session import WHERE, Session, SessionVariables
 from gptmap.ipu.sharding import STOCK, Sharding
 from gptmap.ipu.split import for_graph, variable_steps
 from gptmap.ipu.target import retarget
-from gptmap.kinds import (
-    ConfigLike,
-    Globs,
-    GraphName,
-    PadRows,
-    PathLike,
-    TorchLike,
-    check_choice,
-    options_of,
-)
+from gptmap.kinds import ConfigLike, Globs, GraphName, PadRows, PathLike, TorchLike, check_choice, options_of
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import ROOMY_SIZES
 from gptmap.model.logical import Model

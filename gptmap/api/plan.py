@@ -18,15 +18,7 @@ from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import is_popxl
 from gptmap.ipu.sharding import Sharding, best_attention_degree, fitting_degrees, needed_vocab
 from gptmap.ipu.target import Target, takes_sequence_length
-from gptmap.kinds import (
-    ConfigLike,
-    Dtype,
-    Globs,
-    PathLike,
-    TorchLike,
-    TransformersConfig,
-    options_of,
-)
+from gptmap.kinds import ConfigLike, Dtype, Globs, PathLike, TorchLike, TransformersConfig, options_of
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Axis
 from gptmap.model.mismatches import Severity, check_possible

@@ -14,14 +14,7 @@ from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import SESSION_INFO, has_manifest, plan_checkpoint
 from gptmap.ipu.sharding import CORRECTED, Sharding
 from gptmap.ipu.target import Target, check_scripts_load
-from gptmap.kinds import (
-    ConfigLike,
-    Dtype,
-    GraphName,
-    PadRows,
-    PathLike,
-    options_of,
-)
+from gptmap.kinds import ConfigLike, Dtype, GraphName, PadRows, PathLike, options_of
 from gptmap.model.logical import Model
 from gptmap.model.table import Layout
 

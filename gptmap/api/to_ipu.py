@@ -14,16 +14,7 @@ from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import is_popxl, plan_checkpoint
 from gptmap.ipu.sharding import check_trains
 from gptmap.ipu.target import Target, check_scripts_load
-from gptmap.kinds import (
-    ConfigLike,
-    Dtype,
-    Globs,
-    GraphName,
-    PadRows,
-    PathLike,
-    TorchLike,
-    options_of,
-)
+from gptmap.kinds import ConfigLike, Dtype, Globs, GraphName, PadRows, PathLike, TorchLike, options_of
 from gptmap.model.logical import Model
 from gptmap.model.mismatches import check_arithmetic
 from gptmap.model.table import Layout

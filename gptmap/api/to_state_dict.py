@@ -7,15 +7,7 @@ from typing import TYPE_CHECKING, get_args
 from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, open_popxl
 from gptmap.errors import os_errors, require
 from gptmap.huggingface import live
-from gptmap.kinds import (
-    ConfigLike,
-    ExportDtype,
-    GraphName,
-    PathLike,
-    check_choice,
-    dtype_name,
-    options_of,
-)
+from gptmap.kinds import ConfigLike, ExportDtype, GraphName, PathLike, check_choice, dtype_name, options_of
 
 if TYPE_CHECKING:
     import torch

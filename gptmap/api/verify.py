@@ -131,7 +131,7 @@ def verify(
     tokens = choose_tokens(tokenizer, text, state_dict.config.vocab_size, subject.graph.most_tokens)
 
     tokens = tokens._replace(ids=subject.graph.as_input(tokens.ids))
-    subject.graph.twin = ReferenceModel(state_dict.config, subject.graph.stacks, len(tokens.ids))
+    subject.graph.reference = ReferenceModel(state_dict.config, subject.graph.stacks, len(tokens.ids))
 
     findings = Findings(notes=list(_notes(state_dict, held, sharding, optimizer)))
     if state.manifest:

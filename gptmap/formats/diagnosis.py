@@ -128,10 +128,8 @@ def refuse_run_folder(folder: Path) -> None:
         return [int(number) for number in re.findall("[0-9]{1,18}", name)]
 
     names = [inner.name for inner in sorted(folder.glob("*")) if inner.is_dir() and holds_checkpoint(inner)]
-    numbered, others = (
-        sorted(filter(numbers_in, names), key=numbers_in),
-        [name for name in names if not numbers_in(name)],
-    )
+    numbered = sorted(filter(numbers_in, names), key=numbers_in)
+    others = [name for name in names if not numbers_in(name)]
     if numbered:
         raise GptmapError(
             f"{folder} is a run's folder, and no checkpoint itself. It holds {', '.join(numbered + others)}.\n"

@@ -163,7 +163,7 @@ class LazyArray(ArraySpec, ABC):
 
     @abstractmethod
     def block(self, rows: slice, columns: slice) -> np.ndarray:
-        """Part of the flattened array, possibly a view of the original. bfloat16 comes as float32."""
+        """Return part of the flattened array, possibly a view of the original. bfloat16 comes as float32."""
 
     def read(self) -> np.ndarray:
         return self.block(ALL, ALL).reshape(self.shape)

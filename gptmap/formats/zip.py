@@ -59,7 +59,7 @@ else:
 
 
 class InflatedFile(SourceFile):
-    """The member as a file of its own. Its deflated bytes lie in this range of the archive."""
+    """A compressed member, read as a file of its own. Its deflated bytes lie in this range of the archive."""
 
     _thread = threading.local()
 

@@ -32,7 +32,7 @@ class StackNames(NamedTuple):
     has_numbered_layers: bool = False  # a layer's arithmetic may depend on its number
 
 
-class Twin(Protocol):
+class TransformersModel(Protocol):
     """transformers' model, which only `verify` has. `stack` is a `StackNames.module`."""
 
     @property
@@ -91,7 +91,7 @@ class Stage:
 
     title: str
     run: Callable[[np.ndarray], np.ndarray]  # on the sharded variables
-    twin: Callable[[SourceWeights, np.ndarray], np.ndarray]  # the same step in transformers
+    in_transformers: Callable[[SourceWeights, np.ndarray], np.ndarray]  # the same step, on the source
     places: Sequence[Placement] = ()
     constants: Mapping[str, np.ndarray] = field(default_factory=dict)  # variables that a formula gives
     new: Sequence[str] = ()  # variables that the source lacks
@@ -137,7 +137,7 @@ class Graph(ABC, Generic[ConfigT]):
 
     stacks: ClassVar[tuple[StackNames, ...]]
     has_encoder: ClassVar[bool] = False
-    twin: Twin
+    reference: TransformersModel
 
     def __init__(self, config: ConfigT, inputs: GraphInputs) -> None:
         self.config, self.inputs = config, inputs
@@ -191,7 +191,7 @@ class Graph(ABC, Generic[ConfigT]):
         return Stage(
             "The embedding",
             run=partial(self.replicas.look_up, [variable]),
-            twin=lambda weights, ids: weights(source)[ids],
+            in_transformers=lambda weights, ids: weights(source)[ids],
             places=[Rows(variable, source)],
         )
 
@@ -201,20 +201,20 @@ class Graph(ABC, Generic[ConfigT]):
         return Stage(
             f"Layer {number}",
             run=partial(run, number),
-            twin=lambda weights, x: self.twin.layer(number, weights, x),
+            in_transformers=lambda weights, x: self.reference.layer(number, weights, x),
             places=places,
             layer=number,
         )
 
     def norm_stage(self, run: Callable[[np.ndarray], np.ndarray], source: str, places: Sequence[Placement]) -> Stage:
-        return Stage("The final norm", run, lambda weights, x: self.twin.norm(source, weights, x), places)
+        return Stage("The final norm", run, lambda weights, x: self.reference.norm(source, weights, x), places)
 
     def head_stage(self, name: str, source: str) -> Stage:
         """Return a head with a matrix of its own, and no bias."""
         return Stage(
             "The head",
             run=partial(self.replicas.logits, name),
-            twin=lambda weights, x: (x * self.twin.output_scale) @ weights(source).T,
+            in_transformers=lambda weights, x: (x * self.reference.output_scale) @ weights(source).T,
             places=[Columns(f"{name}.weight", source, transposed=True)],
         )
 
@@ -223,6 +223,6 @@ class Graph(ABC, Generic[ConfigT]):
         return Stage(
             "The tied head",
             run=partial(self.replicas.tied_logits, [table.variable for table in tables]),
-            twin=lambda weights, x: x @ weights(tables[0].sources[0]).T,
+            in_transformers=lambda weights, x: x @ weights(tables[0].sources[0]).T,
             places=tables,
         )

@@ -62,7 +62,7 @@ def config_in(folder: Folder, name: str = CONFIG) -> FoundConfig:
 
 
 def _as_json(fields: Mapping[str, object]) -> Mapping[str, object]:
-    """As the same config would come from a file: with text for keys, and without numpy's numbers."""
+    """Return the config as it would come from a file: with text for keys, and without numpy's numbers."""
 
     def plain(value: object) -> object:
         return value.tolist() if hasattr(value, "tolist") else str(value)

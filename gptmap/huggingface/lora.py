@@ -45,14 +45,8 @@ OBEYED_FIELDS = (
 )
 INERT_FIELDS = (
     *("task_type", "auto_mapping", "peft_version", "inference_mode", "runtime_config", "lora_dropout", "bias"),
-    *(
-        "fan_in_fan_out",
-        "merge_weights",
-        "megatron_core",
-        "qalora_group_size",
-        "modules_to_tie",
-        "target_modules_to_tie",
-    ),
+    *("fan_in_fan_out", "merge_weights", "megatron_core", "qalora_group_size"),
+    *("modules_to_tie", "target_modules_to_tie"),
     *("eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config"),  # init_lora_weights decides
 )
 MERGE_YOURSELF = "Merge it with PEFT's merge_and_unload(), and convert the result."

@@ -29,10 +29,8 @@ from gptmap.tensors.matrix import ArrayMatrix, Matrix, concat, same_values
 class HfStateDict:
     config: ModelConfig
     tensors: Mapping[str, LazyArray]  # by transformers' names, without the family's prefix
-    extras: Mapping[str, str] = field(default_factory=dict)  # see Selected
-    copies: Mapping[str, tuple[LazyArray, ...]] = field(
-        default_factory=dict
-    )  # which must equal the tensor of that name
+    extras: Mapping[str, str] = field(default_factory=dict)  # as in SelectedTensors
+    copies: Mapping[str, tuple[LazyArray, ...]] = field(default_factory=dict)  # must equal the tensor of that name
     flipped: frozenset[str] = frozenset()  # stored transposed
     implied: frozenset[str] = frozenset()  # no parameters of their own: omitted zeros, a tied head
     adapted: frozenset[str] = frozenset()  # changed by an adapter
@@ -349,6 +347,6 @@ def without_score_bias(model: Model, dtype: str) -> Model:
 
 
 def check_body(source: HfStateDict) -> None:
-    """The key check of what every layout needs."""
+    """Check the names and shapes of the tensors that every layout needs."""
     task = Task.CLASSIFICATION if source.config.classes else Task.BARE
     check_keys(source, source.config.model_type.layout_for(task))

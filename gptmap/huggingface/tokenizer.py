@@ -85,7 +85,7 @@ def special_ids(companions: Mapping[str, Path]) -> dict[str, int]:
 
 
 def count_tokens(companions: Mapping[str, Path], without: Collection[str] = ()) -> int:
-    """0 if the JSON files do not show it."""
+    """Count a tokenizer's ids, or return 0 if its JSON files do not show them."""
     with suppress(GptmapError, *DAMAGE):
         ids = token_ids(read_documents(companions))
         return len({number for token, number in ids.items() if token not in without})

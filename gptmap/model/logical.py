@@ -62,7 +62,7 @@ class Model:
     training_files: Mapping[str, Path] = field(default_factory=dict)
     checks: tuple[Callable[[], None], ...] = ()  # those that read weights: run before writing, and not in a dry run
     was_float16_state: bool = False  # it comes from a PopXL state in float16
-    has_trained_entries: bool = False  # it is a stock graph's, as it was read: see StockGraph
+    has_trained_entries: bool = False  # its vectors are still a StockGraph's entries, as they were read
 
     @property
     def table(self) -> list[Weight]:

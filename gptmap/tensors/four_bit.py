@@ -16,7 +16,7 @@ LARGEST_CODE = 15
 
 
 def encode(name: str, group: int, band: np.ndarray) -> Sequence[np.ndarray]:
-    """Rows of finite float16 to rows of codes, of scales and of biases."""
+    """Turn rows of finite float16 into rows of codes, of scales and of biases."""
     groups = band.reshape(-1, group)
     codes = np.empty((len(groups), group // 4), np.uint16)
     scale, bias = np.empty((2, len(groups), 1), np.float16)

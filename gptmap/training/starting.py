@@ -96,9 +96,8 @@ def load_tokenizer(recipe: Recipe, model: Model, task: Task) -> GPT2TokenizerFas
     if task is Task.CLASSIFICATION:
         for role, token in NEW_TOKENS.items():  # one at a time, since some releases sort them
             tokenizer.add_special_tokens({role: token})
-        if (
-            model.config.classes and "pad_token_id" in config.other
-        ):  # a trained classifier may pad with a token of its own
+        # A trained classifier may pad with a token of its own.
+        if model.config.classes and "pad_token_id" in config.other:
             tokenizer.pad_token = tokenizer.convert_ids_to_tokens(config.other.get("pad_token_id"))
     if len(tokenizer) > config.vocab_size or (task is Task.CLASSIFICATION and len(tokenizer) != config.vocab_size):
         raise GptmapError(f"The tokenizer has {len(tokenizer)} tokens, and the model {config.vocab_size}.")

@@ -83,7 +83,7 @@ class ElementCheck:
     """The check of one variable against the tensors that it must hold.
 
     Each source element that agrees takes the variable's value, which is rounded and may differ within its slack.
-    The twin then has the very weights that the graph has, so that the gate on their outputs can stay tight.
+    The reference then has the very weights that the graph has, so that the gate on their outputs can stay tight.
     """
 
     place: Placement

@@ -49,11 +49,14 @@ class SideBySide:
 
     def advance(self, stage: Stage) -> None:
         weights = HeldWeights(self._source)
-        exact = stage.twin(weights.array, self.exact)
+        exact = stage.in_transformers(weights.array, self.exact)
         reading = stage.read(weights.array)
         rewritten = weights.rewrite(reading.rewritten)
         faults = list(reading.faults)
-        if rewritten and not _error(stage, self.exact, stage.twin(weights.array, self.exact), exact) <= TOLERANCE:
+        if (
+            rewritten
+            and not _error(stage, self.exact, stage.in_transformers(weights.array, self.exact), exact) <= TOLERANCE
+        ):
             faults.append(f"{stage.title} of the source computes something else once it is rewritten for this graph.")
         misplaced = self._misplaced(stage, reading, rewritten, weights)
         faults += [fault for place, fault in misplaced.items() if place.variable not in self._faulty]
@@ -61,7 +64,7 @@ class SideBySide:
         faults += self._sourceless_faults(stage)
 
         x = self.rounded if self._has_diverged else self.own
-        rounded = stage.twin(weights.array, x)
+        rounded = stage.in_transformers(weights.array, x)
         del weights
 
         own = stage.run(x)

@@ -21,8 +21,8 @@ TABLE = np.float32([[3.0, 4, 0], [0, 5, 12], [8, 0, 6]])
 EMBEDDING = Stage("The embedding", lambda ids: TABLE[ids], lambda _, ids: TABLE[ids])
 
 
-def layer(number, own=2.0, twin=2.0, **fields):
-    return Stage(f"Layer {number}", lambda x: x * own, lambda _, x: x * twin, layer=number, **fields)
+def layer(number, own=2.0, expected=2.0, **fields):
+    return Stage(f"Layer {number}", lambda x: x * own, lambda _, x: x * expected, layer=number, **fields)
 
 
 def saying(**fields):
@@ -33,7 +33,7 @@ def proved(*stages, stored=(), peaks=(), dtype="float16", source_dtype="float32"
     """`peaks` has the largest value of each stage after the embedding."""
     taken = iter([{}, *({"residual": value} for value in peaks)])
     variables = SimpleNamespace(stored={array.name: array for array in stored})
-    graph = SimpleNamespace(stages=lambda _: [EMBEDDING, *stages], twin=None, variables=variables, head=head)
+    graph = SimpleNamespace(stages=lambda _: [EMBEDDING, *stages], in_transformers=None, variables=variables, head=head)
     graph.peaks = SimpleNamespace(take=lambda: next(taken, {}))
     source = {"w": MemoryArray("w", np.full(3, 2, np.float16 if source_dtype == "float16" else np.float32))}
     if source_dtype == "bfloat16":  # numpy has none, and no stage reads it
@@ -44,9 +44,9 @@ def proved(*stages, stored=(), peaks=(), dtype="float16", source_dtype="float32"
 
 @pytest.mark.parametrize("sign", [-1, 1])
 @pytest.mark.parametrize(("share", "passes"), [(0.95, True), (1.05, False)])
-@pytest.mark.parametrize(("number", "twin", "size"), [(0, 5, 4), (0, 1, 0.01), (None, 5, 5)])
-def test_an_error_is_relative_to_a_layers_update_or_another_stages_output(number, twin, size, share, passes, sign):
-    result = proved(layer(number, twin + sign * share * 2e-3 * size, twin))
+@pytest.mark.parametrize(("number", "expected", "size"), [(0, 5, 4), (0, 1, 0.01), (None, 5, 5)])
+def test_an_error_is_relative_to_a_layers_update_or_another_stages_output(number, expected, size, share, passes, sign):
+    result = proved(layer(number, expected + sign * share * 2e-3 * size, expected))
     assert (result.passed, len(result.layer_errors)) == (passes, 0 if number is None else 1)
 
 

@@ -72,7 +72,9 @@ class BloomGraph(Graph[BloomConfig]):
     def stages(self, ids: np.ndarray) -> Iterator[Stage]:
         table = self.variables.matrix(TABLES[0])
         offsets = {"embedding.offset": np.arange(table.replicas // self.inputs.feature_blocks) * table.height}
-        yield Stage("The embedding", self._embed, self._embed_twin, [*_embedding_halves(), *EMBEDDING_NORM], offsets)
+        yield Stage(
+            "The embedding", self._embed, self._embed_in_transformers, [*_embedding_halves(), *EMBEDDING_NORM], offsets
+        )
 
         alibi, mask = self._stored_alibi(), causal_mask(self._sequence_length, MASK_PENALTY)
         for number in range(self.config.n_layer):
@@ -134,8 +136,8 @@ class BloomGraph(Graph[BloomConfig]):
         activate = activation(TANH_GELU)
         return self.replicas.row_parallel(f"{scope}.output", [activate(part) for part in inner], f"{scope}.output_bias")
 
-    def _embed_twin(self, weights: SourceWeights, ids: np.ndarray) -> np.ndarray:
-        return self.twin.norm("word_embeddings_layernorm", weights, weights(WORDS)[ids])
+    def _embed_in_transformers(self, weights: SourceWeights, ids: np.ndarray) -> np.ndarray:
+        return self.reference.norm("word_embeddings_layernorm", weights, weights(WORDS)[ids])
 
 
 GRAPH = BloomGraph

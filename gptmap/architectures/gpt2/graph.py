@@ -184,7 +184,7 @@ class GPT2Graph(Graph[GPT2Config]):
         return HeadUse(TokenChoice.SESSION if self._generates else TokenChoice.NONE, loss_skips_zero=True)
 
     def stages(self, ids: np.ndarray) -> Iterator[Stage]:
-        yield Stage("The embedding", self._embed, _embed_twin, EMBEDDINGS, self._offsets())
+        yield Stage("The embedding", self._embed, _embed_in_transformers, EMBEDDINGS, self._offsets())
         for number in range(self.config.n_layer):
             places = _layer_placements(number, self._is_2d, self._is_stock)
             yield replace(self.layer_stage(number, self._layer, places), read=partial(self._read_layer, number))
@@ -274,7 +274,7 @@ class GPT2Graph(Graph[GPT2Config]):
             yield Stage(
                 "The score head",
                 run=self._score,
-                twin=lambda weights, x: norm.twin(weights, x) @ weights("score.weight").T,
+                in_transformers=lambda weights, x: norm.in_transformers(weights, x) @ weights("score.weight").T,
                 places=[*norm.places, Columns("score.weight", "score.weight", transposed=True)],
                 new=["score.bias"],
                 read=lambda _: _read_score_head(self.variables),
@@ -298,7 +298,7 @@ class GPT2Graph(Graph[GPT2Config]):
         return self.replicas.logits("score", self._norm("ln_f", x), "score.bias")
 
 
-def _embed_twin(weights: SourceWeights, ids: np.ndarray) -> np.ndarray:
+def _embed_in_transformers(weights: SourceWeights, ids: np.ndarray) -> np.ndarray:
     return np.asarray(weights("wte.weight")[ids] + weights("wpe.weight")[: len(ids)])
 
 

@@ -72,7 +72,7 @@ class GPTJGraph(Graph[GPTJConfig]):
         yield self.norm_stage(partial(self._norm, "ln_f"), "ln_f", weight_and_bias("ln_f", "ln_f"))
         if self.head:
             run = partial(self.replicas.logits, "head", bias="head.bias")
-            yield Stage("The head", run, _head_twin, HEAD, read=self._check_padding_bias)
+            yield Stage("The head", run, _head_in_transformers, HEAD, read=self._check_padding_bias)
 
     @property
     def _head_size(self) -> int:
@@ -112,7 +112,7 @@ class GPTJGraph(Graph[GPTJConfig]):
         return StageReading()
 
 
-def _head_twin(weights: SourceWeights, x: np.ndarray) -> np.ndarray:
+def _head_in_transformers(weights: SourceWeights, x: np.ndarray) -> np.ndarray:
     return np.asarray(x @ weights("lm_head.weight").T + weights("lm_head.bias"))
 
 

@@ -92,7 +92,7 @@ class T5Graph(Graph[T5Config]):
             yield Stage(
                 f"Layer {number} (the encoder's {number})",
                 run=partial(self._encoder_layer, number),
-                twin=partial(self._encoder_layer_twin, number),
+                in_transformers=partial(self._encoder_layer_in_transformers, number),
                 places=_layer_placements("encoder", number),
                 new=_unused_variables(number),
                 layer=number,
@@ -102,14 +102,16 @@ class T5Graph(Graph[T5Config]):
             yield Stage(
                 f"Layer {layers + number} (the decoder's {number})",
                 run=partial(self._decoder_layer, number, count),
-                twin=partial(self._decoder_layer_twin, number, count),
+                in_transformers=partial(self._decoder_layer_in_transformers, number, count),
                 places=_layer_placements("decoder", number),
                 layer=layers + number,
             )
         yield Stage(
             "The final norm",
             run=lambda both: self._norm("ln_f", both[:count]),
-            twin=lambda weights, both: self.twin.norm("final_layer_norm", weights, both[:count], "decoder"),
+            in_transformers=lambda weights, both: self.reference.norm(
+                "final_layer_norm", weights, both[:count], "decoder"
+            ),
             places=[FINAL_NORM],
         )
         if self.head:
@@ -120,11 +122,11 @@ class T5Graph(Graph[T5Config]):
         def run(x: np.ndarray) -> np.ndarray:
             return np.concatenate([self.replicas.look_up([WORDS], shifted), self._norm("encoder_head.ln_f", x)])
 
-        def twin(weights: SourceWeights, x: np.ndarray) -> np.ndarray:
-            memory = self.twin.norm("final_layer_norm", weights, x, "encoder")
+        def in_transformers(weights: SourceWeights, x: np.ndarray) -> np.ndarray:
+            memory = self.reference.norm("final_layer_norm", weights, x, "encoder")
             return np.concatenate([weights("shared.weight")[shifted], memory])
 
-        return Stage("The decoder's input", run, twin, [ENCODER_NORM, Rows(WORDS, "shared.weight")])
+        return Stage("The decoder's input", run, in_transformers, [ENCODER_NORM, Rows(WORDS, "shared.weight")])
 
     @property
     def _start_token(self) -> int:
@@ -191,17 +193,19 @@ class T5Graph(Graph[T5Config]):
             gated.append(self.peaks.see("gated product", activate(gate) * up))
         return self.replicas.row_parallel(f"{scope}.feed_forward.output", gated)
 
-    def _encoder_layer_twin(self, number: int, weights: SourceWeights, x: np.ndarray) -> np.ndarray:
-        return self.twin.layer(number, _with_first_table(weights), x, "encoder")
+    def _encoder_layer_in_transformers(self, number: int, weights: SourceWeights, x: np.ndarray) -> np.ndarray:
+        return self.reference.layer(number, _with_first_table(weights), x, "encoder")
 
-    def _decoder_layer_twin(self, number: int, count: int, weights: SourceWeights, both: np.ndarray) -> np.ndarray:
+    def _decoder_layer_in_transformers(
+        self, number: int, count: int, weights: SourceWeights, both: np.ndarray
+    ) -> np.ndarray:
         x, memory = both[:count], both[count:]
-        x = self.twin.layer(number, _with_first_table(weights), x, "decoder", memory)
+        x = self.reference.layer(number, _with_first_table(weights), x, "decoder", memory)
         return np.concatenate([x, memory])
 
 
 def _with_first_table(weights: SourceWeights) -> SourceWeights:
-    """The twin runs every layer as its first, which is the one that holds the position table."""
+    """The reference runs every layer as its first, which is the one that holds the position table."""
 
     def look_up(name: str) -> np.ndarray:
         if name.endswith(POSITION_SOURCE):

@@ -33,7 +33,7 @@ def proved(*stages, stored=(), peaks=(), dtype="float16", source_dtype="float32"
     """`peaks` has the largest value of each stage after the embedding."""
     taken = iter([{}, *({"residual": value} for value in peaks)])
     variables = SimpleNamespace(stored={array.name: array for array in stored})
-    graph = SimpleNamespace(stages=lambda _: [EMBEDDING, *stages], in_transformers=None, variables=variables, head=head)
+    graph = SimpleNamespace(stages=lambda _: [EMBEDDING, *stages], variables=variables, head=head)
     graph.peaks = SimpleNamespace(take=lambda: next(taken, {}))
     source = {"w": MemoryArray("w", np.full(3, 2, np.float16 if source_dtype == "float16" else np.float32))}
     if source_dtype == "bfloat16":  # numpy has none, and no stage reads it

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from gptmap.api.drop_in import ModelLike, load_to_hf, map_pretrained, open_for_application
-from gptmap.api.load_into import ADAPTATION
 from gptmap.architectures.llama.config import LlamaConfig
 from gptmap.architectures.llama.mapping import MODEL_TYPE
 from gptmap.errors import GptmapError, os_errors
 from gptmap.graphs.rotary import Rotary, scaled_frequencies
 from gptmap.ipu.app_config import AppConfig
+from gptmap.ipu.session import ADAPTATION
 from gptmap.model.config import ModelConfig
 from gptmap.model.mismatches import ConfigMismatch, Severity, check_possible, scaling_kind
 
@@ -88,6 +88,8 @@ class _LlamaAdaptation:
         """A script may change its config after `adapt`, so this runs again when the graph is built."""
         model, settings = self.model, AppConfig(config).settings(self.model.model_type)
         settings.check_model(model)
+        if not hasattr(config, "execution"):
+            raise _unexpected("its config has no execution")
         dtype, has_cache = settings.get("dtype", "float16"), bool(getattr(config.execution, "use_cache", False))
         mismatches = [*model.mismatches(), *model.length_mismatches(settings.get("sequence_length"), dtype)]
         check_possible(mismatches)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar, Union, cast
 import numpy as np
 
 from gptmap.api.host_session import HostSession
-from gptmap.api.load_into import ADAPTATION, Adaptation, SessionLoader, adaptation_of
+from gptmap.api.load_into import SessionLoader
 from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, open_popxl, remember
 from gptmap.errors import GptmapError, os_errors
 from gptmap.huggingface import live
@@ -16,7 +16,17 @@ from gptmap.huggingface.source import open_source
 from gptmap.huggingface.state_dict import HfStateDict, check_keys, own_layout
 from gptmap.ipu.app_config import AppConfig
 from gptmap.ipu.checkpoint import is_popxl
-from gptmap.ipu.session import NamedTree, PopxlVariable, Session, SessionVariables, fetch
+from gptmap.ipu.session import (
+    ADAPTATION,
+    Adaptation,
+    NamedTree,
+    PopxlVariable,
+    Session,
+    SessionVariables,
+    adaptation_of,
+    beyond_adaptation,
+    fetch,
+)
 from gptmap.ipu.target import retarget
 from gptmap.kinds import Arguments, GraphName, HasStateDict, PadRows, TorchLike, options_of
 from gptmap.model.config import ModelType
@@ -219,7 +229,7 @@ def load_to_hf(
             "The session is a classifier, and the model has no rows for its PAD, SEP and CLS.\n"
             "Build the model with 3 more tokens than the base model, and with pad_token_id = vocab_size - 3."
         )
-    check_arithmetic(config.mismatches(layout), allow_config_mismatch)
+    check_arithmetic(beyond_adaptation(session, config, config.mismatches(layout)), allow_config_mismatch)
     model = retarget(source.read()[0], layout)
     model.run_checks()
     live.fill(cast("torch.nn.Module", hf_model), target, model)

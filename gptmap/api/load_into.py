@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Callable, List, NamedTuple, cast, get_args
+from typing import NamedTuple, cast, get_args
 
+from gptmap import limits
 from gptmap.api.popxl_source import PopxlLike, PopxlSource, input_options, open_popxl, remember
 from gptmap.api.reshard import carry_training, check_requantize
 from gptmap.api.to_ipu import is_fresh, model_for_ipu
-from gptmap.errors import GptmapError, os_errors, warn
+from gptmap.errors import GptmapError, option, os_errors, warn
 from gptmap.execution.steps import Step
 from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import HfStateDict
@@ -16,7 +17,7 @@ from gptmap.ipu.app_config import AppConfig, AppSettings
 from gptmap.ipu.checkpoint import is_popxl
 from gptmap.ipu.overflow import with_overflow_check
 from gptmap.ipu.recognition import check_family, fit_to_model, settle_graph
-from gptmap.ipu.session import WHERE, Session, SessionVariables
+from gptmap.ipu.session import WHERE, Adaptation, Session, SessionVariables, adaptation_of, known_length
 from gptmap.ipu.sharding import STOCK, Sharding
 from gptmap.ipu.split import for_graph, variable_steps
 from gptmap.ipu.target import retarget
@@ -98,7 +99,7 @@ def load_into(
     """
     arguments = dict(locals())
     variables = SessionVariables.of(session)
-    length = sequence_length or getattr(session, "_sequence_length", None)  # a HostSession knows its own
+    length = _session_length(session, sequence_length)
     loader = options_of(
         SessionLoader, arguments, variables=variables, sequence_length=length, adaptation=adaptation_of(session)
     )
@@ -113,13 +114,14 @@ def load_into(
     remember(session, model)
 
 
-# Takes a model's departures from the stock graph, and returns those from the graph as it has been adapted.
-Adaptation = Callable[[ModelConfig, List[ConfigMismatch]], List[ConfigMismatch]]
-ADAPTATION = "_gptmap_adaptation"  # the attribute of an application's config, and of a session's IR, that holds one
-
-
-def adaptation_of(session: object) -> Adaptation | None:
-    return getattr(getattr(session, "ir", None), ADAPTATION, None)
+def _session_length(session: Session, given: int | None) -> int | None:
+    known = known_length(session)
+    if given is None:
+        return known
+    length = limits.check_size(option("sequence_length"), given, limits.DIMENSION)
+    if known not in (None, length):
+        raise GptmapError(f"The session has {known} positions, which contradicts {option('sequence_length', length)}.")
+    return length
 
 
 class SessionPlan(NamedTuple):

@@ -149,6 +149,7 @@ class Plan(Result):
         degrees: Each degree that fits, or only the one that was asked for.
         obstacles: What the stock graph cannot compute, or computes only with a further setting.
         yaml: An entry for the application's YAML file, if one was asked for.
+        may_overflow: Whether a conversion will first check that the activations fit float16, and so may refuse.
     """
 
     _SHOWN = "architecture", "layout", "dtype"
@@ -159,6 +160,7 @@ class Plan(Result):
     degrees: tuple[Degree, ...]
     obstacles: tuple[str, ...]
     yaml: str | None = None
+    may_overflow: bool = False
 
 
 def _make_plan(source: HfStateDict, target: Target, training: bool, with_yaml: bool, name: str | None) -> Plan:
@@ -195,6 +197,7 @@ def _make_plan(source: HfStateDict, target: Target, training: bool, with_yaml: b
         degrees=tuple(map(_degree_of, shardings)),
         obstacles=tuple(obstacles),
         yaml=_preset_yaml(config, shardings[0], length, trains, name) if with_yaml else None,
+        may_overflow=model_type.application.may_overflow and shardings[0].dtype == "float16",
     )
 
 

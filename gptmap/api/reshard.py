@@ -128,7 +128,7 @@ def reshard(
         check_requantize(old, requantize)
 
         new_layout = target.choose_layout(held_config, old.layout)
-        target = target.with_preset(held_config, new_layout).inheriting(source.state, new_layout)
+        target = target.with_preset(held_config, new_layout).inheriting(source.state, held_config, new_layout)
         stock_mesh = target.mesh() if new_layout.has_two_graphs and target.graph != CORRECTED else None
         model, _ = source.read(not drop_optimizer, stock_mesh)
         _check_nothing_is_dropped_unasked(model, new_layout, target)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from dataclasses import dataclass
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Any, Iterable, Mapping, Sequence, cast
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from gptmap.formats.documents import read_json, read_text
 from gptmap.formats.stored import FLOATS, LazyArray, MemoryArray
 from gptmap.graphs.operations import activation, token_losses
 from gptmap.graphs.stages import Float16Peak, Graph, Stage, describe_overflow
-from gptmap.graphs.variables import SUFFIXES, spans
+from gptmap.graphs.variables import SUFFIXES, as_float32, spans
 from gptmap.huggingface.encoding import load_codec
 from gptmap.huggingface.hub import GENERATION
 from gptmap.huggingface.tokenizer import ClassifierMarks, classifier_marks
@@ -26,7 +26,6 @@ from gptmap.ipu.sharding import OPTIM
 from gptmap.kinds import ConfigLike, GraphName, PathLike, TokenizerLike, options_of
 from gptmap.model.table import Task
 from gptmap.report import Result
-from gptmap.tensors.kernels import cast
 
 WINDOW_TOKENS, NEW_TOKEN_COUNT = 1024, 20
 HEAD_TOKENS = 256  # the logits of this many are held at a time
@@ -114,7 +113,9 @@ def run(
         raise GptmapError(f"Give either a file to measure with {option('text')}, or a text with {option('prompt')}.")
     if max_new_tokens is not None and prompt is None:
         raise GptmapError(f"{option('max_new_tokens')} goes with {option('prompt')}.")
-    content = read_text(text) if text is not None else str(prompt)
+    if text is not None and not os.path.exists(os.path.expanduser(text)):
+        raise GptmapError(f"There is no file {os.fspath(text)[:200]}. Give a text itself with {option('prompt')}.")
+    content = _checked(prompt) if text is None else read_text(text)
     source = open_popxl(checkpoint, options)
     source.check_config(allow_config_mismatch)
     with reporting(progress, counts_bytes=False) as report:
@@ -128,6 +129,16 @@ def run(
             result = runner.generate(content, limits.check_size(option("max_new_tokens"), count, limits.DIMENSION))
     source.origin.check_unchanged()
     return result
+
+
+def _checked(prompt: object) -> str:
+    if not isinstance(prompt, str):
+        raise GptmapError(f"{option('prompt')} takes one text, not a {type(prompt).__name__}.")
+    try:
+        prompt.encode()
+    except UnicodeEncodeError as error:
+        raise GptmapError(f"{option('prompt')} is not UTF-8 text.") from error
+    return prompt
 
 
 class _Runner:
@@ -145,8 +156,7 @@ class _Runner:
         self._graph: Graph[Any] = build_graph(self._config, self._sharding, variables, own_names)
         self._codec, self._progress = codec, progress or (lambda done, total: None)
         self._longest = self._graph.positions or limits.DIMENSION
-        manifest = source.state.manifest
-        stated = self._config.other.get("max_position_embeddings"), manifest and manifest.sequence_length
+        stated = self._config.other.get("max_position_embeddings"), source.state.sequence_length
         self._window = min(WINDOW_TOKENS, self._longest, *(length for length in stated if isinstance(length, int)))
         if sequence_length is not None:
             self._window = limits.check_size(option("sequence_length"), sequence_length, limits.DIMENSION)
@@ -200,6 +210,8 @@ class _Runner:
 
     def _classifier_input(self, line: str, marks: ClassifierMarks | None, where: str) -> np.ndarray:
         """Build `text SEP pair CLS` as the application does, unless the head was trained without those tokens."""
+        if not line.strip():
+            raise GptmapError(f"{where} is empty, so there is nothing to classify.")
         first, tab, second = line.partition("\t")
         ids, pair = self._encode(first, special=False).tolist(), self._encode(second, special=False).tolist()
         if marks and tab:
@@ -207,6 +219,8 @@ class _Runner:
         ids += [*pair, marks.cls] if marks else pair
         if not ids:
             raise GptmapError(f"{where} has no tokens to classify.")
+        while len(ids) > 1 and ids[-1] == self._config.other.get("pad_token_id"):
+            ids.pop()  # the score is that of the last token that is not padding
         self._check_fits(len(ids), where)
         return np.array(ids)
 
@@ -245,10 +259,13 @@ class _Runner:
         continues = whole.startswith(start) and not self._graph.has_encoder
         return whole[len(start) :] if continues else self._codec.decode(new)
 
-    def _end_tokens(self) -> list[object]:
+    def _end_tokens(self) -> list[int]:
         settings = read_json(self._files[GENERATION]) if GENERATION in self._files else {}
         ends = settings.get("eos_token_id", self._config.other.get("eos_token_id"))
-        return ends if isinstance(ends, list) else [ends]
+        tokens = [limits.whole(end) for end in (ends if isinstance(ends, list) else [ends]) if end is not None]
+        if not all(isinstance(token, int) for token in tokens):
+            raise GptmapError(f"eos_token_id is {ends!r}; it must be a token's id, or a list of those.")
+        return cast("list[int]", tokens)
 
     def _check_fits(self, tokens: int, what: str) -> None:
         if tokens > self._longest:
@@ -276,6 +293,6 @@ def _partly_resident(variables: Mapping[str, LazyArray]) -> dict[str, LazyArray]
     for name, array in variables.items():
         size = 4 * math.prod(array.shape)
         if array.dtype in FLOATS and not name.startswith(OPTIM) and not name.endswith(SUFFIXES) and size <= room:
-            resident[name] = MemoryArray(array.name, cast(array.read(), "float32"))
+            resident[name] = MemoryArray(array.name, as_float32(array.read()))
             room -= size
     return resident

@@ -21,6 +21,7 @@ from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import SESSION_INFO, is_popxl
 from gptmap.ipu.manifest import Manifest
 from gptmap.ipu.overflow import build_graph, way_out_of_overflow
+from gptmap.ipu.session import beyond_adaptation
 from gptmap.ipu.sharding import OPTIM, Sharding, check_trains
 from gptmap.ipu.state import State
 from gptmap.ipu.target import Target
@@ -110,7 +111,7 @@ def verify(
     popxl = open_popxl(checkpoint, replace(options, config=FoundConfig(state_dict.config, state_dict.companions)))
     state, layout = popxl.state, popxl.state.found.layout
     mismatches = [*state_dict.config.mismatches(layout), *_length_mismatches(state_dict.config, state, options)]
-    check_arithmetic(mismatches, allow_config_mismatch)
+    check_arithmetic(beyond_adaptation(checkpoint, state_dict.config, mismatches), allow_config_mismatch)
     held, sharding = state.fit_to_model(popxl.known_config(), with_optimizer=False)
     _check_source(state_dict, layout)
     popxl.check_graph_is_known()
@@ -147,10 +148,10 @@ def verify(
 
 
 def _length_mismatches(config: ModelConfig, state: State, options: CheckpointOptions) -> list[ConfigMismatch]:
-    """The session's length is a named preset's, or else the recorded one. The proof itself needs none."""
+    """The session's length is a named preset's, or else the state's own. The proof itself needs none."""
     preset = read_preset(options.app_config, options.preset) if options.preset else None
     length = preset and preset.settings(config.model_type, state.found.layout).get("sequence_length")
-    length = length or (state.manifest and state.manifest.sequence_length)
+    length = length or state.sequence_length
     return config.length_mismatches(length, state.found.dtype) if length else []
 
 

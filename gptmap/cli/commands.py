@@ -16,16 +16,21 @@ from gptmap.version import __version__
 CONVERTING, CHECKING, MAKING = "Converting", "Checking", "Making and changing models"
 
 
-@click.group(cls=GroupedCommands, invoke_without_command=True, no_args_is_help=True)
-@click.option("--version", is_flag=True, help="Show the version.")
-def app(version: bool) -> None:
+def _show_version(context: click.Context, option: click.Parameter, is_wanted: bool) -> None:
+    if is_wanted and not context.resilient_parsing:
+        show(f"gptmap {__version__}")
+        context.exit()
+
+
+@click.group(cls=GroupedCommands, context_settings={"help_option_names": ["--help", "-h"]})
+@click.option("--version", is_flag=True, expose_value=False, callback=_show_version, help="Show the version.")
+def app() -> None:
     """Move language-model weights between Hugging Face and tensor-parallel PopXL sessions.
 
     Exit status: 0 done, 1 a check failed, 2 bad input.
+
+    For completion in bash, run `eval "$(_GPTMAP_COMPLETE=bash_source gptmap)"`.
     """
-    if version:
-        show(f"gptmap {__version__}")
-        sys.exit(0)
 
 
 def command(
@@ -256,7 +261,7 @@ def diff(**options: Any) -> None:
     MAKING,
     examples=["config.json checkpoint --tp 4"],
     parameters=[
-        DescribedArgument("preset_or_config", "One of gptmap's named models, or a config."),
+        DescribedArgument("preset_or_config", "A config, or one of the named models in docs/training.md."),
         shared.OUT,
         *shared.NEW_CHECKPOINT,
         shared.NEW_DTYPE,
@@ -310,7 +315,8 @@ def widen(**options: Any) -> None:
 def rescale(**options: Any) -> None:
     """Make a model's activations fit float16.
 
-    The result is an ordinary Hugging Face model that computes the same function.
+    The result is an ordinary Hugging Face model that computes the same function. Its weights are other numbers, so
+    verify a checkpoint against the result, and not against SOURCE.
     """
     convert("rescale", options)
 
@@ -320,7 +326,7 @@ def rescale(**options: Any) -> None:
     examples=["recipe.yaml optimizer.lr=1e-4"],
     parameters=[
         DescribedArgument("recipe", "A YAML file, its name in --recipes, or a name with -f=NAME."),
-        DescribedArgument("overrides", "Such as optimizer.lr=1e-4.", metavar="KEY=VALUE", nargs=-1),
+        DescribedArgument("overrides", "Such as optimizer.lr=1e-4.", metavar="[KEY=VALUE]...", nargs=-1),
         value(Section.TASK, "--recipes FOLDER", "Where recipes are found by name. Default: here.", default="."),
         shared.NO_SYNC,
     ],

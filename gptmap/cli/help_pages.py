@@ -7,6 +7,8 @@ from typing import Any, Mapping, Sequence
 
 import click
 
+PATH = click.Path(readable=False)  # for the shell's completion; it checks nothing, since a Hub id may stand there
+
 
 class Section(Enum):
     """The groups of a command's help, in their order."""
@@ -31,7 +33,7 @@ class DescribedArgument(click.Argument):
     section = Section.ARGUMENTS
 
     def __init__(self, name: str, help: str, **settings: Any) -> None:
-        super().__init__([name], **{"metavar": name.upper(), **settings})
+        super().__init__([name], **{"metavar": name.upper(), "type": PATH, **settings})
         self.help = help
 
     def get_help_record(self, ctx: click.Context) -> tuple[str, str]:

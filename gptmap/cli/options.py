@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any, Callable, Iterable, get_args
 
 from gptmap import kinds
-from gptmap.cli.help_pages import DescribedArgument, GroupedOption, Section, layout_names
+from gptmap.cli.help_pages import PATH, DescribedArgument, GroupedOption, Section, layout_names
 
 
 def value(section: Section, usage: str, help: str, kind: type = str, **settings: Any) -> GroupedOption:
     """Declare an option as the help shows it, such as `--tp N`."""
     name, _, metavar = usage.partition(" ")
-    return GroupedOption(section, name, metavar=metavar, help=help, type=kind, **settings)
+    is_path = metavar.startswith(("PATH", "FILE", "FOLDER"))
+    return GroupedOption(section, name, metavar=metavar, help=help, type=PATH if is_path else kind, **settings)
 
 
 def switch(section: Section, name: str, help: str) -> GroupedOption:

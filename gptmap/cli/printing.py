@@ -185,6 +185,8 @@ def plan(result: Plan) -> str:
         verdict = ["The stock graph does not compute this model as it is:", *(f"  {line}" for line in obstacles)]
     else:
         verdict = ["The stock graph computes this model."]
+    if result.may_overflow:
+        verdict.append("Its activations may pass float16's range, which only a conversion checks.")
     table = columns([PLAN_HEADINGS, *map(_degree_row, result.degrees)])
     return printable("\n".join([f"{result.layout}, {result.dtype}", "", *table, "", *verdict, NO_PROMISE]))
 

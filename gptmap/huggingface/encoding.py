@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import filecmp
+import json
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
-from typing import Callable, List, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, List, Mapping, NamedTuple, Sequence
 
-from gptmap.architectures import edits_of
+from gptmap.architectures import BYTE_LEVEL_TOKENIZER, TOKENIZER_SYNONYMS, WORD_BY_WORD_TOKENIZER, edits_of
 from gptmap.errors import GptmapError
 from gptmap.huggingface.hub import TOKENIZER_FILES, has_vocabulary
 from gptmap.huggingface.tokenizer import (
@@ -16,14 +17,23 @@ from gptmap.huggingface.tokenizer import (
     END_OF_TEXT,
     FAST,
     MERGES,
+    SETTINGS,
+    SPECIAL,
     VOCAB,
+    Documents,
+    byte_level_tokenizer,
     read_documents,
     read_merges,
+    special_texts,
     token_ids,
+    token_text,
 )
 from gptmap.model.config import ModelConfig
 
 SAMPLE = "The Ferry's 2 decks,  at 6:45:\n\tnaïve café ﬁsh, 東京 1851!"  # cases, digits, spaces and other scripts
+
+PLAIN_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")  # they have no rules but those of tokenizer.json
+SPLITS_SPECIAL = "split_special_tokens"
 
 
 class TextCodec(NamedTuple):
@@ -42,7 +52,8 @@ def load_codec(files: Mapping[str, Path]) -> TextCodec | None:
     for names, load in forms.items():
         if all(name in files for name in names):
             try:
-                return load(*(str(files[name]) for name in names))
+                own = {name: path for name, path in files.items() if name != FAST or name in names}
+                return load(read_documents(own), files[names[-1]])
             except Exception as error:  # the libraries raise nothing more specific
                 failures.append(f"The tokenizer {files[names[0]]} cannot be read: {error}")
     if failures:
@@ -50,35 +61,67 @@ def load_codec(files: Mapping[str, Path]) -> TextCodec | None:
     return None
 
 
-def _of_tokenizer_json(path: str) -> TextCodec:
+def _of_tokenizer_json(documents: Documents, _: Path) -> TextCodec:
+    """As in transformers, the settings and the class win over the file in what becomes of spaces."""
+    described, adds_space = dict(documents[FAST]), documents.get(SETTINGS, {}).get("add_prefix_space")
+    splitter = described.get("pre_tokenizer") or {}
+    if splitter.get("type") == "ByteLevel" and adds_space is not None:
+        described["pre_tokenizer"] = {**splitter, "add_prefix_space": bool(adds_space)}
+    elif splitter.get("type") == "Metaspace" and _class_of(documents) == WORD_BY_WORD_TOKENIZER:
+        described["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, splitter]}
+    return _of_description(described, documents)
+
+
+def _of_merges(documents: Documents, merges: Path) -> TextCodec:
+    name = _class_of(documents)
+    if name not in ("", BYTE_LEVEL_TOKENIZER, *PLAIN_CLASSES):
+        raise GptmapError(f"a {name} splits text by rules that only {FAST} holds. Save it again with transformers.")
+    codec = _of_description(byte_level_tokenizer(documents, merges), documents)
+    ids, roles = token_ids(documents), {**documents.get(SETTINGS, {}), **documents.get(SPECIAL, {})}
+    start, end = (
+        [ids[token_text(roles.get(role, END_OF_TEXT))]] if roles.get(f"add_{role}") else []
+        for role in ("bos_token", "eos_token")
+    )
+
+    def encode(text: str, special: bool = True) -> list[int]:
+        return [*start, *codec.encode(text), *end] if special else codec.encode(text)
+
+    return TextCodec(encode, codec.decode)
+
+
+def _of_description(described: Mapping[str, Any], documents: Documents) -> TextCodec:
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(path)
+    tokenizer = Tokenizer.from_str(json.dumps(described))
     tokenizer.no_padding()
     tokenizer.no_truncation()
+    if documents.get(SETTINGS, {}).get(SPLITS_SPECIAL):
+        tokenizer.encode_special_tokens = True
     return TextCodec(
         lambda text, special=True: tokenizer.encode(text, add_special_tokens=special).ids, tokenizer.decode
     )
 
 
-def _of_merges(vocab: str, merges: str) -> TextCodec:
-    from tokenizers import ByteLevelBPETokenizer
-
-    tokenizer = ByteLevelBPETokenizer.from_file(vocab, merges)
-    if tokenizer.token_to_id(END_OF_TEXT) is not None:
-        tokenizer.add_special_tokens([END_OF_TEXT])
-    return TextCodec(lambda text, special=True: tokenizer.encode(text).ids, tokenizer.decode)
-
-
-def _of_sentencepiece(path: str) -> TextCodec:
+def _of_sentencepiece(documents: Documents, path: Path) -> TextCodec:
     from sentencepiece import SentencePieceProcessor
 
-    processor = SentencePieceProcessor(model_file=path)
+    processor, settings = SentencePieceProcessor(model_file=str(path)), documents.get(SETTINGS, {})
+    start = [processor.bos_id()] if settings.get("add_bos_token", True) and processor.bos_id() >= 0 else []
+    end = [processor.eos_id()] if settings.get("add_eos_token") else []
+    marks = special_texts(documents)
 
     def encode(text: str, special: bool = True) -> list[int]:
-        return list(processor.encode(text, add_bos=special and processor.bos_id() >= 0))
+        for mark in marks:
+            if mark in text:
+                raise GptmapError(f"The text has the token {mark}, which {path.name} cannot encode without {FAST}.")
+        return [*start, *processor.encode(text), *end] if special else list(processor.encode(text))
 
     return TextCodec(encode, lambda ids: processor.decode([token for token in ids if token < len(processor)]))
+
+
+def _class_of(documents: Documents, default: str = "") -> str:
+    name = str(documents.get(SETTINGS, {}).get("tokenizer_class") or default).replace("Fast", "")
+    return TOKENIZER_SYNONYMS.get(name, name)
 
 
 def tokenizer_difference(first: Mapping[str, Path], second: Mapping[str, Path], config: ModelConfig) -> str | None:
@@ -90,7 +133,8 @@ def tokenizer_difference(first: Mapping[str, Path], second: Mapping[str, Path], 
     if same == names:
         return None
     with suppress(GptmapError, *DAMAGE):
-        return _table_difference(first, second, config) or _encoding_difference(first, second, config)
+        checks = (_table_difference, _settings_difference, _encoding_difference)
+        return next(filter(None, (check(first, second, config) for check in checks)), None)
     differing = [name for name in names if name in first and name in second and name not in same]
     return f"{differing[0]} differs, and cannot be read" if differing else None
 
@@ -126,6 +170,16 @@ def _merges(files: Mapping[str, Path]) -> list[str]:
         merges = read_documents(files)[FAST]["model"].get("merges", ())
         return [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
     return read_merges(files[MERGES]) if MERGES in files else []
+
+
+def _settings_difference(first: Mapping[str, Path], second: Mapping[str, Path], config: ModelConfig) -> str | None:
+    """transformers lets a tokenizer's class decide how it splits text, whatever tokenizer.json says."""
+    sides = read_documents(first), read_documents(second)
+    ours, theirs = (_class_of(documents, config.model_type.conventions.tokenizer) for documents in sides)
+    if ours != theirs and {ours, theirs}.isdisjoint(("", *PLAIN_CLASSES)):
+        return f"one is a {ours} and the other a {theirs}"
+    splits = {bool(documents.get(SETTINGS, {}).get(SPLITS_SPECIAL)) for documents in sides}
+    return f"only one has {SPLITS_SPECIAL}" if len(splits) > 1 else None
 
 
 def _encoding_difference(first: Mapping[str, Path], second: Mapping[str, Path], config: ModelConfig) -> str | None:

@@ -94,7 +94,7 @@ def refusal(error: Exception, name: str, revision: str | None) -> GptmapError:
             f"{name} is no local path, gptmap cannot reach the Hub, and the cache does not have all of it.\n"
             f"{_reason(error)}"
         )
-    return GptmapError(f"The Hub refuses {name}.\n{_reason(error)}")
+    return GptmapError(f"{name} is no local path, and the Hub refuses it.\n{_reason(error)}")
 
 
 def is_outage(error: Exception) -> bool:

@@ -29,6 +29,7 @@ Documents = Mapping[str, Any]
 
 TOKEN_FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
 END_OF_TEXT = "<|endoftext|>"
+SPECIAL_LISTS = ("additional_special_tokens", "extra_special_tokens")
 
 
 def read_tokenizer(source: TokenizerLike, cache_dir: str | None = None) -> dict[str, Path]:
@@ -130,7 +131,7 @@ def with_exported_tokenizer(model: Model, salvage: bool) -> tuple[Model, dict[st
         _give_roles(documents, roles)
         if _reads_at_cls(model, config):
             if FAST not in documents:
-                documents[FAST] = _byte_level_tokenizer(documents, files[MERGES])
+                documents[FAST] = byte_level_tokenizer(documents, files[MERGES])
             documents[FAST]["post_processor"] = _template(roles["sep_token"], roles["cls_token"], new_ids)
     except DAMAGE as error:
         raise GptmapError(
@@ -230,18 +231,27 @@ def _template(sep: str, cls: str, new_ids: Mapping[str, int]) -> dict[str, objec
     }
 
 
-def _byte_level_tokenizer(documents: Mapping[str, Any], merges_file: Path) -> dict[str, object]:
+def special_texts(documents: Documents) -> dict[str, dict[str, Any]]:
+    """Return the tokens that are looked for in a text before it is split, each with its flags."""
+    settings = {**documents.get(SETTINGS, {}), **documents.get(SPECIAL, {})}
+    roles = [token for key, token in settings.items() if key.endswith("_token")]
+    roles += [token for key in SPECIAL_LISTS for token in settings.get(key) or ()]
+    flags = {text: {"special": False} for text in documents.get(ADDED, {})}
+    flags.update({text: {} for text in map(token_text, roles) if text and isinstance(text, str)})
+    flags.update({token["content"]: token for token in settings.get("added_tokens_decoder", {}).values()})
+    return {text: {**TOKEN_FLAGS, **own} for text, own in flags.items()}
+
+
+def byte_level_tokenizer(documents: Documents, merges_file: Path) -> dict[str, object]:
     """Return the tokenizer.json that vocab.json and merges.txt stand for. Only that file can hold a template."""
-    merges = read_merges(merges_file)
-    vocabulary, settings = documents[VOCAB], documents[SETTINGS]
-    added = {token: number for token, number in token_ids(documents).items() if token not in vocabulary}
-    if END_OF_TEXT in vocabulary:
-        added[END_OF_TEXT] = vocabulary[END_OF_TEXT]
+    settings, ids = documents.get(SETTINGS, {}), token_ids(documents)
+    special = {END_OF_TEXT: TOKEN_FLAGS, **special_texts(documents)}
+    added = {ids[text]: {**flags, "content": text} for text, flags in special.items() if text in ids}
     byte_level = {"type": "ByteLevel", "add_prefix_space": bool(settings.get("add_prefix_space")), "trim_offsets": True}
     return {
         "version": "1.0",
-        "added_tokens": _as_added(dict(sorted(added.items(), key=lambda item: item[1]))),
+        "added_tokens": [{"id": number, **added[number]} for number in sorted(added)],
         "pre_tokenizer": byte_level,
         "decoder": byte_level,
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": merges},
+        "model": {"type": "BPE", "vocab": documents[VOCAB], "merges": read_merges(merges_file)},
     }

@@ -23,7 +23,13 @@ from gptmap.model.table import Layout
 
 NOT_GIVEN = object()
 LIVE_DTYPE = "model.dtype"
-LARGEST_USUAL_EPSILON = 1e-5  # Graphcore's presets and their models have this one, or 1e-6
+USUAL_EPSILONS = 1e-6, 1e-5  # Graphcore's presets and their models have these two
+
+
+def _are_near_epsilons(first: float, second: float) -> bool:
+    """A rescaled model's is far smaller, since its values are, and a usual one would swamp those."""
+    low, high = USUAL_EPSILONS
+    return low <= min(first, second) <= max(first, second) <= high or math.isclose(first, second, rel_tol=0.01)
 
 
 class AppSettings(NamedTuple):
@@ -54,7 +60,7 @@ class AppSettings(NamedTuple):
         wrong: dict[str, object] = {}
         for name, setting, own in self._beside(config):
             has_room = setting.rule is MatchRule.AT_LEAST and self.values[name] > own
-            is_slight = setting.rule is MatchRule.ADVISED and max(self.values[name], own) <= LARGEST_USUAL_EPSILON
+            is_slight = setting.rule is MatchRule.ADVISED and _are_near_epsilons(self.values[name], own)
             if self.values[name] != own and not has_room and not is_slight:
                 wrong[name] = own
         return wrong

@@ -150,6 +150,7 @@ class RawState:
     headerless: Mapping[str, SourceFile] = field(default_factory=dict)  # by file name
     is_flat: bool = False
     live_variables: Mapping[str, object] = field(default_factory=dict)  # a session's own
+    sequence_length: int | None = None  # a session's, if it knows that
 
     @property
     def model_type(self) -> ModelType:
@@ -170,14 +171,17 @@ class RawState:
                 )
             variables.update(read_headerless(self.headerless, variables, config, mesh, self.where))
         run_files = [folder / name for name in (SESSION_INFO, DATALOADER)] if folder else []
+        found = recognise(variables, self.where, self.live_variables)
+        stated_length = self.manifest.sequence_length if self.manifest else self.sequence_length
         return State(
             self.where,
             variables,
-            recognise(variables, self.where, self.live_variables),
+            found,
             self.origin,
             self.manifest,
             training_files={file.name: file for file in run_files if file.is_file()},
             is_mapped_folder=self.is_flat and bool(self.headerless),
+            sequence_length=found.sizes.get("sequence_length") or stated_length,
         )
 
     def _has_variables_without_headers(self) -> bool:
@@ -192,7 +196,10 @@ class RawState:
 def read_checkpoint(checkpoint: PathLike) -> RawState:
     path = Path(os.path.expanduser(checkpoint))
     if not os.fspath(checkpoint) or not path.exists():
-        raise GptmapError(f"{os.fspath(checkpoint) or 'An empty path'} does not exist.")
+        raise GptmapError(
+            f"{os.fspath(checkpoint) or 'An empty path'} does not exist.\n"
+            f"A checkpoint is a local folder. A model on the Hub goes through {command('to_ipu')} first."
+        )
     folders = find_checkpoint(path)
     if not folders:
         refuse_run_folder(path)

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator, Mapping, Protocol, Sequence
+from typing import Any, Callable, Iterator, List, Mapping, Protocol, Sequence
 
 import numpy as np
 
-from gptmap.errors import GptmapError, os_errors
+from gptmap.errors import GptmapError, command, os_errors
 from gptmap.execution.executor import Executor
 from gptmap.execution.steps import Step
 from gptmap.formats.stored import ArraySpec, MemoryArray
 from gptmap.ipu.checkpoint import RawState
 from gptmap.ipu.recognition import recognise, without_fwd
+from gptmap.kinds import HasStateDict
+from gptmap.model.config import ModelConfig
 from gptmap.model.logical import Origin
+from gptmap.model.mismatches import ConfigMismatch
 
 WHERE = "The session"
+# Takes a model's departures from the stock graph, and returns those from the graph as it has been adapted.
+Adaptation = Callable[[ModelConfig, List[ConfigMismatch]], List[ConfigMismatch]]
+ADAPTATION = "_gptmap_adaptation"  # the attribute of an application's config, and of a session's IR, that holds one
 
 
 class VariableDtype(Protocol):
@@ -61,7 +67,8 @@ class Session(Protocol):
 
 def check_has(session: object, member: str) -> None:
     if not hasattr(session, member):
-        raise GptmapError(f"Expected a PopXL session, but this {type(session).__name__} has no `{member}`.")
+        advice = f"\nA torch model goes through {command('to_ipu')} first." if isinstance(session, HasStateDict) else ""
+        raise GptmapError(f"Expected a PopXL session, but this {type(session).__name__} has no `{member}`.{advice}")
 
 
 def read_session(session: Session) -> RawState:
@@ -69,7 +76,23 @@ def read_session(session: Session) -> RawState:
     arrays = session.get_named_tensors_data().to_dict()
     variables = without_fwd({name: MemoryArray(name, np.asarray(array)) for name, array in arrays.items()})
     live_variables = without_fwd(session.state.to_dict()) if hasattr(session, "state") else {}
-    return RawState(WHERE, variables, Origin(in_memory=True), live_variables=live_variables)
+    origin, length = Origin(in_memory=True), known_length(session)
+    return RawState(WHERE, variables, origin, live_variables=live_variables, sequence_length=length)
+
+
+def known_length(session: object) -> int | None:
+    """A HostSession knows its sequence length, if it was given one."""
+    return getattr(session, "_sequence_length", None)
+
+
+def adaptation_of(session: object) -> Adaptation | None:
+    return getattr(getattr(session, "ir", None), ADAPTATION, None)
+
+
+def beyond_adaptation(session: object, config: ModelConfig, mismatches: list[ConfigMismatch]) -> list[ConfigMismatch]:
+    """Leave out the mismatches that a live session's graph was adapted to."""
+    adaptation = adaptation_of(session)
+    return adaptation(config, mismatches) if adaptation else mismatches
 
 
 def fetch(session: Session) -> None:

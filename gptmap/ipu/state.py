@@ -26,6 +26,7 @@ class State:
     training_files: Mapping[str, Path] = field(default_factory=dict)
     is_mapped_folder: bool = False  # a session trains such a folder in place, and leaves its gptmap.json as it was
     graph_is_assumed: bool = False  # nothing has told it
+    sequence_length: int | None = None  # the session's, where its variables, its record or the session itself tell it
 
     @property
     def has_unasked_moments(self) -> bool:

@@ -109,11 +109,12 @@ class Target:
             given.pop("classes", None)
         return self.or_else(**given)
 
-    def inheriting(self, state: State, layout: Layout) -> Target:
+    def inheriting(self, state: State, config: ModelConfig, layout: Layout) -> Target:
         """Fill what is still open from the checkpoint that is resharded."""
         old, manifest, mesh = state.found, state.manifest, state.found.mesh
         kept: dict[str, object] = {"tp": mesh.tp, "dtype": old.dtype, "graph": old.graph}
-        kept["sequence_length"] = old.sizes.get("sequence_length") or (manifest and manifest.sequence_length)
+        if takes_sequence_length(config.model_type):
+            kept["sequence_length"] = state.sequence_length
         if layout.two_dimensional:
             kept["tp2"] = mesh.tp2
         if self.tp is None and mesh.attention_tp != mesh.tp:
@@ -130,7 +131,8 @@ class Target:
             defaults = {**old.model_type.table.session_sizes, "dp": 1}
             kept = {name: value for name, value in kept.items() if value != defaults.get(name)}
         target = self.or_else(**kept)
-        is_as_accepted = manifest and (target.sequence_length, target.dtype) == (manifest.sequence_length, old.dtype)
+        accepted = manifest and (manifest.sequence_length, old.dtype, manifest.config.window)
+        is_as_accepted = accepted == (target.sequence_length, target.dtype, config.window)
         return replace(target, allow_config_mismatch=True) if is_as_accepted else target
 
     def mesh(self) -> Mesh:

@@ -53,7 +53,8 @@ def _tokens_of_file(files: Mapping[str, Path], text: str | os.PathLike[str], voc
         raise GptmapError(f"{os.fspath(text)} is too short: a loss needs at least two tokens.")
     if ids is None or max(ids) >= vocab:
         raise GptmapError(
-            f"{option('text')} needs the model's tokenizer, but neither the source nor the checkpoint has it."
+            f"{option('text')} needs the model's tokenizer, but neither the source nor the checkpoint has it.\n"
+            "Give the source as a folder that has its tokenizer's files."
         )
     return Tokens(np.array(ids[:most]), os.fspath(text))
 

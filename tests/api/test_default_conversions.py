@@ -146,6 +146,9 @@ def test_an_epsilon_may_differ_from_the_presets_only_among_the_usual_values():
     sizes = "layers: 2, hidden_size: 64, intermediate_size: 88, attention: {heads: 8, kv_heads: 4}, eps: "
     assert "Set it to 1e-05" in succeeds("to-ipu", source, "out", *preset(sizes + "1.0e-6")).err
     assert_refused("to-ipu", source, *preset(sizes + "1.1e-5"), saying="model.eps")
+    rescaled = write_model(Path("rescaled"), {**LLAMA, "rms_norm_eps": 1e-6 / 256})
+    assert_refused("to-ipu", rescaled, *preset(sizes + "1.0e-6"), saying="model.eps")
+    succeeds("to-ipu", rescaled, "rounded", *preset(sizes + "3.9e-9"))
 
 
 @pytest.mark.parametrize(("config", "body"), [(LLAMA, "LlamaModel"), (GPTJ, "GPTJModel")])

@@ -60,6 +60,12 @@ def test_a_rescaled_model_computes_the_same_and_fits(config, convert):
     assert max(peak.value for peak in result.float16_peaks) < 65504 / 2
 
 
+def test_a_plan_says_that_overflow_is_still_to_be_checked():
+    assert "only a conversion checks" in str(gptmap.plan(T5))
+    assert not gptmap.plan(T5, dtype="float32").may_overflow
+    assert not gptmap.plan("gpt2_micro").may_overflow
+
+
 def test_what_rescale_refuses():
     assert_refused("rescale", write_model(Path("small"), T5), saying="needs no rescaling")
     assert_refused("rescale", overflowing(LLAMA), saying=["cannot be rescaled", "--dtype float32"])

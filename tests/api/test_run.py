@@ -1,6 +1,7 @@
 """`run` gives transformers' loss, text and scores from the shards alone."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ import gptmap
 from gptmap import GptmapError, HostSession
 from gptmap.huggingface.encoding import load_codec
 from gptmap.huggingface.hub import companions_in
+from gptmap.huggingface.tokenizer import read_tokenizer
 
 from families import CLASSIFIER, FAMILIES, GPT2, LLAMA, weights
 from support import cli, live_model, succeeds, write_model, write_tokenizer
@@ -53,6 +55,59 @@ def test_the_greedy_text_is_transformers(family, convert):
     checkpoint = convert(source, tp=4, dtype="float32")
     result = json.loads(succeeds("run", checkpoint, "--prompt", "A cat", "--max-new-tokens", 6, "--json").out)
     assert result["text"] == codec.decode(output[1 if family == "t5" else 5 :])
+
+
+@pytest.mark.parametrize(
+    ("settings", "text", "ids"),
+    [
+        ({}, "a<|endoftext|><new>", [64, 256, 257]),
+        ({"add_prefix_space": True}, "a", [220, 64]),
+        ({"add_bos_token": True, "tokenizer_class": "CodeGenTokenizerFast"}, "a", [256, 64]),
+        ({"add_eos_token": True, "eos_token": {"content": "<new>"}}, "a", [64, 257]),
+    ],
+)
+def test_a_tokenizers_settings_are_obeyed_and_compared(settings, text, ids):
+    source, _ = prepared({**GPT2, **BYTES})
+    (source / "added_tokens.json").write_text('{"<new>": 257}')
+    other = Path(shutil.copytree(source, "other"))
+    (other / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert load_codec(companions_in(other)).encode(text) == ids
+    assert gptmap.diff(source, other).equal == (settings == {})
+
+
+def test_a_tokenizer_class_with_rules_of_its_own_needs_tokenizer_json(convert):
+    source, _ = prepared({**GPT2, **BYTES})
+    checkpoint = convert(source, tp=2)
+    (source / "tokenizer_config.json").write_text('{"tokenizer_class": "Qwen2Tokenizer"}')
+    assert "a Qwen2Tokenizer" in gptmap.verify(checkpoint, source).failures[0]
+    with pytest.raises(GptmapError, match="Qwen2Tokenizer splits text"):
+        gptmap.run(checkpoint, prompt="a", tokenizer=source)
+
+
+@pytest.mark.hub
+def test_flan_t5_drops_spaces_as_sentencepiece_does():
+    codec = load_codec(read_tokenizer("google/flan-t5-small"))
+    assert codec.encode("The <extra_id_0> walks \n") == [37, 32099, 10681, 1]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"prompt": ["a"]}, "not a list"), ({"prompt": "caf\udce9"}, "UTF-8"), ({"text": "Once upon"}, "prompt=")],
+)
+def test_what_is_no_text(options, words):
+    with pytest.raises(GptmapError, match=words):
+        gptmap.run("checkpoint", **options)
+
+
+def test_a_classifier_passes_over_padding_at_the_end_and_refuses_an_empty_line(convert):
+    config = {**CLASSIFIER, "vocab_size": 257, "pad_token_id": 256}
+    checkpoint = convert(prepared(config)[0], tp=2, dtype="float32")
+    expected = live_model(config)(torch.tensor([[64, 65, 256]])).logits.softmax(-1)[0].tolist()
+    (scores,) = gptmap.run(checkpoint, prompt="ab<|endoftext|>").scores
+    assert list(scores.values()) == pytest.approx(expected, abs=1e-5)
+    Path("text.txt").write_text("a\n\nb\n")
+    with pytest.raises(GptmapError, match="Line 2 is empty"):
+        gptmap.run(checkpoint, text="text.txt")
 
 
 def test_a_classifier_scores_each_line(convert):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import transformers
 import yaml
 
 import gptmap
@@ -75,6 +76,36 @@ def test_the_tables_are_exact_and_only_that_config_is_affected(attention):
         gptmap.llama.hf_mapping_lm_tp(other, session, source)
     with pytest.raises(GptmapError, match=r"adapted to a model that differs.*rope_theta"):
         gptmap.llama.hf_mapping_lm_tp(config, session, write_model(Path("stock"), LLAMA))
+
+
+def test_an_adapted_session_needs_no_flag_to_be_verified_or_exported(attention):
+    model, config, session = live_model(NEWER), llama_application(length=64), HostSession(NEWER, tp=2)
+    session.ir = SimpleNamespace()
+    attention.popxl.gcg = lambda: session
+    gptmap.llama.adapt(config, model)
+    attention.LlamaAttentionHeads(config)
+    gptmap.load_into(session, model)
+    assert gptmap.llama.load_lm_to_hf(session, model) is model
+    if not transformers.__version__.startswith("4."):
+        assert gptmap.verify(session, model)
+
+
+def test_a_host_sessions_length_counts_everywhere(convert):
+    source = write_model(Path("model"), LLAMA)
+    long = HostSession(LLAMA, tp=2, sequence_length=4096)
+    long.load_checkpoint(str(convert(source, tp=2)))
+    for call in (lambda: gptmap.verify(long, source), lambda: gptmap.reshard(long, "out")):
+        with pytest.raises(GptmapError, match="sequence_length is 4096"):
+            call()
+    with pytest.raises(GptmapError, match="contradicts sequence_length=8"):
+        gptmap.load_into(long, source, sequence_length=8)
+
+
+def test_a_window_that_only_the_new_config_has_is_checked(convert):
+    mistral = {**LLAMA, "model_type": "mistral", "sliding_window": None}
+    checkpoint = convert(weights(LLAMA), config=mistral, tp=2, sequence_length=64)
+    with pytest.raises(GptmapError, match="sliding_window is 8"):
+        gptmap.reshard(checkpoint, "out", config={**mistral, "sliding_window": 8})
 
 
 def test_with_the_cache_each_frequency_gets_its_base(attention):

@@ -96,10 +96,22 @@ def test_a_progress_bar_only_on_a_terminal(gpt2):
     assert subprocess.run(command, capture_output=True, check=True).stderr == b""
 
 
-def test_shell_completion():
-    words = {"_GPTMAP_COMPLETE": "bash_complete", "COMP_WORDS": "gptmap to-ipu a b --layout gptj", "COMP_CWORD": "5"}
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [
+        ("gptmap to-ipu a b --layout gptj", ["plain,gptj-lm", "plain,gptj-model"]),
+        ("gptmap to-hf check", ["file,check"]),
+        ("gptmap run a --text held", ["file,held"]),
+    ],
+)
+def test_shell_completion(line, offered):
+    words = {"_GPTMAP_COMPLETE": "bash_complete", "COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
     run = subprocess.run(GPTMAP, env={**os.environ, **words}, capture_output=True, text=True)
-    assert run.stdout.split() == ["plain,gptj-lm", "plain,gptj-model"]
+    assert run.stdout.split() == offered
+
+
+def test_no_command_is_a_usage_error():
+    assert cli("--").status == 2
 
 
 @pytest.mark.parametrize("name", ["plan", "to-ipu", "to-hf", "reshard", "verify", "inspect", "diff", "widen", "init"])

@@ -201,7 +201,7 @@ def test_the_newest_commit_converts_while_only_the_api_is_limited(hub):
 
 def test_a_refusal_has_the_hubs_own_reason(hub):
     hub.trouble = "/resolve/", 403, {"X-Error-Message": "Enable it in your fine-grained token."}
-    assert_refused("to-ipu", ID, "--tp", 2, saying=[f"refuses {ID}", "fine-grained"])
+    assert_refused("to-ipu", ID, "--tp", 2, saying=[f"{ID} is no local path, and the Hub refuses", "fine-grained"])
 
 
 def test_a_header_that_never_comes_is_given_up(hub, monkeypatch):

@@ -166,7 +166,7 @@ def verifying(model, checkpoint):
 
 
 def verify():
-    compare("gptj4", verifying(*four_layers()), runs=2)
+    compare("gptj4", verifying(*four_layers()), runs=3)
 
 
 def wide():

@@ -17,7 +17,7 @@ from gptmap.tensors.kernels import aligned_empty
 from gptmap.tensors.matrix import band_rows
 
 BAND_BYTES = 48 * 2**20
-ALL_BANDS_BYTES = 2**28
+ALL_BANDS_BYTES = 2**27  # with their tiles and the interpreter, 16 threads then stay within 256 MB
 ENCODED_BYTES = 2**21
 MOST_DEFAULT_JOBS = 16  # more than these wait for the disk
 

@@ -33,6 +33,7 @@ UNREAD = {
     "per_layer_config": "gives layers settings of their own; the graph's layers are all alike",
     "configuration_files": "names other configs, which transformers reads in this one's place; name one of those",
 }
+CACHE_KEYS = ("sliding_window", "attention_chunk_size")  # transformers' cache obeys them in any model, as it generates
 ACTIVATION_KEYS = ("activation_function", "hidden_act", "dense_act_fn")
 TRAINED_LENGTHS = ("max_position_embeddings", "original_max_position_embeddings")  # scaled angles may depend on them
 EXACT_HALF_POSITIONS = 2048  # float16 holds every whole number up to this
@@ -163,7 +164,8 @@ class ModelConfig:
         values.update({key: canonical_activation(values[key]) for key in values if key in ACTIVATION_KEYS})
         if self.rotary_scaling and scaling_kind(self.rotary_scaling) != "linear":
             values["rope_scaling"] = self.rotary_scaling
-        return {**values, "is_causal": self._is_causal, **{key: self.other.get(key) or None for key in UNREAD}}
+        undeclared = {key: self.other.get(key) or None for key in (*UNREAD, *CACHE_KEYS)}
+        return {**undeclared, **values, "is_causal": self._is_causal}
 
     def oldest_transformers(self) -> tuple[str, str]:
         """Return the first release of transformers that computes this model, and what it is needed for."""

@@ -119,6 +119,12 @@ def test_gptmap_agrees_with_transformers_or_names_the_key(family, monkeypatch):
     assert agreed > 30
 
 
+@pytest.mark.parametrize("key", ["sliding_window", "attention_chunk_size"])
+def test_a_key_that_only_the_cache_obeys_is_a_difference(key):
+    plain, windowed = write_model(Path("plain"), LLAMA), write_model(Path("windowed"), {**LLAMA, key: 4})
+    assert gptmap.diff(plain, windowed).settings == (f"{key} is None in A and 4 in B",)
+
+
 def test_verify_fails_when_the_converter_misreads_a_key(convert, monkeypatch):
     source, real = write_model(Path("model"), {**LLAMA, "rope_theta": 50.0}), LlamaConfig.respell
 

@@ -100,9 +100,10 @@ def _config(opened: OpenedSide) -> ModelConfig:
 
 
 def _side(opened: OpenedSide, other: OpenedSide) -> DiffSide:
+    mesh = _stock_mesh(other)
     if isinstance(opened, HfStateDict):
         side = side_of_source(opened)
-        model = assemble_model(opened, side.layout) if _stock_mesh(other) else None
+        model = assemble_model(opened, side.layout) if mesh else None
     else:
         opened.check_possible()
         model, sharding = opened.read()
@@ -112,13 +113,13 @@ def _side(opened: OpenedSide, other: OpenedSide) -> DiffSide:
         if is_against_export:
             model = without_score_bias(model, "float32")
         side = side_of_model(model, sharding.dtype, with_score_bias=not is_against_export)
-    mesh = _stock_mesh(other)
     return folded(side, model, mesh) if model and mesh else side
 
 
 def _stock_mesh(opened: OpenedSide) -> Mesh | None:
-    is_stock = isinstance(opened, PopxlSource) and opened.state.found.graph == STOCK
-    return cast(PopxlSource, opened).state.found.mesh if is_stock else None
+    if isinstance(opened, PopxlSource) and opened.state.found.graph == STOCK:
+        return opened.state.found.mesh
+    return None
 
 
 class _SideOpener:

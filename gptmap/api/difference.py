@@ -197,12 +197,13 @@ def _saved_names(model_type: ModelType, *sides: DiffSide) -> dict[str, str]:
 def _change(name: str, a: TypedMatrix, b: TypedMatrix) -> TensorChange:
     shapes = None if a.matrix.shape == b.matrix.shape else (a.matrix.shape, b.matrix.shape)
     height, width = map(min, zip(a.matrix.shape, b.matrix.shape))
+    ours, theirs = a.matrix[:height, :width], b.matrix[:height, :width]
     changes = []
     for dtype in _narrowest_dtypes(a, b):
-        comparison = compare(a.matrix[:height, :width], b.matrix[:height, :width], dtype)
+        comparison = compare(ours, theirs, dtype)
         if comparison.equal and not math.isfinite(comparison.squared_norm_of_first):
-            comparison = _without_overflow(a.matrix[:height, :width], b.matrix[:height, :width], comparison)
-        elif (a.is_folded or b.is_folded) and not shapes and _differ_by_rounding(a, b, dtype):
+            comparison = _without_overflow(ours, theirs, comparison)
+        elif not comparison.equal and (a.is_folded or b.is_folded) and not shapes and _differ_by_rounding(a, b, dtype):
             comparison = comparison._replace(equal=True)
         change = TensorChange(name, _relative(comparison), comparison.equal and not shapes, dtype, shapes)
         if comparison.equal:

@@ -8,14 +8,14 @@ import numpy as np
 
 from gptmap.api.host_session import HostSession
 from gptmap.api.load_into import SessionLoader
-from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, open_popxl, remember
+from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, known_to, open_popxl, remember
 from gptmap.errors import GptmapError, os_errors
 from gptmap.huggingface import live
 from gptmap.huggingface.configs import FoundConfig
 from gptmap.huggingface.source import open_source
 from gptmap.huggingface.state_dict import HfStateDict, check_keys, own_layout
 from gptmap.ipu.app_config import AppConfig
-from gptmap.ipu.checkpoint import is_popxl
+from gptmap.ipu.checkpoint import has_manifest, is_popxl
 from gptmap.ipu.session import (
     ADAPTATION,
     Adaptation,
@@ -180,10 +180,8 @@ def open_for_application(source: ModelLike, application: AppConfig, model_type: 
     """A session's save has no config, and is then the model that the application's config describes."""
     if not is_popxl(source):
         return open_source(cast(TorchLike, source))
-    opened = open_popxl(cast(PopxlLike, source), CheckpointOptions())
-    if opened.config:
-        return opened
-    described = FoundConfig(application.settings(model_type).model_config(model_type))
+    has_own_config = has_manifest(source) or known_to(source)
+    described = None if has_own_config else FoundConfig(application.settings(model_type).model_config(model_type))
     return open_popxl(cast(PopxlLike, source), CheckpointOptions(config=described))
 
 

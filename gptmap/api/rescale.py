@@ -3,31 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Sequence, get_args
+from typing import Sequence
 
 from gptmap.api.overwrite import output_of
 from gptmap.architectures import MODEL_TYPES, edits_of
-from gptmap.errors import GptmapError, command, option
+from gptmap.errors import GptmapError, option
 from gptmap.execution.output import Conversion
 from gptmap.execution.progress import Progress
 from gptmap.graphs.operations import LARGEST_FLOAT16
 from gptmap.graphs.stages import Float16Peak
-from gptmap.huggingface.folder_writer import plan_folder
+from gptmap.huggingface.folder_writer import check_folder_options, plan_folder
 from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import assemble_model, fullest_layout
-from gptmap.ipu.checkpoint import is_popxl
+from gptmap.ipu.checkpoint import check_not_popxl
 from gptmap.ipu.overflow import probe
-from gptmap.kinds import (
-    ConfigLike,
-    ExportDtype,
-    FileFormat,
-    Globs,
-    PathLike,
-    TorchLike,
-    check_choice,
-    dtype_name,
-    options_of,
-)
+from gptmap.kinds import ConfigLike, ExportDtype, FileFormat, Globs, PathLike, TorchLike, dtype_name, options_of
 from gptmap.model.logical import Model
 from gptmap.model.mismatches import check_possible
 
@@ -87,10 +77,8 @@ def rescale(
     arguments = dict(locals())
     output = output_of(arguments)
     with output.planning():
-        check_choice("dtype", dtype, get_args(ExportDtype))
-        check_choice("format", format, get_args(FileFormat))
-        if is_popxl(source):
-            raise GptmapError(f"The source is in a PopXL layout. Export it first, with {command('to_hf')}.")
+        check_folder_options(dtype, format)
+        check_not_popxl(source)
         state_dict = open_source(source, options_of(SourceOptions, arguments))
         model_type, layout = state_dict.config.model_type, fullest_layout(state_dict)
         rewrite = edits_of(model_type).rescale

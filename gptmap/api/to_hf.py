@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
-from typing import Sequence, get_args
+from typing import Sequence
 
 from gptmap.api.overwrite import output_of
 from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, open_popxl
@@ -12,7 +12,7 @@ from gptmap.errors import GptmapError, option, warn
 from gptmap.execution.output import Conversion
 from gptmap.execution.progress import Progress
 from gptmap.huggingface.configs import CONFIG, FoundConfig, read_config
-from gptmap.huggingface.folder_writer import plan_folder
+from gptmap.huggingface.folder_writer import check_folder_options, plan_folder
 from gptmap.huggingface.hub import has_vocabulary
 from gptmap.huggingface.optimizer_reader import SavedAdam, open_optimizer
 from gptmap.huggingface.optimizer_writer import Hyperparameters, plan_usual_optimizer
@@ -20,17 +20,7 @@ from gptmap.huggingface.run_folder import dtype_of_run, plan_like
 from gptmap.huggingface.state_dict import without_score_bias
 from gptmap.huggingface.tokenizer import count_tokens, with_exported_tokenizer
 from gptmap.ipu.sharding import check_trains
-from gptmap.kinds import (
-    ConfigLike,
-    ExportDtype,
-    FileFormat,
-    GraphName,
-    PathLike,
-    TokenizerLike,
-    check_choice,
-    dtype_name,
-    options_of,
-)
+from gptmap.kinds import ConfigLike, ExportDtype, FileFormat, GraphName, PathLike, TokenizerLike, dtype_name, options_of
 from gptmap.model.logical import Model
 
 
@@ -116,7 +106,8 @@ def to_hf(
     output = output_of(arguments)
     with output.planning():
         hyperparameters, with_optimizer = options_of(Hyperparameters, arguments), optimizer or like is not None
-        _check_options(dtype, format, hyperparameters, with_optimizer)
+        check_folder_options(dtype, format)
+        _check_hyperparameters(hyperparameters, with_optimizer)
         run = None if like is None else open_optimizer(like)
         source = open_popxl(checkpoint, options_of(CheckpointOptions, arguments, fallback_config=_config_of(run)))
         source.check_config(allow_config_mismatch)
@@ -136,9 +127,7 @@ def to_hf(
     return output.write(plan)
 
 
-def _check_options(dtype: str | None, file_format: str, hyperparameters: Hyperparameters, with_optimizer: bool) -> None:
-    check_choice("dtype", dtype, get_args(ExportDtype))
-    check_choice("format", file_format, get_args(FileFormat))
+def _check_hyperparameters(hyperparameters: Hyperparameters, with_optimizer: bool) -> None:
     given = ", ".join(map(option, hyperparameters.given()))
     if given and not with_optimizer:
         raise GptmapError(f"{given} can only go into the optimizer's file, and so need {option('optimizer', True)}.")

@@ -17,7 +17,7 @@ from gptmap.huggingface.hub import preferring, waiting_once
 from gptmap.huggingface.optimizer_reader import ParameterState, read_named_adam, zero_state
 from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import HfStateDict, check_keys, check_ties
-from gptmap.ipu.app_config import read_preset
+from gptmap.ipu.app_config import AppConfig, read_preset
 from gptmap.ipu.checkpoint import SESSION_INFO, is_popxl
 from gptmap.ipu.manifest import Manifest
 from gptmap.ipu.overflow import build_graph, way_out_of_overflow
@@ -110,7 +110,8 @@ def verify(
     state_dict = open_source(source, source_options)
     popxl = open_popxl(checkpoint, replace(options, config=FoundConfig(state_dict.config, state_dict.companions)))
     state, layout = popxl.state, popxl.state.found.layout
-    mismatches = [*state_dict.config.mismatches(layout), *_length_mismatches(state_dict.config, state, options)]
+    named = read_preset(app_config, preset) if preset else None
+    mismatches = [*state_dict.config.mismatches(layout), *_length_mismatches(state_dict.config, state, named)]
     check_arithmetic(beyond_adaptation(checkpoint, state_dict.config, mismatches), allow_config_mismatch)
     held, sharding = state.fit_to_model(popxl.known_config(), with_optimizer=False)
     _check_source(state_dict, layout)
@@ -139,7 +140,8 @@ def verify(
         findings.failures += _config_faults(state.manifest, held)
     findings.failures += _tokenizer_faults(state_dict, state, held)
     findings.failures += _session_info_faults(state)
-    findings.failures += _preset_faults(options, state_dict, whole)
+    if named:
+        findings.failures += _preset_faults(named, state_dict, whole)
     (findings.notes if salvage else findings.failures).extend(popxl.faults(held, sharding))
     result = prove(subject, state_dict.tensors, source_optimizer, tokens, findings)
     for origin in (state_dict.origin, state.origin):
@@ -147,9 +149,8 @@ def verify(
     return result
 
 
-def _length_mismatches(config: ModelConfig, state: State, options: CheckpointOptions) -> list[ConfigMismatch]:
+def _length_mismatches(config: ModelConfig, state: State, preset: AppConfig | None) -> list[ConfigMismatch]:
     """The session's length is a named preset's, or else the state's own. The proof itself needs none."""
-    preset = read_preset(options.app_config, options.preset) if options.preset else None
     length = preset and preset.settings(config.model_type, state.found.layout).get("sequence_length")
     length = length or state.sequence_length
     return config.length_mismatches(length, state.found.dtype) if length else []
@@ -162,11 +163,8 @@ def _check_source(source: HfStateDict, layout: Layout) -> None:
     check_ties(source, model_type.layout_for(Task.BARE) if model_type.head_is_tied else layout)
 
 
-def _preset_faults(options: CheckpointOptions, source: HfStateDict, sharding: Sharding) -> Iterator[str]:
+def _preset_faults(preset: AppConfig, source: HfStateDict, sharding: Sharding) -> Iterator[str]:
     """A preset that is named must build a session that has the checkpoint's variables."""
-    preset = read_preset(options.app_config, options.preset) if options.preset else None
-    if preset is None:
-        return
     layout = sharding.layout
     target = Target(app_preset=preset)
     wanted = target.choose_layout(source.config, layout)

@@ -4,29 +4,18 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import get_args
 
 from gptmap import limits
 from gptmap.api.overwrite import output_of
 from gptmap.architectures import MODEL_TYPES, edits_of
-from gptmap.errors import GptmapError, command, option
+from gptmap.errors import GptmapError, option
 from gptmap.execution.output import Conversion
 from gptmap.execution.progress import Progress
-from gptmap.huggingface.folder_writer import plan_folder
+from gptmap.huggingface.folder_writer import check_folder_options, plan_folder
 from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import assemble_model, fullest_layout
-from gptmap.ipu.checkpoint import is_popxl
-from gptmap.kinds import (
-    ConfigLike,
-    ExportDtype,
-    FileFormat,
-    Globs,
-    PathLike,
-    TorchLike,
-    check_choice,
-    dtype_name,
-    options_of,
-)
+from gptmap.ipu.checkpoint import check_not_popxl
+from gptmap.kinds import ConfigLike, ExportDtype, FileFormat, Globs, PathLike, TorchLike, dtype_name, options_of
 from gptmap.model.logical import Model
 
 
@@ -91,10 +80,8 @@ def widen(
     output = output_of(arguments)
     with output.planning():
         degree = limits.check_size(option("tp"), tp, limits.HEADS)
-        check_choice("dtype", dtype, get_args(ExportDtype))
-        check_choice("format", format, get_args(FileFormat))
-        if is_popxl(source):
-            raise GptmapError(f"The source is in a PopXL layout. Export it first, with {command('to_hf')}.")
+        check_folder_options(dtype, format)
+        check_not_popxl(source)
         state_dict = open_source(source, options_of(SourceOptions, arguments, headers_only=dry_run))
         model_type = state_dict.config.model_type
         add_heads = edits_of(model_type).widen

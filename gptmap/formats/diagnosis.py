@@ -29,6 +29,7 @@ FOREIGN_STARTS = {
     rb"\x08[\x01-\x1f][\x12\x3a]": "an ONNX model",
 }
 TENSORFLOW_FILES = ("*.ckpt*.index", "*.data-?????-of-?????", "saved_model.pb", "tf_model*.h5")
+CHECKPOINT_FILES = ("model/*.npz", "*.npy", "*.safetensors", "*.bin", "*.pt")
 USE_TRANSFORMERS = "Use the model's Hugging Face version, in safetensors or torch files."
 
 
@@ -96,9 +97,6 @@ def foreign_folder(folder: Path | str, names: Collection[str] = ()) -> str:
     if holds("*.onnx"):
         return f"{folder} holds an ONNX model.\n{USE_TRANSFORMERS}"
     return ""
-
-
-CHECKPOINT_FILES = ("model/*.npz", "*.npy", "*.safetensors", "*.bin", "*.pt")
 
 
 def check_not_placeholder(path: Path) -> None:

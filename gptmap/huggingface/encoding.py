@@ -5,6 +5,7 @@ from __future__ import annotations
 import filecmp
 import json
 from contextlib import suppress
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Any, Callable, List, Mapping, NamedTuple, Sequence
@@ -18,7 +19,6 @@ from gptmap.huggingface.tokenizer import (
     FAST,
     MERGES,
     SETTINGS,
-    SPECIAL,
     VOCAB,
     Documents,
     byte_level_tokenizer,
@@ -26,6 +26,7 @@ from gptmap.huggingface.tokenizer import (
     read_merges,
     special_texts,
     token_ids,
+    token_settings,
     token_text,
 )
 from gptmap.model.config import ModelConfig
@@ -77,7 +78,7 @@ def _of_merges(documents: Documents, merges: Path) -> TextCodec:
     if name not in ("", BYTE_LEVEL_TOKENIZER, *PLAIN_CLASSES):
         raise GptmapError(f"a {name} splits text by rules that only {FAST} holds. Save it again with transformers.")
     codec = _of_description(byte_level_tokenizer(documents, merges), documents)
-    ids, roles = token_ids(documents), {**documents.get(SETTINGS, {}), **documents.get(SPECIAL, {})}
+    ids, roles = token_ids(documents), token_settings(documents)
     start, end = (
         [ids[token_text(roles.get(role, END_OF_TEXT))]] if roles.get(f"add_{role}") else []
         for role in ("bos_token", "eos_token")
@@ -124,6 +125,31 @@ def _class_of(documents: Documents, default: str = "") -> str:
     return TOKENIZER_SYNONYMS.get(name, name)
 
 
+class _SavedTokenizer:
+    """One side of a comparison. Its JSON files are large, so the checks share one reading of them."""
+
+    def __init__(self, files: Mapping[str, Path]) -> None:
+        self.files = files
+
+    @cached_property
+    def documents(self) -> Documents:
+        return read_documents(self.files)
+
+    def id_tables(self) -> list[dict[str, int]]:
+        """A folder may hold its vocabulary twice, and a reader may take either."""
+        documents = dict(self.documents)
+        tables = [token_ids(documents)]
+        if FAST in documents and documents.pop(VOCAB, None):
+            tables.append(token_ids(documents))
+        return tables
+
+    def merges(self) -> list[str]:
+        if FAST in self.files:
+            merges = self.documents[FAST]["model"].get("merges", ())
+            return [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
+        return read_merges(self.files[MERGES]) if MERGES in self.files else []
+
+
 def tokenizer_difference(first: Mapping[str, Path], second: Mapping[str, Path], config: ModelConfig) -> str | None:
     """Say how two tokenizers give other ids, if both are there. The tokens that a classifier adds do not count."""
     if not (has_vocabulary(first) and has_vocabulary(second)):
@@ -134,7 +160,8 @@ def tokenizer_difference(first: Mapping[str, Path], second: Mapping[str, Path], 
         return None
     with suppress(GptmapError, *DAMAGE):
         checks = (_table_difference, _settings_difference, _encoding_difference)
-        return next(filter(None, (check(first, second, config) for check in checks)), None)
+        sides = _SavedTokenizer(first), _SavedTokenizer(second)
+        return next(filter(None, (check(*sides, config) for check in checks)), None)
     differing = [name for name in names if name in first and name in second and name not in same]
     return f"{differing[0]} differs, and cannot be read" if differing else None
 
@@ -143,38 +170,23 @@ def _same_bytes(first: Path, second: Path) -> bool:
     return filecmp.cmp(first, second, shallow=False)
 
 
-def _table_difference(first: Mapping[str, Path], second: Mapping[str, Path], config: ModelConfig) -> str | None:
+def _table_difference(first: _SavedTokenizer, second: _SavedTokenizer, config: ModelConfig) -> str | None:
     classifier = edits_of(config.model_type).classifier
     added = set(classifier.new_tokens.values()) if classifier else set()
-    if not all(FAST in files or VOCAB in files for files in (first, second)):
-        models = [name for name in first if name.endswith(".model") and name in second]
-        return next((f"{name} differs" for name in models if not _same_bytes(first[name], second[name])), None)
-    for ours, theirs in product(_id_tables(first), _id_tables(second)):
+    if not all(FAST in side.files or VOCAB in side.files for side in (first, second)):
+        models = [name for name in first.files if name.endswith(".model") and name in second.files]
+        differing = [name for name in models if not _same_bytes(first.files[name], second.files[name])]
+        return f"{differing[0]} differs" if differing else None
+    for ours, theirs in product(first.id_tables(), second.id_tables()):
         for token in sorted({*ours, *theirs} - added):
             if ours.get(token) != theirs.get(token):
                 return f"{token!r} has the id {ours.get(token)} in one and {theirs.get(token)} in the other"
-    return "their merges differ" if _merges(first) != _merges(second) else None
+    return "their merges differ" if first.merges() != second.merges() else None
 
 
-def _id_tables(files: Mapping[str, Path]) -> list[dict[str, int]]:
-    """A folder may hold its vocabulary twice, and a reader may take either."""
-    documents = dict(read_documents(files))
-    tables = [token_ids(documents)]
-    if FAST in documents and documents.pop(VOCAB, None):
-        tables.append(token_ids(documents))
-    return tables
-
-
-def _merges(files: Mapping[str, Path]) -> list[str]:
-    if FAST in files:
-        merges = read_documents(files)[FAST]["model"].get("merges", ())
-        return [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
-    return read_merges(files[MERGES]) if MERGES in files else []
-
-
-def _settings_difference(first: Mapping[str, Path], second: Mapping[str, Path], config: ModelConfig) -> str | None:
+def _settings_difference(first: _SavedTokenizer, second: _SavedTokenizer, config: ModelConfig) -> str | None:
     """transformers lets a tokenizer's class decide how it splits text, whatever tokenizer.json says."""
-    sides = read_documents(first), read_documents(second)
+    sides = first.documents, second.documents
     ours, theirs = (_class_of(documents, config.model_type.conventions.tokenizer) for documents in sides)
     if ours != theirs and {ours, theirs}.isdisjoint(("", *PLAIN_CLASSES)):
         return f"one is a {ours} and the other a {theirs}"
@@ -182,9 +194,9 @@ def _settings_difference(first: Mapping[str, Path], second: Mapping[str, Path], 
     return f"only one has {SPLITS_SPECIAL}" if len(splits) > 1 else None
 
 
-def _encoding_difference(first: Mapping[str, Path], second: Mapping[str, Path], config: ModelConfig) -> str | None:
+def _encoding_difference(first: _SavedTokenizer, second: _SavedTokenizer, config: ModelConfig) -> str | None:
     """Find what the tables do not show, such as lower-casing. The CLS that a classifier appends does not count."""
-    ours, theirs, special = load_codec(first), load_codec(second), not config.has_new_tokens
+    ours, theirs, special = load_codec(first.files), load_codec(second.files), not config.has_new_tokens
     if ours and theirs and ours.encode(SAMPLE, special=special) != theirs.encode(SAMPLE, special=special):
         return "they give other ids for the same text"
     return None

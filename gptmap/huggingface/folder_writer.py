@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Mapping, Sequence
+from typing import Mapping, Sequence, get_args
 
 from gptmap import limits
 from gptmap.errors import GptmapError
@@ -18,10 +18,16 @@ from gptmap.huggingface.hub import GENERATION
 from gptmap.huggingface.state_dict import head_equals_embedding, may_stay_tied, tensor_steps
 from gptmap.huggingface.tokenizer import special_ids, warn_of_tokenizer_code
 from gptmap.huggingface.weight_files import INDEX
+from gptmap.kinds import ExportDtype, FileFormat, check_choice
 from gptmap.model.logical import Model
 
 STEMS = {"safetensors": "model", "bin": "pytorch_model"}
 SHARD_BYTES = 5 * 10**8  # small, since the kernel lets one thread at a time into a file
+
+
+def check_folder_options(dtype: str | None, file_format: str) -> None:
+    check_choice("dtype", dtype, get_args(ExportDtype))
+    check_choice("format", file_format, get_args(FileFormat))
 
 
 def plan_folder(model: Model, dtype: str, file_format: str, companions: Mapping[str, bytes | Path]) -> FolderPlan:

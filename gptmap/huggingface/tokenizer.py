@@ -67,6 +67,11 @@ def token_ids(documents: Documents) -> dict[str, int]:
     return {**vocabulary, **documents.get(VOCAB, {}), **documents.get(ADDED, {}), **added}
 
 
+def token_settings(documents: Documents) -> dict[str, Any]:
+    """Return the settings, with the roles of special tokens. Their own file wins."""
+    return {**documents.get(SETTINGS, {}), **documents.get(SPECIAL, {})}
+
+
 def token_text(token: Any) -> Any:
     """A special token is saved as its text, or as a dict that has flags too."""
     return token.get("content") if isinstance(token, dict) else token
@@ -77,7 +82,7 @@ def special_ids(companions: Mapping[str, Path]) -> dict[str, int]:
     found = {}
     with suppress(GptmapError, *DAMAGE):
         documents = read_documents(companions)
-        ids, roles = token_ids(documents), {**documents.get(SETTINGS, {}), **documents.get(SPECIAL, {})}
+        ids, roles = token_ids(documents), token_settings(documents)
         for role in ("bos_token", "eos_token", "pad_token"):
             text = token_text(roles.get(role))
             if text in ids:
@@ -233,7 +238,7 @@ def _template(sep: str, cls: str, new_ids: Mapping[str, int]) -> dict[str, objec
 
 def special_texts(documents: Documents) -> dict[str, dict[str, Any]]:
     """Return the tokens that are looked for in a text before it is split, each with its flags."""
-    settings = {**documents.get(SETTINGS, {}), **documents.get(SPECIAL, {})}
+    settings = token_settings(documents)
     roles = [token for key, token in settings.items() if key.endswith("_token")]
     roles += [token for key in SPECIAL_LISTS for token in settings.get(key) or ()]
     flags = {text: {"special": False} for text in documents.get(ADDED, {})}

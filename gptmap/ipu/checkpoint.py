@@ -269,6 +269,11 @@ def is_popxl(source: object) -> bool:
     return _folders(source) is not None or hasattr(source, "get_named_tensors_data")
 
 
+def check_not_popxl(source: object) -> None:
+    if is_popxl(source):
+        raise GptmapError(f"The source is in a PopXL layout. Export it first, with {command('to_hf')}.")
+
+
 def has_manifest(source: object) -> bool:
     folders = _folders(source)
     return folders is not None and (folders[0] / MANIFEST).exists()

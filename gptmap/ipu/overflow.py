@@ -66,7 +66,7 @@ def probe(model: Model) -> list[Float16Peak]:
 
 
 def with_overflow_check(model: Model, sharding: Sharding) -> Model:
-    if sharding.dtype != "float16" or not sharding.model_type.application.may_overflow or model.was_float16_state:
+    if not sharding.may_overflow or model.was_float16_state:
         return model
     return model.with_check(partial(_check_fits_float16, model))
 

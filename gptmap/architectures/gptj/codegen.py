@@ -43,7 +43,9 @@ class CodeGenConventions(GPTJConventions):
         places = [place for place, name in enumerate(names) if ".attn." in name]
         newer, older = list(names), list(names)
         for first, second in zip(places[::2], places[1::2]):
-            newer[first], newer[second] = older[second], older[first] = sorted((names[first], names[second]))
+            out_proj, qkv_proj = sorted((names[first], names[second]))
+            newer[first], newer[second] = out_proj, qkv_proj
+            older[first], older[second] = qkv_proj, out_proj
         return [newer, older]
 
 

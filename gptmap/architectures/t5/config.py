@@ -54,10 +54,10 @@ class T5Config(ModelConfig):
     may_omit_head: bool = field(default=False, metadata=NOT_A_KEY, compare=False)
 
     def settled(self, where: str) -> Self:
-        named = "gelu_new" if self.feed_forward_proj == "gated-gelu" else self.feed_forward_proj.rpartition("-")[2]
+        activation = self.feed_forward_proj.rpartition("-")[2]
+        named = "gelu_new" if self.feed_forward_proj == "gated-gelu" else activation
         # Both derived keys win over the one that they are derived from.
         is_gated = self.other.get(GATED, self._is_gated)
-        activation = self.feed_forward_proj.rpartition("-")[2]
         config = replace(
             self,
             other={**self.other, GATED: bool(is_gated)} if GATED in self.other else self.other,
@@ -87,7 +87,6 @@ class T5Config(ModelConfig):
         return {"attention features": self.num_heads * self.d_kv}
 
     def mismatches(self, layout: Layout | None = None) -> list[ConfigMismatch]:
-        is_gated = self._is_gated
         not_gated = (
             f"feed_forward_proj is {self.feed_forward_proj!r} or {GATED} is false, as in the original T5; "
             "the graph's feed-forward layer is gated, as in T5 1.1 and Flan-T5"
@@ -104,8 +103,8 @@ class T5Config(ModelConfig):
         return [
             *super().mismatches(layout),
             *refused_if(self.other.get("is_causal"), "is_causal", "is_causal is true; the graph's encoder is not"),
-            *refused_if(not is_gated, "feed_forward_proj", not_gated),
+            *refused_if(not self._is_gated, "feed_forward_proj", not_gated),
             *refused_if(self.num_decoder_layers != self.num_layers, "num_decoder_layers", other_depth),
             *refused_if(self.is_tied and layout and layout.predicts_tokens, "tie_word_embeddings", scaled),
-            *(entry._replace(key="dense_act_fn") for entry in activation if is_gated),
+            *(entry._replace(key="dense_act_fn") for entry in activation if self._is_gated),
         ]

@@ -99,7 +99,6 @@ class ModelConfig:
     PROBABILITIES: ClassVar[tuple[str, ...]] = ()
     TIED_BY_DEFAULT: ClassVar[bool] = False
     LENGTH_ADVICE: ClassVar[str] = ""  # a further way to a long session in float16
-    DEFAULT_POSITIONS: ClassVar[int] = 2048  # transformers' max_position_embeddings
 
     model_type: ModelType = field(repr=False, compare=False, metadata=NOT_A_KEY)
     other: Mapping[str, object] = field(default_factory=dict, metadata=NOT_A_KEY)  # keys that only travel along
@@ -162,29 +161,21 @@ class ModelConfig:
         """Return the settings that decide what the model computes with its tensors, each in one spelling."""
         values = {key: getattr(self, key) for key in self.declared_keys() if key not in self.INERT_KEYS}
         values.update({key: canonical_activation(values[key]) for key in values if key in ACTIVATION_KEYS})
-        if self.rotary_scaling and scaling_kind(self.rotary_scaling) != "linear":
-            values["rope_scaling"] = self.rotary_scaling
         undeclared = {key: self.other.get(key) or None for key in (*UNREAD, *CACHE_KEYS)}
         return {**undeclared, **values, "is_causal": self._is_causal}
 
     def oldest_transformers(self) -> tuple[str, str]:
         """Return the first release of transformers that computes this model, and what it is needed for."""
-        title = self.model_type.title
-        if getattr(self, "rope_scaling", None):
-            return "4.45", f"a {title} with rope_scaling"
-        return self.model_type.classes.since, f"a {title}"
+        return self.model_type.classes.since, f"a {self.model_type.title}"
+
+    def translate(self, given: dict[str, object]) -> None:
+        """Respell, in place, what only older releases of transformers can read in a config of this family."""
+        return
 
     @property
     def window(self) -> int | None:
         """How far back attention reaches, if a sliding window limits that."""
         return None
-
-    @property
-    def rotary_scaling(self) -> dict[str, object]:
-        """`rope_scaling`, with the lengths that it may depend on."""
-        lengths = {key: self.other[key] for key in TRAINED_LENGTHS if key in self.other}
-        scaling = getattr(self, "rope_scaling", None)
-        return {"max_position_embeddings": self.DEFAULT_POSITIONS, **scaling, **lengths} if scaling else {}
 
     def derived_sizes(self) -> Sizes:
         return {}
@@ -265,6 +256,34 @@ class ModelConfig:
             fields["id2label"] = {str(number): label for number, label in enumerate(labels)}
             fields["label2id"] = {label: number for number, label in enumerate(labels)}
         return fields
+
+
+@dataclass(frozen=True)
+class ScalableRotaryConfig(ModelConfig):
+    """The config of a family whose rotary angles transformers can scale."""
+
+    DEFAULT_POSITIONS: ClassVar[int] = 2048  # transformers' max_position_embeddings
+
+    rope_scaling: Mapping[str, object] | None = None
+
+    @property
+    def rotary_scaling(self) -> dict[str, object]:
+        """`rope_scaling`, with the lengths that it may depend on."""
+        if not self.rope_scaling:
+            return {}
+        lengths = {key: self.other[key] for key in TRAINED_LENGTHS if key in self.other}
+        return {"max_position_embeddings": self.DEFAULT_POSITIONS, **self.rope_scaling, **lengths}
+
+    def arithmetic(self) -> dict[str, object]:
+        values = super().arithmetic()
+        if self.rope_scaling and scaling_kind(self.rope_scaling) != "linear":
+            values["rope_scaling"] = self.rotary_scaling
+        return values
+
+    def oldest_transformers(self) -> tuple[str, str]:
+        if self.rope_scaling:
+            return "4.45", f"a {self.model_type.title} with rope_scaling"
+        return super().oldest_transformers()
 
 
 class HfClasses(NamedTuple):

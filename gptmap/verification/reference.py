@@ -95,8 +95,7 @@ def _fields_for_this_release(config: ModelConfig) -> dict[str, Any]:
     for key, kind in config.declared_keys().items():
         if isinstance(given.get(key), (int, float)) and kind in (int, float, bool):
             given[key] = limits.whole(given[key]) if kind is int else kind(given[key])
-    if given.get("rotary_dim", 0) is None:  # transformers 4 meant whole heads by that, and 5 refuses it
-        given["rotary_dim"] = config.sizes["hidden"] // config.sizes["heads"]
+    config.translate(given)
     fields = {key: value for key, value in given.items() if key not in LOADING_KEYS}
     # The embedding is not run, so its tokens do not matter.
     return {**fields, "vocab_size": 1, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar, Mapping, cast
+from typing import ClassVar, cast
 
 from gptmap.errors import GptmapError
-from gptmap.model.config import ModelConfig, check_divides
+from gptmap.model.config import ScalableRotaryConfig, check_divides
 from gptmap.model.mismatches import (
     LAYER_NORM_EPSILON,
     ConfigMismatch,
@@ -23,7 +23,7 @@ ROTARY_KEYS = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary
 
 
 @dataclass(frozen=True)
-class GPTNeoXConfig(ModelConfig):
+class GPTNeoXConfig(ScalableRotaryConfig):
     SIZE_KEYS: ClassVar = {
         "layers": "num_hidden_layers",
         "hidden": "hidden_size",
@@ -43,7 +43,6 @@ class GPTNeoXConfig(ModelConfig):
     layer_norm_eps: float = 1e-5
     rotary_pct: float = 0.25
     rotary_emb_base: float = 10000
-    rope_scaling: Mapping[str, object] | None = None
     use_parallel_residual: bool = True
     attention_bias: bool = True
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Mapping
 
 from gptmap import limits
-from gptmap.model.config import ModelConfig, check_divides
+from gptmap.model.config import ScalableRotaryConfig, check_divides
 from gptmap.model.dims import Sizes
 from gptmap.model.mismatches import (
     ROTARY_BASE,
@@ -23,7 +23,7 @@ ADAPT = "In a script, gptmap.llama.adapt sees to that"
 
 
 @dataclass(frozen=True)
-class LlamaConfig(ModelConfig):
+class LlamaConfig(ScalableRotaryConfig):
     SIZE_KEYS: ClassVar = {
         "layers": "num_hidden_layers",
         "hidden": "hidden_size",
@@ -48,7 +48,6 @@ class LlamaConfig(ModelConfig):
     hidden_act: str = "silu"
     rms_norm_eps: float = 1e-6
     rope_theta: float = 10000.0
-    rope_scaling: Mapping[str, object] | None = None
     attention_bias: bool = False
     mlp_bias: bool = False
 

@@ -1,11 +1,12 @@
-"""Putting findings into words: lists of layers, tables, results, and all that is wrong with a set of tensors."""
+"""What the user is shown: lists of layers, tables, results, progress, and all that is wrong with a set of tensors."""
 
 from __future__ import annotations
 
 import re
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import Any, ClassVar, Iterable, Sequence
+from typing import Any, Callable, ClassVar, ContextManager, Iterable, Iterator, Sequence
 
 from gptmap.errors import MismatchError, MissingKeysError
 
@@ -14,6 +15,8 @@ LAYER_NUMBER = re.compile(r"(?<![\w.])((?:[A-Za-z_]\w*\.)+)([0-9]{1,18})\.")
 FOLD_ABOVE = 12
 MOST_LINES = 40
 REPR_CHARACTERS = 200
+
+Progress = Callable[[int, int], None]  # takes what is done, and the total
 
 
 def count_layers(names: Iterable[str]) -> int:
@@ -107,3 +110,31 @@ def _section(title: str, entries: Sequence[str]) -> list[str]:
 def columns(rows: Sequence[Sequence[object]]) -> list[str]:
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows)]
     return ["  ".join(str(cell).ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
+
+
+def reporting(progress: Progress | bool | None, counts_bytes: bool = True) -> ContextManager[Progress | None]:
+    """Turn a function's `progress` argument into what is to be called."""
+    return progress_bar(counts_bytes) if progress is True else nullcontext(progress or None)
+
+
+@contextmanager
+def progress_bar(counts_bytes: bool = True) -> Iterator[Progress]:
+    """Draw a bar on standard error, or in the notebook."""
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    count = progress.DownloadColumn() if counts_bytes else progress.TaskProgressColumn()
+    parts = progress.BarColumn(), count, progress.TimeRemainingColumn()
+    bar = progress.Progress(*parts, console=console, transient=console.is_terminal, redirect_stdout=False)
+    task = bar.add_task("")
+
+    def advance(done: int, total: int) -> None:
+        bar.update(task, completed=done, total=total)
+        bar.start()  # only now, so that the Hub's own download bars have the terminal first
+
+    try:
+        yield advance
+    finally:
+        with suppress(OSError):  # the terminal has gone, perhaps after the commit
+            bar.stop()

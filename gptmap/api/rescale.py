@@ -9,7 +9,6 @@ from gptmap.api.overwrite import output_of
 from gptmap.architectures import MODEL_TYPES, edits_of
 from gptmap.errors import GptmapError, option
 from gptmap.execution.output import Conversion
-from gptmap.execution.progress import Progress
 from gptmap.graphs.operations import LARGEST_FLOAT16
 from gptmap.graphs.stages import Float16Peak
 from gptmap.huggingface.folder_writer import check_folder_options, plan_folder
@@ -20,6 +19,7 @@ from gptmap.ipu.overflow import probe
 from gptmap.kinds import ConfigLike, ExportDtype, FileFormat, Globs, PathLike, TorchLike, dtype_name, options_of
 from gptmap.model.logical import Model
 from gptmap.model.mismatches import check_possible
+from gptmap.report import Progress
 
 HEADROOM = 4  # a real text gives larger values than the probe's few tokens
 

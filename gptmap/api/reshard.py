@@ -8,7 +8,6 @@ from gptmap.api.overwrite import output_of
 from gptmap.api.popxl_source import PopxlLike, input_options, open_popxl
 from gptmap.errors import GptmapError, option, warn
 from gptmap.execution.output import Conversion
-from gptmap.execution.progress import Progress
 from gptmap.formats.documents import read_json
 from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import SESSION_INFO, has_manifest, plan_checkpoint
@@ -17,6 +16,7 @@ from gptmap.ipu.target import Target, check_scripts_load
 from gptmap.kinds import ConfigLike, Dtype, GraphName, PadRows, PathLike, options_of
 from gptmap.model.logical import Model
 from gptmap.model.table import Layout
+from gptmap.report import Progress
 
 
 def reshard(

@@ -12,7 +12,6 @@ import numpy as np
 from gptmap import limits
 from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, open_popxl
 from gptmap.errors import GptmapError, command, option, os_errors
-from gptmap.execution.progress import Progress, reporting
 from gptmap.formats.documents import read_json, read_text
 from gptmap.formats.stored import FLOATS, LazyArray, MemoryArray
 from gptmap.graphs.operations import activation, token_losses
@@ -25,7 +24,7 @@ from gptmap.ipu.overflow import build_graph, way_out_of_overflow
 from gptmap.ipu.sharding import OPTIM
 from gptmap.kinds import ConfigLike, GraphName, PathLike, TokenizerLike, options_of
 from gptmap.model.table import Task
-from gptmap.report import Result
+from gptmap.report import Progress, Result, reporting
 
 WINDOW_TOKENS, NEW_TOKEN_COUNT = 1024, 20
 HEAD_TOKENS = 256  # the logits of this many are held at a time

@@ -10,7 +10,6 @@ from gptmap.api.overwrite import output_of
 from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, open_popxl
 from gptmap.errors import GptmapError, option, warn
 from gptmap.execution.output import Conversion
-from gptmap.execution.progress import Progress
 from gptmap.huggingface.configs import CONFIG, FoundConfig, read_config
 from gptmap.huggingface.folder_writer import check_folder_options, plan_folder
 from gptmap.huggingface.hub import has_vocabulary
@@ -22,6 +21,7 @@ from gptmap.huggingface.tokenizer import count_tokens, with_exported_tokenizer
 from gptmap.ipu.sharding import check_trains
 from gptmap.kinds import ConfigLike, ExportDtype, FileFormat, GraphName, PathLike, TokenizerLike, dtype_name, options_of
 from gptmap.model.logical import Model
+from gptmap.report import Progress
 
 
 def to_hf(

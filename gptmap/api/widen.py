@@ -10,13 +10,13 @@ from gptmap.api.overwrite import output_of
 from gptmap.architectures import MODEL_TYPES, edits_of
 from gptmap.errors import GptmapError, option
 from gptmap.execution.output import Conversion
-from gptmap.execution.progress import Progress
 from gptmap.huggingface.folder_writer import check_folder_options, plan_folder
 from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import assemble_model, fullest_layout
 from gptmap.ipu.checkpoint import check_not_popxl
 from gptmap.kinds import ConfigLike, ExportDtype, FileFormat, Globs, PathLike, TorchLike, dtype_name, options_of
 from gptmap.model.logical import Model
+from gptmap.report import Progress
 
 
 def widen(

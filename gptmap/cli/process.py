@@ -15,9 +15,9 @@ from typing import Any, Iterator, TextIO
 import gptmap
 from gptmap.cli import printing
 from gptmap.errors import GptmapError, GptmapWarning, Speller, os_errors, spelled_by
-from gptmap.execution.progress import Progress, progress_bar
 from gptmap.execution.ranks import CTRL_C, MpiGroup, exit_follows, held
 from gptmap.kinds import Arguments
+from gptmap.report import Progress, progress_bar
 
 BAD_INPUT, INTERRUPTED = 2, 130
 

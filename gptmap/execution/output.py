@@ -13,7 +13,6 @@ from typing import Callable, Iterator, Mapping
 
 from gptmap.errors import GptmapError, option, os_errors
 from gptmap.execution.executor import Executor
-from gptmap.execution.progress import Progress, reporting
 from gptmap.execution.ranks import CTRL_C, ENDING, MpiGroup, ProcessGroup, held
 from gptmap.execution.staging import Staging
 from gptmap.execution.steps import FolderPlan
@@ -21,7 +20,7 @@ from gptmap.execution.writer import Fingerprint, Journal, Share, ShareWriter
 from gptmap.formats.source_file import SourceFile
 from gptmap.kinds import Arguments, PathLike
 from gptmap.model.logical import Origin
-from gptmap.report import Result
+from gptmap.report import Progress, Result, reporting
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from gptmap.architectures import APPLICATIONS, MODEL_TYPES
 
 from support import ROOT
 
+pytestmark = pytest.mark.any_stack
+
 FAMILIES = [application.name for application in APPLICATIONS]
 PACKAGE = ROOT / "gptmap"
 FILES = sorted(PACKAGE.rglob("*.py"))

@@ -32,6 +32,8 @@ from support import (
     write_tokenizer,
 )
 
+pytestmark = pytest.mark.any_stack
+
 FLOAT32 = {"tp": 2, "dtype": "float32"}
 
 

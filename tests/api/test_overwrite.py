@@ -11,7 +11,7 @@ from gptmap.huggingface import folder_writer
 from families import BLOOM, T5
 from support import GPT2, GPTJ, RUNS, cli, files, succeeds, weights, write_tokenizer
 
-pytestmark = pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning")
+pytestmark = [pytest.mark.any_stack, pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning")]
 FORMS = {
     "saved": (GPT2, {}),
     "trained": (T5, {"optimizer": "fresh"}),

@@ -16,7 +16,7 @@ from gptmap.tensors.matrix import concat, from_array
 from families import FAMILIES
 from support import LAYOUTS, WTE, assert_same, blank_model, exported, files, put_variable, rounded, variables, weights
 
-pytestmark = pytest.mark.filterwarnings("ignore:The stock .* graph cannot be built")
+pytestmark = [pytest.mark.any_stack, pytest.mark.filterwarnings("ignore:The stock .* graph cannot be built")]
 FEW = settings(max_examples=12)  # for each family
 DTYPES = st.sampled_from(["float16", "float32"])
 

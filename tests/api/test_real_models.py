@@ -26,6 +26,7 @@ def _free_the_disk(tmp_path):
     shutil.rmtree(tmp_path)
 
 
+@pytest.mark.every_stack
 def test_float32_comes_back_bit_for_bit():
     succeeds("to-ipu", REAL, "ipu", "--tp", 4, "--dtype", "float32", "--revision", "main")
     succeeds("to-hf", "ipu", "hf")

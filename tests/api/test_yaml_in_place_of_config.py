@@ -14,7 +14,7 @@ import gptmap
 from families import BLOOM, FAMILIES, GPT2, GPTJ, GPTNEOX, LLAMA, T5
 from support import assert_refused, assert_same, cli, exported, live_model, succeeds, variables, write_model
 
-pytestmark = pytest.mark.filterwarnings("ignore:The stock")
+pytestmark = [pytest.mark.any_stack, pytest.mark.filterwarnings("ignore:The stock")]
 OWN_FIELDS = {  # beside two layers, a hidden size of 64 and the vocabulary
     "gpt2": "{attention: {heads: 4}, embedding: {max_positional_length: 40}}",
     "gptj": "{attention: {heads: 4, rotary_dim: 8}}",

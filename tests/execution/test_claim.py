@@ -15,6 +15,8 @@ from gptmap.execution.staging import Claim
 from support import cli, files, succeeds
 from troubled_runs import PARTIAL, failing, killed_run, listing, paused_run, troubled_run
 
+pytestmark = pytest.mark.any_stack
+
 NO_UNIX = """
 import ctypes
 

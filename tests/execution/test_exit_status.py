@@ -18,6 +18,8 @@ from gptmap.execution import ranks, staging
 from support import cli, files, succeeds
 from troubled_runs import PARTIAL, failing, listing, troubled_run
 
+pytestmark = pytest.mark.any_stack
+
 REPLACE = ("to-ipu", "gpt2", "out", "--tp", 4, "--overwrite")
 OUT = Path("out")
 

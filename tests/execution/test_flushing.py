@@ -14,6 +14,8 @@ from gptmap.execution.staging import Staging
 from support import cli, files, succeeds
 from troubled_runs import failing, listing, troubled_run
 
+pytestmark = pytest.mark.any_stack
+
 
 def watch_flushes(monkeypatch, output):
     """Each flushed inode's last flush: its size and time then, and whether the output was in place."""

@@ -16,6 +16,8 @@ import gptmap
 from support import GPT2, files, weights, write_model
 from troubled_runs import command, listing
 
+pytestmark = pytest.mark.any_stack
+
 MPIEXEC = shutil.which("mpiexec", path=str(Path(sys.executable).parent)) or "mpiexec"
 RANK = "from mpi4py import MPI\nrank = MPI.COMM_WORLD.Get_rank()\n"
 

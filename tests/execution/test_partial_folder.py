@@ -12,6 +12,8 @@ from gptmap.execution.staging import Staging
 from support import cli, files, succeeds
 from troubled_runs import PARTIAL, listing
 
+pytestmark = pytest.mark.any_stack
+
 
 def assert_untouched(source, saying):
     before = files(Path())

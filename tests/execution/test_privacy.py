@@ -11,6 +11,8 @@ import gptmap
 from support import cli, files, succeeds
 from troubled_runs import PARTIAL
 
+pytestmark = pytest.mark.any_stack
+
 STRANGERS = ["churn.model", "vocab.py", "chat_template.bak", "additional_chat_templates/notes.txt"]
 
 

@@ -15,6 +15,8 @@ from gptmap.execution.staging import Staging
 from support import files
 from troubled_runs import PARTIAL, listing
 
+pytestmark = pytest.mark.any_stack
+
 TOKEN = "0123456789abcdef"
 
 

@@ -20,6 +20,8 @@ from gptmap.formats.stored import ArraySpec
 from gptmap.tensors import four_bit
 from gptmap.tensors.matrix import from_array
 
+pytestmark = pytest.mark.any_stack
+
 VALUES = np.random.RandomState(0).standard_normal((40, 24)).astype(np.float32)
 
 

@@ -13,6 +13,8 @@ import gptmap
 
 from support import GPT2, files, torch_weights, variables, weights, write_config, write_model
 
+pytestmark = pytest.mark.any_stack
+
 TINY = {**GPT2, "n_embd": 8, "n_layer": 1}
 NPZ = "model/transformer.embeddings.word.weight.npz"
 

@@ -8,6 +8,8 @@ from gptmap import GptmapError, limits
 from gptmap.formats.documents import read_yaml
 from gptmap.training import prepare_finetune_configs
 
+pytestmark = pytest.mark.any_stack
+
 RECIPE = "model: {source: base}\ndataset: {train: rows.jsonl}\n"
 
 

@@ -273,7 +273,7 @@ def private_mode(destination: Path, origin: Origin) -> int:
 
 def _group_of_new(path: Path) -> int:
     parent = next(folder for folder in path.parents if folder.exists()).stat()
-    return parent.st_gid if parent.st_mode & stat.S_ISGID or not hasattr(os, "getegid") else os.getegid()
+    return parent.st_gid if parent.st_mode & stat.S_ISGID else os.getegid()
 
 
 def _check_apart(destination: Path, origin: Origin) -> None:

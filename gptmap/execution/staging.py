@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import fcntl
 import hashlib
 import os
 import re
@@ -71,7 +72,7 @@ class Claim:
         try:
             self._path.unlink(missing_ok=True)
         finally:
-            self._locks.close()  # first, since NFS keeps the entry of an open file and Windows refuses to remove it
+            self._locks.close()  # first, since NFS keeps the entry of an open file
         self.lock_path.unlink(missing_ok=True)
 
     def _try(self) -> Path | None:
@@ -104,12 +105,10 @@ class Claim:
 def _lock(path: Path, locks: ExitStack) -> bool:
     """Take the kernel's lock on a file that exists. Return False if it is taken, or if there are no such locks."""
     try:
-        import fcntl
-
         with ExitStack() as stack:
             fcntl.flock(stack.enter_context(open(path, "r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
             locks.push(stack.pop_all())
-    except (ImportError, OSError):
+    except OSError:
         return False
     return True
 
@@ -120,8 +119,6 @@ def _is_locked(path: Path) -> bool:
 
 
 def _may_be_running(process: int) -> bool:
-    if os.name != "posix":  # on Windows, signal 0 is Ctrl-C
-        return True
     try:
         os.kill(process, 0)
     except OSError as error:
@@ -144,21 +141,19 @@ def background_flushes() -> Iterator[Callable[[Path], None]]:
 
 
 def _flush_file(path: Path) -> None:
-    with open(path, "r+b", buffering=0) as file:  # Windows flushes only what is open for writing
+    with open(path, "rb", buffering=0) as file:
         _fsync(file.fileno())
 
 
 def flush_folder(path: Path) -> None:
     try:
         descriptor = os.open(path, os.O_RDONLY)
-    except PermissionError:  # any folder on Windows; elsewhere, one that may be written but not listed
+    except PermissionError:  # the folder may be written but not listed
         return
     try:
         _fsync(descriptor)
         if sys.platform == "darwin":  # its fsync stops at the drive's cache; this empties that, for earlier files too
-            with suppress(ImportError, OSError):
-                import fcntl
-
+            with suppress(OSError):
                 fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     finally:
         os.close(descriptor)
@@ -398,6 +393,6 @@ def _exchange(first: Path, second: Path) -> bool:
     """Swap two folders atomically; False where the system or the file system (NFS, for one) cannot."""
     try:
         renameat2 = ctypes.CDLL(None).renameat2
-    except (AttributeError, OSError, TypeError):  # only Linux has it, and Windows has no library without a name
+    except AttributeError:  # only Linux has it
         return False
     return bool(renameat2(AT_FDCWD, os.fsencode(first), AT_FDCWD, os.fsencode(second), RENAME_EXCHANGE) == 0)

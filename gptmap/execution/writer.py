@@ -113,7 +113,7 @@ class StagedFiles:
         containers, documents = self._plan.containers, self._plan.documents.values()
         total = sum(container.end for container in containers)
         total += sum(len(content) if isinstance(content, bytes) else content.stat().st_size for content in documents)
-        taken = sum(_bytes_taken(path.stat()) for path in self._paths if path.exists())
+        taken = sum(path.stat().st_blocks * 512 for path in self._paths if path.exists())
         return total + FILE_OVERHEAD_BYTES * (len(containers) + len(documents)) - taken
 
     def files_of(self, steps: Sequence[Step]) -> set[Path]:
@@ -160,10 +160,6 @@ class StagedFiles:
             else:
                 shutil.copyfile(content, files[name])
         return files
-
-
-def _bytes_taken(status: os.stat_result) -> int:
-    return status.st_blocks * 512 if hasattr(status, "st_blocks") else status.st_size  # Windows leaves no holes
 
 
 def _reserve(file: BinaryIO, offset: int, size: int) -> None:

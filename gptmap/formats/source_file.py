@@ -70,8 +70,7 @@ class SourceFile:
 
 
 def _signature(status: os.stat_result) -> tuple[int, ...]:
-    changed = 0 if os.name == "nt" else status.st_ctime_ns  # on Windows, stat and fstat mean different times by it
-    return status.st_ino, status.st_size, status.st_mtime_ns, changed
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def read_at(file: io.RawIOBase, offset: int, out: memoryview) -> bool:

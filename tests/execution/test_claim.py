@@ -17,22 +17,12 @@ from troubled_runs import PARTIAL, failing, killed_run, listing, paused_run, tro
 
 pytestmark = pytest.mark.any_stack
 
-NO_UNIX = """
-import ctypes
-
-def library(name, *arguments, real=ctypes.CDLL, **options):
-    return real(os.fspath(name), *arguments, **options)
-
-ctypes.CDLL, sys.modules["fcntl"] = library, None
-"""
 OTHER_HOST = "import socket\nsocket.gethostname = lambda: 'elsewhere'\n"
 
 
-@pytest.fixture(params=["locks", "ENOSYS", "ENOLCK", "no fcntl"])
+@pytest.fixture(params=["locks", "ENOSYS", "ENOLCK"])
 def system(request):
-    if request.param.startswith("E"):
-        return failing("flock", getattr(errno, request.param))
-    return NO_UNIX if request.param == "no fcntl" else ""
+    return "" if request.param == "locks" else failing("flock", getattr(errno, request.param))
 
 
 def test_a_living_run_keeps_others_out_and_a_killed_one_does_not(gpt2, convert, system):

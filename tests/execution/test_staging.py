@@ -166,13 +166,9 @@ def test_an_output_is_replaced_without_being_moved_aside(monkeypatch):
     assert files(Path()) == {"out/weights": b"new"}
 
 
-@pytest.mark.parametrize("error", [AttributeError, OSError, TypeError])
-def test_an_output_is_replaced_where_the_c_library_cannot_swap(monkeypatch, error):
-    def load(name):
-        raise error
-
+def test_an_output_is_replaced_where_the_c_library_cannot_swap(monkeypatch):
     put(Path("out/stale"), "old")
-    monkeypatch.setattr(staging_module.ctypes, "CDLL", load)
+    monkeypatch.setattr(staging_module.ctypes, "CDLL", lambda name: object())
     commit(locked())
     assert files(Path()) == {"out/weights": b"new"}
 

@@ -169,6 +169,8 @@ def _make_plan(source: HfStateDict, target: Target, training: bool, with_yaml: b
         raise GptmapError(f"The {model_type.application.title} application does not train.")
     if training and not default.classifies:
         default = model_type.layout_for(Task.PRETRAINING)
+    elif default.predicts_tokens:
+        default = model_type.layout_for(Task.GENERATION)
     layout = target.choose_layout(source.config, default)
     target = target.with_preset(source.config, layout)
     length = target.sequence_length

@@ -76,6 +76,10 @@ def size(count: int) -> str:
 
 def conversion(result: Conversion) -> str:
     summary = f"{result.path}\n  {result.description}: {len(result.plan)} tensors, {size(result.bytes)}"
+    if result.scripts:
+        summary += f"\n  for Graphcore's {' or '.join(result.scripts)}"
+    elif result.scripts is not None:
+        summary += "\n  None of Graphcore's scripts loads this form. Fill a session from it with gptmap.load_into."
     if result.dry_run:
         rows = (f"{row.source}\n  -> {row.target}\n     {row.dtype} {row.shape}, {row.split}" for row in result.plan)
         return printable("\n".join([*fold_layers(rows), "", f"Would write {summary}"]))

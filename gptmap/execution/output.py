@@ -45,6 +45,7 @@ class Conversion(Result):
         bytes: The size of those arrays.
         shares: What each process wrote in this run: less than the plan if it resumed, and nothing in a dry run.
         dry_run: Whether writing was left out.
+        scripts: The scripts of Graphcore's application that take this checkpoint. None for a Hugging Face model.
     """
 
     _SHOWN = "description", "bytes", "path"
@@ -55,6 +56,7 @@ class Conversion(Result):
     bytes: int
     shares: tuple[Share, ...]
     dry_run: bool
+    scripts: tuple[str, ...] | None = None
 
 
 @dataclass
@@ -108,7 +110,7 @@ class Output:
                 for target in step.targets
             )
             total = sum(step.nbytes for step in plan.steps)
-            return Conversion(self.destination, plan.description, rows, total, shares, self.dry_run)
+            return Conversion(self.destination, plan.description, rows, total, shares, self.dry_run, plan.scripts)
 
     def check_replaceable(self) -> None:
         destination = self.destination

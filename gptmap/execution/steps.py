@@ -67,6 +67,7 @@ class FolderPlan:
     origin: Origin = field(default_factory=Origin)
     checks: Sequence[Callable[[], None]] = ()  # those that read weights, and so are left out of a dry run
     settings: object = None  # whatever else shapes the values, so that a resumed run notices a change
+    scripts: tuple[str, ...] | None = None  # the application's scripts that take the folder, if it is a checkpoint
 
     def extended(self, other: FolderPlan) -> FolderPlan:
         """Add the files of another plan."""

@@ -243,7 +243,10 @@ def plan_checkpoint(model: Model, layout: Layout, target: Target) -> FolderPlan:
         MANIFEST: manifest_bytes(model, sharding, options),
     }
     containers = _variable_files(steps, sharding, target.memmap)
-    return FolderPlan(sharding.summary(), steps, containers, documents, model.origin, model.checks, settings=target)
+    scripts = layout.mapped_by if target.memmap else layout.loaded_by
+    return FolderPlan(
+        sharding.summary(), steps, containers, documents, model.origin, model.checks, settings=target, scripts=scripts
+    )
 
 
 def _variable_files(steps: Sequence[Step], sharding: Sharding, memmap: bool) -> list[Container]:

@@ -196,6 +196,8 @@ class Layout:
     cuts_logits: bool = True  # at the session's vocabulary; if not, the graph can choose any padding token
     exact_vocab: Dim | None = None  # the graph can only be built for a vocabulary that this dimension does not pad
     mapped_file: Callable[[str], str] | None = None  # a variable's memory-mapped file, if the application has those
+    loaded_by: tuple[str, ...] = ()  # the application's scripts that load a checkpoint of this layout
+    mapped_by: tuple[str, ...] = ()  # those that map a folder of it
     entries: str = ""  # the row that the published graph holds otherwise than the corrected one, if there are two
 
     @property

@@ -228,10 +228,11 @@ def test_a_preset_may_not_overrule_the_labels():
 
 
 def test_an_inference_preset_gets_no_optimizer_state_that_hides_the_weights(gpt2, convert):
-    trained = convert(gpt2, tp=2, optimizer="fresh", allow_config_mismatch=True)
+    generation = {"tp": 2, "layout": "gpt2-generation"}
+    trained = convert(gpt2, **generation, optimizer="fresh", allow_config_mismatch=True)
     assert "does not train" in cli("verify", trained, gpt2, *preset()).out
     assert "Dropping the optimizer" in succeeds("reshard", trained, "out", *preset()).err
-    assert_same(variables(Path("out")), variables(convert(gpt2, tp=2)))
+    assert_same(variables(Path("out")), variables(convert(gpt2, **generation)))
 
 
 def test_every_familys_preset_is_for_a_session_with_a_head(gptj, convert):

@@ -76,7 +76,7 @@ def test_new_tokens_follow_the_seed_and_not_the_degree(gpt2, convert):
 @pytest.mark.parametrize(
     ("config", "architecture", "layout"),
     [
-        (GPT2, "GPT2LMHeadModel", "gpt2-generation"),
+        (GPT2, "GPT2LMHeadModel", "gpt2-pretraining"),
         (GPT2, "GPT2Model", "gpt2-model"),
         (GPT2, "GPT2ForSequenceClassification", "gpt2-classification"),
         (GPTJ, "GPTJForCausalLM", "gptj-lm"),

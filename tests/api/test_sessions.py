@@ -145,7 +145,7 @@ def test_export_takes_a_state_without_fwd_and_a_bare_model():
 
 
 def test_a_failed_export_changes_nothing():
-    arrays, model = session_arrays(loaded(GPT2, dtype="float32")), blank_model(GPT2).half()
+    arrays, model = session_arrays(loaded(GPT2, dtype="float32", layout="gpt2-generation")), blank_model(GPT2).half()
     before = parameters(model)
     arrays["lm_head.ln_f.bias"][3] = 1e6
     with pytest.raises(GptmapError, match=r"lm_head\.ln_f\.bias.*beyond the range"):
@@ -184,7 +184,7 @@ def test_to_state_dict_gives_copies_that_transformers_loads(convert):
     assert torch.equal(state.pop("lm_head.weight"), state[WTE])
     assert_same({name: tensor.numpy() for name, tensor in state.items()}, rounded(weights(GPT2)))
     state["transformer.ln_f.bias"].zero_()
-    assert session_arrays(session)["lm_head.ln_f.bias"].any()
+    assert session_arrays(session)["head.lm_head.ln_f.bias"].any()
     from_files = gptmap.to_state_dict(convert(weights(GPTJ), config=GPTJ, tp=2, dtype="float32"))
     assert_same({name: tensor.numpy() for name, tensor in from_files.items()}, weights(GPTJ))
 
@@ -267,7 +267,7 @@ def test_variables_outside_the_state_keep_what_they_have_trained(write):
 
 
 def test_the_175b_applications_one_dimensional_state_has_no_offsets(convert):
-    whole = session_arrays(loaded(GPT2))
+    whole = session_arrays(loaded(GPT2, layout="gpt2-generation"))
     expected = {name: array for name, array in whole.items() if "offset" not in name}
     session = HostSession.from_arrays({name: np.zeros_like(array) for name, array in expected.items()})
     config = application(GPT2, tensor_parallel_1=4, tensor_parallel_2=2)

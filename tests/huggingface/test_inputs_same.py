@@ -129,7 +129,7 @@ def test_dtypes_convert_as_their_float32_values(is_clean, dtypes):
 def test_float64_rounds_through_float32(convert):
     tensors = {name: x.astype(np.float64) for name, x in weights(GPT2).items()}
     tensors["transformer.ln_f.bias"][0] = 1 + 2**-11 + 2**-40  # a tie only once it is float32
-    assert variables(convert(tensors, config=GPT2, tp=2))["lm_head.ln_f.bias"][0] == 1
+    assert variables(convert(tensors, config=GPT2, tp=2))["head.lm_head.ln_f.bias"][0] == 1
 
 
 def test_a_live_bfloat16_model_in_a_wrapper(convert):

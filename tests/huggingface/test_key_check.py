@@ -35,7 +35,7 @@ def refusal(source, layout):
 @pytest.mark.parametrize(
     ("config", "changes", "own", "fullest"),
     [
-        (GPT2, {}, "gpt2-model", "gpt2-generation"),
+        (GPT2, {}, "gpt2-model", "gpt2-pretraining"),
         (GPT2, {"head_obstacle": "It has another head."}, "gpt2-model", "gpt2-model"),
         (CLASSIFIER, {}, "gpt2-classification", "gpt2-classification"),
         (CLASSIFIER, {"drop": ["score.weight"]}, "gpt2-model", "gpt2-model"),

@@ -107,7 +107,7 @@ def test_what_keeps_the_output_and_the_values(spoil):
 def test_the_sign_of_a_zero():
     tensors = weights(GPT2)
     tensors["transformer.ln_f.bias"][5] = 0
-    fault = Converted(GPT2, tensors).faults(setting("lm_head.ln_f.bias", 5, -0.0))
+    fault = Converted(GPT2, tensors).faults(setting("head.lm_head.ln_f.bias", 5, -0.0))
     assert "ln_f.bias, first in element 5: it holds -0 for 0" in fault
 
 
@@ -161,7 +161,7 @@ def test_a_state_without_offsets():
         for table in ("word", "positional"):
             del arrays[f"transformer.embeddings.{table}.offset"]
 
-    converted = Converted(GPT2)
+    converted = Converted(GPT2, layout="gpt2-generation")
     assert converted.verify(drop_offsets).logit_error == converted.verify().logit_error < 0.01
 
 

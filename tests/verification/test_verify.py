@@ -141,7 +141,7 @@ def test_zero_padding_fails_pretraining_where_logits_are_low(convert):
 
 @pytest.mark.filterwarnings("ignore:The session has more embedding rows")
 def test_a_larger_generation_session_needs_mean_rows_only_where_it_can_choose():
-    model, session = live_model(GPT2), HostSession(GPT2, tp=4, vocab_size=200)
+    model, session = live_model(GPT2), HostSession(GPT2, tp=4, vocab_size=200, layout="gpt2-generation")
     model.transformer.wte.weight.data[:, 0], model.transformer.ln_f.bias.data[0] = 1, -30
     for pad_rows in (None, "zero"):
         mapping = gptmap.gpt2.hf_mapping_lm_tp(application(GPT2, vocab=200), session, model, pad_rows=pad_rows)

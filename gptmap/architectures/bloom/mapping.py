@@ -101,6 +101,7 @@ LAYOUTS = (
         cuts_logits=False,
         exact_vocab=TOKENS,
         mapped_file=_mapped_file,
+        mapped_by=("run_inference.py",),
     ),
     Layout("bloom-model", Task.BARE, two_dimensional=True),
 )

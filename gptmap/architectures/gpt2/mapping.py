@@ -81,8 +81,15 @@ def _mapped_file(variable: str) -> str:
 BODY, LOSS_OFFSETS = "transformer.", "head.loss.fwd.word_offset"
 GENERATION = Layout("gpt2-generation", Task.GENERATION, BODY, "lm_head.")
 PRETRAINING = Layout(
-    "gpt2-pretraining", Task.PRETRAINING, BODY, "head.lm_head.", loss_offsets=LOSS_OFFSETS, cuts_logits=False
+    "gpt2-pretraining",
+    Task.PRETRAINING,
+    BODY,
+    "head.lm_head.",
+    loss_offsets=LOSS_OFFSETS,
+    cuts_logits=False,
+    loaded_by=("run_pretraining.py",),
 )
+MNLI_SCRIPTS = ("run_mnli_finetuning.py", "run_mnli_validation.py")
 TWO_DIMENSIONAL = replace(
     PRETRAINING,
     name="gpt2-pretraining-2d",
@@ -96,13 +103,14 @@ TWO_DIMENSIONAL = replace(
     },
     two_dimensional=True,
     mapped_file=_mapped_file,
+    mapped_by=("run_pretraining.py",),
     entries="attention.heads.qkv.bias",
 )
 LAYOUTS = (
+    PRETRAINING,
     GENERATION,
     Layout("gpt2-model", Task.BARE),
-    PRETRAINING,
-    Layout("gpt2-classification", Task.CLASSIFICATION, BODY, "head.head.", SCORE),
+    Layout("gpt2-classification", Task.CLASSIFICATION, BODY, "head.head.", SCORE, loaded_by=MNLI_SCRIPTS),
     TWO_DIMENSIONAL,
     # Two more spellings, of the 175B application's layer tests and of its one-dimensional model.
     replace(TWO_DIMENSIONAL, body_prefix=BODY, head_prefix="head.", loss_offsets="", mapped_file=None),

@@ -44,7 +44,7 @@ LM, BARE = language_model_layouts("gptj", HEAD)
 TABLE = Table(
     body=(word_embedding("wte.weight"), Stack("decoder.{n}.", "h.{n}.", LAYER)),
     final_norm=layer_norm("ln_f", "ln_f"),
-    layouts=(replace(LM, exact_vocab=LOGITS), BARE),
+    layouts=(replace(LM, exact_vocab=LOGITS, loaded_by=("run_validation.py",)), BARE),
 )
 
 

@@ -35,7 +35,7 @@ def unpack_runs():
 RUNS = unpack_runs()
 
 WTE = "transformer.wte.weight"
-PATCHED = {"allow_config_mismatch": True}  # GPT-2's scripts need a patch to load optimizer state
+PATCHED = {"patched_script": True}  # GPT-2's scripts need a patch to load optimizer state
 
 
 def torch_weights(config):

@@ -43,6 +43,7 @@ def init(
     app_config: PathLike | None = None,
     preset: str | None = None,
     optimizer: str | None = None,
+    patched_script: bool = False,
     allow_config_mismatch: bool = False,
     overwrite: bool = False,
     dry_run: bool = False,
@@ -74,8 +75,8 @@ def init(
         app_config: The application's YAML file. Its preset supplies the options that are not given.
         preset: The name of that preset.
         optimizer: "fresh" adds Adam's state, all zero.
-        allow_config_mismatch: Accept a config that only an adapted graph computes, or optimizer state that only a
-            patched script loads.
+        patched_script: Say that your script has its optimizer in `session.state`, where the published one does not.
+        allow_config_mismatch: Accept a config that only an adapted graph computes.
         overwrite: Replace `out` if it is one checkpoint, or empty.
         dry_run: Make every check that needs no weights, and write nothing.
         resume: Continue an interrupted run with the same source and options.
@@ -108,7 +109,7 @@ def init(
         model = initial_model(found, chosen_layout, seed)
         if optimizer:
             model = model.with_fresh_adam()
-        check_scripts_load(model, target, allow_config_mismatch, f"without {option('optimizer')}")
+        check_scripts_load(model, target, f"without {option('optimizer')}")
         plan = plan_checkpoint(model, chosen_layout, target.with_preset(model.config, chosen_layout))
     return output.write(plan)
 

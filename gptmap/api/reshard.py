@@ -47,6 +47,7 @@ def reshard(
     from_tp2: int | None = None,
     from_graph: GraphName | None = None,
     salvage: bool = False,
+    patched_script: bool = False,
     allow_config_mismatch: bool = False,
     allow_overflow: bool = False,
     overwrite: bool = False,
@@ -92,6 +93,7 @@ def reshard(
         from_graph: Which two-dimensional graph the checkpoint is for, where neither its shapes nor gptmap.json show
             that.
         salvage: Take a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
+        patched_script: Say that your script has its optimizer in `session.state`, where the published one does not.
         allow_config_mismatch: Accept a config that only an adapted graph computes.
         allow_overflow: Do not check that the activations fit float16.
         overwrite: Replace `out` if it is one checkpoint, or empty.
@@ -138,7 +140,7 @@ def reshard(
             model = replace(model, adam=None)
         if source.state.has_unasked_moments:
             way_out = f"on with {option('drop_optimizer', True)}"
-            check_scripts_load(model, target, allow_config_mismatch or salvage, way_out)
+            check_scripts_load(model, target, way_out)
         plan = plan_checkpoint(model, new_layout, target)
     return output.write(plan)
 

@@ -48,6 +48,7 @@ def to_ipu(
     prefix: str | None = None,
     ignore: Globs | None = None,
     adapter: PathLike | None = None,
+    patched_script: bool = False,
     allow_config_mismatch: bool = False,
     allow_overflow: bool = False,
     overwrite: bool = False,
@@ -87,8 +88,8 @@ def to_ipu(
         prefix: Take the model whose tensors lie under this name, out of several.
         ignore: Globs of tensors to drop, such as a value head's.
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
-        allow_config_mismatch: Accept a config that only an adapted graph computes, or optimizer state that only a
-            patched script loads.
+        patched_script: Say that your script has its optimizer in `session.state`, where the published one does not.
+        allow_config_mismatch: Accept a config that only an adapted graph computes.
         allow_overflow: Do not check that the activations fit float16.
         overwrite: Replace `out` if it is one checkpoint, or empty.
         dry_run: Make every check that needs no weights, and write nothing.
@@ -125,7 +126,7 @@ def to_ipu(
         if layout is None:
             check_no_head_is_lost(state_dict, chosen_layout)
         warn_of_tokenizer_code(model.companions)
-        check_scripts_load(model, target, allow_config_mismatch, f"without {option('optimizer')}")
+        check_scripts_load(model, target, f"without {option('optimizer')}")
         plan = plan_checkpoint(model, chosen_layout, target.with_preset(model.config, chosen_layout))
     return output.write(plan)
 

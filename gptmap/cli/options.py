@@ -120,9 +120,10 @@ READING_A_CHECKPOINT = (
 # Taking what is refused by default.
 SALVAGE = switch(Section.MODEL, "--salvage", "Take a checkpoint that is stale, mixed or larger than its config.")
 ALLOW_MISMATCH = switch(
-    Section.APPLICATION,
-    "--allow-config-mismatch",
-    "Say that your graph or script is adapted to what the stock one lacks.",
+    Section.APPLICATION, "--allow-config-mismatch", "Say that your graph is adapted to what the stock one lacks."
+)
+PATCHED_SCRIPT = switch(
+    Section.APPLICATION, "--patched-script", "Say that your script has its optimizer in its session's state."
 )
 ALLOW_OVERFLOW = switch(Section.APPLICATION, "--allow-overflow", "Do not check that the activations fit float16.")
 

@@ -46,6 +46,7 @@ class Target:
     quantize_group: int | None = None
     quantize_dim: int | None = None
     memmap: bool = False
+    patched_script: bool = False
     allow_config_mismatch: bool = False
     allow_overflow: bool = False
     app_preset: AppConfig | None = field(default=None, repr=False)
@@ -227,14 +228,14 @@ def retarget(model: Model, layout: Layout, classes: int | None = None, seed: int
     return replace(model, layout=layout, weights={weight.key: model.weights[weight.key] for weight in table})
 
 
-def check_scripts_load(model: Model, target: Target, has_patch: bool, without_state: str) -> None:
+def check_scripts_load(model: Model, target: Target, without_state: str) -> None:
     """Optimizer state changes the name of every variable, and a session passes over names that it lacks."""
     model_type = model.config.model_type
     is_hidden = model_type.application.training and not model_type.application.training.optimizer_in_state
-    if model.adam and is_hidden and not (has_patch or target.memmap):
+    if model.adam and is_hidden and not (target.patched_script or target.memmap):
         raise GptmapError(
             f"The published {model_type.title} scripts leave the optimizer out of session.state, so they would load "
             "no weight from this checkpoint, and train on.\nPatch the script to build its state as "
             "NamedTensors(fwd=..., optim=...), as docs/continue-a-run.md shows, and say so with "
-            f"{option('allow_config_mismatch', True)}. Or go {without_state}."
+            f"{option('patched_script', True)}. Or go {without_state}."
         )

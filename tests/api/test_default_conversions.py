@@ -90,7 +90,7 @@ def test_mapped_moments_that_are_trained_need_the_data_parallel_degree(convert):
         convert(model, tp=2, tp2=2, memmap=True, **trained)
     line = convert(model, tp=2, tp2=1, memmap=True, **trained)  # where no shape depends on it
     assert_refused("reshard", line, "--tp2", 2, "--memmap", saying="--dp")
-    assumed = convert(model, tp=2, tp2=2, allow_config_mismatch=True, **trained)
+    assumed = convert(model, tp=2, tp2=2, patched_script=True, **trained)
     assert_refused("reshard", assumed, "--memmap", saying="--dp")
     mesh = convert(line, gptmap.reshard, tp2=2, dp=3, memmap=True)
     assert gptmap.inspect(convert(mesh, gptmap.reshard, tp=4, memmap=True)).dp == 3
@@ -100,8 +100,8 @@ def test_mapped_moments_that_are_trained_need_the_data_parallel_degree(convert):
 @pytest.mark.parametrize("command", ["to-ipu", "init"])
 def test_gpt2s_optimizer_state_needs_the_patched_script(gpt2, command):
     options = ("--tp", 2, "--layout", "gpt2-pretraining", "--optimizer", "fresh")
-    assert_refused(command, gpt2, *options, saying=["session.state", "NamedTensors", "--allow-config-mismatch"])
-    assert succeeds(command, gpt2, "patched", *options, "--allow-config-mismatch").err == ""
+    assert_refused(command, gpt2, *options, saying=["session.state", "NamedTensors", "--patched-script"])
+    assert succeeds(command, gpt2, "patched", *options, "--patched-script").err == ""
     succeeds("reshard", "patched", "moved", "--tp", 4)
     assert gptmap.inspect("moved").has_optimizer
 
@@ -229,7 +229,7 @@ def test_a_preset_may_not_overrule_the_labels():
 
 def test_an_inference_preset_gets_no_optimizer_state_that_hides_the_weights(gpt2, convert):
     generation = {"tp": 2, "layout": "gpt2-generation"}
-    trained = convert(gpt2, **generation, optimizer="fresh", allow_config_mismatch=True)
+    trained = convert(gpt2, **generation, optimizer="fresh", patched_script=True)
     assert "does not train" in cli("verify", trained, gpt2, *preset()).out
     assert "Dropping the optimizer" in succeeds("reshard", trained, "out", *preset()).err
     assert_same(variables(Path("out")), variables(convert(gpt2, **generation)))

@@ -90,7 +90,7 @@ def test_a_mixture_of_two_saves(gptj, convert, part, older):
 
 @pytest.mark.parametrize("late", ["score", "bias"])
 def test_a_score_head_or_all_biases_may_have_joined_later(gpt2, convert, late):
-    checkpoint = convert(gpt2, tp=2, layout="gpt2-classification", optimizer="fresh", allow_config_mismatch=True)
+    checkpoint = convert(gpt2, tp=2, layout="gpt2-classification", optimizer="fresh", patched_script=True)
     succeeds("to-hf", with_steps(checkpoint, lambda name: 3 if late in name else 8), "out")
     assert_refused("to-hf", with_steps(checkpoint, lambda name: 9 if late in name else 8), saying="step counts")
 

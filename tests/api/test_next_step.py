@@ -8,7 +8,7 @@ import gptmap
 from gptmap import HostSession
 
 from families import BLOOM, GPT2, GPTJ, LLAMA
-from support import PATCHED, succeeds, write_config
+from support import PATCHED, assert_refused, succeeds, write_config, write_model
 
 
 @pytest.mark.parametrize("function", [gptmap.to_ipu, gptmap.init])
@@ -44,3 +44,11 @@ def test_a_host_session_trains_by_default_and_a_plan_infers():
 def test_a_conversion_names_the_scripts_that_take_it(config, options, words):
     assert words in succeeds("init", write_config(Path("model"), config), "out", "--tp", 2, *options).out
     assert "script" not in succeeds("to-hf", "out", "back").out
+
+
+def test_a_patched_script_and_an_adapted_graph_are_two_statements():
+    relu = write_model(Path("relu"), {**GPT2, "activation_function": "relu"})
+    options = ["--tp", 2, "--optimizer", "fresh"]
+    assert_refused("to-ipu", relu, *options, "--patched-script", saying="activation_function")
+    assert_refused("to-ipu", relu, *options, "--allow-config-mismatch", saying="--patched-script")
+    succeeds("to-ipu", relu, "out", *options, "--allow-config-mismatch", "--patched-script")

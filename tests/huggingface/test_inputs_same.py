@@ -153,9 +153,7 @@ def test_nanogpt(convert, bias):
     adam = torch.optim.AdamW([{"params": [x for x in own.values() if x.ndim == rank]} for rank in (2, 1)])
     adam.state.update({x: {"step": torch.tensor(9.0), "exp_avg": x, "exp_avg_sq": x} for x in own.values()})
     torch.save({"model": state, "model_args": arguments, "optimizer": adam.state_dict(), "iter_num": 9}, "ckpt.pt")
-    succeeds(
-        "to-ipu", "ckpt.pt", "run", "--tp", 2, "--dtype", "float32", "--optimizer", "ckpt.pt", "--allow-config-mismatch"
-    )
+    succeeds("to-ipu", "ckpt.pt", "run", "--tp", 2, "--dtype", "float32", "--optimizer", "ckpt.pt", "--patched-script")
     assert "optimizer state  yes" in succeeds("inspect", "ckpt.pt").out
     run = variables(Path("run"))
     run["fwd.transformer.embeddings.word.weight"].reshape(-1, 64)[131:] = 0  # the padding of a moment is zero

@@ -70,7 +70,7 @@ def test_a_runs_mapped_folder_has_the_sizes_that_gptmap_writes(convert, run):
     }
     hints = ("--config", RUNS, "--from-tp", form["tp"], "--from-tp2", 2)
     assert_refused("reshard", mapped, *hints, saying="stale")
-    message = succeeds("reshard", mapped, "out", "--tp", form["tp"], *hints, "--salvage").err
+    message = succeeds("reshard", mapped, "out", "--tp", form["tp"], *hints, "--salvage", "--patched-script").err
     assert "intermediate_bias" in message
     assert ("qkv_bias" in message) == (form["graph"] == "corrected")
     found, saved = variables(Path("out")), variables(RUNS / run)

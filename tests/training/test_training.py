@@ -115,7 +115,7 @@ def test_a_language_model_learns_from_a_popxl_checkpoint(config):
         4,
         "--optimizer",
         folders[-1] / "latest_optimizer.pt",
-        "--allow-config-mismatch",
+        "--patched-script",
     )
     assert gptmap.inspect("back").steps == log[-1]["step"]
     assert "earlier run" in cli("finetune", "quick").err

@@ -59,7 +59,8 @@ def to_hf(
     Args:
         checkpoint: A PopXL checkpoint's folder, or a live session.
         out: The folder to create.
-        dtype: Of the weights. Default: that of the run that `like` names, or else the checkpoint's.
+        dtype: Of the weights. Default: the checkpoint's, or float32 with an optimizer. With `like`, it is the run's
+            own dtype if the run's optimizer had that too.
         format: "bin" writes torch files, which transformers 4.18 needs.
         tokenizer: A tokenizer to put into the folder: a live one, a path or a Hub id.
         labels: The names of a classifier's classes, in order: a list, or one text with commas.
@@ -115,7 +116,7 @@ def to_hf(
             check_trains(source.state.found.model_type)
         model, sharding = source.read(with_optimizer)
 
-        export_dtype = dtype or (dtype_of_run(run) if run else None) or sharding.dtype
+        export_dtype = dtype or _default_dtype(sharding.dtype, with_optimizer, run)
         model = without_score_bias(_with_labels(model, labels), export_dtype)
         model, companions = with_exported_tokenizer(model, salvage)
         model = model.with_check(partial(_warn_of_tokenizer, model, is_named=tokenizer is not None))
@@ -125,6 +126,13 @@ def to_hf(
         elif optimizer:
             plan = plan.extended(plan_usual_optimizer(model, hyperparameters))
     return output.write(plan)
+
+
+def _default_dtype(checkpoint_dtype: str, with_optimizer: bool, run: SavedAdam | None) -> str:
+    """Choose the export's dtype. torch casts Adam's moments to it, and in float16 the second moments become zero."""
+    if not with_optimizer:
+        return checkpoint_dtype
+    return (dtype_of_run(run) if run else None) or "float32"
 
 
 def _check_hyperparameters(hyperparameters: Hyperparameters, with_optimizer: bool) -> None:

@@ -117,7 +117,7 @@ def to_ipu(**options: Any) -> None:
             Section.OUTPUT,
             "--dtype",
             shared.EXPORT_DTYPES,
-            "Of the weights. Default: that of --like, else the checkpoint's.",
+            "Of the weights. Default: the checkpoint's, or float32 with an optimizer.",
         ),
         shared.FORMAT,
         *shared.WRITING,

@@ -6,7 +6,7 @@ import math
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Collection, Dict, Mapping, NamedTuple, get_args
+from typing import Any, Collection, Dict, Iterable, Mapping, NamedTuple, get_args
 
 from gptmap.errors import GptmapError, option, warn
 from gptmap.execution.steps import FolderPlan
@@ -284,11 +284,16 @@ def _unknown_rates(like: SavedAdam, reason: str) -> GptmapError:
 
 
 def dtype_of_run(like: SavedAdam) -> str | None:
-    """Return the dtype of the run's weights, or else of its moments, which torch keeps in the weights' dtype."""
-    arrays = [state.get("exp_avg") for state in like.state.values() if state]
+    """Return the dtype that the run's weights and its moments share, or None if they share none."""
+    moments_dtype = _dtype_of_largest(state.get("exp_avg") for state in like.state.values() if state)
     folder = LocalFolder(like.folder) if like.folder else None
-    if folder and any(map(folder.has, STANDARD_FILES)):
-        first_file = SourceFile(folder.fetch(weight_files(Location(folder)).names[0]))
-        arrays = list(read_contents([first_file], str(folder), read_safetensors).saved.values())
+    if not (folder and any(map(folder.has, STANDARD_FILES))):
+        return moments_dtype
+    first_file = SourceFile(folder.fetch(weight_files(Location(folder)).names[0]))
+    weights = read_contents([first_file], str(folder), read_safetensors).saved.values()
+    return moments_dtype if _dtype_of_largest(weights) == moments_dtype else None
+
+
+def _dtype_of_largest(arrays: Iterable[object]) -> str | None:
     floats = [array for array in arrays if isinstance(array, LazyArray) and array.dtype in get_args(ExportDtype)]
     return max(floats, key=lambda array: math.prod(array.shape)).dtype if floats else None

@@ -3,12 +3,16 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 import gptmap
+import gptmap.training
 from gptmap import HostSession
 
 from families import BLOOM, GPT2, GPTJ, LLAMA
-from support import PATCHED, assert_refused, succeeds, write_config, write_model
+from support import PATCHED, assert_refused, live_model, succeeds, write_config, write_model
+
+IDS = torch.arange(1, 9)[None]
 
 
 @pytest.mark.parametrize("function", [gptmap.to_ipu, gptmap.init])
@@ -52,3 +56,36 @@ def test_a_patched_script_and_an_adapted_graph_are_two_statements():
     assert_refused("to-ipu", relu, *options, "--patched-script", saying="activation_function")
     assert_refused("to-ipu", relu, *options, "--allow-config-mismatch", saying="--patched-script")
     succeeds("to-ipu", relu, "out", *options, "--allow-config-mismatch", "--patched-script")
+
+
+def stepped(model, **settings):
+    """An AdamW that has made one step."""
+    optimizer = torch.optim.AdamW(model.parameters(), **settings)
+    model(IDS, labels=IDS).loss.backward()
+    optimizer.step()
+    return optimizer
+
+
+def test_a_model_that_is_exported_with_its_optimizer_survives_a_step(convert):
+    model = live_model(GPTJ)
+    checkpoint = convert(model, tp=2, optimizer=stepped(model))
+    export = convert(checkpoint, gptmap.to_hf, optimizer=True, format="bin")
+    model = type(model).from_pretrained(export, torch_dtype="auto")
+    optimizer = gptmap.training.initialize_optimizer(model)
+    optimizer.load_state_dict(torch.load(export / "optimizer.pt"))
+    model(IDS, labels=IDS).loss.backward()
+    optimizer.step()
+    assert model.dtype == torch.float32
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize(("moments", "expected"), [(torch.float32, "float32"), (torch.bfloat16, "bfloat16")])
+def test_like_keeps_a_narrow_dtype_only_if_the_runs_moments_had_it(convert, moments, expected):
+    model = live_model(GPTJ)
+    state = stepped(model).state_dict()
+    for own in state["state"].values():
+        own.update({key: own[key].to(moments) for key in ("exp_avg", "exp_avg_sq")})
+    model.bfloat16().save_pretrained("run")
+    torch.save(state, "run/optimizer.pt")
+    export = convert(convert("run", tp=2, optimizer="run"), gptmap.to_hf, like="run")
+    assert gptmap.inspect(export).dtype == expected

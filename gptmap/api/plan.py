@@ -260,15 +260,16 @@ def _preset_yaml(config: ModelConfig, sharding: Sharding, length: int | None, tr
 
     schema = config.model_type.application.schema_for(sharding.layout.two_dimensional)
     of_the_session = {**_session_settings(sharding), "sequence_length": _preset_length(config, sharding, length)}
+    of_the_session.update(eval=not trains, dropout=config.dropout if trains else None)
     entry: dict[str, object] = {}
     for own_name, setting in schema.settings.items():
         of_the_model = getattr(config, setting.key) if setting.key else None
         value = of_the_session.get(own_name, of_the_model)
         if value is not None or setting.null_is_a_value:
             _put(entry, setting.path, value)
-    _put(entry, "model.eval", not trains)
     if trains:
-        entry["training"] = {}  # it tells such a preset from one for generation
+        for path, value in schema.recipe_for(sharding.layout.task).items():
+            _put(entry, path, value)
     return yaml.safe_dump({"release": {name: entry}}, sort_keys=False, allow_unicode=name.isprintable())
 
 

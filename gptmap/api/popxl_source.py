@@ -14,7 +14,7 @@ from gptmap.huggingface.configs import FoundConfig, read_config
 from gptmap.huggingface.hub import companions_in, preferring
 from gptmap.huggingface.state_dict import warn_of_odd_labels
 from gptmap.huggingface.tokenizer import count_tokens, read_tokenizer, special_ids, with_counted_tokens
-from gptmap.ipu.app_config import AppConfig, read_preset, read_presets
+from gptmap.ipu.app_config import AppConfig, AppSettings, read_preset, read_presets
 from gptmap.ipu.checkpoint import RawState, read_checkpoint
 from gptmap.ipu.join import join_model
 from gptmap.ipu.manifest import MANIFEST
@@ -90,6 +90,7 @@ class PopxlSource:
     config: ModelConfig | None
     config_is_recorded: bool
     options: CheckpointOptions
+    settings: AppSettings | None = None  # of the preset that saved it, if that is known
 
     @property
     def origin(self) -> Origin:
@@ -174,6 +175,7 @@ def open_popxl(source: PopxlLike, options: CheckpointOptions) -> PopxlSource:
     described, mesh = given or raw.manifest, options.mesh()
     config = described.config if described else None
     preset = _choose_preset(raw, options, config, companions)
+    settings = None
     if preset:
         model_type = config.model_type if config else raw.model_type
         settings = preset.settings(model_type)
@@ -187,7 +189,7 @@ def open_popxl(source: PopxlLike, options: CheckpointOptions) -> PopxlSource:
     _check_mesh(state, options.mesh())
     state = state.with_graph(options.graph, graph_option)
     state = replace(state, companions=companions, origin=state.origin.including(*(given.files if given else ())))
-    return PopxlSource(state, config and as_held(config, state), is_recorded, options)
+    return PopxlSource(state, config and as_held(config, state), is_recorded, options, settings)
 
 
 class PresetFit(IntEnum):

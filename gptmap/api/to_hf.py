@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
-from typing import Sequence
+from typing import Any, Mapping, Sequence
 
 from gptmap.api.overwrite import output_of
 from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, open_popxl
 from gptmap.errors import GptmapError, option, warn
 from gptmap.execution.output import Conversion
+from gptmap.execution.steps import FolderPlan
 from gptmap.huggingface.configs import CONFIG, FoundConfig, read_config
 from gptmap.huggingface.folder_writer import check_folder_options, plan_folder
 from gptmap.huggingface.hub import has_vocabulary
 from gptmap.huggingface.optimizer_reader import SavedAdam, open_optimizer
-from gptmap.huggingface.optimizer_writer import Hyperparameters, plan_usual_optimizer
+from gptmap.huggingface.optimizer_writer import Hyperparameters, plan_usual_optimizer, trained_with
 from gptmap.huggingface.run_folder import dtype_of_run, plan_like
 from gptmap.huggingface.state_dict import without_score_bias
 from gptmap.huggingface.tokenizer import count_tokens, with_exported_tokenizer
@@ -69,9 +70,9 @@ def to_hf(
             From a folder, the scheduler and the Trainer's state come too, moved on by the steps made since, and the
             weights are torch files if its own are.
         lr: The optimizer's learning rate. Default: as recorded. Without any, the export is refused.
-        betas: Its two betas. Default: as recorded, or 0.9 and 0.999.
+        betas: Its two betas. Default: the preset's, or as recorded, or 0.9 and 0.999.
         eps: Its epsilon. Default: as recorded, or 1e-6.
-        weight_decay: Its decay of the matrices. Default: as recorded, or 0.01.
+        weight_decay: Its decay of the matrices. Default: the preset's, or as recorded, or 0.01.
         config: The model's config, where the checkpoint has no gptmap.json: a path, a Hub id, a dict or a transformers
             config.
         app_config: In place of `config`, the YAML file of the application that saved the checkpoint.
@@ -121,11 +122,21 @@ def to_hf(
         model, companions = with_exported_tokenizer(model, salvage)
         model = model.with_check(partial(_warn_of_tokenizer, model, is_named=tokenizer is not None))
         plan = plan_folder(model, export_dtype, "bin" if _saves_torch_files(run) else format, companions)
-        if run:
-            plan = plan.extended(plan_like(model, run, hyperparameters))
-        elif optimizer:
-            plan = plan.extended(plan_usual_optimizer(model, hyperparameters))
+        if with_optimizer:
+            of_preset = source.settings.adam if source.settings else {}
+            plan = plan.extended(_plan_optimizer(model, run, hyperparameters, of_preset))
     return output.write(plan)
+
+
+def _plan_optimizer(
+    model: Model, run: SavedAdam | None, chosen: Hyperparameters, of_preset: Mapping[str, Any]
+) -> FolderPlan:
+    """Plan the optimizer's files. The moments mean something only with the betas of the preset that made them."""
+    if run is None:
+        return plan_usual_optimizer(trained_with(model, of_preset) if of_preset else model, chosen)
+    if chosen.betas is None:
+        chosen = replace(chosen, betas=of_preset.get("betas"))
+    return plan_like(model, run, chosen)
 
 
 def _default_dtype(checkpoint_dtype: str, with_optimizer: bool, run: SavedAdam | None) -> str:

@@ -108,10 +108,19 @@ def to_ipu(**options: Any) -> None:
         *shared.READING_A_CHECKPOINT,
         value(Section.OPTIMIZER, "--like PATH", "Continue this Trainer folder, or write an optimizer like this file."),
         value(Section.OPTIMIZER, "--lr X", "The optimizer's learning rate. Default: as recorded.", float),
-        value(Section.OPTIMIZER, "--betas X Y", "Its betas. Default: as recorded, or 0.9 0.999.", float, nargs=2),
+        value(
+            Section.OPTIMIZER,
+            "--betas X Y",
+            "Its betas. Default: the preset's, or as recorded, or 0.9 0.999.",
+            float,
+            nargs=2,
+        ),
         value(Section.OPTIMIZER, "--eps X", "Its epsilon. Default: as recorded, or 1e-6.", float),
         value(
-            Section.OPTIMIZER, "--weight-decay X", "Its decay of the matrices. Default: as recorded, or 0.01.", float
+            Section.OPTIMIZER,
+            "--weight-decay X",
+            "Its decay of the matrices. Default: as for the betas, or 0.01.",
+            float,
         ),
         choice(
             Section.OUTPUT,

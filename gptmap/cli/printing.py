@@ -27,6 +27,7 @@ KINDS = {"popxl": "PopXL checkpoint", "huggingface": "Hugging Face model"}
 
 PLAN_HEADINGS = ("degree", "padded vocabulary", "vocab_size to set", "weights per IPU", "optimizer state per IPU")
 WHERE_TO_PASTE = "Paste the entry under the `release` that the application's file has: a second one would hide it."
+WHAT_TO_ADD = "Add training.steps and checkpoint.save. Without them, a script makes one step and saves nothing."
 NO_PROMISE = "These are sizes only: whether they fit an IPU's memory is known only to the compiler."
 
 TITLES = {"weight": "weights", "first moment": "first moments", "second moment": "second moments"}
@@ -183,7 +184,8 @@ def run(result: Run) -> str:
 def plan(result: Plan) -> str:
     obstacles = [line for obstacle in result.obstacles for line in obstacle.splitlines()]
     if result.yaml is not None:
-        comments = [f"# {line}" for line in (WHERE_TO_PASTE, *obstacles)]
+        advice = [WHERE_TO_PASTE, WHAT_TO_ADD] if "\n    training:" in result.yaml else [WHERE_TO_PASTE]
+        comments = [f"# {line}" for line in (*advice, *obstacles)]
         return printable("\n".join([*comments, result.yaml.rstrip()]))
     if obstacles:
         verdict = ["The stock graph does not compute this model as it is:", *(f"  {line}" for line in obstacles)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
@@ -63,6 +63,15 @@ def adam_of(model: Model) -> AdamState:
     if not all(0 <= step < math.inf for step in model.adam.steps.values()):
         raise GptmapError(f"The checkpoint has a step count that is negative or not finite. See {command('inspect')}.")
     return model.adam
+
+
+def trained_with(model: Model, settings: Mapping[str, object]) -> Model:
+    """Record the betas and the weight decay of the preset that trained the model, in place of older ones."""
+    adam = adam_of(model)
+    matrices, vectors = adam.groups or [{}, {"weight_decay": 0.0}]
+    common = {"eps": ASSUMED["eps"]}
+    groups = [{**common, **matrices, **settings}, {**common, **vectors, "betas": settings["betas"]}]
+    return replace(model, adam=replace(adam, groups=groups))
 
 
 def plan_usual_optimizer(model: Model, chosen: Hyperparameters) -> FolderPlan:

@@ -6,7 +6,7 @@ import math
 import os
 from numbers import Real
 from pathlib import Path
-from typing import Any, Iterator, Mapping, NamedTuple
+from typing import Any, Iterator, Mapping, NamedTuple, cast
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from gptmap.kinds import PathLike
 from gptmap.model.application import ONE_DEGREE, TWO_DEGREES, MatchRule, PresetFacts, YamlSchema, YamlSetting
 from gptmap.model.config import ModelConfig, ModelType
 from gptmap.model.dims import ROOMY_SIZES, Mesh
+from gptmap.model.logical import AdamState
 from gptmap.model.table import Layout
 
 NOT_GIVEN = object()
@@ -38,6 +39,7 @@ class AppSettings(NamedTuple):
     schema: YamlSchema
     values: Mapping[str, Any]
     where: str
+    trains: bool = False
 
     def get(self, name: str, default: object = None) -> Any:
         return self.values.get(name, default)
@@ -45,6 +47,27 @@ class AppSettings(NamedTuple):
     @property
     def mesh(self) -> Mesh:
         return Mesh.of(self.get("tp", 1), self.get("tp2", 1), self.get("attention_tp"))
+
+    @property
+    def adam(self) -> dict[str, Any]:
+        """Adam's betas and weight decay, under torch's keys. It is empty unless the config is for training."""
+        if not (self.trains and "beta1" in self.values):
+            return {}
+        return {"betas": [self.get("beta1"), self.get("beta2")], "weight_decay": self.get("weight_decay")}
+
+    def check_continues(self, adam: AdamState) -> None:
+        """Refuse to continue a run with other betas, and warn of another weight decay."""
+        if not (self.adam and adam.groups and adam.step):
+            return
+        own, run = self.adam, adam.groups[0]
+        if not np.allclose(own["betas"], cast("list[float]", run["betas"]), rtol=1e-6):
+            raise GptmapError(
+                f"{self.where} has the betas {own['betas']}, and the optimizer's moments were made with "
+                f"{run['betas']}, so the next updates would have the wrong size.\n"
+                "Give the run's betas as training.optimizer.beta1 and beta2."
+            )
+        if run.get("weight_decay", own["weight_decay"]) != own["weight_decay"]:
+            warn(f"{self.where} has a weight_decay of {own['weight_decay']}, and the run had {run['weight_decay']}.")
 
     def check_model(self, config: ModelConfig) -> None:
         self.refuse(self.misfits(config), "the model")
@@ -148,7 +171,7 @@ class AppConfig(NamedTuple):
             for name, setting in schema.settings.items():
                 if setting.default is not None:
                     values.setdefault(name, setting.default)
-        return AppSettings(schema, values, self.where)
+        return AppSettings(schema, values, self.where, self.trains)
 
     def _given(self, path: str) -> object:
         value = _lookup(self.node, path)

@@ -227,6 +227,9 @@ def plan_checkpoint(model: Model, layout: Layout, target: Target) -> FolderPlan:
     check_arithmetic(
         model.config.length_mismatches(target.sequence_length, sharding.dtype), target.allow_config_mismatch
     )
+    settings = target.preset_settings(model)
+    if settings and model.adam:
+        settings.check_continues(model.adam)
     target.warn_of_vocab(sharding)
     target.check_mappable(sharding, has_trained_moments=bool(model.adam and model.adam.step))
     model = for_graph(model if target.allow_overflow else with_overflow_check(model, sharding), sharding)

@@ -8,7 +8,7 @@ from typing import Any, get_args
 from gptmap import limits
 from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError, option, warn
-from gptmap.ipu.app_config import AppConfig
+from gptmap.ipu.app_config import AppConfig, AppSettings
 from gptmap.ipu.sharding import STOCK, Quantization, Sharding, check_feasible, mapped_layouts, unbuildable_vocab
 from gptmap.ipu.state import State
 from gptmap.kinds import GraphName, PadRows, check_choice, dtype_name
@@ -109,6 +109,10 @@ class Target:
         if not layout.classifies:
             given.pop("classes", None)
         return self.or_else(**given)
+
+    def preset_settings(self, model: Model) -> AppSettings | None:
+        """Return what the preset says to the application of this model, if a preset was named."""
+        return self.app_preset.settings(model.config.model_type, model.layout) if self.app_preset else None
 
     def inheriting(self, state: State, config: ModelConfig, layout: Layout) -> Target:
         """Fill what is still open from the checkpoint that is resharded."""

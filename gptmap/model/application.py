@@ -46,6 +46,12 @@ class YamlSchema(NamedTuple):
     complete_config: Callable[[dict[str, object]], None] | None = None
     # Tells the task that a preset is for, where the application has scripts with different layouts.
     task_of: Callable[[PresetFacts], Task] | None = None
+    # The values that Graphcore's own presets give to each training script, by their paths in the YAML file.
+    recipes: Mapping[Task, Mapping[str, float]] = {}
+
+    def recipe_for(self, task: Task) -> Mapping[str, float]:
+        """Return the training settings of this task's script, or else those of the first."""
+        return self.recipes.get(task) or next(iter(self.recipes.values()))
 
 
 def model_settings(keys: Mapping[str, str], layers: int, hidden: int, heads: int, vocab: int) -> dict[str, YamlSetting]:
@@ -68,6 +74,25 @@ TWO_DEGREES = {
     "tp2": YamlSetting("execution.tensor_parallel_2", 1),
 }
 ATTENTION_DEGREE = {"attention_tp": YamlSetting("execution.attention_tensor_parallel")}
+
+# Only the applications that train have these.
+TRAINING_SETTINGS = {
+    "eval": YamlSetting("model.eval", kind=object),
+    "dropout": YamlSetting("model.dropout_prob", kind=float),
+    "beta1": YamlSetting("training.optimizer.beta1", 0.9, kind=float),
+    "beta2": YamlSetting("training.optimizer.beta2", 0.999, kind=float),
+    "weight_decay": YamlSetting("training.optimizer.weight_decay", 0.01, kind=float),
+}
+
+
+def recipe(rate: float, weight_decay: float, loss_scaling: int, **warm_up: float) -> dict[str, float]:
+    """Return a script's training settings by their paths. The applications name their warm-up differently."""
+    return {
+        "training.optimizer.learning_rate.maximum": rate,
+        **{f"training.optimizer.learning_rate.{name}": length for name, length in warm_up.items()},
+        TRAINING_SETTINGS["weight_decay"].path: weight_decay,
+        "execution.loss_scaling": loss_scaling,
+    }
 
 
 class TrainingScript(NamedTuple):

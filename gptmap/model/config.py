@@ -177,6 +177,11 @@ class ModelConfig:
         """How far back attention reaches, if a sliding window limits that."""
         return None
 
+    @property
+    def dropout(self) -> object:
+        """The dropout that the model is trained with. An application has one probability for all its layers."""
+        return None
+
     def derived_sizes(self) -> Sizes:
         return {}
 

@@ -4,12 +4,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 import gptmap
 import gptmap.training
 from gptmap import HostSession
 
-from families import BLOOM, GPT2, GPTJ, LLAMA
+from families import BLOOM, FAMILIES, GPT2, GPTJ, LLAMA, T5
 from support import PATCHED, assert_refused, live_model, succeeds, write_config, write_model
 
 IDS = torch.arange(1, 9)[None]
@@ -89,3 +90,63 @@ def test_like_keeps_a_narrow_dtype_only_if_the_runs_moments_had_it(convert, mome
     torch.save(state, "run/optimizer.pt")
     export = convert(convert("run", tp=2, optimizer="run"), gptmap.to_hf, like="run")
     assert gptmap.inspect(export).dtype == expected
+
+
+def planned(config, **options):
+    return yaml.safe_load(gptmap.plan(config, tp=2, yaml=True, name="mine", **options).yaml)["release"]["mine"]
+
+
+def as_preset(entry):
+    Path("app.yml").write_text(yaml.safe_dump({"release": {"mine": entry}}))
+    return {"app_config": "app.yml", "preset": "mine"}
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "rate", "loss_scaling", "dropout"),
+    [
+        (GPT2, {"training": True}, {"maximum": 1e-5, "warmup_proportion": 0.00625}, 2048, 0.1),
+        ({**GPT2, "resid_pdrop": 0}, {"layout": "gpt2-classification"}, {"maximum": 6e-5}, 1, 0),
+        (GPT2, {"tp2": 2}, {"maximum": 5e-6, "warmup_proportion": 0.005995}, 4096, 0.1),
+        (GPTJ, {"training": True}, {"maximum": 5e-6, "warmup_proportion": 0.005995}, 4096, 0),
+        ({**T5, "dropout_rate": 0.05}, {"training": True}, {"maximum": 5e-6, "warmup_steps": 10}, 1, 0.05),
+    ],
+)
+def test_a_training_preset_has_graphcores_settings_and_the_models_dropout(config, options, rate, loss_scaling, dropout):
+    entry = planned(config, **options)
+    assert entry["training"]["optimizer"]["learning_rate"] == rate
+    assert entry["execution"]["loss_scaling"] == loss_scaling
+    assert entry["model"]["dropout_prob"] == dropout
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_only_an_application_that_trains_gets_eval(family):
+    assert planned(FAMILIES[family])["model"].get("eval") is (True if family in ("gpt2", "gptj", "t5") else None)
+
+
+def training_preset(**optimizer):
+    return as_preset({**planned(GPTJ, training=True), "training": {"optimizer": optimizer}})
+
+
+@pytest.mark.parametrize("has_record", [False, True])
+def test_an_exported_optimizer_has_the_presets_betas_and_decay(convert, has_record):
+    model = live_model(GPTJ)
+    checkpoint = convert(model, tp=2, optimizer=stepped(model))
+    if not has_record:
+        (checkpoint / "gptmap.json").unlink()
+    preset = training_preset(beta2=0.95, weight_decay=0.1)
+    export = convert(checkpoint, gptmap.to_hf, optimizer=True, lr=1e-3, **preset)
+    groups = torch.load(export / "optimizer.pt")["param_groups"]
+    assert [group["betas"] for group in groups] == [(0.9, 0.95)] * 2
+    assert groups[0]["weight_decay"] == 0.1
+
+
+def test_a_preset_must_have_the_runs_betas_and_another_decay_is_named(convert):
+    model = live_model(GPTJ)
+    optimizer = stepped(model, betas=(0.9, 0.95), weight_decay=0.1)
+    checkpoint = convert(model, optimizer=optimizer, **training_preset(beta2=0.95, weight_decay=0.1))
+    with pytest.warns(gptmap.GptmapWarning, match="weight_decay of 0.01, and the run had 0.1"):
+        convert(model, optimizer=optimizer, **training_preset(beta2=0.95))
+    with pytest.raises(gptmap.GptmapError, match="beta2"):
+        convert(model, optimizer=optimizer, **training_preset())
+    with pytest.raises(gptmap.GptmapError, match="beta2"):
+        convert(checkpoint, gptmap.reshard, **training_preset())

@@ -67,6 +67,10 @@ class GPTConfig(ModelConfig):
     def derived_sizes(self) -> Sizes:
         return {"inner": self.n_inner or 4 * self.n_embd}
 
+    @property
+    def dropout(self) -> object:
+        return self.other.get("resid_pdrop")
+
     def mismatches(self, layout: Layout | None = None) -> list[ConfigMismatch]:
         how = "The stock graph's feed-forward layer must be given that size."
         return [

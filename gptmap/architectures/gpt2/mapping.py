@@ -12,6 +12,7 @@ from gptmap.architectures.gpt2.stock_graph import Stock2DGraph
 from gptmap.formats.stored import LazyArray
 from gptmap.model.application import (
     ONE_DEGREE,
+    TRAINING_SETTINGS,
     TWO_DEGREES,
     Application,
     MatchRule,
@@ -20,6 +21,7 @@ from gptmap.model.application import (
     YamlSchema,
     YamlSetting,
     model_settings,
+    recipe,
 )
 from gptmap.model.config import HeadTie, HfClasses, HfConventions, ModelConfig, ModelType
 from gptmap.model.dims import HEADS, HIDDEN, INNER, QKV, Axis, Dim
@@ -185,18 +187,25 @@ SCHEMAS = (
         {
             **model_settings(GPT2Config.SIZE_KEYS, layers=12, hidden=768, heads=12, vocab=50257),
             **ONE_DEGREE,
+            **TRAINING_SETTINGS,
             "positions": _positions(1024),
             "classes": YamlSetting("inference.mnli_n_classes", GPT2Classifier.default_classes),
         },
         task_of=_task_of,
+        recipes={
+            Task.PRETRAINING: recipe(rate=1e-5, weight_decay=0.01, loss_scaling=2048, warmup_proportion=0.00625),
+            Task.CLASSIFICATION: recipe(rate=6e-5, weight_decay=0.01, loss_scaling=1),
+        },
     ),
     YamlSchema(
         {
             **model_settings(GPT2Config.SIZE_KEYS, layers=96, hidden=12288, heads=96, vocab=50257),
             **TWO_DEGREES,
+            **TRAINING_SETTINGS,
             "positions": _positions(2048),
         },
         two_dimensional=True,
+        recipes={Task.PRETRAINING: recipe(rate=5e-6, weight_decay=0.0, loss_scaling=4096, warmup_proportion=0.005995)},
     ),
 )
 

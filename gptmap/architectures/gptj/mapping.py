@@ -6,7 +6,16 @@ from dataclasses import replace
 from typing import ClassVar, Collection
 
 from gptmap.architectures.gptj.config import GPTJConfig
-from gptmap.model.application import ONE_DEGREE, Application, TrainingScript, YamlSchema, YamlSetting, model_settings
+from gptmap.model.application import (
+    ONE_DEGREE,
+    TRAINING_SETTINGS,
+    Application,
+    TrainingScript,
+    YamlSchema,
+    YamlSetting,
+    model_settings,
+    recipe,
+)
 from gptmap.model.config import HeadTie, HfClasses, HfConventions, ModelConfig, ModelType
 from gptmap.model.dims import HEADS, HIDDEN, INNER, LOGITS, QKV
 from gptmap.model.mismatches import ROTARY_BASE
@@ -18,6 +27,7 @@ from gptmap.model.table import (
     Separate,
     Stack,
     Table,
+    Task,
     bias,
     head,
     language_model_layouts,
@@ -63,6 +73,7 @@ class GPTJConventions(HfConventions):
 SETTINGS = {
     **model_settings(GPTJConfig.SIZE_KEYS, layers=28, hidden=4096, heads=16, vocab=50400),
     **ONE_DEGREE,
+    **TRAINING_SETTINGS,
     # A null makes the graph rotate every feature.
     "rotary_dim": YamlSetting("model.attention.rotary_dim", 64, "rotary_dim", null_is_a_value=True),
     "rotary_base": YamlSetting(
@@ -77,7 +88,9 @@ def _complete_config(fields: dict[str, object]) -> None:
     del fields["rotary_base"]  # transformers has no key for it
 
 
-SCHEMAS = (YamlSchema(SETTINGS, complete_config=_complete_config),)
+# The script's gradient norm includes its accumulation counter, which only the loss scaling makes negligible.
+FINE_TUNING = recipe(rate=5e-6, weight_decay=0.0, loss_scaling=4096, warmup_proportion=0.005995)
+SCHEMAS = (YamlSchema(SETTINGS, complete_config=_complete_config, recipes={Task.GENERATION: FINE_TUNING}),)
 
 APPLICATION = Application("gptj", "GPT-J", TABLE, SCHEMAS, TrainingScript(kept_checkpoints=4), is_rotary=True)
 MODEL_TYPE = ModelType(

@@ -36,8 +36,8 @@ class T5Config(ModelConfig):
     }
     OTHER_DEFAULTS: ClassVar = {"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0}
     NULL_IS_A_VALUE: ClassVar = (*ModelConfig.NULL_IS_A_VALUE, SCALES, GATED)
+    PROBABILITIES: ClassVar = ("dropout_rate",)
     TIED_BY_DEFAULT: ClassVar = True
-
     vocab_size: int = 32128
     d_model: int = 512
     d_kv: int = 64
@@ -85,6 +85,10 @@ class T5Config(ModelConfig):
 
     def derived_sizes(self) -> Sizes:
         return {"attention features": self.num_heads * self.d_kv}
+
+    @property
+    def dropout(self) -> object:
+        return self.other.get("dropout_rate", 0.1)
 
     def mismatches(self, layout: Layout | None = None) -> list[ConfigMismatch]:
         not_gated = (

@@ -12,12 +12,14 @@ from typing import ClassVar, Collection, Mapping, cast
 from gptmap.architectures.t5.config import T5Config
 from gptmap.model.application import (
     ONE_DEGREE,
+    TRAINING_SETTINGS,
     Application,
     MatchRule,
     TrainingScript,
     YamlSchema,
     YamlSetting,
     model_settings,
+    recipe,
 )
 from gptmap.model.config import HfClasses, HfConventions, ModelConfig, ModelType
 from gptmap.model.dims import HIDDEN, INNER, LOGITS, Axis, Dim
@@ -31,6 +33,7 @@ from gptmap.model.table import (
     Separate,
     Stack,
     Table,
+    Task,
     head,
     language_model_layouts,
     matrix,
@@ -105,6 +108,7 @@ class T5Conventions(HfConventions):
 SETTINGS = {
     **model_settings(T5Config.SIZE_KEYS, layers=24, hidden=4096, heads=64, vocab=32128),
     **ONE_DEGREE,
+    **TRAINING_SETTINGS,
     "inner": YamlSetting("model.d_ff", 10240, "d_ff"),
     "eps": YamlSetting("model.eps", 1e-5, "layer_norm_epsilon", MatchRule.ADVISED, kind=float),
     "head_size": YamlSetting("model.attention.d_kv", 64, "d_kv"),
@@ -117,7 +121,8 @@ def _complete_config(fields: dict[str, object]) -> None:
     fields.update(feed_forward_proj="gated-gelu", tie_word_embeddings=False)
 
 
-SCHEMAS = (YamlSchema(SETTINGS, complete_config=_complete_config),)
+FINE_TUNING = recipe(rate=5e-6, weight_decay=0.0, loss_scaling=1, warmup_steps=10)
+SCHEMAS = (YamlSchema(SETTINGS, complete_config=_complete_config, recipes={Task.GENERATION: FINE_TUNING}),)
 
 
 def _rescale(model: Model, excess: Mapping[str, float]) -> Model:

@@ -12,10 +12,12 @@ from gptmap.execution.steps import Step
 from gptmap.formats.stored import ArraySpec, MemoryArray
 from gptmap.ipu.checkpoint import RawState
 from gptmap.ipu.recognition import recognise, without_fwd
+from gptmap.ipu.sharding import MOMENTS, Sharding
 from gptmap.kinds import HasStateDict
 from gptmap.model.config import ModelConfig
 from gptmap.model.logical import Origin
 from gptmap.model.mismatches import ConfigMismatch
+from gptmap.model.table import Task
 
 WHERE = "The session"
 # Takes a model's departures from the stock graph, and returns those from the graph as it has been adapted.
@@ -75,9 +77,31 @@ def read_session(session: Session) -> RawState:
     check_has(session, "get_named_tensors_data")
     arrays = session.get_named_tensors_data().to_dict()
     variables = without_fwd({name: MemoryArray(name, np.asarray(array)) for name, array in arrays.items()})
+    if _is_left_unfetched(session) and _trains(session, recognise(variables, WHERE)):
+        raise GptmapError(
+            "The session has trained since its weights were last fetched, and it is no longer attached, so the host "
+            "has only the older weights.\nRead it, or call weights_to_host(), before its `with` block ends. "
+            "Attaching it again would overwrite the trained weights on the device."
+        )
     live_variables = without_fwd(session.state.to_dict()) if hasattr(session, "state") else {}
     origin, length = Origin(in_memory=True), known_length(session)
     return RawState(WHERE, variables, origin, live_variables=live_variables, sequence_length=length)
+
+
+def _is_left_unfetched(session: object) -> bool:
+    """Whether the session has run since the last fetch, and is detached so that it cannot fetch now."""
+    is_in_sync = getattr(getattr(session, "_pb_session", None), "areHostWeightsInSync", None)
+    return is_in_sync is not None and not getattr(session, "is_attached", True) and not is_in_sync()
+
+
+def _trains(session: Any, form: Sharding) -> bool:
+    """Whether running the session changes its weights. Its graph has an optimizer even where its state lists none."""
+    if form.moments or form.layout.task is Task.PRETRAINING:
+        return True
+    graph = getattr(getattr(session, "ir", None), "main_graph", None)
+    if graph is None:
+        return form.layout.classifies
+    return any(variable.name.endswith(MOMENTS) for variable in graph.variables)
 
 
 def known_length(session: object) -> int | None:

@@ -1,6 +1,8 @@
 """What a command writes by default serves the step that its user takes next."""
 
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -150,3 +152,27 @@ def test_a_preset_must_have_the_runs_betas_and_another_decay_is_named(convert):
         convert(model, optimizer=optimizer, **training_preset())
     with pytest.raises(gptmap.GptmapError, match="beta2"):
         convert(checkpoint, gptmap.reshard, **training_preset())
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "in_graph", "trains"),
+    [
+        (GPT2, {}, None, True),
+        (GPT2, {"layout": "gpt2-generation"}, None, False),
+        (GPT2, {"layout": "gpt2-classification"}, "head.optim.score.weight.first_order", True),
+        (GPT2, {"layout": "gpt2-classification"}, "head.score.weight", False),
+        (T5, {"optimizer": True}, None, True),
+        (T5, {}, "lm_head.optim.head.weight.first_order", True),
+    ],
+)
+def test_a_session_that_trained_and_was_left_without_a_fetch_is_refused(config, options, in_graph, trains):
+    session = HostSession(config, **options)
+    session._pb_session = SimpleNamespace(areHostWeightsInSync=lambda: False)
+    if in_graph:
+        session.ir = SimpleNamespace(main_graph=SimpleNamespace(variables=[SimpleNamespace(name=in_graph)]))
+    with pytest.raises(gptmap.GptmapError, match="weights_to_host") if trains else nullcontext():
+        gptmap.to_state_dict(session)
+    with session:
+        assert gptmap.to_state_dict(session)
+    session._pb_session.areHostWeightsInSync = lambda: True
+    assert gptmap.to_state_dict(session)

@@ -11,7 +11,7 @@ from gptmap.execution.executor import Executor
 from gptmap.execution.steps import Step
 from gptmap.formats.stored import FLOATS, ArraySpec, LazyArray
 from gptmap.ipu.join import Joiner
-from gptmap.ipu.sharding import MOMENTS, OPTIM, STEP, Sharding
+from gptmap.ipu.sharding import MOMENTS, OPTIM, STEP
 from gptmap.ipu.soundness import mixture_fault
 from gptmap.model.dims import matrix_shape
 from gptmap.model.table import Role, Weight
@@ -112,7 +112,7 @@ def health_of_state(joiner: Joiner, jobs: int | None) -> Health:
     _add_padding_drift(found, joiner)
     if any(joiner.state.steps().values()):
         _add_dead_moments(found, summaries, joiner)
-    shard_counts = _shard_counts(sharding)
+    shard_counts = sharding.shard_counts()
     faults = [
         f"{_fault(health)}, in {_faulty_shards(name, variables[name], shard_counts.get(name, 1))}."
         for name, health in found.items()
@@ -163,16 +163,6 @@ def _add_dead_moments(found: dict[str, VariableHealth], summaries: Mapping[str, 
         if weight.role is not Role.UNUSED and not found[second.name].is_faulty:
             dead = summaries[second.name].zeros - WeightPadding(weight, joiner).zeros_in(second)
             found[second.name] = replace(found[second.name], dead=dead)
-
-
-def _shard_counts(sharding: Sharding) -> dict[str, int]:
-    """Count the shards of each variable that has a leading axis for them."""
-    counts = {name: sharding.geometry(constant).shards for name, constant in sharding.constants.items()}
-    for weight in sharding.table:
-        if len(sharding.host_shape(weight)) > len(weight.dims):
-            specs = [*sharding.weight_specs(weight), *sharding.optimizer_specs(weight)]
-            counts.update({spec.name: spec.shape[0] for spec in specs if spec.shape})
-    return counts
 
 
 def _fault(health: VariableHealth) -> str:

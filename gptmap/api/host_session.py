@@ -17,10 +17,12 @@ from gptmap import limits
 from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError, option, warn
 from gptmap.execution.executor import Executor
+from gptmap.formats.stored import ArraySpec
 from gptmap.huggingface.configs import FoundConfig, read_named_model_or_config
 from gptmap.huggingface.tokenizer import with_counted_tokens
 from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import DATALOADER, MODEL, SESSION_INFO
+from gptmap.ipu.recognition import recognise, without_fwd
 from gptmap.ipu.session import Session
 from gptmap.ipu.sharding import Sharding, needed_vocab, unbuildable_vocab
 from gptmap.ipu.split import constant_steps, offset_steps
@@ -50,6 +52,7 @@ class HostGrouping:
 @dataclass(frozen=True, eq=False)
 class HostVariable:
     name: str
+    shape: tuple[int, ...]  # on one replica
     shape_on_host: tuple[int, ...]
     dtype: HostDtype
     replica_grouping: HostGrouping | None = None  # only where it shows the graph
@@ -165,6 +168,15 @@ def _make_blank_variables(
     return sharding, {sharding.state_name(name): array for name, array in arrays.items()}
 
 
+def _sharded_names(arrays: Mapping[str, np.ndarray]) -> set[str]:
+    """Return the names of the arrays whose first axis counts shards. A state of no known layout has none."""
+    try:
+        specs = without_fwd({name: ArraySpec(name, array.shape, array.dtype.name) for name, array in arrays.items()})
+        return {specs[name].name for name in recognise(specs, "The state").shard_counts() if name in specs}
+    except GptmapError:
+        return set()
+
+
 class IncompleteError(GptmapError, ValueError):
     """TaskSession raises a ValueError here."""
 
@@ -264,10 +276,11 @@ class HostSession:
         return session
 
     def _hold(self, arrays: Mapping[str, np.ndarray], groupings: Mapping[str, HostGrouping]) -> None:
-        variables = {
-            name: HostVariable(name, array.shape, HostDtype(array.dtype.name), groupings.get(name))
-            for name, array in arrays.items()
-        }
+        sharded = _sharded_names(arrays)
+        variables = {}
+        for name, array in arrays.items():
+            shape = array.shape[1:] if name in sharded else array.shape
+            variables[name] = HostVariable(name, shape, array.shape, HostDtype(array.dtype.name), groupings.get(name))
         self._arrays = {variables[name]: array for name, array in arrays.items()}
         self.state = HostTree(variables)
         self.session_state: dict[str, Any] = {"steps": 0}

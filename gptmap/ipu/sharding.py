@@ -155,6 +155,16 @@ class Sharding:
         specs += map(self.constant_spec, self.constants)
         return {spec.name: spec for spec in specs}
 
+    def shard_counts(self) -> dict[str, int]:
+        """Count the shards of each variable that has a leading axis for them."""
+        counts = {name: self.geometry(constant).shards for name, constant in self.constants.items()}
+        for weight in self.table:
+            specs = self.offset_specs(weight)
+            if len(self.host_shape(weight)) > len(weight.dims):
+                specs += [*self.weight_specs(weight), *self.optimizer_specs(weight)]
+            counts.update({spec.name: spec.shape[0] for spec in specs if spec.shape})
+        return {name: count for name, count in counts.items() if count > 1}
+
     def state_name(self, name: str) -> str:
         has_prefix = self.layout.fwd or self.moments
         return FWD + name if has_prefix and not name.startswith(OPTIM) else name

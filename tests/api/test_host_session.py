@@ -196,3 +196,12 @@ def test_no_session_has_a_vocabulary_that_the_graph_cannot_be_built_for():
     )
     with pytest.warns(GptmapWarning, match="vocab_size to 136"):
         gptmap.to_ipu(weights(GPTJ), "out", config=GPTJ, app_config="app.yml", preset="odd")
+
+
+def test_a_variables_shape_is_that_on_one_replica():
+    session = HostSession(GPT2, tp=4)
+    for own in (session, HostSession.from_arrays(session_arrays(session))):
+        state = own.state.transformer
+        assert state.decoder[0].attention.heads.qkv.weight.shape == (64, 48)
+        assert state.decoder[0].attention.ln_1.weight.shape == (64,)
+        assert state.embeddings.word.offset.shape == ()

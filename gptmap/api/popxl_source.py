@@ -27,7 +27,7 @@ from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Mesh
 from gptmap.model.logical import Model, Origin
 from gptmap.model.mismatches import ConfigMismatch, Severity, check_arithmetic, check_possible
-from gptmap.model.table import Role
+from gptmap.model.table import Layout, Role
 
 NEW_TOKEN_KEYS = ("pad_token_id", "sep_token_id", "cls_token_id")
 
@@ -105,6 +105,7 @@ class PopxlSource:
         return self.config
 
     def check_config(self, allow_mismatch: bool) -> None:
+        self._check_agrees_with_record()
         check_arithmetic(self.new_mismatches(), allow_mismatch)
         config = self.known_config()
         if not self.config_is_recorded and self.state.found.layout.classifies and config.default_layout.classifies:
@@ -112,16 +113,23 @@ class PopxlSource:
 
     def check_possible(self) -> None:
         """Refuse only what no graph can hold, which is enough for a command that writes nothing."""
+        self._check_agrees_with_record()
         check_possible(self.new_mismatches())
 
+    def _check_agrees_with_record(self) -> None:
+        if self.state.manifest:
+            self.state.manifest.check_arithmetic(self.known_config())
+
     def new_mismatches(self) -> list[ConfigMismatch]:
-        """What gptmap.json records was checked when it was recorded, perhaps by a release that accepted more."""
-        config, layout, manifest = self.known_config(), self.state.found.layout, self.state.manifest
-        if self.config_is_recorded:
-            return []
-        recorded = manifest.config.mismatches(layout) if manifest else []
+        """List the mismatches that nobody has accepted yet. Those of a recorded config were accepted with it."""
+        return [] if self.config_is_recorded else self.mismatches(self.state.found.layout)
+
+    def mismatches(self, layout: Layout) -> list[ConfigMismatch]:
+        """List where the model departs from the stock graph, without what an earlier release let into the record."""
+        manifest = self.state.manifest
+        recorded = manifest.config.mismatches(self.state.found.layout) if manifest else []
         accepted = [entry for entry in recorded if entry.severity is Severity.REFUSE]
-        return [entry for entry in config.mismatches(layout) if entry not in accepted]
+        return [entry for entry in self.known_config().mismatches(layout) if entry not in accepted]
 
     def read(self, with_optimizer: bool = False, stock_mesh: Mesh | None = None) -> tuple[Model, Sharding]:
         """Read the logical model. `stock_mesh` is the destination's mesh, if that is for the stock graph."""

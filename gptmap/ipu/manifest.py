@@ -12,7 +12,7 @@ from gptmap.architectures import parse_config
 from gptmap.errors import GptmapError, option
 from gptmap.formats.documents import json_bytes, read_json
 from gptmap.ipu.sharding import CORRECTED, STOCK, Sharding
-from gptmap.model.config import ModelConfig
+from gptmap.model.config import CACHE_KEYS, ModelConfig
 from gptmap.model.dims import ROOMY_SIZES, Axis, Mesh, Sizes
 from gptmap.model.logical import AdamState, Model
 
@@ -40,6 +40,19 @@ class Manifest(NamedTuple):
 
     def stale(self, problem: str) -> GptmapError:
         return GptmapError(f"{self.path} {problem}.\nIf it is stale, remove it and pass {option('config')}.")
+
+    def check_arithmetic(self, config: ModelConfig) -> None:
+        """Refuse a config that computes something else than the recorded one. `confirm` compares their sizes."""
+        if config.model_type.application is not self.config.model_type.application:
+            return  # the variables show that, and their message says more
+        recorded = self.config.arithmetic()
+        passed_over = {*config.SIZE_KEYS.values(), *CACHE_KEYS}
+        for key, given in config.arithmetic().items():
+            if key not in passed_over and given != recorded.get(key, given):
+                raise GptmapError(
+                    f"The config has {key} = {given!r}, but {self.path} records {recorded[key]!r}.\n"
+                    f"Leave out {option('config')}, or remove that file if it is stale."
+                )
 
     def confirm(self, config: ModelConfig, sharding: Sharding) -> Sharding:
         """Check what the variables and a given config say against this record, and add the session's exact sizes."""

@@ -19,7 +19,7 @@ from gptmap.graphs.rotary import Rotary, scaled_frequencies
 from gptmap.ipu.app_config import AppConfig
 from gptmap.ipu.session import ADAPTATION
 from gptmap.model.config import ModelConfig
-from gptmap.model.mismatches import ConfigMismatch, Severity, check_possible, scaling_kind
+from gptmap.model.mismatches import ConfigMismatch, Severity, check_cache, check_possible, scaling_kind
 
 __all__ = ["adapt", "hf_mapping_TP", "hf_mapping_lm_tp", "load_lm_to_hf", "load_to_hf"]
 
@@ -90,19 +90,21 @@ class _LlamaAdaptation:
         settings.check_model(model)
         if not hasattr(config, "execution"):
             raise _unexpected("its config has no execution")
-        dtype, has_cache = settings.get("dtype", "float16"), bool(getattr(config.execution, "use_cache", False))
+        dtype = settings.get("dtype", "float16")
+        has_cache = bool(settings.get("use_cache"))
+        check_cache(has_cache, dtype)
         mismatches = [*model.mismatches(), *model.length_mismatches(settings.get("sequence_length"), dtype)]
         check_possible(mismatches)
         obstacles = [entry.text for entry in self(model, mismatches) if entry.severity is Severity.ADAPT]
-        if has_cache and dtype == "float16":
-            obstacles.append(
-                "with the key-value cache, the graph computes its angles in float16 and gets them wrong. Set "
-                "execution.use_cache to false, or model.precision to float32"
-            )
         kind = scaling_kind(model.rotary_scaling)
         if kind not in (SCALINGS_WITH_CACHE if has_cache else SCALINGS):
             way_out = "; set execution.use_cache to false" if kind in SCALINGS else ""
             obstacles.append(f"the graph cannot have rope_scaling of the type {kind}{way_out}")
+        elif has_cache and self._frequencies()[0] != 1:
+            obstacles.append(
+                "rope_scaling changes the first frequency, which the key-value cache fixes at 1; "
+                "set execution.use_cache to false"
+            )
         if obstacles:
             raise GptmapError("\n  ".join(["gptmap.llama.adapt cannot make the graph compute this model:", *obstacles]))
         self._base()
@@ -116,13 +118,16 @@ class _LlamaAdaptation:
             heads.q.bias = heads.kv.bias = True
         self.was_built = True
 
+    def _frequencies(self) -> np.ndarray:
+        model = self.model
+        return scaled_frequencies(model.head_size, model.rope_theta, model.rotary_scaling, tokens=1)[0]
+
     def _base(self) -> _Base | _Bases:
         model = self.model
         base: _Base | _Bases = _Base(model.rope_theta)
         if model.rotary_scaling:
-            frequencies, _ = scaled_frequencies(model.head_size, model.rope_theta, model.rotary_scaling, tokens=1)
             exponents = np.arange(2, model.head_size, 2) / model.head_size
-            base = np.append(model.rope_theta, frequencies[1:] ** (-1 / exponents)).view(_Bases)
+            base = np.append(model.rope_theta, self._frequencies()[1:] ** (-1 / exponents)).view(_Bases)
         base.model = model
         return base
 

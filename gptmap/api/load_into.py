@@ -25,7 +25,7 @@ from gptmap.kinds import ConfigLike, Globs, GraphName, PadRows, PathLike, TorchL
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import ROOMY_SIZES
 from gptmap.model.logical import Model
-from gptmap.model.mismatches import ConfigMismatch, check_arithmetic
+from gptmap.model.mismatches import ConfigMismatch, check_arithmetic, check_cache
 from gptmap.model.table import Role
 from gptmap.tensors.computed import DEFAULT_SEED
 from gptmap.tensors.matrix import ArrayMatrix
@@ -99,6 +99,8 @@ def load_into(
     """
     arguments = dict(locals())
     variables = SessionVariables.of(session)
+    has_cache = variables.found.model_type.application.has_cache
+    check_cache(has_cache and has_cache(session), variables.found.dtype)
     length = _session_length(session, sequence_length)
     loader = options_of(
         SessionLoader, arguments, variables=variables, sequence_length=length, adaptation=adaptation_of(session)
@@ -164,8 +166,9 @@ class SessionLoader:
         found = self.found
         config = source.known_config()
         check_family(found, config, WHERE)
-        # A checkpoint may have been accepted for an adapted graph, and an application's config shows if this is one.
-        self._check_computes(config, config.mismatches(found.layout) if self.application else source.new_mismatches())
+        source.check_possible()
+        # The checkpoint may have been written for an adapted graph, which says nothing about this session's.
+        self._check_computes(config, source.mismatches(found.layout))
         stock_mesh = found.mesh if found.graph == STOCK else None
         model, old = source.read(optimizer is None and bool(found.moments), stock_mesh)
         if source.state.found.moments and not found.moments:
@@ -187,6 +190,7 @@ class SessionLoader:
         settings, length = self._settings(config), self.sequence_length
         if settings:
             settings.check_model(config)
+            check_cache(settings.get("use_cache"), self.found.dtype)
             length = settings.get("sequence_length", length)
         mismatches = [*mismatches, *config.length_mismatches(length, self.found.dtype)]
         check_arithmetic(

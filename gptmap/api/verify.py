@@ -28,7 +28,7 @@ from gptmap.ipu.target import Target
 from gptmap.kinds import ConfigLike, Globs, GraphName, PathLike, TorchLike, options_of
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import TOKENS
-from gptmap.model.mismatches import ConfigMismatch, Severity, check_arithmetic
+from gptmap.model.mismatches import ConfigMismatch, Severity, check_arithmetic, check_cache
 from gptmap.model.table import Layout, Task
 from gptmap.verification.result import Findings, Verification
 from gptmap.verification.tokens import choose_tokens
@@ -174,6 +174,7 @@ def _preset_faults(preset: AppConfig, source: HfStateDict, sharding: Sharding) -
     if wanted.name != layout.name and not (preset.is_two_dimensional and layout.task is Task.GENERATION):
         yield f"{preset.where} is for {wanted.name}, so its session would not load all of this {layout.name}."
     settings = preset.settings(sharding.model_type, layout)
+    check_cache(settings.get("use_cache"), sharding.dtype)
     for misfit in settings.describe(settings.misfits_of_form(sharding), "the checkpoint"):
         yield f"{preset.where} does not fit: {misfit}."
 

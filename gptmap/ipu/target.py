@@ -15,6 +15,7 @@ from gptmap.kinds import GraphName, PadRows, check_choice, dtype_name
 from gptmap.model.config import ModelConfig, ModelType
 from gptmap.model.dims import Axis, Mesh, Sizes
 from gptmap.model.logical import Model
+from gptmap.model.mismatches import check_cache
 from gptmap.model.table import Layout
 from gptmap.report import Report
 from gptmap.tensors.computed import DEFAULT_SEED, check_seed
@@ -108,6 +109,7 @@ class Target:
             given.pop("tp2", None)
         if not layout.classifies:
             given.pop("classes", None)
+        check_cache(settings.get("use_cache"), self.dtype or settings.get("dtype"))
         return self.or_else(**given)
 
     def preset_settings(self, model: Model) -> AppSettings | None:

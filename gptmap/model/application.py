@@ -112,6 +112,7 @@ class Application:
     schemas: tuple[YamlSchema, ...]  # a second one is that of a two-dimensional sister application
     training: TrainingScript | None = None  # None if it only infers
     is_rotary: bool = False  # it computes rotary tables in the model's dtype
+    has_cache: Callable[[Any], bool] | None = None  # tells whether a live session has a key-value cache
     may_overflow: bool = False  # published models have activations beyond float16's range, or near it
 
     @property

@@ -82,6 +82,15 @@ def check_arithmetic(mismatches: list[ConfigMismatch], allow_mismatch: bool) -> 
         warn(mismatch)
 
 
+def check_cache(uses_cache: object, dtype: str) -> None:
+    """Refuse a float16 session with a key-value cache, whose graph multiplies positions and frequencies in float16."""
+    if uses_cache and dtype == "float16":
+        raise GptmapError(
+            "With the key-value cache, the graph computes its rotary angles in float16 and gets them wrong.\n"
+            "Set execution.use_cache to false, or model.precision to float32."
+        )
+
+
 def respell_rotary(given: dict[str, object], older_keys: Mapping[str, str], where: str) -> None:
     """Turn `rope_parameters` into `rope_scaling` and the family's `older_keys`, in place.
 

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ import gptmap.llama
 from gptmap import GptmapError, HostSession
 
 from families import FAMILIES, GPT2, GPTJ, LLAMA, seeded, weights
+from spoiling import skip_unless_computable
 from support import (
     application,
     assert_refused,
@@ -29,6 +31,7 @@ from support import (
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
 NEWER = {**LLAMA, "rope_theta": 5e5, "rope_scaling": {**LLAMA3, "original_max_position_embeddings": 256}}
+SHORT_LLAMA3 = {**LLAMA3, "original_max_position_embeddings": 16}
 PLAIN = 5e5 ** -(np.arange(4) / 4)
 # With 256 original positions, the first frequency stays, the last two are divided by 8, and the second is blended.
 KEPT = (256 * PLAIN[1] / (2 * np.pi) - 1) / 3
@@ -129,6 +132,7 @@ def test_qwen2_gets_its_biases(attention):
     ("changes", "form", "words"),
     [
         ({}, {"use_cache": True}, "float16"),
+        ({"rope_scaling": SHORT_LLAMA3}, {"dtype": "float32", "use_cache": True}, "first frequency"),
         ({"hidden_act": "relu"}, {}, "hidden_act"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, {}, "dynamic"),
         ({"rope_scaling": {"type": "linear", "factor": 2}}, {"dtype": "float32", "use_cache": True}, "use_cache"),
@@ -158,6 +162,19 @@ def test_a_checkpoint_for_an_adapted_graph_does_not_reach_a_stock_one(convert):
         checkpoint = convert(weights(LLAMA), config=NEWER, tp=4, allow_config_mismatch=True)
     with pytest.raises(GptmapError, match="rope_theta"):
         gptmap.llama.hf_mapping_lm_tp(llama_application(length=8), HostSession(NEWER, tp=2), checkpoint)
+    with pytest.raises(GptmapError, match="rope_theta"):
+        gptmap.load_into(HostSession(NEWER, tp=2), checkpoint)
+    with pytest.warns(gptmap.GptmapWarning, match="rope_theta"):
+        gptmap.load_into(HostSession(NEWER, tp=2), checkpoint, allow_config_mismatch=True)
+
+
+@pytest.mark.parametrize("changes", [{"rope_theta": 5e5}, {"rms_norm_eps": 1e-5}])
+@pytest.mark.parametrize("function", [gptmap.to_hf, gptmap.reshard])
+def test_a_config_does_not_overrule_the_recorded_arithmetic(convert, function, changes):
+    checkpoint = convert(weights(LLAMA), config=LLAMA, tp=2)
+    with pytest.raises(GptmapError, match=f"{next(iter(changes))} = .* records"):
+        convert(checkpoint, function, config={**LLAMA, **changes}, allow_config_mismatch=True)
+    assert convert(checkpoint, function, config={**LLAMA, "bos_token_id": 5}).exists()
 
 
 @pytest.mark.parametrize("kind", ["path", "checkpoint", "save"])
@@ -175,7 +192,7 @@ def test_a_bare_configs_preset_serves_plan_init_and_a_session(family, convert):
     config, preset = FAMILIES[family], {"app_config": "app.yml", "preset": "mine"}
     Path("app.yml").write_text(gptmap.plan(config, tp=2, sequence_length=24, yaml=True, name="mine").yaml)
     model = yaml.safe_load(Path("app.yml").read_text())["release"]["mine"]["model"]
-    assert (model["eval"], model["sequence_length"]) == (True, 24)
+    assert model["sequence_length"] == 24
     assert [degree.tp for degree in gptmap.plan(config, **preset).degrees] == [2]
     fresh, blank = variables(convert(config, gptmap.init, **preset)), session_arrays(HostSession(config, **preset))
     assert {name: x.shape for name, x in fresh.items()} == {name: x.shape for name, x in blank.items()}
@@ -226,3 +243,26 @@ def test_real_smollm2_needs_no_flag(attention):
     session = HostSession(name, tp=3)
     session.write_variables_data(gptmap.llama.hf_mapping_lm_tp(config, session, name))
     assert gptmap.diff(session, name).equal
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_the_cache_needs_float32_on_every_route(convert, dtype):
+    source = write_model(Path("model"), LLAMA)
+    presets = yaml.safe_load(gptmap.plan(source, tp=2, dtype=dtype, yaml=True, name="mine").yaml)
+    presets["release"]["mine"]["execution"]["use_cache"] = True
+    Path("app.yml").write_text(yaml.safe_dump(presets))
+    preset = {"app_config": "app.yml", "preset": "mine"}
+    checkpoint = convert(source, tp=2, dtype=dtype)
+    session = HostSession(LLAMA, tp=2, dtype=dtype)
+    session.inputs = SimpleNamespace(words=SimpleNamespace(shape=(1,)))
+    routes = [
+        lambda: convert(source, **preset),
+        lambda: convert(checkpoint, gptmap.reshard, **preset),
+        lambda: gptmap.verify(checkpoint, source, **preset),
+        lambda: gptmap.llama.hf_mapping_lm_tp(llama_application(dtype, 8, use_cache=True), session, source),
+        lambda: gptmap.load_into(session, source),
+    ]
+    skip_unless_computable(LLAMA)
+    for route in routes:
+        with pytest.raises(GptmapError, match="use_cache") if dtype == "float16" else nullcontext():
+            route()

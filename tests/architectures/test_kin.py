@@ -60,7 +60,7 @@ def test_it_passes_verify_and_comes_back_bit_for_bit(name, tp, convert):
     assert gptmap.inspect(checkpoint).architecture == gptmap.plan(source).architecture == name
 
     session = HostSession(source, tp=tp, dtype="float32", sequence_length=options.get("sequence_length"))
-    gptmap.load_into(session, checkpoint)
+    gptmap.load_into(session, checkpoint, **adapted)
     assert np.array_equal(logits(gptmap.llama.load_lm_to_hf(session, blank(name), **adapted)), logits(model))
     (checkpoint / "gptmap.json").unlink()
     assert_same(exported(convert(checkpoint, gptmap.to_hf, config=source, **adapted)), parameters(model))

@@ -50,11 +50,19 @@ SETTINGS = {
     "inner": YamlSetting("model.intermediate_size", 11008, "intermediate_size"),
     "kv_heads": YamlSetting("model.attention.kv_heads", 32, "num_key_value_heads"),
     "eps": YamlSetting("model.eps", 1e-6, "rms_norm_eps", MatchRule.ADVISED, kind=float),
+    "use_cache": YamlSetting("execution.use_cache", kind=object),
 }
 
 SCHEMAS = (YamlSchema(SETTINGS),)
 
-APPLICATION = Application("llama", "Llama", TABLE, SCHEMAS, is_rotary=True, may_overflow=True)
+
+def _has_cache(session: object) -> bool:
+    """With the cache, a session takes one token for each sequence, and not whole sequences."""
+    words = getattr(getattr(session, "inputs", None), "words", None)
+    return words is not None and len(words.shape) == 1
+
+
+APPLICATION = Application("llama", "Llama", TABLE, SCHEMAS, is_rotary=True, has_cache=_has_cache, may_overflow=True)
 MODEL_TYPE = ModelType(
     "llama",
     "Llama",

@@ -12,8 +12,8 @@ import gptmap
 import gptmap.llama
 from gptmap import GptmapError, HostSession
 
-from families import GPTJ, LLAMA, T5, seeded
-from support import assert_refused, assert_same, cli, exported, logits, manifest, parameters, succeeds
+from families import GPTJ, LLAMA, T5, seeded, weights
+from support import assert_refused, assert_same, cli, exported, logits, manifest, parameters, succeeds, write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning")
 TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
@@ -97,3 +97,15 @@ def test_a_window_needs_the_sessions_length():
 )
 def test_what_the_graph_computes_differently_is_refused(name, changes, words):
     assert_refused("to-ipu", saved(name, **changes)[1], "--tp", 2, "--sequence-length", 8, saying=words)
+
+
+@pytest.mark.parametrize(("version", "is_scaled"), [("4.25.1", True), ("5.0.0", False)])
+def test_a_tied_mt5_is_scaled_only_if_transformers_4_saved_it(version, is_scaled):
+    config = {**T5, "model_type": "mt5", "tie_word_embeddings": True, "transformers_version": version}
+    tensors = weights(T5)
+    tensors["lm_head.weight"] = tensors["shared.weight"]
+    result = cli("to-ipu", write_model(Path("model"), config, tensors), "out", "--tp", 2)
+    assert result.status == (2 if is_scaled else 0)
+    assert ("tie_word_embeddings" in result.err) == is_scaled
+    succeeds("to-ipu", "model", "body", "--tp", 2, "--layout", "t5-model")
+    assert gptmap.diff("model", "body").settings == ()

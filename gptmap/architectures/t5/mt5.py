@@ -1,14 +1,21 @@
-"""mT5: a T5 1.1 whose output is never scaled, and whose head is its own if the file has one."""
+"""mT5: a T5 1.1 whose head is its own if the file has one, and whose output only transformers 4 scales."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Mapping
 
 from typing_extensions import Self
 
 from gptmap.architectures.t5.config import SCALES, T5Config
 from gptmap.architectures.t5.mapping import APPLICATION, T5Conventions
 from gptmap.model.config import HfClasses, ModelType
+
+VERSION = "transformers_version"
+
+
+def _is_from_release_4(given: Mapping[str, object]) -> bool:
+    return str(given.get(VERSION)).startswith("4.")
 
 
 @dataclass(frozen=True)
@@ -21,9 +28,13 @@ class MT5Config(T5Config):
 
     @classmethod
     def respell(cls, given: dict[str, object], where: str) -> None:
-        """transformers 5 saves every mT5 as tied, and means nothing by it."""
+        """Keep a tie only from transformers 4, which then scales the output. Release 5 saves every mT5 as tied."""
         given.pop(SCALES, None)
-        given["tie_word_embeddings"] = False
+        given["tie_word_embeddings"] = _is_from_release_4(given) and bool(given.get("tie_word_embeddings"))
+
+    @property
+    def fields(self) -> dict[str, object]:
+        return {**super().fields, VERSION: self.as_given[VERSION]} if self.is_tied else super().fields
 
     def settled(self, where: str) -> Self:
         return replace(super().settled(where), may_omit_head=True)

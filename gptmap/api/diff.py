@@ -87,7 +87,7 @@ def diff(
     checkpoint_options = options_of(CheckpointOptions, arguments, salvage=True)
     first, second = _SideOpener(a, b, checkpoint_options, options_of(SourceOptions, arguments, config=None)).open_both()
     model_type, other = _config(first).model_type, _config(second).model_type
-    if other is not model_type:
+    if other.plain_name != model_type.plain_name:
         raise GptmapError(f"One side is a {model_type.title}, and the other a {other.title}.")
     difference = compare_sides(_side(first, second), _side(second, first), tolerance, jobs)
     for opened in (first, second):

@@ -229,7 +229,7 @@ def _read_moments(
 def _defining(config: ModelConfig) -> dict[str, object]:
     """Return the sizes and the arithmetic. Whether the head is tied is left out, since an export asks the weights."""
     sizes = {key: getattr(config, key) for key in config.SIZE_KEYS.values()}
-    return {"model_type": config.model_type.name, **sizes, **config.arithmetic()}
+    return {"model_type": config.model_type.plain_name, **sizes, **config.arithmetic()}
 
 
 def _notes(source: HfStateDict, held: ModelConfig, sharding: Sharding, optimizer: TorchLike | None) -> Iterator[str]:

@@ -56,7 +56,7 @@ def read_headerless(
     """Give each file its shape and dtype, and check its size. `others` have headers, and are a newer save's."""
     layouts = mapped_layouts()
     if config.model_type not in layouts:
-        names = " and ".join(layout.name for layout in layouts.values())
+        names = " and ".join(dict.fromkeys(layout.name for layout in layouts.values()))
         raise GptmapError(
             f"{where} holds .npy files, which only {names} have. The model is a {config.model_type.title}."
         )

@@ -46,7 +46,11 @@ class Manifest(NamedTuple):
         if config.model_type.application is not self.config.model_type.application:
             return  # the variables show that, and their message says more
         recorded = self.config.arithmetic()
-        passed_over = {*config.SIZE_KEYS.values(), *CACHE_KEYS}
+        passed_over = {
+            *config.SIZE_KEYS.values(),
+            *CACHE_KEYS,
+            "layer_types",
+        }  # a window is held to the session's length
         for key, given in config.arithmetic().items():
             if key not in passed_over and given != recorded.get(key, given):
                 raise GptmapError(

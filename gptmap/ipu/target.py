@@ -70,7 +70,7 @@ class Target:
     def choose_layout(self, config: ModelConfig, default: Layout) -> Layout:
         layout = config.model_type.layout_named(self.layout or self._implied_layout(config, default).name)
         if self.memmap and not layout.mapped_file:
-            names = " or ".join(entry.name for entry in mapped_layouts().values())
+            names = " or ".join(dict.fromkeys(entry.name for entry in mapped_layouts().values()))
             raise GptmapError(
                 f"{option('memmap', True)} needs {names}: the application of {layout.name} maps no files."
             )

@@ -204,8 +204,10 @@ class ModelConfig:
     @property
     def default_layout(self) -> Layout:
         layouts, classes = self.model_type.table.layouts, self.other.get("architectures")
-        named = classes if isinstance(classes, (list, tuple)) else ()
-        return next((layout for layout in layouts if self.model_type.hf_class(layout) in named), layouts[0])
+        named = map(str, classes) if isinstance(classes, (list, tuple)) else ()
+        # A wrapper's class, such as optimum-graphcore's, has its own prefix before transformers' name.
+        matching = (layout for name in named for layout in layouts if name.endswith(self.model_type.hf_class(layout)))
+        return next(matching, layouts[0])
 
     @property
     def labels(self) -> list[str] | None:
@@ -286,8 +288,10 @@ class ScalableRotaryConfig(ModelConfig):
         return values
 
     def oldest_transformers(self) -> tuple[str, str]:
+        if self.rope_scaling and scaling_kind(self.rope_scaling) == "yarn":
+            return "4.57", f"a {self.model_type.title} with YaRN scaling"
         if self.rope_scaling:
-            return "4.45", f"a {self.model_type.title} with rope_scaling"
+            return max(super().oldest_transformers(), ("4.45", f"a {self.model_type.title} with rope_scaling"))
         return super().oldest_transformers()
 
 
@@ -312,6 +316,12 @@ class ModelType:
     classes: HfClasses
     forms: Mapping[str, Form] = field(default_factory=dict)  # of the rows that it stores otherwise than the table says
     added_rows: tuple[Param, ...] = ()  # of each layer, for an adapted graph
+    variant_of: str = ""  # the type that has the very same models under another name
+
+    @property
+    def plain_name(self) -> str:
+        """The name that this type and its variants share."""
+        return self.variant_of or self.name
 
     @cached_property
     def table(self) -> Table:

@@ -37,7 +37,7 @@ def read_start(recipe: Recipe, task: Task) -> Model:
         own_task = Task.CLASSIFICATION if opened.config.classes else task
         model = assemble_model(opened, opened.config.model_type.layout_for(own_task))
     model_type = model.config.model_type
-    if model_type not in (gpt2.MODEL_TYPE, gptj.MODEL_TYPE):
+    if model_type.plain_name not in (gpt2.MODEL_TYPE.name, gptj.MODEL_TYPE.name):
         raise GptmapError(f"gptmap fine-tunes GPT-2 and GPT-J. For {model_type.title}, use transformers' Trainer.")
     if model_type.layout_for(task).task is not task:
         raise GptmapError(f"No IPU graph has a {model_type.title} classifier. Use GPT-2.")

@@ -12,13 +12,26 @@ import gptmap
 import gptmap.llama
 from gptmap import GptmapError, HostSession
 
-from families import GPTJ, LLAMA, T5, seeded, weights
-from support import assert_refused, assert_same, cli, exported, logits, manifest, parameters, succeeds, write_model
+from families import CLASSIFIER, GPT2, GPTJ, LLAMA, T5, seeded, weights
+from support import (
+    assert_refused,
+    assert_same,
+    cli,
+    exported,
+    logits,
+    manifest,
+    parameters,
+    succeeds,
+    variables,
+    write_model,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning")
 TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
+MIXED = {"sliding_window": 32, "layer_types": ["full_attention", "sliding_attention"]}
 KIN = {
     "mistral": ("MistralForCausalLM", {**LLAMA, "sliding_window": 32}, {"sequence_length": 32}),
+    "ministral": ("MinistralForCausalLM", {**LLAMA, **MIXED, "head_dim": 8}, {"sequence_length": 32}),
     "phi3": ("Phi3ForCausalLM", LLAMA, {}),
     "qwen2": ("Qwen2ForCausalLM", LLAMA, {"allow_config_mismatch": True}),
     "codegen": ("CodeGenForCausalLM", {**GPTJ, "n_head": 8}, {}),
@@ -109,3 +122,58 @@ def test_a_tied_mt5_is_scaled_only_if_transformers_4_saved_it(version, is_scaled
     assert ("tie_word_embeddings" in result.err) == is_scaled
     succeeds("to-ipu", "model", "body", "--tp", 2, "--layout", "t5-model")
     assert gptmap.diff("model", "body").settings == ()
+
+
+def exported_config(source, convert, **options):
+    checkpoint = convert(source, tp=2, dtype="float32", allow_config_mismatch=True, **options)
+    return json.loads((convert(checkpoint, gptmap.to_hf) / "config.json").read_text())
+
+
+def mistral(folder, **changes):
+    return write_model(Path(folder), {**LLAMA, "model_type": "mistral", **changes}, weights(LLAMA))
+
+
+def test_a_mistral_with_layer_types_is_a_ministral(convert):
+    source = mistral("mixed", **MIXED)
+    assert exported_config(source, convert, sequence_length=32)["head_dim"] == 8
+    assert gptmap.diff(source, mistral("saved-again", **MIXED, model_type="ministral")).equal
+    (setting,) = gptmap.diff(source, mistral("sliding", sliding_window=32)).settings
+    assert setting == "layer_types is [1] in A and [0, 1] in B"
+
+
+def test_gpt_sw3_is_a_gpt2_that_keeps_its_type(convert):
+    source = write_model(Path("model"), {**GPT2, "model_type": "gpt-sw3"}, weights(GPT2))
+    assert exported_config(source, convert)["model_type"] == "gpt-sw3"
+    assert_same(variables(convert(source, tp=2)), variables(convert(weights(GPT2), config=GPT2, tp=2)))
+    assert gptmap.verify(convert(source, tp=2), source).passed
+
+
+def test_a_longrope_export_has_only_the_keys_that_transformers_4_takes(convert):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+    scaling = {"rope_type": "longrope", "original_max_position_embeddings": 20, **factors}
+    _, source = saved("phi3")
+    config = {**LLAMA, "model_type": "phi3", "rope_parameters": scaling, "original_max_position_embeddings": 20}
+    found = exported_config(source, convert, config=config)
+    assert found["rope_scaling"] == {"type": "longrope", **factors}
+    assert found["original_max_position_embeddings"] == 20
+
+
+def test_keys_that_transformers_ignores_are_ignored(convert):
+    source = mistral("model", sliding_window=None, attention_bias=True, mlp_bias=True)
+    assert gptmap.diff(convert(source, tp=2), mistral("plain", sliding_window=None)).equal
+    config = {key: value for key, value in GPTJ.items() if key != "n_positions"}
+    assert exported_config(weights(GPTJ), convert, config={**config, "n_ctx": 8})["n_positions"] == 2048
+
+
+def test_optimum_graphcores_class_names_choose_the_layout(convert):
+    config = {**CLASSIFIER, "architectures": ["PoptorchPipelinedGPT2ForSequenceClassification"]}
+    assert manifest(convert(weights(CLASSIFIER), config=config, tp=2))["layout"] == "gpt2-classification"
+
+
+@pytest.mark.parametrize(("kind", "model_type", "release"), [("yarn", "llama", "4.57"), ("linear", "mistral", "4.48")])
+def test_verify_refuses_a_release_that_computes_a_scaling_otherwise(convert, monkeypatch, kind, model_type, release):
+    source = mistral("model", model_type=model_type, sliding_window=None, rope_scaling={"type": kind, "factor": 2.0})
+    checkpoint = convert(source, tp=2, allow_config_mismatch=True)
+    monkeypatch.setattr("transformers.__version__", "4.46.3")
+    with pytest.raises(GptmapError, match=f"needs transformers {release}"):
+        gptmap.verify(checkpoint, source, allow_config_mismatch=True)

@@ -49,12 +49,6 @@ class GPTConfig(ModelConfig):
     activation_function: str = "gelu_new"
     layer_norm_epsilon: float = 1e-5
 
-    @classmethod
-    def respell(cls, given: dict[str, object], where: str) -> None:
-        context = given.pop("n_ctx", None)
-        if context is not None and "max_position_embeddings" not in given:
-            given.setdefault("n_positions", context)
-
     def settled(self, where: str) -> Self:
         check_divides(self, "n_head", "n_embd", where)
         is_tanh = self.activation_function in TANH_GELU
@@ -101,6 +95,12 @@ class GPT2Config(GPTConfig):
     scale_attn_by_inverse_layer_idx: bool = False
     add_cross_attention: bool = False
     pruned_heads: Mapping[str, object] | None = None
+
+    @classmethod
+    def respell(cls, given: dict[str, object], where: str) -> None:
+        context = given.pop("n_ctx", None)
+        if context is not None and "max_position_embeddings" not in given:
+            given.setdefault("n_positions", context)
 
     def settled(self, where: str) -> Self:
         return replace(super().settled(where), pruned_heads=self.pruned_heads or None)

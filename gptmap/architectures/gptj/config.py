@@ -33,6 +33,10 @@ class GPTJConfig(GPTConfig):
     def recognises(cls, raw: Mapping[str, object]) -> bool:
         return "n_embd" in raw and "rotary_dim" in raw
 
+    @classmethod
+    def respell(cls, given: dict[str, object], where: str) -> None:
+        given.pop("n_ctx", None)  # transformers ignores it
+
     def translate(self, given: dict[str, object]) -> None:
         if given.get("rotary_dim", 0) is None:  # transformers 4 meant whole heads by that, and 5 refuses it
             given["rotary_dim"] = self.n_embd // self.n_head

@@ -34,9 +34,16 @@ class Phi3Config(MistralConfig):
     @classmethod
     def respell(cls, given: dict[str, object], where: str) -> None:
         respell_rotary(given, {"rope_theta": "rope_theta", PARTIAL: PARTIAL}, where)
+        super().respell(given, where)
         scaling = given.get("rope_scaling")
         if isinstance(scaling, dict) and scaling.get("type") in ("su", "yarn"):  # its older names
             scaling["type"] = "longrope"
+        if isinstance(scaling, dict):  # transformers takes this from the top level, and release 4 refuses it here
+            scaling.pop("original_max_position_embeddings", None)
+
+    @property
+    def sliding_layers(self) -> list[int]:
+        return list(range(self.num_hidden_layers))  # Phi-3 has no layer_types
 
     def mismatches(self, layout: Layout | None = None) -> list[ConfigMismatch]:
         partial = f"{PARTIAL} is {self.partial_rotary_factor}; the graph rotates whole heads"

@@ -26,19 +26,13 @@ class Qwen2Config(MistralConfig):
     use_sliding_window: bool = False
 
     @property
-    def _sliding_layers(self) -> list[int]:
-        kinds, first = self.other.get("layer_types"), self.other.get("max_window_layers", 28)
-        if isinstance(kinds, list):
-            return [number for number, kind in enumerate(kinds) if kind != "full_attention"]
+    def sliding_layers(self) -> list[int]:
+        if not self.use_sliding_window:
+            return []
+        if "layer_types" in self.other:
+            return super().sliding_layers
+        first = self.other.get("max_window_layers", 28)
         return list(range(first if isinstance(first, int) else 0, self.num_hidden_layers))
-
-    @property
-    def window(self) -> int | None:
-        return self.sliding_window if self.use_sliding_window and self._sliding_layers else None
-
-    def arithmetic(self) -> dict[str, object]:
-        layers = self._sliding_layers if self.window else []
-        return {**super().arithmetic(), "sliding_window": self.window, "layer_types or max_window_layers": layers}
 
     def mismatches(self, layout: Layout | None = None) -> list[ConfigMismatch]:
         text = f"q_proj, k_proj and v_proj have a bias; the graph has none. {ADAPT}"

@@ -32,6 +32,9 @@ TRAINING_FILES = ("training_state.pt", "ckpt.pt")  # which hold an optimizer amo
 TRAINER_STATE = "trainer_state.json"
 SEARCH_DEPTH = 3
 MOMENTS = ("exp_avg", "exp_avg_sq")
+# bitsandbytes has its own names for the moments, and its newer releases keep them in a dict under one key.
+BITSANDBYTES_MOMENTS = ("state1", "state2")
+BITSANDBYTES_KEY = "__bnb_optimizer_quant_state__"
 SUPPORTED = "gptmap carries the state of torch.optim.Adam and AdamW."
 Grouping = Mapping[object, str]  # from each key of the optimizer's state to a parameter's name
 
@@ -54,6 +57,7 @@ class SavedAdam:
     folder: Path | None = None  # if it was given as a run's folder
     trainer_state: Mapping[str, Any] | None = None
     has_own_model: bool = False  # it is a script's, whose parameters lie otherwise than transformers' do
+    moment_keys: tuple[str, str] = MOMENTS  # what its file calls the two moments
 
 
 @contextmanager
@@ -142,12 +146,23 @@ def _adam_in(saved: object, where: str) -> SavedAdam:
     if not isinstance(groups, (list, tuple)) or not all(map(_is_group, groups)) or not isinstance(state, Mapping):
         raise GptmapError(f"{where} is not the state dict of torch.optim.Adam or AdamW.")
     _check_variant([group for group in groups if group["params"]])
+    state = {key: own and _unwrapped(own) for key, own in state.items()}
+    is_bitsandbytes = any(BITSANDBYTES_MOMENTS[1] in own for own in state.values() if own)
+    moment_keys = BITSANDBYTES_MOMENTS if is_bitsandbytes else MOMENTS
+    usual_key = dict(zip(moment_keys, MOMENTS))
+    state = {key: own and {usual_key.get(name, name): own[name] for name in own} for key, own in state.items()}
     _check_no_other_state(state)
     # apex's Adam counts the steps of a whole group.
     shared = {key: {"step": group["step"]} for group in groups if "step" in group for key in group["params"]}
     state = {key: own and {**shared.get(key, {}), **own} for key, own in state.items()}
     embedded = (entry.conventions.embedded_config(saved) for entry in MODEL_TYPES if isinstance(saved, Mapping))
-    return SavedAdam(groups, state, has_own_model=any(embedded))
+    return SavedAdam(groups, state, has_own_model=any(embedded), moment_keys=moment_keys)
+
+
+def _unwrapped(state: Mapping[str, Any]) -> dict[str, Any]:
+    flat = dict(state)
+    flat.update(flat.pop(BITSANDBYTES_KEY, {}))
+    return flat
 
 
 def _is_group(group: object) -> bool:

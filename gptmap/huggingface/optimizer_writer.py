@@ -11,7 +11,7 @@ import numpy as np
 from gptmap.errors import GptmapError, command, option, warn
 from gptmap.execution.steps import FolderPlan
 from gptmap.formats.torch_writer import TorchContainer
-from gptmap.huggingface.optimizer_reader import Grouping, parameters_of
+from gptmap.huggingface.optimizer_reader import MOMENTS, Grouping, parameters_of
 from gptmap.huggingface.state_dict import tensor_steps
 from gptmap.model.logical import AdamState, Model
 
@@ -53,6 +53,7 @@ class OptimizerForm(NamedTuple):
     groups: Sequence[Mapping[str, object]]
     file: str = OPTIMIZER_FILE
     has_int_steps: bool = False  # as older optimizers have, in place of tensors
+    moment_keys: tuple[str, str] = MOMENTS
 
 
 def adam_of(model: Model) -> AdamState:
@@ -95,8 +96,8 @@ def plan_optimizer(model: Model, form: OptimizerForm) -> FolderPlan:
     state = {
         key: {
             "step": int(counts[name]) if form.has_int_steps else np.array(counts[name], np.float32),
-            "exp_avg": first[name].targets[0],
-            "exp_avg_sq": second[name].targets[0],
+            form.moment_keys[0]: first[name].targets[0],
+            form.moment_keys[1]: second[name].targets[0],
         }
         for key, name in form.grouping.items()
     }

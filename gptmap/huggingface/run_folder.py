@@ -130,7 +130,8 @@ def plan_like(model: Model, like: SavedAdam, chosen: Hyperparameters) -> FolderP
             )
         groups = [{**group, "lr": chosen.lr} for group in groups]
     has_int_steps = any(isinstance(step, int) for step in old_steps)
-    optimizer = plan_optimizer(model, OptimizerForm(grouping, groups, _optimizer_file(like), has_int_steps))
+    form = OptimizerForm(grouping, groups, _optimizer_file(like), has_int_steps, like.moment_keys)
+    optimizer = plan_optimizer(model, form)
     _warn_of_what_stays(like, {*documents, _optimizer_file(like)})
     return replace(optimizer, documents=documents, origin=Origin(like.files))
 

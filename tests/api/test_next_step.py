@@ -176,3 +176,19 @@ def test_a_session_that_trained_and_was_left_without_a_fetch_is_refused(config, 
         assert gptmap.to_state_dict(session)
     session._pb_session.areHostWeightsInSync = lambda: True
     assert gptmap.to_state_dict(session)
+
+
+@pytest.mark.parametrize("wrapper", [None, "__bnb_optimizer_quant_state__"])
+def test_the_32_bit_adam_of_bitsandbytes_goes_in_and_comes_back_under_its_own_names(convert, wrapper):
+    model = live_model(GPTJ)
+    plain = stepped(model).state_dict()
+    moments = {key: {"state1": own["exp_avg"], "state2": own["exp_avg_sq"]} for key, own in plain["state"].items()}
+    state = {key: {"step": 1, **({wrapper: own} if wrapper else own)} for key, own in moments.items()}
+    torch.save({**plain, "state": state}, "optimizer.pt")
+    checkpoint = convert(model, tp=2, dtype="float32", optimizer="optimizer.pt")
+    assert gptmap.verify(checkpoint, model, optimizer=plain).passed
+    back = torch.load(convert(checkpoint, gptmap.to_hf, like="optimizer.pt") / "optimizer.pt")["state"]
+    assert all(torch.equal(back[key][name], moment) for key, own in moments.items() for name, moment in own.items())
+    state[0]["qmap1"] = torch.ones(256)
+    with pytest.raises(gptmap.GptmapError, match="qmap1"):
+        convert(model, tp=2, optimizer={**plain, "state": state})

@@ -32,6 +32,11 @@ TENSORFLOW_FILES = ("*.ckpt*.index", "*.data-?????-of-?????", "saved_model.pb", 
 CHECKPOINT_FILES = ("model/*.npz", "*.npy", "*.safetensors", "*.bin", "*.pt")
 USE_TRANSFORMERS = "Use the model's Hugging Face version, in safetensors or torch files."
 
+CONVERT_MEGATRON = (
+    "Convert it to Hugging Face's format first. transformers 4 has the script for that, "
+    "in its folder models/megatron_*: convert_megatron_*_checkpoint.py."
+)
+
 
 def weights_format(file: SourceFile) -> Literal["safetensors", "torch"]:
     """Decided by the first bytes. Any other file is refused as what it is."""
@@ -86,8 +91,10 @@ def foreign_folder(folder: Path | str, names: Collection[str] = ()) -> str:
         )
     if holds("params.json") and holds("consolidated.*.pth"):
         return f"{folder} is in Meta's own format (params.json and consolidated.*.pth).\n{USE_TRANSFORMERS}"
+    if holds("params.json") and holds("consolidated*.safetensors"):
+        return f"{folder} is in Mistral's own format (params.json and consolidated.safetensors).\n{USE_TRANSFORMERS}"
     if holds("latest_checkpointed_iteration.txt", "mp_rank_*/*.pt", "iter_*/mp_rank_*", "release/mp_rank_*"):
-        return f"{folder} is a Megatron checkpoint.\n{USE_TRANSFORMERS}"
+        return f"{folder} is a Megatron checkpoint.\n{CONVERT_MEGATRON}"
     if holds(*TENSORFLOW_FILES):
         return f"{folder} holds a TensorFlow checkpoint.\n{USE_TRANSFORMERS}"
     if holds("flax_model*.msgpack"):

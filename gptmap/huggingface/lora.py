@@ -34,6 +34,7 @@ from gptmap.tensors.computed import LowRankSum, ScaledSum
 
 SETTINGS = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+MLX_WEIGHTS = "adapters.safetensors"
 DEFAULT_RANK_AND_ALPHA = 8
 # These leave the base model as it was. The others subtract the adapter's first value from it.
 PLAIN_INITS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -115,13 +116,18 @@ def has_adapter(folder: Folder) -> bool:
 def is_adapter(place: Location) -> bool:
     """Whether it is one of an adapter's files, or a folder that has no other weights."""
     if place.file:
-        return place.file in (SETTINGS, *WEIGHTS)
-    return has_adapter(place.folder) and not has_weights(place.folder)
+        return place.file in (SETTINGS, *WEIGHTS, MLX_WEIGHTS)
+    return has_adapter(place.folder) and (MLX_WEIGHTS in place.folder.names or not has_weights(place.folder))
 
 
 def read_adapter(place: Location, read_safetensors: SafetensorsReader) -> Adapter:
     folder, where = place.folder, str(place.folder)
     weights = place.file if place.file not in (None, SETTINGS) else next(filter(folder.has, WEIGHTS), None)
+    if weights in (None, MLX_WEIGHTS) and MLX_WEIGHTS in folder.names:
+        raise GptmapError(
+            f"{where} is an adapter of mlx-lm, and gptmap merges only PEFT's.\n"
+            "Merge it with mlx_lm.fuse, and convert the result."
+        )
     if weights is None or not folder.has(SETTINGS):
         folder.check_reached()
         raise GptmapError(f"{where} is no whole PEFT adapter, which is {SETTINGS} with {' or '.join(WEIGHTS)}.")

@@ -13,7 +13,7 @@ from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple, Seq
 
 from gptmap import limits
 from gptmap.architectures import MODEL_TYPES
-from gptmap.errors import GptmapError, warn
+from gptmap.errors import GptmapError, option, warn
 from gptmap.formats.diagnosis import refuse_run_folder, weights_format
 from gptmap.formats.documents import read_json
 from gptmap.formats.source_file import SourceFile
@@ -212,7 +212,10 @@ def _by_stated_names(saved: SavedAdam, parameters: Parameters, model_type: Model
         return grouping
     if is_keyed_by_name:
         odd = sorted(set(grouping.values()) ^ set(parameters)) or sorted(grouping.values())
-        raise GptmapError(f"The optimizer's state is not that of the model's parameters: they differ in {odd[0]}.")
+        advice = f"\n{_frozen()}" if set(grouping.values()) < set(parameters) else ""
+        raise GptmapError(
+            f"The optimizer's state is not that of the model's parameters: they differ in {odd[0]}.{advice}"
+        )
     return {}
 
 
@@ -249,6 +252,13 @@ def _usual_groups(parameters: Parameters) -> Iterator[list[list[str]]]:
         yield [spared, decayed]
 
 
+def _frozen() -> str:
+    return (
+        "If the run had frozen parameters, its state cannot go on, since the IPU's scripts train every weight. "
+        f"Leave out {option('optimizer')}, or pass {option('optimizer', 'fresh')}."
+    )
+
+
 def _ambiguous(sizes: list[int], parameters: Parameters, model_type: ModelType) -> GptmapError:
     matrices = sum(len(parameter.shape) == 2 for parameter in parameters.values())
     message = (
@@ -258,6 +268,8 @@ def _ambiguous(sizes: list[int], parameters: Parameters, model_type: ModelType) 
     )
     if sum(sizes) == len(parameters) - 1 and model_type.conventions.head in parameters:
         message += "\nIf the model ties its head, one Adam state cannot serve the IPU's two variables."
+    if sum(sizes) < len(parameters):
+        message += f"\n{_frozen()}"
     return GptmapError(message)
 
 
@@ -339,7 +351,7 @@ def _states(
         for moment in (state.exp_avg, state.exp_avg_sq):
             report.compare(moment.name, moment.shape, parameters[name].shape)
         states[name] = state.flipped() if name in source.flipped else state
-    report.raise_any("The optimizer state does not fit the model's parameters.")
+    report.raise_any("The optimizer state does not fit the model's parameters.", _frozen() if report.missing else "")
     return states
 
 

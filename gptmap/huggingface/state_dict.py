@@ -24,6 +24,8 @@ from gptmap.model.table import Layout, Role, Task, Weight
 from gptmap.report import Report, count_layers
 from gptmap.tensors.matrix import ArrayMatrix, Matrix, concat, same_values
 
+FOREIGN_SCORE = "score.weight"  # transformers' name for a classifier's head, in a family whose table has none
+
 
 @dataclass(frozen=True)
 class HfStateDict:
@@ -211,6 +213,8 @@ def _likely_causes(source: HfStateDict, layout: Layout, expected: Collection[str
     score = source.config.model_type.table.hf_name(Role.SCORE)
     if score in source.tensors and score not in expected:
         yield f"The model is a classifier, and {layout.name} has no place for its score head."
+    if score is None and FOREIGN_SCORE in source.extras.values():
+        yield f"The model is a classifier, and no IPU graph has a {source.config.model_type.title} classifier."
     if any(0 in tensor.shape for tensor in source.tensors.values()):
         yield "Empty tensors come from a ZeRO-3 save that was not gathered: run zero_to_fp32.py."
 
@@ -232,6 +236,9 @@ def _unexpected(source: HfStateDict, layout: Layout, expected: Collection[str]) 
 def _advice_on_extras(source: HfStateDict) -> str:
     if not source.extras:
         return ""
+    if FOREIGN_SCORE in source.extras.values():
+        bare = source.config.model_type.layout_for(Task.BARE).name
+        return f"The body alone converts, with {option('ignore', 'score.*')} and {option('layout', bare)}."
     name = next(iter(source.extras.values()))
     module, dot, _ = name.partition(".")
     is_own_module = any(own.startswith(module + dot) for own in source.tensors)

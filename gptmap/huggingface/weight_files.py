@@ -12,7 +12,13 @@ import numpy as np
 
 from gptmap import limits
 from gptmap.errors import GptmapError, warn
-from gptmap.formats.diagnosis import foreign_folder, refuse_run_folder, weights_format
+from gptmap.formats.diagnosis import (
+    CONVERT_MEGATRON,
+    USE_TRANSFORMERS,
+    foreign_folder,
+    refuse_run_folder,
+    weights_format,
+)
 from gptmap.formats.documents import read_json
 from gptmap.formats.inert_pickle import Placeholder
 from gptmap.formats.source_file import SourceFile
@@ -225,7 +231,9 @@ def read_contents(files: Sequence[SourceFile], where: str, read_safetensors: Saf
             saved[key], homes[key] = value, file
         limits.enforce(f"The number of tensors in {where}", len(saved), limits.VARIABLES)
     if any("language_model.embedding." in entry.path for entry in entries_of(saved)):
-        raise GptmapError(f"{where} is a Megatron checkpoint.\nConvert it to Hugging Face's format first.")
+        raise GptmapError(f"{where} is a Megatron checkpoint.\n{CONVERT_MEGATRON}")
+    if "tok_embeddings.weight" in saved:
+        raise GptmapError(f"{where} is in Meta's or Mistral's own format.\n{USE_TRANSFORMERS}")
     _warn_of_objects(where, classes)
     return FileContents(saved, where, Origin(tuple(files)), torch_files)
 

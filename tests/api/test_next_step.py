@@ -192,3 +192,14 @@ def test_the_32_bit_adam_of_bitsandbytes_goes_in_and_comes_back_under_its_own_na
     state[0]["qmap1"] = torch.ones(256)
     with pytest.raises(gptmap.GptmapError, match="qmap1"):
         convert(model, tp=2, optimizer={**plain, "state": state})
+
+
+@pytest.mark.parametrize("lists_frozen", [False, True])
+def test_frozen_parameters_are_named_as_the_cause(convert, lists_frozen):
+    model = live_model(GPTJ)
+    model.transformer.h[0].requires_grad_(False)
+    optimizer = torch.optim.AdamW(weight for weight in model.parameters() if lists_frozen or weight.requires_grad)
+    model(IDS, labels=IDS).loss.backward()
+    optimizer.step()
+    with pytest.raises(gptmap.GptmapError, match=r'frozen.*optimizer="fresh"'):
+        convert(model, tp=2, optimizer=optimizer)

@@ -176,7 +176,9 @@ def test_a_weight_that_is_a_placeholder(family):
 
 def test_megatron():
     content = {"model": {"language_model": {"embedding": {"word_embeddings": {"weight": np.ones(2)}}}}}
-    assert_refused("to-ipu", save_torch(content, "model_optim_rng.pt"), "--tp", 2, saying="Megatron")
+    assert_refused(
+        "to-ipu", save_torch(content, "model_optim_rng.pt"), "--tp", 2, saying=["Megatron", "transformers 4"]
+    )
 
 
 WITHOUT_TORCH = """
@@ -205,3 +207,29 @@ def test_torch_files_need_no_torch():
     assert_same(variables(Path("adapted")), variables(Path("expected")))
     assert_same(variables(Path("again")), variables(Path("trained")))
     assert torch.equal(torch.load("exported/pytorch_model.bin")["shared.weight"], state["shared.weight"].half())
+
+
+@pytest.mark.parametrize("has_config", [False, True])
+def test_mistrals_own_files(has_config):
+    folder = write_model(Path("model"), LLAMA, {"tok_embeddings.weight": np.ones((2, 2), np.float32)})
+    (folder / "model.safetensors").rename(folder / "consolidated.safetensors")
+    (folder / "params.json").write_text("{}")
+    if not has_config:
+        (folder / "config.json").unlink()
+    for source in (folder, folder / "consolidated.safetensors"):
+        assert_refused("to-ipu", source, "--tp", 2, saying="Mistral's own format")
+
+
+def test_an_adapter_of_mlx():
+    Path("adapter").mkdir()
+    Path("adapter/adapters.safetensors").write_text("weights")
+    Path("adapter/adapter_config.json").write_text('{"fine_tune_type": "lora"}')
+    assert_refused("to-ipu", "adapter", "--tp", 2, saying="mlx_lm.fuse")
+    assert_refused("to-ipu", write_model(Path("base"), LLAMA), "--tp", 2, "--adapter", "adapter", saying="mlx_lm.fuse")
+
+
+def test_the_advice_to_a_classifier_of_another_family_works():
+    tensors = {name: array for name, array in weights(LLAMA).items() if name != "lm_head.weight"}
+    source = write_model(Path("model"), LLAMA, {**tensors, "score.weight": np.ones((1, 64), np.float32)})
+    assert_refused("to-ipu", source, "--tp", 2, saying=["classifier", "--ignore 'score.*' and --layout llama-model"])
+    succeeds("to-ipu", source, "out", "--tp", 2, "--ignore", "score.*", "--layout", "llama-model")

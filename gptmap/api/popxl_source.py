@@ -11,9 +11,9 @@ from typing import Any, Mapping, Union, get_args
 from gptmap import limits
 from gptmap.errors import GptmapError, option, warn
 from gptmap.huggingface.configs import FoundConfig, read_config
-from gptmap.huggingface.hub import companions_in, preferring
 from gptmap.huggingface.state_dict import warn_of_odd_labels
 from gptmap.huggingface.tokenizer import count_tokens, read_tokenizer, special_ids, with_counted_tokens
+from gptmap.huggingface.tokenizer_files import companions_in, preferring
 from gptmap.ipu.app_config import AppConfig, AppSettings, read_preset, read_presets
 from gptmap.ipu.checkpoint import RawState, read_checkpoint
 from gptmap.ipu.join import join_model

@@ -18,8 +18,8 @@ from gptmap.graphs.operations import activation, token_losses
 from gptmap.graphs.stages import Float16Peak, Graph, Stage, describe_overflow
 from gptmap.graphs.variables import SUFFIXES, as_float32, spans
 from gptmap.huggingface.encoding import load_codec
-from gptmap.huggingface.hub import GENERATION
 from gptmap.huggingface.tokenizer import ClassifierMarks, classifier_marks
+from gptmap.huggingface.tokenizer_files import GENERATION
 from gptmap.ipu.overflow import build_graph, way_out_of_overflow
 from gptmap.ipu.sharding import OPTIM
 from gptmap.kinds import ConfigLike, GraphName, PathLike, TokenizerLike, options_of

@@ -13,12 +13,12 @@ from gptmap.execution.output import Conversion
 from gptmap.execution.steps import FolderPlan
 from gptmap.huggingface.configs import CONFIG, FoundConfig, read_config
 from gptmap.huggingface.folder_writer import check_folder_options, plan_folder
-from gptmap.huggingface.hub import has_vocabulary
 from gptmap.huggingface.optimizer_reader import SavedAdam, open_optimizer
 from gptmap.huggingface.optimizer_writer import Hyperparameters, plan_usual_optimizer, trained_with
 from gptmap.huggingface.run_folder import dtype_of_run, plan_like
 from gptmap.huggingface.state_dict import without_score_bias
 from gptmap.huggingface.tokenizer import count_tokens, with_exported_tokenizer
+from gptmap.huggingface.tokenizer_files import has_vocabulary
 from gptmap.ipu.sharding import check_trains
 from gptmap.kinds import ConfigLike, ExportDtype, FileFormat, GraphName, PathLike, TokenizerLike, dtype_name, options_of
 from gptmap.model.logical import Model

@@ -13,10 +13,11 @@ from gptmap.formats.documents import read_json
 from gptmap.formats.stored import LazyArray
 from gptmap.huggingface.configs import FoundConfig
 from gptmap.huggingface.encoding import tokenizer_difference
-from gptmap.huggingface.hub import preferring, waiting_once
+from gptmap.huggingface.hub import waiting_once
 from gptmap.huggingface.optimizer_reader import ParameterState, read_named_adam, zero_state
 from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import HfStateDict, check_keys, check_ties
+from gptmap.huggingface.tokenizer_files import preferring
 from gptmap.ipu.app_config import AppConfig, read_preset
 from gptmap.ipu.checkpoint import SESSION_INFO, is_popxl
 from gptmap.ipu.manifest import Manifest

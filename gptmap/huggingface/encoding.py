@@ -12,14 +12,9 @@ from typing import Any, Callable, List, Mapping, NamedTuple, Sequence
 
 from gptmap.architectures import BYTE_LEVEL_TOKENIZER, TOKENIZER_SYNONYMS, WORD_BY_WORD_TOKENIZER, edits_of
 from gptmap.errors import GptmapError
-from gptmap.huggingface.hub import TOKENIZER_FILES, has_vocabulary
 from gptmap.huggingface.tokenizer import (
     DAMAGE,
     END_OF_TEXT,
-    FAST,
-    MERGES,
-    SETTINGS,
-    VOCAB,
     Documents,
     byte_level_tokenizer,
     read_documents,
@@ -27,6 +22,14 @@ from gptmap.huggingface.tokenizer import (
     special_texts,
     token_ids,
     token_settings,
+)
+from gptmap.huggingface.tokenizer_files import (
+    FAST,
+    MERGES,
+    SETTINGS,
+    TOKENIZER_FILES,
+    VOCAB,
+    has_vocabulary,
     token_text,
 )
 from gptmap.model.config import ModelConfig

@@ -14,10 +14,11 @@ from gptmap.errors import GptmapError, option
 from gptmap.formats.documents import read_json
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import FLOATS, LazyArray, as_stored
-from gptmap.huggingface.hub import Folder, Location, companions_in, locate, preferring
+from gptmap.huggingface.hub import Folder, Location, locate
 from gptmap.huggingface.lora_modules import ModuleSettings
 from gptmap.huggingface.state_dict import HfStateDict
 from gptmap.huggingface.tensor_names import IgnoreGlobs, TensorNames, cleaned, names_of, shortenings
+from gptmap.huggingface.tokenizer_files import companions_in, preferring
 from gptmap.huggingface.weight_files import (
     FileContents,
     SafetensorsReader,

@@ -17,7 +17,7 @@ from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import LazyArray
 from gptmap.formats.torch_reader import read_torch
 from gptmap.formats.torch_writer import torch_bytes
-from gptmap.huggingface.hub import LocalFolder, Location, is_companion
+from gptmap.huggingface.hub import LocalFolder, Location
 from gptmap.huggingface.optimizer_reader import (
     OPTIMIZER_FILES,
     TRAINER_STATE,
@@ -38,6 +38,7 @@ from gptmap.huggingface.optimizer_writer import (
     plan_optimizer,
     plan_usual_optimizer,
 )
+from gptmap.huggingface.tokenizer_files import is_companion
 from gptmap.huggingface.weight_files import STANDARD_FILES, read_contents, weight_files
 from gptmap.kinds import ExportDtype
 from gptmap.model.logical import Model, Origin

@@ -13,20 +13,12 @@ from gptmap.formats.safetensors import read_safetensors
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import ArraySpec
 from gptmap.huggingface.configs import CONFIG, FoundConfig, config_in, config_of, read_config, unwrapped
-from gptmap.huggingface.hub import (
-    Folder,
-    Location,
-    Repository,
-    check_no_revision,
-    companions_in,
-    locate,
-    preferring,
-    waiting_once,
-)
+from gptmap.huggingface.hub import Folder, Location, Repository, check_no_revision, locate, waiting_once
 from gptmap.huggingface.lora import Adapter, has_adapter, is_adapter, merge_adapter, read_adapter, split_live_adapter
 from gptmap.huggingface.optimizer_reader import OPTIMIZER_FILES
 from gptmap.huggingface.state_dict import HfStateDict, regularise, sized_by_tensors
 from gptmap.huggingface.tensor_names import IgnoreGlobs, names_of, select
+from gptmap.huggingface.tokenizer_files import companions_in, preferring
 from gptmap.huggingface.weight_files import (
     OPTIMIZER_KEYS,
     STANDARD_FILES,

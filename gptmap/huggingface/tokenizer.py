@@ -15,14 +15,23 @@ from typing import Any, Collection, Mapping, NamedTuple, Sequence
 from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError, option, warn
 from gptmap.formats.documents import read_json
-from gptmap.huggingface.hub import companions_in, has_vocabulary, locate
+from gptmap.huggingface.hub import locate
+from gptmap.huggingface.tokenizer_files import (
+    ADDED,
+    FAST,
+    MERGES,
+    SETTINGS,
+    SPECIAL,
+    TOKENIZER_BYTES,
+    VOCAB,
+    companions_in,
+    has_vocabulary,
+    token_text,
+)
 from gptmap.kinds import LiveTokenizer, TokenizerLike
 from gptmap.model.config import ModelConfig
 from gptmap.model.logical import Model
 
-FAST, VOCAB, MERGES = "tokenizer.json", "vocab.json", "merges.txt"
-SETTINGS, SPECIAL, ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
-TOKENIZER_BYTES = 2**28
 DAMAGE = (KeyError, TypeError, AttributeError, ValueError)  # what a document of another structure raises
 
 Documents = Mapping[str, Any]
@@ -70,11 +79,6 @@ def token_ids(documents: Documents) -> dict[str, int]:
 def token_settings(documents: Documents) -> dict[str, Any]:
     """Return the settings, with the roles of special tokens. Their own file wins."""
     return {**documents.get(SETTINGS, {}), **documents.get(SPECIAL, {})}
-
-
-def token_text(token: Any) -> Any:
-    """A special token is saved as its text, or as a dict that has flags too."""
-    return token.get("content") if isinstance(token, dict) else token
 
 
 def special_ids(companions: Mapping[str, Path]) -> dict[str, int]:

@@ -13,9 +13,10 @@ from gptmap.architectures.gpt2.config import NEW_TOKENS
 from gptmap.architectures.gptj import mapping as gptj
 from gptmap.errors import GptmapError
 from gptmap.huggingface import live
-from gptmap.huggingface.hub import companions_in, locate
+from gptmap.huggingface.hub import locate
 from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import assemble_model
+from gptmap.huggingface.tokenizer_files import companions_in
 from gptmap.ipu.checkpoint import is_popxl
 from gptmap.ipu.target import retarget
 from gptmap.model.config import ModelConfig

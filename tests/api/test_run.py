@@ -12,8 +12,8 @@ import torch
 import gptmap
 from gptmap import GptmapError, HostSession
 from gptmap.huggingface.encoding import load_codec
-from gptmap.huggingface.hub import companions_in
 from gptmap.huggingface.tokenizer import read_tokenizer
+from gptmap.huggingface.tokenizer_files import companions_in
 
 from families import CLASSIFIER, FAMILIES, GPT2, LLAMA, weights
 from support import cli, live_model, succeeds, write_model, write_tokenizer

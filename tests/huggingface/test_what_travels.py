@@ -4,17 +4,18 @@ import json
 from pathlib import Path
 
 import pytest
+import transformers
 
 import gptmap
 from gptmap import GptmapWarning
 
 from families import CLASSIFIER, FAMILIES, GPT2, LLAMA, weights
-from sources import each_family
-from support import exported, files, write_model, write_tokenizer
+from sources import ATTENTIONS, each_family, lora_pair, write_adapter
+from support import assert_refused, exported, files, write_model, write_tokenizer
 
 COMPANIONS = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
-    *("vocab.txt", "vocab.json", "spiece.model", "chat_template.jinja", "chat_template.json"),
+    *("vocab.txt", "vocab.json", "tekken.json", "spiece.model", "chat_template.jinja", "chat_template.json"),
     *("additional_chat_templates/tools.jinja", "generation_config.json"),
 )
 OWN_PAD = {**CLASSIFIER, "vocab_size": 257, "pad_token_id": 256}
@@ -104,3 +105,20 @@ def test_the_layout_that_a_preset_chooses(file, config, vocab, sections, layout)
     Path(file).write_text(json.dumps({"release": {"small": preset}}))
     gptmap.to_ipu(weights(config), "out", config=config, app_config=file, preset="small", sync=False)
     assert gptmap.inspect("out").layout == layout
+
+
+@pytest.mark.parametrize("roles", [{"eos_token": "!"}, {"eos_token": "!", "unk_token": "?"}])
+def test_an_adapters_settings_win_over_the_base_models_files(convert, roles):
+    base = write_tokenizer(write_model(Path("model"), LLAMA))
+    (base / "chat_template.jinja").write_text("base")
+    (base / "special_tokens_map.json").write_text(json.dumps(roles))
+    adapter = write_adapter(lora_pair("llama", ATTENTIONS["llama"]))
+    settings = {"tokenizer_class": "GPT2Tokenizer", "chat_template": "tuned", "eos_token": "<|endoftext|>"}
+    (adapter / "tokenizer_config.json").write_text(json.dumps(settings))
+    if "unk_token" in roles:
+        assert_refused("to-ipu", base, "--tp", 2, "--adapter", adapter, saying="lacks its unk_token")
+        return
+    export = convert(convert(base, tp=2, adapter=adapter), gptmap.to_hf)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(export, config=transformers.GPT2Config())
+    assert tokenizer.eos_token == "<|endoftext|>"
+    assert tokenizer.init_kwargs["chat_template"] == "tuned"

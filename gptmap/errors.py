@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Iterator, Sequence
 
-EXTRA_OF = {"torch": "torch", "transformers": "torch", "omegaconf": "train", "mpi4py": "mpi"}
+EXTRA_OF = {"torch": "torch", "omegaconf": "train", "mpi4py": "mpi"}
 
 
 def printable(text: str) -> str:

@@ -64,6 +64,7 @@ def write_tokenizer(folder):
     tokens = [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
     (folder / "vocab.json").write_text(json.dumps({token: n for n, token in enumerate(tokens)}))
     (folder / "merges.txt").write_text("#version: 0.2\n")
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
     return folder
 
 

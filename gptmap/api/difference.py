@@ -14,8 +14,8 @@ from gptmap.errors import GptmapError
 from gptmap.execution.executor import Executor
 from gptmap.execution.steps import Step
 from gptmap.formats.stored import ArraySpec, LazyArray
-from gptmap.huggingface.encoding import tokenizer_difference
 from gptmap.huggingface.state_dict import HfStateDict, check_keys, fullest_layout, hf_tensors
+from gptmap.huggingface.tokenizer_difference import tokenizer_difference
 from gptmap.model.config import HeadTie, ModelConfig, ModelType
 from gptmap.model.dims import Mesh
 from gptmap.model.logical import Model

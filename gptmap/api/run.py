@@ -147,7 +147,7 @@ class _Runner:
         if self.layout.task is Task.BARE:
             with_head = self._config.model_type.layout_for(Task.GENERATION).name
             raise GptmapError(f"{self.layout.name} has no head to run. Convert the model as {with_head}.")
-        codec = load_codec(self._files)
+        codec = load_codec(self._files, self._config)
         if codec is None:
             raise GptmapError(f"{source.state.where} has no tokenizer. Name the model's with {option('tokenizer')}.")
         own_names = self._config.model_type.table.hf_shapes(self.layout, self._config.sizes)
@@ -184,8 +184,6 @@ class _Runner:
 
     def generate(self, prompt: str, most: int) -> Run:
         ids, new, ends = self._encode(prompt), np.zeros(0, int), self._end_tokens()
-        if self._graph.has_encoder and not (len(ids) and ids[-1] in ends):  # a sentencepiece model alone adds none
-            ids = self._graph.as_input(np.append(ids, 0))
         if not len(ids):
             raise GptmapError("The prompt has no tokens.")
         self._check_fits(len(ids) + most - 1, "The prompt with its continuation")

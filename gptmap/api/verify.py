@@ -12,11 +12,11 @@ from gptmap.errors import GptmapError, os_errors, require
 from gptmap.formats.documents import read_json
 from gptmap.formats.stored import LazyArray
 from gptmap.huggingface.configs import FoundConfig
-from gptmap.huggingface.encoding import tokenizer_difference
 from gptmap.huggingface.hub import waiting_once
 from gptmap.huggingface.optimizer_reader import ParameterState, read_named_adam, zero_state
 from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import HfStateDict, check_keys, check_ties
+from gptmap.huggingface.tokenizer_difference import tokenizer_difference
 from gptmap.huggingface.tokenizer_files import preferring
 from gptmap.ipu.app_config import AppConfig, read_preset
 from gptmap.ipu.checkpoint import SESSION_INFO, is_popxl
@@ -94,7 +94,7 @@ def verify(
     True
     """
     arguments = dict(locals())
-    require("verify", "torch", "transformers")
+    require("verify", "torch")
     if is_popxl(source):
         raise GptmapError("The source is in a PopXL layout. Give the checkpoint first, then the Hugging Face model.")
     # These import torch, which no other function needs.
@@ -131,7 +131,7 @@ def verify(
         way_out_of_overflow=way_out_of_overflow(held.model_type),
     )
     tokenizer = preferring(state_dict.companions, state.companions)
-    tokens = choose_tokens(tokenizer, text, state_dict.config.vocab_size, subject.graph.most_tokens)
+    tokens = choose_tokens(tokenizer, text, state_dict.config, subject.graph.most_tokens)
 
     tokens = tokens._replace(ids=subject.graph.as_input(tokens.ids))
     subject.graph.reference = ReferenceModel(state_dict.config, subject.graph.stacks, len(tokens.ids))

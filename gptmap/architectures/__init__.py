@@ -29,14 +29,7 @@ MODEL_TYPES: list[ModelType] = [import_module(f"{__name__}.{name}").MODEL_TYPE f
 APPLICATIONS = tuple(dict.fromkeys(model_type.application for model_type in MODEL_TYPES))
 
 
-# Two of transformers' tokenizers, and the other names of those that split text alike.
-BYTE_LEVEL_TOKENIZER = "GPT2Tokenizer"  # vocab.json and merges.txt describe it
-WORD_BY_WORD_TOKENIZER = "T5Tokenizer"  # it drops the spaces around words, which some of its tokenizer.json files keep
-TOKENIZER_SYNONYMS = {
-    "CodeGenTokenizer": BYTE_LEVEL_TOKENIZER,
-    "GPTNeoXTokenizer": BYTE_LEVEL_TOKENIZER,
-    "MT5Tokenizer": WORD_BY_WORD_TOKENIZER,
-}
+BYTE_LEVEL_TOKENIZER = "GPT2Tokenizer"  # transformers' class for a vocab.json with a merges.txt
 
 
 def edits_of(model_type: ModelType) -> Edits:

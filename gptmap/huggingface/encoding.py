@@ -1,205 +1,206 @@
-"""Turning text into a model's token ids and back, and whether two tokenizers do that alike."""
+"""Turning text into a model's token ids and back, through transformers' own tokenizer."""
 
 from __future__ import annotations
 
-import filecmp
 import json
-from contextlib import suppress
-from functools import cached_property
-from itertools import product
+import logging
+import re
+import shutil
+import tempfile
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Callable, List, Mapping, NamedTuple, Sequence
+from typing import Any, Iterable, Iterator, Mapping, Sequence
 
-from gptmap.architectures import BYTE_LEVEL_TOKENIZER, TOKENIZER_SYNONYMS, WORD_BY_WORD_TOKENIZER, edits_of
+from gptmap.architectures import BYTE_LEVEL_TOKENIZER
 from gptmap.errors import GptmapError
-from gptmap.huggingface.tokenizer import (
-    DAMAGE,
-    END_OF_TEXT,
-    Documents,
-    byte_level_tokenizer,
-    read_documents,
-    read_merges,
-    special_texts,
-    token_ids,
-    token_settings,
-)
-from gptmap.huggingface.tokenizer_files import (
-    FAST,
-    MERGES,
-    SETTINGS,
-    TOKENIZER_FILES,
-    VOCAB,
-    has_vocabulary,
-    token_text,
-)
+from gptmap.formats.documents import read_json
+from gptmap.huggingface import older_tokenizers
+from gptmap.huggingface.configs import CONFIG
+from gptmap.huggingface.tokenizer import Documents, read_documents, token_ids
+from gptmap.huggingface.tokenizer_files import FAST, MERGES, SETTINGS, TOKENIZER_FILES, VOCAB, VOCABULARIES
 from gptmap.model.config import ModelConfig
 
-SAMPLE = "The Ferry's 2 decks,  at 6:45:\n\tnaïve café ﬁsh, 東京 1851!"  # cases, digits, spaces and other scripts
-
-PLAIN_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")  # they have no rules but those of tokenizer.json
-SPLITS_SPECIAL = "split_special_tokens"
-
-
-class TextCodec(NamedTuple):
-    encode: Callable[..., List[int]]  # takes a text, and `special=False` to add no special tokens
-    decode: Callable[[Sequence[int]], str]
+CONTEXT_CHARACTERS = 2**9  # how far on each side of a cut the tokens are compared
+CUTS_TO_TRY = 64
+WORD_END = re.compile(r"(?<=\S)\s")
 
 
-def load_codec(files: Mapping[str, Path]) -> TextCodec | None:
-    """Load the first form of the tokenizer that can be read, since an old library cannot read every tokenizer.json."""
-    forms: dict[tuple[str, ...], Callable[..., TextCodec]] = {
-        (FAST,): _of_tokenizer_json,
-        (VOCAB, MERGES): _of_merges,
-        **{(name,): _of_sentencepiece for name in files if name.endswith(".model")},
-    }
-    failures = []
-    for names, load in forms.items():
-        if all(name in files for name in names):
-            try:
-                own = {name: path for name, path in files.items() if name != FAST or name in names}
-                return load(read_documents(own), files[names[-1]])
-            except Exception as error:  # the libraries raise nothing more specific
-                failures.append(f"The tokenizer {files[names[0]]} cannot be read: {error}")
-    if failures:
-        raise GptmapError("\n".join(failures))
-    return None
+class TextCodec:
+    """A transformers tokenizer, with the few calls that gptmap makes on it."""
 
+    def __init__(self, tokenizer: Any, unencodable: Sequence[str] = ()) -> None:
+        """`unencodable` are the tokens after which the installed release would give wrong ids."""
+        self.tokenizer = tokenizer
+        self._unencodable = unencodable
 
-def _of_tokenizer_json(documents: Documents, _: Path) -> TextCodec:
-    """As in transformers, the settings and the class win over the file in what becomes of spaces."""
-    described, adds_space = dict(documents[FAST]), documents.get(SETTINGS, {}).get("add_prefix_space")
-    splitter = described.get("pre_tokenizer") or {}
-    if splitter.get("type") == "ByteLevel" and adds_space is not None:
-        described["pre_tokenizer"] = {**splitter, "add_prefix_space": bool(adds_space)}
-    elif splitter.get("type") == "Metaspace" and _class_of(documents) == WORD_BY_WORD_TOKENIZER:
-        described["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, splitter]}
-    return _of_description(described, documents)
+    def can_encode(self, text: str) -> bool:
+        return not any(token in text for token in self._unencodable)
 
+    def encode(self, text: str, special: bool = True) -> list[int]:
+        """Return the text's ids. With `special`, they include the tokens that the tokenizer puts around a text."""
+        if not self.can_encode(text):
+            raise older_tokenizers.too_old("Encoding a text that has special tokens in it", "tokenizers", "0.19")
+        try:
+            return list(self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
+        except Exception as error:  # the libraries raise nothing more specific
+            raise GptmapError(f"The tokenizer cannot encode this text: {_first_line(error)}") from error
 
-def _of_merges(documents: Documents, merges: Path) -> TextCodec:
-    name = _class_of(documents)
-    if name not in ("", BYTE_LEVEL_TOKENIZER, *PLAIN_CLASSES):
-        raise GptmapError(f"a {name} splits text by rules that only {FAST} holds. Save it again with transformers.")
-    codec = _of_description(byte_level_tokenizer(documents, merges), documents)
-    ids, roles = token_ids(documents), token_settings(documents)
-    start, end = (
-        [ids[token_text(roles.get(role, END_OF_TEXT))]] if roles.get(f"add_{role}") else []
-        for role in ("bos_token", "eos_token")
-    )
+    def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of these ids, without special tokens and without ids that the tokenizer lacks."""
+        size = len(self.tokenizer)
+        known = [token for token in ids if token < size]
+        return str(self.tokenizer.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
-    def encode(text: str, special: bool = True) -> list[int]:
-        return [*start, *codec.encode(text), *end] if special else codec.encode(text)
+    def encode_stream(self, parts: Iterable[str]) -> Iterator[list[int]]:
+        """Yield the ids of one long text that comes in parts. Together they are what `encode` gives for the whole."""
+        before, after = self._marks()
+        yield before
+        context = ""
+        waiting = ""
+        for part in parts:
+            waiting += part
+            cut = self._last_clean_cut(waiting)
+            if cut:
+                yield self._continuing(context, waiting[:cut])
+                context = waiting[cut - CONTEXT_CHARACTERS : cut]
+                waiting = waiting[cut:]
+        yield self._continuing(context, waiting) + after
 
-    return TextCodec(encode, codec.decode)
+    def _marks(self) -> tuple[list[int], list[int]]:
+        """Return the ids that the tokenizer puts before a text, and those that it puts after it."""
+        plain = self.encode("a", special=False)
+        marked = self.encode("a")
+        start = next(start for start in range(len(marked) + 1) if marked[start : start + len(plain)] == plain)
+        return marked[:start], marked[start + len(plain) :]
 
+    def _continuing(self, context: str, text: str) -> list[int]:
+        """Encode a text as it is encoded after the context, and not as the start of an input."""
+        return self.encode(context + text, special=False)[len(self.encode(context, special=False)) :]
 
-def _of_description(described: Mapping[str, Any], documents: Documents) -> TextCodec:
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_str(json.dumps(described))
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    if documents.get(SETTINGS, {}).get(SPLITS_SPECIAL):
-        tokenizer.encode_special_tokens = True
-    return TextCodec(
-        lambda text, special=True: tokenizer.encode(text, add_special_tokens=special).ids, tokenizer.decode
-    )
-
-
-def _of_sentencepiece(documents: Documents, path: Path) -> TextCodec:
-    from sentencepiece import SentencePieceProcessor
-
-    processor, settings = SentencePieceProcessor(model_file=str(path)), documents.get(SETTINGS, {})
-    start = [processor.bos_id()] if settings.get("add_bos_token", True) and processor.bos_id() >= 0 else []
-    end = [processor.eos_id()] if settings.get("add_eos_token") else []
-    marks = special_texts(documents)
-
-    def encode(text: str, special: bool = True) -> list[int]:
-        for mark in marks:
-            if mark in text:
-                raise GptmapError(f"The text has the token {mark}, which {path.name} cannot encode without {FAST}.")
-        return [*start, *processor.encode(text), *end] if special else list(processor.encode(text))
-
-    return TextCodec(encode, lambda ids: processor.decode([token for token in ids if token < len(processor)]))
-
-
-def _class_of(documents: Documents, default: str = "") -> str:
-    name = str(documents.get(SETTINGS, {}).get("tokenizer_class") or default).replace("Fast", "")
-    return TOKENIZER_SYNONYMS.get(name, name)
-
-
-class _SavedTokenizer:
-    """One side of a comparison. Its JSON files are large, so the checks share one reading of them."""
-
-    def __init__(self, files: Mapping[str, Path]) -> None:
-        self.files = files
-
-    @cached_property
-    def documents(self) -> Documents:
-        return read_documents(self.files)
-
-    def id_tables(self) -> list[dict[str, int]]:
-        """A folder may hold its vocabulary twice, and a reader may take either."""
-        documents = dict(self.documents)
-        tables = [token_ids(documents)]
-        if FAST in documents and documents.pop(VOCAB, None):
-            tables.append(token_ids(documents))
-        return tables
-
-    def merges(self) -> list[str]:
-        if FAST in self.files:
-            merges = self.documents[FAST]["model"].get("merges", ())
-            return [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
-        return read_merges(self.files[MERGES]) if MERGES in self.files else []
-
-
-def tokenizer_difference(first: Mapping[str, Path], second: Mapping[str, Path], config: ModelConfig) -> str | None:
-    """Say how two tokenizers give other ids, if both are there. The tokens that a classifier adds do not count."""
-    if not (has_vocabulary(first) and has_vocabulary(second)):
+    def _last_clean_cut(self, text: str) -> int | None:
+        """Find a place near the text's end at which the tokens before it do not depend on what follows."""
+        first = max(CONTEXT_CHARACTERS, len(text) - 2 * CONTEXT_CHARACTERS)
+        last = len(text) - CONTEXT_CHARACTERS
+        word_ends = [match.start() for match in WORD_END.finditer(text, first, max(first, last))]
+        for cut in (word_ends or range(first, last))[::-1][:CUTS_TO_TRY]:
+            context = text[cut - CONTEXT_CHARACTERS : cut]
+            following = text[cut : cut + CONTEXT_CHARACTERS]
+            # Within a long run of one character, the tokens depend on where the context starts.
+            if not context[-1].isspace() and all(self._stays(context[start:], following) for start in (0, 1)):
+                return cut
         return None
-    names = [name for name in TOKENIZER_FILES if name in first or name in second]
-    same = [name for name in names if name in first and name in second and _same_bytes(first[name], second[name])]
-    if same == names:
+
+    def _stays(self, text: str, following: str) -> bool:
+        """Whether a text keeps its tokens when more follows it."""
+        alone = self.encode(text, special=False)
+        return self.encode(text + following, special=False)[: len(alone)] == alone
+
+
+def load_codec(files: Mapping[str, Path], config: ModelConfig) -> TextCodec | None:
+    """Load a model's tokenizer from its files, or return None if they have no vocabulary."""
+    vocabulary = next((files[name] for name in VOCABULARIES if name in files), None)
+    if vocabulary is None:
         return None
-    with suppress(GptmapError, *DAMAGE):
-        checks = (_table_difference, _settings_difference, _encoding_difference)
-        sides = _SavedTokenizer(first), _SavedTokenizer(second)
-        return next(filter(None, (check(*sides, config) for check in checks)), None)
-    differing = [name for name in names if name in first and name in second and name not in same]
-    return f"{differing[0]} differs, and cannot be read" if differing else None
+    documents = read_documents(files)
+    try:
+        with _without_logs(), tempfile.TemporaryDirectory(prefix="gptmap-tokenizer-") as folder:
+            ids = token_ids(documents)
+            unencodable = older_tokenizers.adapt(documents)
+            _write_copy(Path(folder), files, documents)
+            tokenizer = _from_folder(folder, documents, _model_fields(vocabulary.parent, config), ids)
+    except GptmapError:
+        raise
+    except Exception as error:  # the libraries raise nothing more specific
+        message = f"The tokenizer {vocabulary} cannot be read: {_first_line(error)}"
+        raise GptmapError(f"{message}\n{_advice(files)}") from error
+    return TextCodec(tokenizer, unencodable)
 
 
-def _same_bytes(first: Path, second: Path) -> bool:
-    return filecmp.cmp(first, second, shallow=False)
+@contextmanager
+def _without_logs() -> Iterator[None]:
+    """Keep transformers from logging its advice, such as that torch is absent."""
+    before = logging.root.manager.disable
+    logging.disable()
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
-def _table_difference(first: _SavedTokenizer, second: _SavedTokenizer, config: ModelConfig) -> str | None:
-    classifier = edits_of(config.model_type).classifier
-    added = set(classifier.new_tokens.values()) if classifier else set()
-    if not all(FAST in side.files or VOCAB in side.files for side in (first, second)):
-        models = [name for name in first.files if name.endswith(".model") and name in second.files]
-        differing = [name for name in models if not _same_bytes(first.files[name], second.files[name])]
-        return f"{differing[0]} differs" if differing else None
-    for ours, theirs in product(first.id_tables(), second.id_tables()):
-        for token in sorted({*ours, *theirs} - added):
-            if ours.get(token) != theirs.get(token):
-                return f"{token!r} has the id {ours.get(token)} in one and {theirs.get(token)} in the other"
-    return "their merges differ" if first.merges() != second.merges() else None
+def _write_copy(folder: Path, files: Mapping[str, Path], documents: Documents) -> None:
+    """Gather the files, which may come from two folders. The copy names no code and no other file."""
+    for name, path in files.items():
+        if name in documents:
+            own = documents[name]
+            if name == SETTINGS:
+                own = {key: value for key, value in own.items() if key != "auto_map" and not key.endswith("_file")}
+            (folder / name).write_text(json.dumps(own))
+        elif name in TOKENIZER_FILES:
+            shutil.copyfile(path, folder / name)
 
 
-def _settings_difference(first: _SavedTokenizer, second: _SavedTokenizer, config: ModelConfig) -> str | None:
-    """transformers lets a tokenizer's class decide how it splits text, whatever tokenizer.json says."""
-    sides = first.documents, second.documents
-    ours, theirs = (_class_of(documents, config.model_type.conventions.tokenizer) for documents in sides)
-    if ours != theirs and {ours, theirs}.isdisjoint(("", *PLAIN_CLASSES)):
-        return f"one is a {ours} and the other a {theirs}"
-    splits = {bool(documents.get(SETTINGS, {}).get(SPLITS_SPECIAL)) for documents in sides}
-    return f"only one has {SPLITS_SPECIAL}" if len(splits) > 1 else None
+def _model_fields(folder: Path, config: ModelConfig) -> Mapping[str, Any]:
+    """Return the config that chooses the tokenizer's class: the one beside its files, or else the model's."""
+    with suppress(GptmapError, OSError):
+        return read_json(folder / CONFIG)
+    return config.fields
 
 
-def _encoding_difference(first: _SavedTokenizer, second: _SavedTokenizer, config: ModelConfig) -> str | None:
-    """Find what the tables do not show, such as lower-casing. The CLS that a classifier appends does not count."""
-    ours, theirs, special = load_codec(first.files), load_codec(second.files), not config.has_new_tokens
-    if ours and theirs and ours.encode(SAMPLE, special=special) != theirs.encode(SAMPLE, special=special):
-        return "they give other ids for the same text"
-    return None
+def _from_folder(folder: str, documents: Documents, model: Mapping[str, Any], ids: Mapping[str, int]) -> Any:
+    """Load the first candidate that has the files' own ids. A class whose files are absent loads as an empty one."""
+    failure: Exception | None = None
+    for loader, options in _candidates(documents, model, Path(folder)):
+        try:
+            tokenizer = loader.from_pretrained(folder, local_files_only=True, **options)
+            older_tokenizers.add_missing_tokens(tokenizer, documents)
+            _check_ids(tokenizer, ids)
+        except Exception as error:
+            failure = failure or error
+        else:
+            return tokenizer
+    assert failure
+    raise failure
+
+
+def _candidates(documents: Documents, model: Mapping[str, Any], folder: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Yield the classes that may read the files, with their arguments. The later ones are for older releases."""
+    import transformers
+
+    named = documents.get(SETTINGS, {}).get("tokenizer_class") or model.get("tokenizer_class")
+    if not older_tokenizers.is_from_a_later_release(documents):
+        model_type = str(model.get("model_type"))
+        is_known = model_type in transformers.CONFIG_MAPPING
+        config = transformers.AutoConfig.for_model(model_type) if is_known else transformers.PretrainedConfig()
+        config.model_type = model_type
+        config.tokenizer_class = model.get("tokenizer_class")
+        yield transformers.AutoTokenizer, {"config": config, "trust_remote_code": False}
+        if FAST not in documents:  # converting a SentencePiece model needs protobuf, and the slow class does not
+            yield transformers.AutoTokenizer, {"config": config, "trust_remote_code": False, "use_fast": False}
+    if FAST in documents:
+        yield transformers.PreTrainedTokenizerFast, {}
+    elif not named and VOCAB in documents and (folder / MERGES).exists():
+        yield getattr(transformers, BYTE_LEVEL_TOKENIZER), {}
+
+
+def _check_ids(tokenizer: Any, ids: Mapping[str, int]) -> None:
+    loaded = tokenizer.get_vocab()
+    if len(loaded) <= len(set(tokenizer.all_special_tokens)) + 1:
+        raise ValueError(f"{type(tokenizer).__name__} finds no vocabulary in these files")
+    for token, number in ids.items():
+        if loaded.get(token) != number:
+            raise ValueError(f"{type(tokenizer).__name__} gives {token!r} the id {loaded.get(token)}, not {number}")
+
+
+def _advice(files: Mapping[str, Path]) -> str:
+    import transformers
+
+    advice = f"Its files may be damaged, or need a later transformers than {transformers.__version__}."
+    is_sentencepiece = FAST not in files and any(name.endswith(".model") for name in files)
+    if is_sentencepiece and not all(map(find_spec, ("sentencepiece", "google", "google.protobuf"))):
+        return f"A SentencePiece model needs two more packages: pip install sentencepiece protobuf\n{advice}"
+    return advice
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__

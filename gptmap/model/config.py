@@ -52,7 +52,6 @@ class HfConventions:
     prefix: ClassVar[str] = ""  # of the body's names, in a model that has a head
     tie: ClassVar[HeadTie] = HeadTie.WHILE_EQUAL
     head: ClassVar[str] = "lm_head.weight"
-    tokenizer: ClassVar[str] = ""  # the class that transformers takes if the tokenizer's files name none
     buffers: ClassVar[tuple[str, ...]] = ()  # tensors that are no weights
     aliases: ClassVar[Mapping[str, str]] = {}  # a name that stands in place of the usual one
     copies: ClassVar[Mapping[str, str]] = {}  # a name that a live model has as well, for the same tensor

@@ -4,7 +4,7 @@
 
 from gptmap.errors import require
 
-require("gptmap.training", "torch", "transformers", "omegaconf")
+require("gptmap.training", "torch", "omegaconf")
 
 from gptmap.presets import PRESETS, Preset, get_preset, register_preset
 from gptmap.training.components import (

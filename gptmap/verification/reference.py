@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import re
 import threading
 from contextlib import contextmanager
 from typing import Any, Iterator, Mapping, Sequence
@@ -20,14 +19,11 @@ from gptmap.errors import GptmapError
 from gptmap.graphs.operations import as_graph_has_it
 from gptmap.graphs.stages import SourceWeights, StackNames
 from gptmap.model.config import ACTIVATION_KEYS, ModelConfig
+from gptmap.version import installed_release, release_of
 
 NEWER_KEYS = ("rope_parameters", "scale_decoder_outputs")  # releases before 5 pass over these in silence
 # These say how to load or to call a model, and not what it computes.
 LOADING_KEYS = ("model_type", "dtype", "torch_dtype", "attn_implementation", "_attn_implementation", "return_dict")
-
-
-def release_of(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
 def as_tensor(values: np.ndarray) -> Tensor:
@@ -60,7 +56,7 @@ class ReferenceModel:
     @property
     def output_scale(self) -> float:
         settings = self.settings
-        is_older = release_of(transformers.__version__) < [5]
+        is_older = installed_release("transformers") < (5,)
         says_so = settings.tie_word_embeddings if is_older else getattr(settings, "scale_decoder_outputs", False)
         return float(settings.hidden_size**-0.5) if says_so and len(self._stacks) > 1 else 1.0
 
@@ -89,7 +85,7 @@ def _check_release(config: ModelConfig) -> None:
 def _fields_for_this_release(config: ModelConfig) -> dict[str, Any]:
     has_newer_tie = config.as_given.get("tie_word_embeddings", config.is_tied) != config.is_tied
     is_newer = has_newer_tie or any(key in config.as_given for key in NEWER_KEYS)
-    is_too_old = is_newer and release_of(transformers.__version__) < [5]
+    is_too_old = is_newer and installed_release("transformers") < (5,)
     given: dict[str, Any] = copy.deepcopy(dict(config.fields if is_too_old else config.as_given))
     # transformers 5 checks the types of numbers, and some JSON writers make 2.0 of 2, or 0 of 0.0.
     for key, kind in config.declared_keys().items():
@@ -109,7 +105,7 @@ def _for_one_layer_at_a_time(settings: Any, names: StackNames, tokens: int) -> A
             settings.layer_types = [max(settings.layer_types, key=lambda kind: kind != "full_attention")]
     if hasattr(settings, "n_positions"):  # older releases make a mask of this size in each layer
         settings.n_positions = tokens
-    elif hasattr(settings, "max_position_embeddings") and release_of(transformers.__version__) < [4, 45]:
+    elif hasattr(settings, "max_position_embeddings") and installed_release("transformers") < (4, 45):
         settings.max_position_embeddings = tokens  # likewise; they are not trusted with scalings, which depend on it
     for key in ACTIVATION_KEYS if names.has_tanh_gelu else ():
         if hasattr(settings, key):

@@ -11,6 +11,8 @@ import numpy as np
 from gptmap.errors import GptmapError, option
 from gptmap.formats.documents import read_text
 from gptmap.huggingface.encoding import load_codec
+from gptmap.kinds import PathLike
+from gptmap.model.config import ModelConfig
 
 MOST_CHARACTERS = 2**16
 PASSAGE = (
@@ -34,24 +36,24 @@ class Tokens(NamedTuple):
     source: str
 
 
-def choose_tokens(files: Mapping[str, Path], text: str | os.PathLike[str] | None, vocab: int, most: int) -> Tokens:
+def choose_tokens(files: Mapping[str, Path], text: PathLike | None, config: ModelConfig, most: int) -> Tokens:
     """Real text where a tokenizer is at hand, and seeded tokens otherwise."""
     if text is not None:
-        return _tokens_of_file(files, text, vocab, most)
+        return _tokens_of_file(files, text, config, most)
     try:
-        ids, obstacle = _encode(files, PASSAGE), "no tokenizer fits the model"
+        ids, obstacle = _encode(files, config, PASSAGE), "no tokenizer fits the model"
     except GptmapError:
         ids, obstacle = None, "the tokenizer cannot be read"
-    if ids is not None and len(ids) > 1 and max(ids) < vocab:
+    if ids is not None and len(ids) > 1 and max(ids) < config.vocab_size:
         return Tokens(np.array(ids[:most]), "a built-in English passage")
-    return Tokens(np.random.RandomState(0).randint(vocab, size=most), f"seeded, as {obstacle}")
+    return Tokens(np.random.RandomState(0).randint(config.vocab_size, size=most), f"seeded, as {obstacle}")
 
 
-def _tokens_of_file(files: Mapping[str, Path], text: str | os.PathLike[str], vocab: int, most: int) -> Tokens:
-    ids = _encode(files, read_text(text, MOST_CHARACTERS))
+def _tokens_of_file(files: Mapping[str, Path], text: PathLike, config: ModelConfig, most: int) -> Tokens:
+    ids = _encode(files, config, read_text(text, MOST_CHARACTERS))
     if ids is not None and len(ids) < 2:
         raise GptmapError(f"{os.fspath(text)} is too short: a loss needs at least two tokens.")
-    if ids is None or max(ids) >= vocab:
+    if ids is None or max(ids) >= config.vocab_size:
         raise GptmapError(
             f"{option('text')} needs the model's tokenizer, but neither the source nor the checkpoint has it.\n"
             "Give the source as a folder that has its tokenizer's files."
@@ -59,6 +61,6 @@ def _tokens_of_file(files: Mapping[str, Path], text: str | os.PathLike[str], voc
     return Tokens(np.array(ids[:most]), os.fspath(text))
 
 
-def _encode(files: Mapping[str, Path], text: str) -> list[int] | None:
-    codec = load_codec(files)
+def _encode(files: Mapping[str, Path], config: ModelConfig, text: str) -> list[int] | None:
+    codec = load_codec(files, config)
     return codec.encode(text) if codec else None

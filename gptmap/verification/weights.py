@@ -23,10 +23,11 @@ from gptmap.formats.source_file import SourceFile, read_at
 from gptmap.formats.stored import ALL, FLOATS, ArraySpec, LazyArray
 from gptmap.graphs.variables import BAND_ELEMENTS, band_spans
 from gptmap.tensors.computed import LowRankSum, ScaledSum
-from gptmap.verification.reference import as_tensor, release_of
+from gptmap.verification.reference import as_tensor
+from gptmap.version import release_of
 
 # Older releases can only map a file, and a truncation while a mapped slice is copied ends the process.
-CAN_READ_UNMAPPED = release_of(safetensors.__version__) >= [0, 8]
+CAN_READ_UNMAPPED = release_of(safetensors.__version__) >= (0, 8)
 
 
 def empty_float32(shape: tuple[int, ...]) -> Tensor:

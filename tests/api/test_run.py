@@ -1,7 +1,6 @@
 """`run` gives transformers' loss, text and scores from the shards alone."""
 
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,8 +10,8 @@ import torch
 
 import gptmap
 from gptmap import GptmapError, HostSession
+from gptmap.architectures import parse_config
 from gptmap.huggingface.encoding import load_codec
-from gptmap.huggingface.tokenizer import read_tokenizer
 from gptmap.huggingface.tokenizer_files import companions_in
 
 from families import CLASSIFIER, FAMILIES, GPT2, LLAMA, weights
@@ -23,10 +22,14 @@ TEXT = "The ferry left the harbour a little after six, while the boats were unlo
 BYTES = {"vocab_size": 260, "eos_token_id": 256}
 
 
+def codec_of(folder, config=GPT2):
+    return load_codec(companions_in(folder), parse_config(config, "The config"))
+
+
 def prepared(config, tensors=None):
     source = write_tokenizer(write_model(Path("model"), config, tensors))
     Path("text.txt").write_text(TEXT, encoding="utf-8-sig")
-    return source, load_codec(companions_in(source))
+    return source, codec_of(source, config)
 
 
 @pytest.mark.parametrize("resident", [0, 2**20])
@@ -50,44 +53,11 @@ def test_the_loss_covers_the_whole_text(family, options, resident, convert, monk
 def test_the_greedy_text_is_transformers(family, convert):
     config = {**FAMILIES[family], **BYTES}
     (source, codec), model = prepared(config), live_model(config)
-    ids = torch.tensor([codec.encode("A cat") + [256] * (family == "t5")])
+    ids = torch.tensor([codec.encode("A cat")])
     output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=6, pad_token_id=0)[0].tolist()
     checkpoint = convert(source, tp=4, dtype="float32")
     result = json.loads(succeeds("run", checkpoint, "--prompt", "A cat", "--max-new-tokens", 6, "--json").out)
     assert result["text"] == codec.decode(output[1 if family == "t5" else 5 :])
-
-
-@pytest.mark.parametrize(
-    ("settings", "text", "ids"),
-    [
-        ({}, "a<|endoftext|><new>", [64, 256, 257]),
-        ({"add_prefix_space": True}, "a", [220, 64]),
-        ({"add_bos_token": True, "tokenizer_class": "CodeGenTokenizerFast"}, "a", [256, 64]),
-        ({"add_eos_token": True, "eos_token": {"content": "<new>"}}, "a", [64, 257]),
-    ],
-)
-def test_a_tokenizers_settings_are_obeyed_and_compared(settings, text, ids):
-    source, _ = prepared({**GPT2, **BYTES})
-    (source / "added_tokens.json").write_text('{"<new>": 257}')
-    other = Path(shutil.copytree(source, "other"))
-    (other / "tokenizer_config.json").write_text(json.dumps(settings))
-    assert load_codec(companions_in(other)).encode(text) == ids
-    assert gptmap.diff(source, other).equal == (settings == {})
-
-
-def test_a_tokenizer_class_with_rules_of_its_own_needs_tokenizer_json(convert):
-    source, _ = prepared({**GPT2, **BYTES})
-    checkpoint = convert(source, tp=2)
-    (source / "tokenizer_config.json").write_text('{"tokenizer_class": "Qwen2Tokenizer"}')
-    assert "a Qwen2Tokenizer" in gptmap.verify(checkpoint, source).failures[0]
-    with pytest.raises(GptmapError, match="Qwen2Tokenizer splits text"):
-        gptmap.run(checkpoint, prompt="a", tokenizer=source)
-
-
-@pytest.mark.hub
-def test_flan_t5_drops_spaces_as_sentencepiece_does():
-    codec = load_codec(read_tokenizer("google/flan-t5-small"))
-    assert codec.encode("The <extra_id_0> walks \n") == [37, 32099, 10681, 1]
 
 
 @pytest.mark.parametrize(
@@ -130,16 +100,17 @@ def test_an_overflow_is_status_1(convert):
     assert (result.status, "first in layer 1" in result.out) == (1, True)
 
 
-def test_a_session_runs_and_torch_is_not_imported(convert):
+def test_a_session_runs_and_no_torch_is_needed(convert):
     config = {**GPT2, **BYTES}
     source, _ = prepared(config)
     session, checkpoint = HostSession(config, tp=2), convert(source, tp=2)
     gptmap.load_into(session, source)
     text = gptmap.run(session, prompt="Hi", config=config, tokenizer=source).text
-    program = (
-        f"import gptmap, sys; print(ascii(gptmap.run({str(checkpoint)!r}, prompt='Hi').text), 'torch' in sys.modules)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == f"{text!a} False\n"
+    without_torch = "import sys; sys.modules['torch'] = None"
+    program = f"{without_torch}; import gptmap; print(ascii(gptmap.run({str(checkpoint)!r}, prompt='Hi').text))"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == f"{text!a}\n"
+    assert "torch" not in done.stderr.lower()
 
 
 @pytest.mark.parametrize(

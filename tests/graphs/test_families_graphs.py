@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from gptmap import GptmapError
-from gptmap.verification.reference import release_of
+from gptmap.version import release_of
 
 from families import BLOOM, FAMILIES, GPTNEOX, LLAMA, T5
 from spoiling import Converted
@@ -53,7 +53,7 @@ def test_the_loss_is_the_whole_models(base, changes):
     if (
         is_adapted
         and any(key.startswith("rope_") for key in changes)
-        and release_of(transformers.__version__) < [4, 45]
+        and release_of(transformers.__version__) < (4, 45)
     ):
         pytest.skip("this transformers cannot be relied on for other rotary tables")
     tokens = 150 if base is T5 else 40  # beyond T5's last bucket

@@ -210,22 +210,10 @@ def test_a_tokenizer_in_one_file_and_one_that_cannot_be_read(convert):
     tokenizer = ByteLevelBPETokenizer(*map(str, pair))
     tokenizer.enable_padding(length=30)
     (source / "tokenizer.json").write_text("{")
-    assert gptmap.verify(checkpoint, source, text=text).tokens == 7
-
     for path in pair:
         path.unlink()
     assert "cannot be read" in gptmap.verify(checkpoint, source).token_source
-    with pytest.raises(GptmapError, match="cannot be read"):
+    with pytest.raises(GptmapError, match=r"tokenizer\.json is not valid JSON"):
         gptmap.verify(checkpoint, source, text=text)
     tokenizer.save(str(source / "tokenizer.json"))
     assert gptmap.verify(checkpoint, source, text=text).tokens == 7
-
-
-def test_a_sentencepiece_tokenizer(gpt2, convert):
-    sentencepiece = pytest.importorskip("sentencepiece")
-    checkpoint, text = convert(gpt2, tp=2), Path("text")
-    text.write_text("a cab")
-    with (gpt2 / "tokenizer.model").open("wb") as file:
-        options = {"model_type": "char", "vocab_size": 7, "minloglevel": 2}
-        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(["a b c"]), model_writer=file, **options)
-    assert gptmap.verify(checkpoint, gpt2, text=text).tokens == 7  # with the start, and a space before each word

@@ -129,7 +129,6 @@ NANOGPT_KEYS = {"block_size": "n_positions", **{key: key for key in ("n_layer", 
 class GPT2Conventions(HfConventions):
     prefix = "transformer."
     tie = HeadTie.IN_GRAPH
-    tokenizer = "GPT2Tokenizer"
     buffers = ("h.{n}.attn.bias", "h.{n}.attn.masked_bias")
     aliases: ClassVar = {"lm_head.decoder.weight": "lm_head.weight"}
 

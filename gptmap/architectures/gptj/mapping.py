@@ -61,7 +61,6 @@ TABLE = Table(
 class GPTJConventions(HfConventions):
     prefix = "transformer."
     tie = HeadTie.NEVER
-    tokenizer = "GPT2Tokenizer"
     buffers: ClassVar[tuple[str, ...]] = ("h.{n}.attn.bias", "h.{n}.attn.masked_bias")
     aliases: ClassVar = {"lm_head.decoder.weight": "lm_head.weight"}
 

@@ -59,7 +59,6 @@ NEWER_HEAD = "lm_head.weight"
 class GPTNeoXConventions(HfConventions):
     prefix = "gpt_neox."
     head = "embed_out.weight"
-    tokenizer = "GPTNeoXTokenizer"
     buffers = (
         "layers.{n}.attention.bias",
         "layers.{n}.attention.masked_bias",

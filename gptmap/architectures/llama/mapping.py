@@ -39,7 +39,6 @@ TABLE = Table(
 
 class LlamaConventions(HfConventions):
     prefix = "model."
-    tokenizer = "LlamaTokenizer"
     buffers = ("layers.{n}.self_attn.rotary_emb.inv_freq", "rotary_emb.inv_freq")
 
 

@@ -39,13 +39,9 @@ class Qwen2Config(MistralConfig):
         return [*super().mismatches(layout), ConfigMismatch("QKV biases", None, Severity.ADAPT, text)]
 
 
-class Qwen2Conventions(LlamaConventions):
-    tokenizer = "Qwen2Tokenizer"
-
-
 BIASES = (
     bias("attention.heads.q.bias", HEADS, AsIs("self_attn.q_proj.bias")),
     bias("attention.heads.kv.bias", KV, Form("self_attn.k_proj.bias", "self_attn.v_proj.bias")),
 )
 CLASSES = HfClasses("Qwen2ForCausalLM", "Qwen2Model", since="4.37")
-MODEL_TYPE = ModelType("qwen2", "Qwen2", APPLICATION, Qwen2Config, Qwen2Conventions(), CLASSES, added_rows=BIASES)
+MODEL_TYPE = ModelType("qwen2", "Qwen2", APPLICATION, Qwen2Config, LlamaConventions(), CLASSES, added_rows=BIASES)

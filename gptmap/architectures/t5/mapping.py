@@ -93,7 +93,6 @@ TABLE = Table(
 
 
 class T5Conventions(HfConventions):
-    tokenizer = "T5Tokenizer"
     buffers = ("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight",)
     copies: ClassVar = dict.fromkeys(("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"), "shared.weight")
 

@@ -6,6 +6,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import traceback
 import warnings
@@ -19,6 +20,11 @@ EXTRA_OF = {"torch": "torch", "omegaconf": "train", "mpi4py": "mpi"}
 def printable(text: str) -> str:
     """Escape control characters: messages quote names from files, which must not drive the terminal."""
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+def without_controls(text: str) -> str:
+    """Escape only what could drive a terminal, so that a model's text keeps its tabs, spaces and joiners."""
+    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
 class GptmapError(Exception):

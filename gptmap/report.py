@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, Callable, ClassVar, ContextManager, Iterable, Iterator, Sequence
 
-from gptmap.errors import MismatchError, MissingKeysError
+from gptmap.errors import MismatchError, MissingKeysError, printable
 
 # The first number in a dotted name is its layer's.
 LAYER_NUMBER = re.compile(r"(?<![\w.])((?:[A-Za-z_]\w*\.)+)([0-9]{1,18})\.")
@@ -108,8 +108,10 @@ def _section(title: str, entries: Sequence[str]) -> list[str]:
 
 
 def columns(rows: Sequence[Sequence[object]]) -> list[str]:
-    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows)]
-    return ["  ".join(str(cell).ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
+    """Return a table's lines. A cell stays on one line, whatever it holds."""
+    cells = [[printable(str(cell)).replace("\n", "\\n") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in cells]
 
 
 def reporting(progress: Progress | bool | None, counts_bytes: bool = True) -> ContextManager[Progress | None]:

@@ -5,21 +5,22 @@ from __future__ import annotations
 import math
 import os
 from dataclasses import dataclass
-from typing import Any, Iterable, Mapping, Sequence, cast
+from pathlib import Path
+from typing import Any, Iterable, Iterator, List, Mapping, Sequence, Union
 
 import numpy as np
 
 from gptmap import limits
 from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, open_popxl
-from gptmap.errors import GptmapError, command, option, os_errors
-from gptmap.formats.documents import read_json, read_text
+from gptmap.errors import GptmapError, command, option, os_errors, warn
+from gptmap.formats.documents import read_text, read_text_parts
 from gptmap.formats.stored import FLOATS, LazyArray, MemoryArray
 from gptmap.graphs.operations import activation, token_losses
 from gptmap.graphs.stages import Float16Peak, Graph, Stage, describe_overflow
 from gptmap.graphs.variables import SUFFIXES, as_float32, spans
 from gptmap.huggingface.encoding import load_codec
+from gptmap.huggingface.generation import GenerationSettings
 from gptmap.huggingface.tokenizer import ClassifierMarks, classifier_marks
-from gptmap.huggingface.tokenizer_files import GENERATION
 from gptmap.ipu.overflow import build_graph, way_out_of_overflow
 from gptmap.ipu.sharding import OPTIM
 from gptmap.kinds import ConfigLike, GraphName, PathLike, TokenizerLike, options_of
@@ -28,7 +29,12 @@ from gptmap.report import Progress, Result, reporting
 
 WINDOW_TOKENS, NEW_TOKEN_COUNT = 1024, 20
 HEAD_TOKENS = 256  # the logits of this many are held at a time
+PART_CHARACTERS = 2**14  # a long text is encoded this much at a time
+LONGEST_INPUT = 2**14  # for a model that states no length; each token takes a pass over all before it
 RESIDENT_BYTES = 2**29  # of weights that are kept in float32, so that a small model is read only once
+
+
+Texts = Union[Path, List[str]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,7 +71,7 @@ class Run(Result):
 def run(
     checkpoint: PopxlLike,
     *,
-    text: PathLike | None = None,
+    text: PathLike | Sequence[str] | None = None,
     prompt: str | None = None,
     max_new_tokens: int | None = None,
     sequence_length: int | None = None,
@@ -84,7 +90,8 @@ def run(
 
     Args:
         checkpoint: A PopXL checkpoint's folder, or a live session.
-        text: A UTF-8 file. All of it is measured, or each of its lines is classified. A tab parts the two of a pair.
+        text: A UTF-8 file, or a list of texts. A language model gives its loss on all of it. A classifier scores each
+            line, or each text of the list; separate a pair of texts with a tab.
         prompt: A text to continue greedily, or to classify.
         max_new_tokens: The most tokens to add to the prompt. Default: 20.
         sequence_length: The tokens in each window of the text. Default: 1024, or the positions if those are fewer.
@@ -112,32 +119,51 @@ def run(
         raise GptmapError(f"Give either a file to measure with {option('text')}, or a text with {option('prompt')}.")
     if max_new_tokens is not None and prompt is None:
         raise GptmapError(f"{option('max_new_tokens')} goes with {option('prompt')}.")
-    if text is not None and not os.path.exists(os.path.expanduser(text)):
-        raise GptmapError(f"There is no file {os.fspath(text)[:200]}. Give a text itself with {option('prompt')}.")
-    content = _checked(prompt) if text is None else read_text(text)
+    texts = _given_texts(text) if text is not None else [_checked("prompt", prompt)]
     source = open_popxl(checkpoint, options)
     source.check_config(allow_config_mismatch)
     with reporting(progress, counts_bytes=False) as report:
         runner = _Runner(source, sequence_length, report)
         if runner.layout.classifies:
-            result = runner.classify(content.rstrip("\n").split("\n") if text is not None else [content])
-        elif text is not None:
-            result = runner.measure(content, os.fspath(text))
+            result = runner.classify(_lines(texts))
+        elif prompt is None:
+            result = runner.measure(texts)
         else:
             count = NEW_TOKEN_COUNT if max_new_tokens is None else max_new_tokens
-            result = runner.generate(content, limits.check_size(option("max_new_tokens"), count, limits.DIMENSION))
+            result = runner.generate(prompt, limits.check_size(option("max_new_tokens"), count, limits.DIMENSION))
     source.origin.check_unchanged()
     return result
 
 
-def _checked(prompt: object) -> str:
-    if not isinstance(prompt, str):
-        raise GptmapError(f"{option('prompt')} takes one text, not a {type(prompt).__name__}.")
+def _given_texts(text: object) -> Texts:
+    if isinstance(text, (list, tuple)) and text:
+        return [_checked("text", one) for one in text]
+    if not isinstance(text, (str, os.PathLike)):
+        raise GptmapError(f"{option('text')} takes a file or a list of texts, and {text!r:.80} is neither.")
+    if not os.path.exists(os.path.expanduser(text)):
+        raise GptmapError(
+            f"There is no file {os.fspath(text)[:200]}.\n"
+            "To measure a text itself, save it to a file or, in Python, pass it in a list."
+        )
+    return Path(os.path.expanduser(text))
+
+
+def _checked(name: str, text: object) -> str:
+    if not isinstance(text, str):
+        raise GptmapError(f"{option(name)} needs a text, not a {type(text).__name__}.")
     try:
-        prompt.encode()
+        text.encode()
     except UnicodeEncodeError as error:
-        raise GptmapError(f"{option('prompt')} is not UTF-8 text.") from error
-    return prompt
+        raise GptmapError(f"{option(name)} is not UTF-8 text.") from error
+    return text
+
+
+def _lines(texts: Texts) -> Sequence[str]:
+    return read_text(texts).rstrip("\n").split("\n") if isinstance(texts, Path) else texts
+
+
+def _in_parts(text: str) -> Iterator[str]:
+    return (text[part] for part in spans(len(text), PART_CHARACTERS))
 
 
 class _Runner:
@@ -150,43 +176,83 @@ class _Runner:
         codec = load_codec(self._files, self._config)
         if codec is None:
             raise GptmapError(f"{source.state.where} has no tokenizer. Name the model's with {option('tokenizer')}.")
+        self._generation = GenerationSettings.read(self._files, self._config)
+        self._config = self._config.updated(decoder_start_token_id=self._generation.start_token())
         own_names = self._config.model_type.table.hf_shapes(self.layout, self._config.sizes)
         variables = _partly_resident(source.state.variables)
         self._graph: Graph[Any] = build_graph(self._config, self._sharding, variables, own_names)
         self._codec, self._progress = codec, progress or (lambda done, total: None)
-        self._longest = self._graph.positions or limits.DIMENSION
-        stated = self._config.other.get("max_position_embeddings"), source.state.sequence_length
-        self._window = min(WINDOW_TOKENS, self._longest, *(length for length in stated if isinstance(length, int)))
+        session_length = source.state.sequence_length
+        meant_for = max(self._config.trained_length or 0, session_length or 0)
+        self._longest = min(filter(None, (self._graph.positions, meant_for)), default=LONGEST_INPUT)
+        self._window = min(filter(None, (WINDOW_TOKENS, self._longest, self._config.trained_length, session_length)))
         if sequence_length is not None:
             self._window = limits.check_size(option("sequence_length"), sequence_length, limits.DIMENSION)
             self._check_fits(self._window, "A window")
         self._peaks: list[Float16Peak] = []
 
-    def measure(self, content: str, where: str) -> Run:
+    def measure(self, texts: Texts) -> Run:
         if self._graph.has_encoder:
             raise GptmapError(f"A model with an encoder has no loss on a text alone. Give it a {option('prompt')}.")
-        ids = self._encode(content)
-        if len(ids) < 2 or self._window < 2:
-            raise GptmapError(f"{where} or its window is too short: a loss needs at least two tokens.")
-        total, count = 0.0, 0
-        for window in spans(len(ids), self._window):
-            self._progress(window.start, len(ids))
-            own = ids[window]
-            *body, head = self._graph.stages(own)
-            hidden = self._graph.run(body, own, self._peaks)
-            for part in spans(len(own) - 1, HEAD_TOKENS):
+        total = 0.0
+        tokens = 0
+        predicted = 0
+        for ids in self._windows(texts):
+            *body, head = self._graph.stages(ids)
+            hidden = self._graph.run(body, ids, self._peaks)
+            for part in spans(len(ids) - 1, HEAD_TOKENS):
                 logits = self._logits(head, hidden[part])[:, : self._config.vocab_size]
-                total += float(token_losses(logits, own[1:][part]).sum())
-            count += len(own) - 1
-        self._progress(len(ids), len(ids))
+                total += float(token_losses(logits, ids[1:][part]).sum())
+            tokens += len(ids)
+            predicted += len(ids) - 1
+        if not predicted:
+            raise GptmapError("The text or its window is too short: a loss needs at least two tokens.")
         with np.errstate(over="ignore"):
-            return self._result(len(ids), loss=total / count, perplexity=float(np.exp(total / count)))
+            return self._result(tokens, loss=total / predicted, perplexity=float(np.exp(total / predicted)))
+
+    def _windows(self, texts: Texts) -> Iterator[np.ndarray]:
+        """Yield the tokens of each text in consecutive windows, and report the progress in bytes of text."""
+        if isinstance(texts, Path):
+            streams: list[Iterator[str]] = [read_text_parts(texts, PART_CHARACTERS)]
+            size = texts.stat().st_size
+        else:
+            streams = [_in_parts(text) for text in texts]
+            size = sum(len(text.encode()) for text in texts)
+        bytes_read = 0
+        tokens_read = 0
+        tokens_done = 0
+
+        def counted(parts: Iterator[str]) -> Iterator[str]:
+            nonlocal bytes_read
+            for part in parts:
+                bytes_read += len(part.encode())
+                yield part
+
+        for parts in streams:
+            waiting = np.zeros(0, int)
+            for ids in self._codec.encode_stream(counted(parts)):
+                waiting = np.append(waiting, self._within_vocabulary(ids))
+                tokens_read += len(ids)
+                while len(waiting) >= self._window:
+                    self._progress(bytes_read * tokens_done // tokens_read, max(size, bytes_read))
+                    yield waiting[: self._window]
+                    waiting = waiting[self._window :]
+                    tokens_done += self._window
+            if len(waiting):
+                yield waiting
+                tokens_done += len(waiting)
+        self._progress(max(size, bytes_read), max(size, bytes_read))
 
     def generate(self, prompt: str, most: int) -> Run:
-        ids, new, ends = self._encode(prompt), np.zeros(0, int), self._end_tokens()
+        ids = self._encode(prompt)
+        new = np.zeros(0, int)
+        ends = self._generation.end_tokens()
         if not len(ids):
             raise GptmapError("The prompt has no tokens.")
         self._check_fits(len(ids) + most - 1, "The prompt with its continuation")
+        if left_out := self._generation.beyond_greedy():
+            settings = ", ".join(f"{key} = {value}" for key, value in left_out.items())
+            warn(f"The text is plain greedy text, without the model's own generation settings: {settings}.")
         while len(new) < most and not (len(new) and new[-1] in ends):
             self._progress(len(new), most)
             logits = self._last_row(self._graph.stages_to_continue(ids, new), self._graph.first_input(ids, new))
@@ -195,15 +261,15 @@ class _Runner:
         return self._result(len(ids), text=self._decoded(ids.tolist(), new.tolist()))
 
     def classify(self, lines: Sequence[str]) -> Run:
-        marks, scores, tokens = classifier_marks(self._config, self._files), [], 0
-        for number, line in enumerate(lines):
-            self._progress(number, len(lines))
-            ids = self._classifier_input(line, marks, f"Line {number + 1}")
+        marks = classifier_marks(self._config, self._files)
+        inputs = [self._classifier_input(line, marks, f"Line {number}") for number, line in enumerate(lines, 1)]
+        scores = []
+        for done, ids in enumerate(inputs):
+            self._progress(done, len(inputs))
             logits = self._last_row(self._graph.stages(ids), ids).astype(float)
             scores.append(dict(zip(self._config.class_names, self._as_scores(logits).tolist())))
-            tokens += len(ids)
-        self._progress(len(lines), len(lines))
-        return self._result(tokens, scores=tuple(scores))
+        self._progress(len(inputs), len(inputs))
+        return self._result(sum(map(len, inputs)), scores=tuple(scores))
 
     def _classifier_input(self, line: str, marks: ClassifierMarks | None, where: str) -> np.ndarray:
         """Build `text SEP pair CLS` as the application does, unless the head was trained without those tokens."""
@@ -242,7 +308,10 @@ class _Runner:
         return logits
 
     def _encode(self, text: str, special: bool = True) -> np.ndarray:
-        ids = np.array(self._codec.encode(text, special=special), int)
+        return self._within_vocabulary(self._codec.encode(text, special=special))
+
+    def _within_vocabulary(self, tokens: Sequence[int]) -> np.ndarray:
+        ids = np.array(tokens, int)
         if ids.max(initial=0) >= self._config.vocab_size:
             raise GptmapError(
                 f"The tokenizer gives the id {ids.max()}, and the model has {self._config.vocab_size} tokens. "
@@ -256,17 +325,9 @@ class _Runner:
         continues = whole.startswith(start) and not self._graph.has_encoder
         return whole[len(start) :] if continues else self._codec.decode(new)
 
-    def _end_tokens(self) -> list[int]:
-        settings = read_json(self._files[GENERATION]) if GENERATION in self._files else {}
-        ends = settings.get("eos_token_id", self._config.other.get("eos_token_id"))
-        tokens = [limits.whole(end) for end in (ends if isinstance(ends, list) else [ends]) if end is not None]
-        if not all(isinstance(token, int) for token in tokens):
-            raise GptmapError(f"eos_token_id is {ends!r}; it must be a token's id, or a list of those.")
-        return cast("list[int]", tokens)
-
     def _check_fits(self, tokens: int, what: str) -> None:
         if tokens > self._longest:
-            raise GptmapError(f"{what} has {tokens} tokens, and the checkpoint has {self._longest} positions.")
+            raise GptmapError(f"{what} has {tokens} tokens, and the model has {self._longest} positions.")
 
     def _result(self, tokens: int, **found: Any) -> Run:
         peaks = tuple(self._peaks) if self._sharding.dtype == "float16" else ()

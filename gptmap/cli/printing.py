@@ -12,7 +12,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Callable, Iterable, Sequence
 
 from gptmap.cli import heat_map
-from gptmap.errors import printable
+from gptmap.errors import printable, without_controls
 from gptmap.report import columns, fold_layers, in_first_layer
 
 if TYPE_CHECKING:
@@ -178,7 +178,7 @@ def run(result: Run) -> str:
         paragraphs.append(columns([("line", *result.scores[0]), *lines]))
     if result.overflow:
         paragraphs.append([labelled("fault", result.overflow)])
-    return printable("\n\n".join("\n".join(lines) for lines in paragraphs))
+    return without_controls("\n\n".join("\n".join(lines) for lines in paragraphs))
 
 
 def plan(result: Plan) -> str:

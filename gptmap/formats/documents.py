@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import closing
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Generator
 
 from gptmap import limits
 from gptmap.errors import GptmapError
@@ -30,9 +32,15 @@ def read_json(path: Path, limit: int = limits.HEADER_BYTES) -> dict[str, Any]:
 
 
 def read_text(path: PathLike, characters: int = -1) -> str:
+    with closing(read_text_parts(path, characters)) as parts:
+        return next(parts, "")
+
+
+def read_text_parts(path: PathLike, characters: int) -> Generator[str, None, None]:
+    """Yield a UTF-8 file's text, this many characters at a time."""
     try:
         with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
-            return file.read(characters)
+            yield from iter(partial(file.read, characters), "")
     except UnicodeDecodeError as error:
         raise GptmapError(f"{os.fspath(path)} is not UTF-8 text. Save it as UTF-8.") from error
 

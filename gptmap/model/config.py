@@ -177,6 +177,11 @@ class ModelConfig:
         return None
 
     @property
+    def trained_length(self) -> int | None:
+        """The longest input that the model is meant for, where its config says so and no table limits it."""
+        return None
+
+    @property
     def dropout(self) -> object:
         """The dropout that the model is trained with. An application has one probability for all its layers."""
         return None
@@ -279,6 +284,18 @@ class ScalableRotaryConfig(ModelConfig):
             return {}
         lengths = {key: self.other[key] for key in TRAINED_LENGTHS if key in self.other}
         return {"max_position_embeddings": self.DEFAULT_POSITIONS, **self.rope_scaling, **lengths}
+
+    @property
+    def trained_length(self) -> int | None:
+        stated = self.other.get("max_position_embeddings", self.DEFAULT_POSITIONS)
+        length = limits.check_size("max_position_embeddings", stated, limits.DIMENSION)
+        scaling = self.rope_scaling or {}
+        factor = scaling.get("factor")
+        if not isinstance(factor, (int, float)):
+            return length
+        # Some scaled models state their original length here, and others the stretched one.
+        original = scaling.get("original_max_position_embeddings")
+        return max(length, int(factor * (original if isinstance(original, int) else length)))
 
     def arithmetic(self) -> dict[str, object]:
         values = super().arithmetic()

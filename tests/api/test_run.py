@@ -11,7 +11,7 @@ import torch
 import gptmap
 from gptmap import GptmapError, HostSession
 from gptmap.architectures import parse_config
-from gptmap.huggingface.encoding import load_codec
+from gptmap.huggingface.encoding import TextCodec, load_codec
 from gptmap.huggingface.tokenizer_files import companions_in
 
 from families import CLASSIFIER, FAMILIES, GPT2, LLAMA, weights
@@ -40,6 +40,8 @@ def prepared(config, tensors=None):
 def test_the_loss_covers_the_whole_text(family, options, resident, convert, monkeypatch):
     monkeypatch.setattr("gptmap.api.run.RESIDENT_BYTES", resident)
     monkeypatch.setattr("gptmap.api.run.HEAD_TOKENS", 7)
+    monkeypatch.setattr("gptmap.api.run.PART_CHARACTERS", 11)
+    monkeypatch.setattr("gptmap.huggingface.encoding.CONTEXT_CHARACTERS", 4)
     config = {**FAMILIES[family], **BYTES}
     (source, codec), model = prepared(config), live_model(config)
     windows = [window[None] for window in torch.tensor(codec.encode(TEXT)).split(32)]
@@ -62,7 +64,13 @@ def test_the_greedy_text_is_transformers(family, convert):
 
 @pytest.mark.parametrize(
     ("options", "words"),
-    [({"prompt": ["a"]}, "not a list"), ({"prompt": "caf\udce9"}, "UTF-8"), ({"text": "Once upon"}, "prompt=")],
+    [
+        ({"prompt": ["a"]}, "not a list"),
+        ({"prompt": "caf\udce9"}, "UTF-8"),
+        ({"text": "Once upon"}, "in a list"),
+        ({"text": [7]}, "not a int"),
+        ({"text": []}, "neither"),
+    ],
 )
 def test_what_is_no_text(options, words):
     with pytest.raises(GptmapError, match=words):
@@ -77,7 +85,7 @@ def test_a_classifier_passes_over_padding_at_the_end_and_refuses_an_empty_line(c
     assert list(scores.values()) == pytest.approx(expected, abs=1e-5)
     Path("text.txt").write_text("a\n\nb\n")
     with pytest.raises(GptmapError, match="Line 2 is empty"):
-        gptmap.run(checkpoint, text="text.txt")
+        gptmap.run(checkpoint, text="text.txt", progress=lambda *_: pytest.fail("a line was classified"))
 
 
 def test_a_classifier_scores_each_line(convert):
@@ -120,6 +128,9 @@ def test_a_session_runs_and_no_torch_is_needed(convert):
         ("gpt2", {}, {"prompt": ""}, "no tokens"),
         ("gpt2", {}, {"prompt": TEXT}, "40 positions"),
         ("gpt2", {}, {"text": "text.txt", "sequence_length": 41}, "40 positions"),
+        ("llama", {}, {"prompt": "A", "max_new_tokens": 10**7}, "40 positions"),
+        ("gptneox", {}, {"text": "text.txt", "sequence_length": 41}, "40 positions"),
+        ("t5", {}, {"prompt": "A", "max_new_tokens": 10**7}, "positions"),
         ("gptj", {"layout": "gptj-model"}, {"prompt": "A"}, "no head"),
         ("t5", {}, {"text": "text.txt"}, "prompt="),
     ],
@@ -128,3 +139,46 @@ def test_refusals(family, form, options, words, convert):
     checkpoint = convert(prepared({**FAMILIES[family], **BYTES})[0], tp=2, **form)
     with pytest.raises(GptmapError, match=words):
         gptmap.run(checkpoint, **options)
+
+
+def test_a_list_of_texts_is_measured_as_their_files_are(convert):
+    checkpoint = convert(prepared({**GPT2, **BYTES})[0], tp=2)
+    of_file = gptmap.run(checkpoint, text="text.txt")
+    of_list = gptmap.run(checkpoint, text=[TEXT, TEXT])
+    assert of_list.loss == pytest.approx(of_file.loss)
+    assert of_list.tokens == 2 * of_file.tokens
+
+
+def test_a_long_text_is_not_encoded_at_once(convert, monkeypatch):
+    checkpoint = convert(prepared({**GPT2, **BYTES})[0], tp=2)
+    Path("long.txt").write_text(TEXT * 2000)
+    encode = TextCodec.encode
+    lengths = []
+    monkeypatch.setattr(
+        TextCodec, "encode", lambda *own, **options: lengths.append(len(own[1])) or encode(*own, **options)
+    )
+
+    def stop(done, total):
+        if done > 2**15:
+            raise InterruptedError
+
+    with pytest.raises(GptmapError):
+        gptmap.run(checkpoint, text="long.txt", progress=stop)
+    assert 2**13 < max(lengths) < 2**15
+
+
+def test_generation_settings_are_obeyed_or_named(convert):
+    config = {**FAMILIES["t5"], **BYTES}
+    source, codec = prepared(config)
+    (source / "generation_config.json").write_text('{"decoder_start_token_id": 5, "repetition_penalty": 1.3}')
+    ids = torch.tensor([codec.encode("A cat")])
+    expected = live_model(config).generate(ids, max_new_tokens=6, decoder_start_token_id=5)[0, 1:]
+    with pytest.warns(gptmap.GptmapWarning, match=r"repetition_penalty = 1\.3"):
+        result = gptmap.run(convert(source, tp=2, dtype="float32"), prompt="A cat", max_new_tokens=6)
+    assert result.text == codec.decode(expected.tolist())
+
+
+def test_a_continuation_stays_as_it_is_and_a_cell_on_one_line():
+    text = "if x:\n\treturn 10\u00a0km \U0001f469\u200d\U0001f52c"
+    assert str(gptmap.Run("gptj-lm", 1, text=f"{text}\x1b[2J")).endswith(f"{text}\\x1b[2J")
+    assert str(gptmap.Run("gpt2", 1, scores=({"good\n": 1.0},))).splitlines()[-2:] == ["line  good\\n", "1     1.0000"]

@@ -12,7 +12,13 @@ from gptmap import limits
 from gptmap.errors import GptmapError, option, warn
 from gptmap.huggingface.configs import FoundConfig, read_config
 from gptmap.huggingface.state_dict import warn_of_odd_labels
-from gptmap.huggingface.tokenizer import count_tokens, read_tokenizer, special_ids, with_counted_tokens
+from gptmap.huggingface.tokenizer import (
+    as_tokenizer_shows,
+    count_tokens,
+    read_tokenizer,
+    special_ids,
+    with_counted_tokens,
+)
 from gptmap.huggingface.tokenizer_files import companions_in, preferring
 from gptmap.ipu.app_config import AppConfig, AppSettings, read_preset, read_presets
 from gptmap.ipu.checkpoint import RawState, read_checkpoint
@@ -71,14 +77,19 @@ def input_options(arguments: Arguments, app_config: PathLike | None = None) -> C
 
 
 def as_held(config: ModelConfig, state: State) -> ModelConfig:
-    """A classifier's vocabulary may be given with its new tokens or without."""
-    recorded = state.manifest.config if state.manifest else None
-    if recorded is None:
-        return with_counted_tokens(config, state.companions) if state.found.layout.classifies else config
-    base_vocab = recorded.vocab_without_new_tokens
-    if recorded.has_new_tokens and not config.has_new_tokens and config.vocab_size in (base_vocab, recorded.vocab_size):
+    """Return the config with the state's vocabulary. A classifier's may be given with its new tokens or without."""
+    classifies = state.found.layout.classifies
+    if state.manifest is None:
+        return (with_counted_tokens if classifies else as_tokenizer_shows)(config, state.companions)
+    recorded = state.manifest.config
+    if not classifies:
+        config = as_tokenizer_shows(config, state.companions)
+        recorded = as_tokenizer_shows(recorded, state.companions)
+    if config.has_new_tokens and config.vocab_size == recorded.vocab_size:
+        return config
+    if recorded.has_new_tokens and config.vocab_size in (recorded.vocab_without_new_tokens, recorded.vocab_size):
         marks = {key: recorded.other[key] for key in NEW_TOKEN_KEYS if key in recorded.other}
-        return config.updated(vocab_size=recorded.vocab_size, **marks)
+        return replace(config, owns_last_rows=False).updated(vocab_size=recorded.vocab_size, **marks)
     return config
 
 

@@ -15,7 +15,7 @@ from gptmap.execution.steps import Step
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import FLOATS, ArraySpec, LazyArray, MemoryArray
 from gptmap.huggingface.tensor_names import SelectedTensors
-from gptmap.huggingface.tokenizer import special_ids, with_counted_tokens
+from gptmap.huggingface.tokenizer import as_tokenizer_shows, special_ids, with_counted_tokens
 from gptmap.huggingface.weight_files import Saved, are_equal
 from gptmap.model.config import HeadTie, ModelConfig
 from gptmap.model.dims import Sizes
@@ -118,7 +118,7 @@ def sized_by_tensors(source: HfStateDict) -> HfStateDict:
         config = _with_pad_token(config, vocab, source.companions)
     if vocab != config.vocab_size and model_type.embedding_name not in source.adapted:
         warn(f"The config says vocab_size = {config.vocab_size}, but the embedding has {vocab} rows. Using {vocab}.")
-    return replace(source, config=config.updated(vocab_size=vocab))
+    return replace(source, config=as_tokenizer_shows(config.updated(vocab_size=vocab), source.companions))
 
 
 def _height(source: HfStateDict, name: str) -> int | None:

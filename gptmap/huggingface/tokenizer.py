@@ -110,11 +110,25 @@ def warn_of_tokenizer_code(companions: Mapping[str, Path]) -> None:
             warn(f"auto_map in {companions[SETTINGS]} names code, {named}, which is not copied. Copy it yourself.")
 
 
+def as_tokenizer_shows(config: ModelConfig, companions: Mapping[str, Path]) -> ModelConfig:
+    """Note in the config if its pad token is third from the end, and yet the last rows are not the new tokens."""
+    classifier = edits_of(config.model_type).classifier
+    owning = replace(config, owns_last_rows=True)
+    if classifier is None or owning.has_new_tokens or not config.has_new_tokens:
+        return config
+    with suppress(GptmapError, *DAMAGE):
+        ids = token_ids(read_documents(companions))
+        own_ids = [number for token, number in ids.items() if token not in classifier.new_tokens.values()]
+        if config.vocab_without_new_tokens <= max(own_ids) < config.vocab_size:
+            return owning
+    return config
+
+
 def with_counted_tokens(config: ModelConfig, companions: Mapping[str, Path]) -> ModelConfig:
     """Return a classifier's config, marked as having the new tokens if its vocabulary is the tokenizer's plus those."""
     classifier = edits_of(config.model_type).classifier
     if classifier is None or config.has_new_tokens:
-        return config
+        return as_tokenizer_shows(config, companions)
     new_tokens = classifier.new_tokens.values()
     size = count_tokens(companions, without=new_tokens) if has_vocabulary(companions) else classifier.usual_vocab
     if size and config.vocab_size == size + len(new_tokens):
@@ -125,7 +139,7 @@ def with_counted_tokens(config: ModelConfig, companions: Mapping[str, Path]) -> 
 def with_exported_tokenizer(model: Model, salvage: bool) -> tuple[Model, dict[str, bytes | Path]]:
     """Return the files that go into an export, and the model with the pad token that they have."""
     config, files, classifier = model.config, model.companions, edits_of(model.config.model_type).classifier
-    if classifier is None or not config.has_new_tokens or not has_vocabulary(files):
+    if classifier is None or not config.has_new_tokens or not has_vocabulary(files) or _pads_by_itself(config, files):
         return model, dict(files)
     documents, roles = dict(read_documents(files)), dict(classifier.new_tokens)
     try:
@@ -160,7 +174,7 @@ class ClassifierMarks(NamedTuple):
 def classifier_marks(config: ModelConfig, companions: Mapping[str, Path]) -> ClassifierMarks | None:
     """Return the ids of SEP and CLS, if the classifier reads its score at CLS."""
     classifier = edits_of(config.model_type).classifier
-    if classifier is None or not _pads_as_the_application(config):
+    if classifier is None or not _pads_as_the_application(config) or _pads_by_itself(config, companions):
         return None
     roles = classifier.new_tokens
     ids = _new_ids(read_documents(companions), list(roles.values()))
@@ -172,6 +186,12 @@ def classifier_marks(config: ModelConfig, companions: Mapping[str, Path]) -> Cla
 def _pads_as_the_application(config: ModelConfig) -> bool:
     """A classifier that was trained elsewhere keeps its own pad token, or has none."""
     return config.other.get("pad_token_id") == config.vocab_without_new_tokens
+
+
+def _pads_by_itself(config: ModelConfig, companions: Mapping[str, Path]) -> bool:
+    """Whether the config's pad token is the tokenizer's own. Release 2.0 stored such a model without new rows."""
+    is_the_tokenizers = special_ids(companions).get("pad_token_id") == config.other.get("pad_token_id")
+    return is_the_tokenizers and as_tokenizer_shows(config, companions).owns_last_rows
 
 
 def _reads_at_cls(model: Model, config: ModelConfig) -> bool:

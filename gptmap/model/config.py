@@ -102,6 +102,8 @@ class ModelConfig:
     model_type: ModelType = field(repr=False, compare=False, metadata=NOT_A_KEY)
     other: Mapping[str, object] = field(default_factory=dict, metadata=NOT_A_KEY)  # keys that only travel along
     classes: int = field(default=0, metadata=NOT_A_KEY)  # of the score head, if the model has one
+    # Its tokenizer has tokens of its own in the rows that a classifier's new tokens would have.
+    owns_last_rows: bool = field(default=False, compare=False, metadata=NOT_A_KEY)
     as_given: Mapping[str, object] = field(default_factory=dict, repr=False, compare=False, metadata=NOT_A_KEY)
     vocab_size: int = 0
     tie_word_embeddings: bool | None = None

@@ -127,3 +127,23 @@ def test_refusals(gpt2, tokenizer, convert):
     assert_refused("to-hf", classifier, "--tokenizer", gpt2, saying="no tokenizer files")
     (tokenizer / "merges.txt").unlink()
     assert_refused("to-hf", classifier, "--tokenizer", tokenizer, saying="merges.txt")
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+def test_a_classifier_whose_own_pad_is_third_from_the_end(convert, has_record):
+    model = blank_model({**BYTES, "vocab_size": 260, "pad_token_id": 257}, "GPT2ForSequenceClassification")
+    model.save_pretrained("model")
+    own = transformers.GPT2TokenizerFast.from_pretrained(write_tokenizer(Path("model")))
+    for role in ("pad", "bos", "eos"):
+        own.add_special_tokens({f"{role}_token": f"[{role}]"})
+    own.save_pretrained("model")
+    checkpoint = convert("model", tp=2, dtype="float32")
+    if not has_record:
+        (checkpoint / "gptmap.json").unlink()
+    expected = model(**own("A cat", return_tensors="pt")).logits[0]
+    (scores,) = gptmap.run(checkpoint, prompt="A cat", config="model").scores
+    assert list(scores.values()) == pytest.approx(expected.softmax(0).tolist(), abs=1e-5)
+    export = convert(checkpoint, gptmap.to_hf, config="model")
+    assert (config_of(export)["vocab_size"], config_of(export)["pad_token_id"]) == (263, 257)
+    assert transformers.AutoTokenizer.from_pretrained(export)("A cat").input_ids == own("A cat").input_ids
+    assert gptmap.verify(checkpoint, "model").passed

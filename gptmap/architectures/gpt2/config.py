@@ -123,7 +123,7 @@ class GPT2Config(GPTConfig):
         """PAD's id shows it. A classifier that pads with a token of its own records SEP's and CLS's instead."""
         first = self.vocab_size - len(NEW_TOKENS)
         pad, sep, cls = (self.other.get(f"{role}_id") for role in NEW_TOKENS)
-        return pad == first or (sep, cls) == (first + 1, first + 2)
+        return (pad == first and not self.owns_last_rows) or (sep, cls) == (first + 1, first + 2)
 
     @property
     def vocab_without_new_tokens(self) -> int:
@@ -139,7 +139,7 @@ class GPT2Config(GPTConfig):
     def grown(self, keeps_pad: bool) -> GPT2Config:
         """Add rows for the new tokens. An export appends CLS to each text unless the model keeps its own padding."""
         first = self.vocab_size
-        grown = replace(self, vocab_size=first + len(NEW_TOKENS))
+        grown = replace(self, vocab_size=first + len(NEW_TOKENS), owns_last_rows=False)
         if keeps_pad and self.other.get("pad_token_id") != first:
             return grown.updated(sep_token_id=first + 1, cls_token_id=first + 2)
         return grown.updated(pad_token_id=first)

@@ -15,7 +15,7 @@ from gptmap.huggingface.configs import CONFIG, FoundConfig, read_config
 from gptmap.huggingface.folder_writer import check_folder_options, plan_folder
 from gptmap.huggingface.optimizer_reader import SavedAdam, open_optimizer
 from gptmap.huggingface.optimizer_writer import Hyperparameters, plan_usual_optimizer, trained_with
-from gptmap.huggingface.run_folder import dtype_of_run, plan_like
+from gptmap.huggingface.run_folder import dtype_of_run, plan_like, with_vocabulary_of
 from gptmap.huggingface.state_dict import without_score_bias
 from gptmap.huggingface.tokenizer import count_tokens, with_exported_tokenizer
 from gptmap.huggingface.tokenizer_files import has_vocabulary
@@ -118,6 +118,7 @@ def to_hf(
         model, sharding = source.read(with_optimizer)
 
         export_dtype = dtype or _default_dtype(sharding.dtype, with_optimizer, run)
+        model = with_vocabulary_of(model, run) if run else model
         model = without_score_bias(_with_labels(model, labels), export_dtype)
         model, companions = with_exported_tokenizer(model, salvage)
         model = model.with_check(partial(_warn_of_tokenizer, model, is_named=tokenizer is not None))

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Collection, Dict, Iterable, Mapping, NamedTuple, get_args
 
+from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError, option, warn
 from gptmap.execution.steps import FolderPlan
 from gptmap.formats.documents import json_bytes
@@ -41,6 +42,7 @@ from gptmap.huggingface.optimizer_writer import (
 from gptmap.huggingface.tokenizer_files import is_companion
 from gptmap.huggingface.weight_files import STANDARD_FILES, read_contents, weight_files
 from gptmap.kinds import ExportDtype
+from gptmap.model.config import ModelConfig
 from gptmap.model.logical import Model, Origin
 from gptmap.model.table import Role
 from gptmap.report import Report, listed
@@ -103,10 +105,36 @@ def _warm_up(arguments: Mapping[object, object], total: int) -> int:
     return math.ceil(total * length) if is_share else int(length)
 
 
+def with_vocabulary_of(model: Model, like: SavedAdam) -> Model:
+    """Drop the tokens that a classifier gained on its way to the IPU, unless training has used them."""
+    classifier = edits_of(model.config.model_type).classifier
+    if classifier is None or not _lacks_new_tokens(like, model.config):
+        return model
+    model = classifier.without_unused_tokens(model)
+    if model.config.has_new_tokens:
+        warn(
+            "Training has used the classifier's new tokens, so the export keeps their rows. To resume, build the "
+            "model and the tokenizer from the export, and not from the run's original."
+        )
+    return model
+
+
+def _lacks_new_tokens(like: SavedAdam, config: ModelConfig) -> bool:
+    """Whether the run's embedding is this model's without the tokens that a classifier adds."""
+    with as_adam_state():
+        shapes = {tuple(state["exp_avg"].shape) for state in like.state.values() if state}
+    hidden = config.sizes["hidden"]
+    return (config.vocab_size, hidden) not in shapes and (config.vocab_without_new_tokens, hidden) in shapes
+
+
 def plan_like(model: Model, like: SavedAdam, chosen: Hyperparameters) -> FolderPlan:
     if like.has_own_model:
         return _plan_with_settings_of(model, like, chosen)
-    step, parameters = adam_of(model).step, parameters_of(model.config, model.layout)
+    step = adam_of(model).step
+    config = model.config
+    if _lacks_new_tokens(like, config):
+        config = config.updated(vocab_size=config.vocab_without_new_tokens)
+    parameters = parameters_of(config, model.layout)
     with as_adam_state():
         grouping = name_parameters(like, parameters, model.config.model_type)
         _check_moment_shapes(like, grouping, parameters)

@@ -124,6 +124,9 @@ class Classifier(Protocol):
     def from_model(self, model: Model, classes: int | None, seed: int) -> Model:
         """Add the new tokens and a score head, where the model lacks them."""
 
+    def without_unused_tokens(self, model: Model) -> Model:
+        """Drop the new tokens again if the optimizer's state shows that training has used none of them."""
+
     def without_score_bias(self, model: Model, dtype: str) -> Model:
         """Hugging Face's head has no bias."""
 

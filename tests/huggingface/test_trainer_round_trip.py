@@ -12,14 +12,24 @@ import gptmap
 from gptmap.huggingface import folder_writer
 
 from families import GPT2, GPTJ, LLAMA, T5
-from support import PATCHED, assert_refused, files, live_model, put_variable, succeeds, variables, write_model
+from support import (
+    PATCHED,
+    assert_refused,
+    files,
+    live_model,
+    put_variable,
+    succeeds,
+    variables,
+    write_model,
+    write_tokenizer,
+)
 
 LAYOUTS = {"gpt2": "gpt2-pretraining", "gptj": "gptj-lm", "t5": "t5-lm"}
 TINY = {**GPT2, "n_layer": 1, "n_embd": 8}
 DATA = [{"input_ids": ids, "labels": ids} for ids in torch.arange(14 * 6).reshape(14, 6) * 7 % 131]
 
 
-def train(config, folder, resume=None, **settings):
+def train(config, folder, resume=None, data=DATA, **settings):
     """Ten steps, of seven to an epoch. Returns the loss of each."""
     usual = {"max_steps": 10, "save_steps": 3, "logging_steps": 1, "learning_rate": 3e-3, "weight_decay": 0.1}
     arguments = transformers.TrainingArguments(
@@ -33,7 +43,7 @@ def train(config, folder, resume=None, **settings):
             losses.append(loss.item())
             return loss
 
-    Trainer(model=live_model(config), args=arguments, train_dataset=DATA).train(resume_from_checkpoint=resume)
+    Trainer(model=live_model(config), args=arguments, train_dataset=data).train(resume_from_checkpoint=resume)
     return losses
 
 
@@ -248,3 +258,36 @@ def test_like_takes_a_nanogpt_file(convert):
     written = load(export / "optimizer.pt")
     assert [group["lr"] for group in written["param_groups"]] == [0.25, 0.25]
     assert torch.equal(written["state"][2]["exp_avg"], saved["state"][2]["exp_avg"].T)
+
+
+OWN_CLASSIFIER = {**TINY, "vocab_size": 257, "pad_token_id": 0, "architectures": ["GPT2ForSequenceClassification"]}
+LABELLED = [{**row, "labels": number % 3} for number, row in enumerate(DATA)]
+
+
+@pytest.fixture
+def classifier_losses():
+    losses = train(OWN_CLASSIFIER, "run", data=LABELLED)
+    start = write_tokenizer(Path("run/checkpoint-3"))
+    gptmap.to_ipu(start, "ipu", optimizer=start, tp=2, dtype="float32", **PATCHED)
+    return losses
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+def test_a_classifier_resumes_without_the_rows_that_it_never_used(classifier_losses, has_record):
+    if not has_record:
+        Path("ipu/gptmap.json").unlink()
+    assert succeeds("to-hf", "ipu", "back", "--like", "run/checkpoint-3").err == ""
+    assert gptmap.diff("run/checkpoint-3", "back").equal
+    assert train(OWN_CLASSIFIER, "resumed", resume="back", data=LABELLED) == classifier_losses[3:]
+
+
+@pytest.mark.usefixtures("classifier_losses")
+def test_a_classifier_keeps_the_rows_that_training_used():
+    name = "optim.transformer.embeddings.word.weight.second_order"
+    moment = variables(Path("ipu"))[name]
+    moment.reshape(-1, 8)[259] = 0.25
+    put_variable(Path("ipu"), name, moment)
+    assert "keeps their rows" in succeeds("to-hf", "ipu", "back", "--like", "run/checkpoint-3").err
+    assert load("back/optimizer.pt")["state"][0]["exp_avg_sq"][259].tolist() == [0.25] * 8
+    assert transformers.AutoTokenizer.from_pretrained("back").cls_token_id == 259
+    assert len(train({**OWN_CLASSIFIER, "vocab_size": 260}, "resumed", resume="back", data=LABELLED)) == 7

@@ -67,6 +67,21 @@ class GPT2Classifier:
         config = replace(config, classes=classes)
         return replace(model, config=config, weights=_extended(model.weights, added), adam=adam)
 
+    def without_unused_tokens(self, model: Model) -> Model:
+        vocab = model.config.vocab_without_new_tokens
+        adam = model.adam
+        if adam is None or adam.second[WORD_EMBEDDING][vocab:, :].read("float32").any():
+            return model
+
+        def shortened(matrices: Mapping[str, Matrix]) -> dict[str, Matrix]:
+            return {**matrices, WORD_EMBEDDING: matrices[WORD_EMBEDDING][:vocab, :]}
+
+        marks = [f"{role}_id" for role in NEW_TOKENS]
+        kept = {key: value for key, value in model.config.other.items() if key not in marks or _is_below(value, vocab)}
+        config = replace(model.config, vocab_size=vocab, other=kept, owns_last_rows=True)
+        adam = replace(adam, first=shortened(adam.first), second=shortened(adam.second))
+        return replace(model, config=config, weights=shortened(model.weights), adam=adam)
+
     def without_score_bias(self, model: Model, dtype: str) -> Model:
         """Add to ln_f.bias the least-norm δ for which δ·W is the head's bias."""
         bias = as_float64(model.weights[SCORE_BIAS])[0] if SCORE_BIAS in model.weights else np.zeros(1)
@@ -94,6 +109,10 @@ class GPT2Classifier:
             f"Rounding to {dtype} moves the logits by at most {error:.1g}."
         )
         return model.with_weights({FINAL_NORM_BIAS: folded})
+
+
+def _is_below(token: object, vocab: int) -> bool:
+    return isinstance(token, int) and token < vocab
 
 
 def _extended(matrices: Mapping[str, Matrix], rows: Mapping[str, Matrix]) -> dict[str, Matrix]:

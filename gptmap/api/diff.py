@@ -5,10 +5,19 @@ from __future__ import annotations
 import math
 import os
 from dataclasses import replace
-from typing import Union, cast
+from typing import Mapping, Union, cast
 
-from gptmap.api.difference import Difference, DiffSide, compare_sides, folded, side_of_model, side_of_source
+from gptmap.api.difference import (
+    Difference,
+    DiffSide,
+    compare_sides,
+    folded,
+    side_of_model,
+    side_of_source,
+    with_entries,
+)
 from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, open_popxl
+from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError, option, os_errors
 from gptmap.huggingface.configs import FoundConfig, read_config
 from gptmap.huggingface.hub import check_no_revision, local_path, waiting_once
@@ -16,11 +25,14 @@ from gptmap.huggingface.source import NoConfigError, SourceOptions, open_source
 from gptmap.huggingface.state_dict import HfStateDict, assemble_model, without_score_bias
 from gptmap.huggingface.tensor_names import IgnoreGlobs, PrefixError
 from gptmap.ipu.checkpoint import NoShapesError, has_headerless_files, has_manifest, is_popxl
+from gptmap.ipu.join import join_model
 from gptmap.ipu.session import Session
 from gptmap.ipu.sharding import STOCK
 from gptmap.kinds import ConfigLike, Globs, GraphName, PathLike, TorchLike, options_of
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Mesh
+from gptmap.tensors.kernels import tolerating_non_finite
+from gptmap.tensors.matrix import Matrix
 
 DiffInput = Union[TorchLike, Session]
 OpenedSide = Union[HfStateDict, PopxlSource]
@@ -113,7 +125,20 @@ def _side(opened: OpenedSide, other: OpenedSide) -> DiffSide:
         if is_against_export:
             model = without_score_bias(model, "float32")
         side = side_of_model(model, sharding.dtype, with_score_bias=not is_against_export)
-    return folded(side, model, mesh) if model and mesh else side
+    if model and mesh:
+        side = folded(side, model, mesh)
+    return with_entries(side, _unequal_biases(opened))
+
+
+def _unequal_biases(opened: OpenedSide) -> Mapping[str, Matrix]:
+    """Return the biases of a stock checkpoint whose entries training has pulled apart."""
+    mesh = _stock_mesh(opened)
+    stock_graph = edits_of(_config(opened).model_type).stock_graph
+    if not (isinstance(opened, PopxlSource) and mesh and stock_graph):
+        return {}
+    config, sharding = opened.state.fit_to_model(opened.known_config(), with_optimizer=False)
+    with tolerating_non_finite():
+        return stock_graph.unequal_biases(join_model(opened.state, config, sharding, keep_entries=True), mesh)
 
 
 def _stock_mesh(opened: OpenedSide) -> Mesh | None:

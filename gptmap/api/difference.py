@@ -14,6 +14,7 @@ from gptmap.errors import GptmapError
 from gptmap.execution.executor import Executor
 from gptmap.execution.steps import Step
 from gptmap.formats.stored import ArraySpec, LazyArray
+from gptmap.graphs.variables import band_spans
 from gptmap.huggingface.state_dict import HfStateDict, check_keys, fullest_layout, hf_tensors
 from gptmap.huggingface.tokenizer_difference import tokenizer_difference
 from gptmap.model.config import HeadTie, ModelConfig, ModelType
@@ -22,7 +23,7 @@ from gptmap.model.logical import Model
 from gptmap.model.table import Layout, Role, Task
 from gptmap.report import Result
 from gptmap.tensors.kernels import tolerating_non_finite
-from gptmap.tensors.matrix import ArrayMatrix, Matrix
+from gptmap.tensors.matrix import ArrayMatrix, Matrix, concat
 from gptmap.tensors.statistics import MatrixDistance, compare
 
 LAST_BIT = {"float16": 2.0**-10, "bfloat16": 2.0**-7}  # as a share of the value
@@ -40,6 +41,7 @@ class TensorChange:
         equal: Whether shapes and values are the same.
         dtype: The narrower of the two sides' dtypes.
         shapes: A's and B's, as matrices, if they differ.
+        finite: False if `relative` is NaN. JSON has null both for that and for an infinite one.
     """
 
     name: str
@@ -47,6 +49,7 @@ class TensorChange:
     equal: bool
     dtype: str
     shapes: tuple[tuple[int, int], tuple[int, int]] | None = None
+    finite: bool = True
 
     def is_within(self, tolerance: float | None) -> bool:
         """Whether it is equal, or has one shape and at most this relative change."""
@@ -82,7 +85,8 @@ class Difference(Result):
 class TypedMatrix(NamedTuple):
     matrix: Matrix
     dtype: str
-    is_folded: bool = False  # here, for the comparison
+    fold_sensitivity: Matrix | None = None  # if it was folded for the comparison
+    has_entries: bool = False  # it is a vector, of which the stock graph has several different rows
 
 
 class DiffSide(NamedTuple):
@@ -132,20 +136,25 @@ def side_of_model(model: Model, dtype: str, with_score_bias: bool) -> DiffSide:
 
 def folded(side: DiffSide, model: Model, mesh: Mesh) -> DiffSide:
     """Return the side as a checkpoint for the stock graph on this mesh would hold it, if one can."""
-    stock_graph, sizes = edits_of(model.config.model_type).stock_graph, model.config.sizes
+    stock_graph = edits_of(model.config.model_type).stock_graph
+    sizes = model.config.sizes
     if stock_graph is None or sizes["heads"] % mesh.tp or sizes["hidden"] % mesh.tp2:
         return side
     try:
-        if not stock_graph.needs_fold(model, mesh):
-            return side
+        bounds = stock_graph.fold_sensitivity(model, mesh)
         model = stock_graph.without_entries(stock_graph.with_entries(model, mesh), mesh)
         matrices = hf_tensors(replace(model, layout=model.config.model_type.layout_for(Task.BARE)), model.weights)
-        names = stock_graph.folded_tensors(model.config)
-        for name in names:
+        for name in bounds:
             matrices[name][:1, :].read("float32")  # a layer that cannot be folded says so now
     except GptmapError:
         return side
-    changed = {name: TypedMatrix(matrices[name], side.tensors[name].dtype, is_folded=True) for name in names}
+    changed = {name: TypedMatrix(matrices[name], side.tensors[name].dtype, bound) for name, bound in bounds.items()}
+    return side._replace(tensors={**side.tensors, **changed})
+
+
+def with_entries(side: DiffSide, biases: Mapping[str, Matrix]) -> DiffSide:
+    """Put each entry of these biases into the comparison, in place of their mean."""
+    changed = {name: TypedMatrix(bias, side.tensors[name].dtype, has_entries=True) for name, bias in biases.items()}
     return side._replace(tensors={**side.tensors, **changed})
 
 
@@ -195,6 +204,8 @@ def _saved_names(model_type: ModelType, *sides: DiffSide) -> dict[str, str]:
 
 
 def _change(name: str, a: TypedMatrix, b: TypedMatrix) -> TensorChange:
+    if a.has_entries or b.has_entries:
+        a, b = _repeated(a, b.matrix.shape[0]), _repeated(b, a.matrix.shape[0])
     shapes = None if a.matrix.shape == b.matrix.shape else (a.matrix.shape, b.matrix.shape)
     height, width = map(min, zip(a.matrix.shape, b.matrix.shape))
     ours, theirs = a.matrix[:height, :width], b.matrix[:height, :width]
@@ -203,13 +214,20 @@ def _change(name: str, a: TypedMatrix, b: TypedMatrix) -> TensorChange:
         comparison = compare(ours, theirs, dtype)
         if comparison.equal and not math.isfinite(comparison.squared_norm_of_first):
             comparison = _without_overflow(ours, theirs, comparison)
-        elif not comparison.equal and (a.is_folded or b.is_folded) and not shapes and _differ_by_rounding(a, b, dtype):
+        elif not comparison.equal and not shapes and _differ_by_rounding(a, b, dtype):
             comparison = comparison._replace(equal=True)
-        change = TensorChange(name, _relative(comparison), comparison.equal and not shapes, dtype, shapes)
+        relative = _relative(comparison)
+        change = TensorChange(name, relative, comparison.equal and not shapes, dtype, shapes, not math.isnan(relative))
         if comparison.equal:
             return change
         changes.append(change)
     return changes[0]
+
+
+def _repeated(vector: TypedMatrix, times: int) -> TypedMatrix:
+    """Repeat each row, so that two sides with different numbers of entries have one shape."""
+    rows = [vector.matrix[row : row + 1, :] for row in range(vector.matrix.shape[0]) for _ in range(times)]
+    return TypedMatrix(concat(rows), vector.dtype)
 
 
 def _without_overflow(a: Matrix, b: Matrix, comparison: MatrixDistance) -> MatrixDistance:
@@ -222,12 +240,19 @@ def _without_overflow(a: Matrix, b: Matrix, comparison: MatrixDistance) -> Matri
 
 
 def _differ_by_rounding(a: TypedMatrix, b: TypedMatrix, dtype: str) -> bool:
-    """A folded value may differ in its last bit. A fold mixes values, and so their rounding too, if they had any."""
-    mixed_bit = max(LAST_BIT.get(side.dtype, 0.0) for side in (a, b) if side.is_folded)
+    """Whether a folded side is within its last bit, plus what the fold makes of the rounding that it had before."""
+    sides = [side for side in (a, b) if side.fold_sensitivity is not None]
+    if not sides:
+        return False
     last_bit = LAST_BIT.get(dtype, float(np.finfo(np.float32).eps))
     with tolerating_non_finite(), np.errstate(all="ignore"):
-        for ours, theirs in zip(a.matrix.bands("float32"), b.matrix.bands("float32")):
-            allowed = last_bit * np.maximum(np.abs(ours), SMALLEST_NORMAL_HALF) + 2 * mixed_bit * np.abs(ours).max()
+        for rows in band_spans(*a.matrix.shape):
+            ours = a.matrix[rows, :].read("float32")
+            theirs = b.matrix[rows, :].read("float32")
+            allowed = last_bit * np.maximum(np.abs(ours), SMALLEST_NORMAL_HALF)
+            for side in sides:
+                if side.dtype in LAST_BIT and side.fold_sensitivity:
+                    allowed += LAST_BIT[side.dtype] / 2 * side.fold_sensitivity[rows, :].read("float32")
             if not (np.abs(ours - theirs) <= allowed).all():
                 return False
     return True

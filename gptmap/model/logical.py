@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Callable, Collection, Mapping, NamedTuple, Protocol, Sequence
+from typing import Callable, Mapping, NamedTuple, Protocol, Sequence
 
 from gptmap.formats.source_file import SourceFile
 from gptmap.model.config import ModelConfig
@@ -101,10 +101,14 @@ class StockGraph(Protocol):
     def without_entries(self, model: Model, mesh: Mesh) -> Model:
         """Return the ordinary model that is nearest to what this graph computes with these entries."""
 
-    def needs_fold(self, model: Model, mesh: Mesh) -> bool: ...
+    def fold_sensitivity(self, model: Model, mesh: Mesh) -> Mapping[str, Matrix]:
+        """Bound how far rounding the model moves each element that the fold computes, in units of that rounding.
 
-    def folded_tensors(self, config: ModelConfig) -> Collection[str]:
-        """Return transformers' names for the tensors that a fold computes anew."""
+        The result has only the tensors that are folded, under transformers' names.
+        """
+
+    def unequal_biases(self, model: Model, mesh: Mesh) -> Mapping[str, Matrix]:
+        """Return the vectors whose entries no ordinary model expresses, by transformers' names, with a row for each."""
 
 
 class Classifier(Protocol):

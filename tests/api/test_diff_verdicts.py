@@ -9,7 +9,7 @@ import pytest
 import gptmap
 
 from families import BLOOM, GPT2, GPTJ, GPTNEOX, LLAMA, T5, weights
-from support import cli, rounded, write_model, write_tokenizer
+from support import cli, put_variable, rounded, variables, write_model, write_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning")
 
@@ -76,3 +76,38 @@ def test_tokenizers_that_give_other_ids(convert):
     (checkpoint / "vocab.json").write_text(json.dumps({**vocabulary, "a": vocabulary["t"], "t": vocabulary["a"]}))
     assert "'a' has the id" in gptmap.diff(source, checkpoint).settings[0]
     assert "'a' has the id" in gptmap.verify(checkpoint, source).failures[0]
+
+
+@pytest.mark.parametrize("has_short_bias", [False, True])
+@pytest.mark.parametrize("third", range(3))
+def test_a_16_bit_model_is_allowed_its_rounding_in_a_fold_and_no_training(convert, third, has_short_bias):
+    tensors = weights(GPT2)
+    name = "transformer.h.0.attn.c_attn.weight"
+    tensors[name][0, -1] = 4
+    if has_short_bias:
+        tensors["transformer.h.0.attn.c_attn.bias"][:16] = 0
+    start = write_model(Path("start"), GPT2, rounded(tensors))
+    assert gptmap.diff(start, convert(tensors, config=GPT2, tp=2, tp2=2)).equal
+    tensors[name][5, 64 * third + 20] += 0.0003 if third == 2 else 0.03
+    changed = gptmap.diff(start, convert(tensors, config=GPT2, tp=2, tp2=2)).tensors
+    assert name in [change.name for change in changed if not change.equal]
+
+
+def test_entries_that_training_pulled_apart_differ_from_their_mean(convert):
+    trained = convert(weights(GPT2), config=GPT2, tp=2, tp2=2, dtype="float32")
+    name = "decoder.1.attention.heads.qkv_bias"
+    entries = variables(trained)[name]
+    entries[:, :32] += np.float32([[0.0625], [-0.0625]])
+    put_variable(trained, name, entries)
+    (change,) = [change for change in gptmap.diff(convert(trained, gptmap.to_hf), trained).tensors if not change.equal]
+    assert change.name == "transformer.h.1.attn.c_attn.bias"
+    assert change.relative == pytest.approx(0.0625 / entries[:, 0].mean())
+    assert gptmap.diff(trained, convert(trained, gptmap.reshard)).equal
+
+
+def test_json_tells_nan_from_a_tensor_that_left_zero():
+    names = ["transformer.ln_f.weight", "transformer.ln_f.bias"]
+    first = write_model(Path("a"), GPT2, {**weights(GPT2), names[1]: np.zeros(64, np.float32)})
+    second = write_model(Path("b"), GPT2, {**weights(GPT2), names[0]: np.full(64, np.nan, np.float32)})
+    rows = {row["name"]: row for row in json.loads(cli("diff", first, second, "--json").out)["tensors"]}
+    assert [(rows[name]["relative"], rows[name]["finite"]) for name in names] == [(None, False), (None, True)]

@@ -13,16 +13,15 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Callable, Collection, Mapping, NamedTuple, Sequence
+from typing import Callable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 from gptmap.errors import GptmapError, option, warn
-from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Mesh
 from gptmap.model.logical import Model
 from gptmap.tensors.computed import ComputedMatrix, as_float64, computed_whole, vector_times
-from gptmap.tensors.matrix import DeferredMatrix, Matrix, concat
+from gptmap.tensors.matrix import ConstantMatrix, DeferredMatrix, Matrix, concat, from_array
 
 QKV_WEIGHT, QKV_BIAS = "attention.heads.qkv.weight", "attention.heads.qkv.bias"
 OUTPUT_WEIGHT, OUTPUT_BIAS = "attention.output.weight", "attention.bias"
@@ -51,16 +50,34 @@ class _HeadTurn(NamedTuple):
 
         return ComputedMatrix(name, matrix.shape, compute)
 
+    def sensitivity(self, magnitudes: Matrix, bias_change: np.ndarray) -> Matrix:
+        """Bound each turned element's change, given that of the query biases as a share of each head's length."""
+        normals = np.abs(self.normals)
+        scale_change = np.linalg.norm(bias_change, axis=1, keepdims=True)
+        # A mirror's normal is the unit bias plus another unit vector, divided by a length of at least √2.
+        normal_change = bias_change + 2 * scale_change * normals + scale_change / math.sqrt(normals.shape[1])
+
+        def compute(rows: slice, columns: slice) -> np.ndarray:
+            values = as_float64(magnitudes[rows, :])
+            by_head = values.reshape(len(values), *normals.shape)
+            along = (by_head * normals).sum(axis=-1, keepdims=True)
+            along_change = (by_head * normal_change).sum(axis=-1, keepdims=True)
+            of_values = (by_head + 2 * along * normals) * (1 + scale_change)
+            of_mirror = 2 * (along * normal_change + along_change * normals)
+            bounds = (of_values + of_mirror) * np.abs(self.scales)[:, None]
+            return np.asarray(bounds.reshape(len(values), -1)[:, columns])
+
+        return ComputedMatrix("the fold's sensitivity", magnitudes.shape, compute)
+
 
 def fold_layer(layer: Mapping[str, Matrix], number: int, heads: int) -> dict[str, Matrix]:
     """Return the layer's CHANGED weights. This reads its biases and the matrices that they pass through."""
-    weight, hidden = layer[QKV_WEIGHT], layer[QKV_WEIGHT].shape[0]
-    bias, norm_bias = as_float64(layer[QKV_BIAS])[0], as_float64(layer[NORM_BIAS])[0]
-    live = _live_heads(weight, bias[:hidden].reshape(heads, -1))
-    if _too_short_head(bias[:hidden], live) is not None:
-        # No reflection sends zero to another vector, so some of the norm's bias is traded for the layer's.
-        lift = as_float64(layer[NORM_WEIGHT])[0] / 4
-        norm_bias, bias = norm_bias + lift, bias - vector_times(lift, weight)
+    weight = layer[QKV_WEIGHT]
+    hidden = weight.shape[0]
+    bias, lift, live = _lifted_bias(layer, heads)
+    norm_bias = as_float64(layer[NORM_BIAS])[0]
+    if lift.any():
+        norm_bias += lift
     query_bias, _, value_bias = bias.reshape(3, hidden)
     short_head = _too_short_head(query_bias, live)
     if short_head is not None:
@@ -80,6 +97,54 @@ def fold_layer(layer: Mapping[str, Matrix], number: int, heads: int) -> dict[str
         QKV_BIAS: computed_whole(name, (1, 3 * hidden), lambda: folded_bias),
         OUTPUT_BIAS: computed_whole(name, (1, hidden), lambda: output_bias),
     }
+
+
+def _lifted_bias(layer: Mapping[str, Matrix], heads: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the QKV bias that is to be folded, what the norm's bias gains in exchange, and which heads are live."""
+    weight = layer[QKV_WEIGHT]
+    hidden = weight.shape[0]
+    bias = as_float64(layer[QKV_BIAS])[0]
+    live = _live_heads(weight, bias[:hidden].reshape(heads, -1))
+    if _too_short_head(bias[:hidden], live) is None:
+        return bias, np.zeros(hidden), live
+    # No reflection sends zero to another vector, so some of the norm's bias is traded for the layer's.
+    lift = as_float64(layer[NORM_WEIGHT])[0] / 4
+    return bias - vector_times(lift, weight), lift, live
+
+
+def fold_sensitivity(layer: Mapping[str, Matrix], heads: int) -> dict[str, Matrix]:
+    """Bound how far each folded element moves if every weight of the layer changes by its own size times a small u.
+
+    The bounds are in units of u, to first order.
+    """
+    weight = _magnitudes(layer[QKV_WEIGHT])
+    hidden = weight.shape[0]
+    bias, lift, live = _lifted_bias(layer, heads)
+    bias_change = np.abs(as_float64(layer[QKV_BIAS])[0])
+    if lift.any():
+        bias_change += 2 * vector_times(np.abs(lift), weight)
+    query_biases = bias[:hidden].reshape(heads, -1)
+    _, query_turn, key_turn = _turns(query_biases, live)
+    lengths = np.linalg.norm(query_biases, axis=1, keepdims=True)
+    relative_change = bias_change[:hidden].reshape(heads, -1) / np.where(lengths > 0, lengths, np.inf)
+    thirds = [
+        query_turn.sensitivity(weight[:, :hidden], relative_change),
+        key_turn.sensitivity(weight[:, hidden : 2 * hidden], relative_change),
+        ConstantMatrix((hidden, hidden)),  # the fold leaves the values as they are
+    ]
+    value_change = np.abs(bias[2 * hidden :]) + bias_change[2 * hidden :]
+    output_bias = np.abs(as_float64(layer[OUTPUT_BIAS])) + vector_times(value_change, _magnitudes(layer[OUTPUT_WEIGHT]))
+    norm_bias = (np.abs(as_float64(layer[NORM_BIAS])) + np.abs(lift)) * lift.any()
+    return {
+        NORM_BIAS: from_array(NORM_BIAS, norm_bias),
+        QKV_WEIGHT: concat(thirds, axis=1),
+        QKV_BIAS: ConstantMatrix((1, 3 * hidden)),
+        OUTPUT_BIAS: from_array(OUTPUT_BIAS, output_bias),
+    }
+
+
+def _magnitudes(matrix: Matrix) -> Matrix:
+    return ComputedMatrix("magnitudes", matrix.shape, lambda rows, columns: np.abs(as_float64(matrix[rows, columns])))
 
 
 def _live_heads(weight: Matrix, query_biases: np.ndarray) -> np.ndarray:
@@ -125,16 +190,32 @@ class Stock2DGraph:
         entries = [model.weights[scope + QKV_BIAS] for scope in scopes]
         return converted.with_check(partial(_warn_if_queries_differ, entries))
 
-    def needs_fold(self, model: Model, mesh: Mesh) -> bool:
-        return any(_groups_differ(model.weights[scope + QKV_BIAS], mesh) for scope in _scopes(model))
+    def fold_sensitivity(self, model: Model, mesh: Mesh) -> dict[str, Matrix]:
+        hf_names = {weight.key: weight.hf[0] for weight in model.table if weight.hf}
+        bounds = {}
+        for scope in _scopes(model):
+            if _groups_differ(model.weights[scope + QKV_BIAS], mesh):
+                own = fold_sensitivity(_layer_of(model, scope), model.config.sizes["heads"])
+                bounds.update({hf_names[scope + name]: bound for name, bound in own.items()})
+        return bounds
 
-    def folded_tensors(self, config: ModelConfig) -> Collection[str]:
-        weights = config.model_type.table.weights(config.default_layout, config.sizes["layers"])
-        return {name for weight in weights if weight.param.ipu in CHANGED for name in weight.hf}
+    def unequal_biases(self, model: Model, mesh: Mesh) -> dict[str, Matrix]:
+        biases = {}
+        for weight in model.table:
+            if weight.param.ipu == QKV_BIAS:
+                thirds = _thirds(model.weights[weight.key])
+                if np.ptp(thirds[:, 0], axis=0).any():
+                    thirds[:, 1:] = _mean(thirds)[1:]  # an ordinary model can express how these differ
+                    biases[weight.hf[0]] = from_array(weight.key, np.tile(thirds, mesh.tp).reshape(mesh.tp2, -1))
+        return biases
 
 
 def _scopes(model: Model) -> list[str]:
     return [f"decoder.{number}." for number in range(model.config.sizes["layers"])]
+
+
+def _layer_of(model: Model, scope: str) -> dict[str, Matrix]:
+    return {key[len(scope) :]: matrix for key, matrix in model.weights.items() if key.startswith(scope)}
 
 
 def _with_biases(model: Model, convert: Callable[[Matrix], Matrix]) -> Model:
@@ -197,8 +278,7 @@ class _FoldedLayer:
 
     @cached_property
     def result(self) -> Mapping[str, Matrix]:
-        weights, scope = self._model.weights, self._scope
-        layer = {key[len(scope) :]: matrix for key, matrix in weights.items() if key.startswith(scope)}
+        layer = _layer_of(self._model, self._scope)
         return fold_layer(layer, self._number, self._model.config.sizes["heads"]) if self.needs_fold else layer
 
     def weights(self) -> dict[str, Matrix]:

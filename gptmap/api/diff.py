@@ -125,6 +125,7 @@ def _side(opened: OpenedSide, other: OpenedSide) -> DiffSide:
         if is_against_export:
             model = without_score_bias(model, "float32")
         side = side_of_model(model, sharding.dtype, with_score_bias=not is_against_export)
+        side = side._replace(states_answers=not opened.config_is_a_presets)
     if model and mesh:
         side = folded(side, model, mesh)
     return with_entries(side, _unequal_biases(opened))

@@ -15,6 +15,7 @@ from gptmap.execution.executor import Executor
 from gptmap.execution.steps import Step
 from gptmap.formats.stored import ArraySpec, LazyArray
 from gptmap.graphs.variables import band_spans
+from gptmap.huggingface.answers import Answering, differing_answers
 from gptmap.huggingface.state_dict import HfStateDict, check_keys, fullest_layout, hf_tensors
 from gptmap.huggingface.tokenizer_difference import tokenizer_difference
 from gptmap.model.config import HeadTie, ModelConfig, ModelType
@@ -95,6 +96,7 @@ class DiffSide(NamedTuple):
     config: ModelConfig
     companions: Mapping[str, Path]
     denies_its_tie: bool = False  # its config ties two tensors that differ
+    states_answers: bool = True  # its config has the model's labels and special tokens
 
 
 def side_of_source(source: HfStateDict) -> DiffSide:
@@ -159,21 +161,19 @@ def with_entries(side: DiffSide, biases: Mapping[str, Matrix]) -> DiffSide:
 
 
 def _differing_settings(a: DiffSide, b: DiffSide) -> Iterator[str]:
-    ours, theirs = _settings(a), _settings(b)
+    ours = a.config.arithmetic()
+    theirs = b.config.arithmetic()
     for key in ours:
         if key in theirs and ours[key] != theirs[key]:
             yield f"{key} is {ours[key]!r} in A and {theirs[key]!r} in B"
+    if a.states_answers and b.states_answers:
+        for key, in_a, in_b in differing_answers(Answering(a.config, a.companions), Answering(b.config, b.companions)):
+            yield f"{key} is {in_a!r} in A and {in_b!r} in B"
     if a.denies_its_tie != b.denies_its_tie:
         yield f"tie_word_embeddings is true in {'A' if a.denies_its_tie else 'B'}, whose head is not its embedding"
     config = a.config if a.config.has_new_tokens else b.config
     if difference := tokenizer_difference(a.companions, b.companions, config):
         yield f"the tokenizers differ: {difference}"
-
-
-def _settings(side: DiffSide) -> dict[str, object]:
-    """A classifier reads its score at the last token that is not padding."""
-    pad = {"pad_token_id": side.config.other.get("pad_token_id")} if side.layout.classifies else {}
-    return {**side.config.arithmetic(), **pad}
 
 
 def compare_sides(a: DiffSide, b: DiffSide, tolerance: float | None, jobs: int | None) -> Difference:

@@ -102,6 +102,7 @@ class PopxlSource:
     config_is_recorded: bool
     options: CheckpointOptions
     settings: AppSettings | None = None  # of the preset that saved it, if that is known
+    config_is_a_presets: bool = False  # it then has no labels, and only guesses at the special tokens
 
     @property
     def origin(self) -> Origin:
@@ -208,7 +209,7 @@ def open_popxl(source: PopxlLike, options: CheckpointOptions) -> PopxlSource:
     _check_mesh(state, options.mesh())
     state = state.with_graph(options.graph, graph_option)
     state = replace(state, companions=companions, origin=state.origin.including(*(given.files if given else ())))
-    return PopxlSource(state, config and as_held(config, state), is_recorded, options, settings)
+    return PopxlSource(state, config and as_held(config, state), is_recorded, options, settings, described is None)
 
 
 class PresetFit(IntEnum):

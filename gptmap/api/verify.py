@@ -11,6 +11,7 @@ from gptmap.api.to_ipu import check_not_adapted, is_fresh
 from gptmap.errors import GptmapError, os_errors, require
 from gptmap.formats.documents import read_json
 from gptmap.formats.stored import LazyArray
+from gptmap.huggingface.answers import Answering, differing_answers
 from gptmap.huggingface.configs import FoundConfig
 from gptmap.huggingface.hub import waiting_once
 from gptmap.huggingface.optimizer_reader import ParameterState, read_named_adam, zero_state
@@ -139,6 +140,7 @@ def verify(
     findings = Findings(notes=list(_notes(state_dict, held, sharding, optimizer)))
     if state.manifest:
         findings.failures += _config_faults(state.manifest, held)
+        findings.failures += _answer_faults(state_dict, state, state.manifest)
     findings.failures += _tokenizer_faults(state_dict, state, held)
     findings.failures += _session_info_faults(state)
     if named:
@@ -196,6 +198,12 @@ def _config_faults(manifest: Manifest, config: ModelConfig) -> Iterator[str]:
                 f"{manifest.path} records {key} = {recorded.get(key)!r}, and the source has {value!r}. "
                 "An export would get the recorded value."
             )
+
+
+def _answer_faults(source: HfStateDict, state: State, manifest: Manifest) -> Iterator[str]:
+    recorded = Answering(state.held_config(manifest.config), state.companions)
+    for key, own, of_source in differing_answers(recorded, Answering(source.config, source.companions)):
+        yield f"{key} is {own!r} in the checkpoint and {of_source!r} in the source. An export would get the first."
 
 
 def _tokenizer_faults(source: HfStateDict, state: State, config: ModelConfig) -> Iterator[str]:

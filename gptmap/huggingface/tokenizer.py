@@ -183,6 +183,17 @@ def classifier_marks(config: ModelConfig, companions: Mapping[str, Path]) -> Cla
     return ClassifierMarks(ids[roles["sep_token"]], ids[roles["cls_token"]])
 
 
+def exported_pad_token(config: ModelConfig, companions: Mapping[str, Path]) -> object:
+    """Return a classifier's pad token as its export has it. The application's PAD takes the tokenizer's next id."""
+    classifier = edits_of(config.model_type).classifier
+    if classifier and config.has_new_tokens and _pads_as_the_application(config) and has_vocabulary(companions):
+        with suppress(GptmapError, *DAMAGE):
+            tokens = list(classifier.new_tokens.values())
+            if not _pads_by_itself(config, companions):
+                return _new_ids(read_documents(companions), tokens)[tokens[0]]
+    return config.other.get("pad_token_id")
+
+
 def _pads_as_the_application(config: ModelConfig) -> bool:
     """A classifier that was trained elsewhere keeps its own pad token, or has none."""
     return config.other.get("pad_token_id") == config.vocab_without_new_tokens

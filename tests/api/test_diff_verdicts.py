@@ -8,7 +8,7 @@ import pytest
 
 import gptmap
 
-from families import BLOOM, GPT2, GPTJ, GPTNEOX, LLAMA, T5, weights
+from families import BLOOM, CLASSIFIER, GPT2, GPTJ, GPTNEOX, LLAMA, T5, weights
 from support import cli, put_variable, rounded, variables, write_model, write_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning")
@@ -111,3 +111,45 @@ def test_json_tells_nan_from_a_tensor_that_left_zero():
     second = write_model(Path("b"), GPT2, {**weights(GPT2), names[0]: np.full(64, np.nan, np.float32)})
     rows = {row["name"]: row for row in json.loads(cli("diff", first, second, "--json").out)["tensors"]}
     assert [(rows[name]["relative"], rows[name]["finite"]) for name in names] == [(None, False), (None, True)]
+
+
+LABELLED = {**CLASSIFIER, "pad_token_id": 0, "id2label": {"0": "no", "1": "yes", "2": "maybe"}}
+
+
+@pytest.mark.parametrize(
+    ("config", "key", "value"),
+    [
+        (LABELLED, "id2label", {"0": "yes", "1": "no", "2": "maybe"}),
+        (LABELLED, "problem_type", "multi_label_classification"),
+        (LABELLED, "pad_token_id", 1),
+        (GPT2, "eos_token_id", 5),
+    ],
+)
+def test_whatever_changes_an_answer_counts_in_diff_and_verify(convert, config, key, value):
+    first, second = pair(config, {key: value})
+    checkpoint = convert(first, tp=2)
+    assert gptmap.verify(checkpoint, first).passed
+    (failure,) = gptmap.verify(checkpoint, second).failures
+    (setting,) = gptmap.diff(first, second).settings
+    assert failure.startswith(key)
+    assert setting.startswith(key)
+
+
+@pytest.mark.parametrize("changes", [{"id2label": None}, {"problem_type": "single_label_classification"}])
+def test_what_a_classifier_leaves_unsaid_is_no_difference(changes):
+    assert gptmap.diff(*pair(LABELLED, changes)).equal
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "words"),
+    [
+        ("chat_template.jinja", "{{ messages }}", "chat templates"),
+        ("generation_config.json", '{"eos_token_id": [0, 7]}', "eos_token_id is [0, 7] in A and [0] in B"),
+        ("generation_config.json", '{"repetition_penalty": 1.2}', "repetition_penalty"),
+    ],
+)
+def test_a_lost_file_that_changes_the_text_counts(file, content, words):
+    first, second = map(write_tokenizer, pair(GPT2, {}))
+    (first / file).write_text(content)
+    (setting,) = gptmap.diff(first, second).settings
+    assert words in setting

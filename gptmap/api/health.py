@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Mapping, NamedTuple
+from typing import Iterator, Mapping, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from gptmap.execution.steps import Step
 from gptmap.formats.stored import FLOATS, ArraySpec, LazyArray
 from gptmap.ipu.join import Joiner
 from gptmap.ipu.sharding import MOMENTS, OPTIM, STEP
-from gptmap.ipu.soundness import mixture_fault
+from gptmap.ipu.split import constant_steps, offset_steps
 from gptmap.model.dims import matrix_shape
 from gptmap.model.table import Role, Weight
 from gptmap.report import listed
@@ -118,8 +118,19 @@ def health_of_state(joiner: Joiner, jobs: int | None) -> Health:
         for name, health in found.items()
         if health.is_faulty
     ]
-    mixture = mixture_fault(joiner.state)
-    return Health(tuple(found.values()), (*faults, mixture) if mixture else tuple(faults))
+    return Health(tuple(found.values()), (*faults, *_formula_faults(joiner)))
+
+
+def _formula_faults(joiner: Joiner) -> Iterator[str]:
+    """Check the variables that are no weights: each shard's offset, and the constants."""
+    sharding = joiner.sharding
+    offsets = [step for weight in sharding.table for step in offset_steps(weight, sharding)]
+    constants = constant_steps(sharding) if joiner.sizes else []
+    for step in offsets + constants:
+        (spec,) = step.targets
+        stored = joiner.state.variables[spec.name]
+        if not np.array_equal(stored.read().ravel(), step.matrix.read(spec.dtype).ravel()):
+            yield f"{stored.name} does not hold the values that its shapes give, so a wrong mapping has written it."
 
 
 def _summaries(arrays: Mapping[str, LazyArray], jobs: int | None) -> dict[str, ValueCounts]:

@@ -8,10 +8,10 @@ from typing import cast
 
 from gptmap.api.health import Health, VariableHealth, health_of_state, health_of_tensors
 from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, open_popxl
-from gptmap.errors import os_errors, warn
+from gptmap.errors import GptmapError, os_errors, warn
 from gptmap.formats.documents import read_json
 from gptmap.huggingface.source import SourceOptions, open_source
-from gptmap.huggingface.state_dict import HfStateDict, check_body
+from gptmap.huggingface.state_dict import HfStateDict, check_body, check_ties
 from gptmap.ipu.checkpoint import SESSION_INFO, is_popxl
 from gptmap.ipu.join import Joiner
 from gptmap.ipu.recognition import compare_variables
@@ -112,8 +112,8 @@ class Inspection(Result):
         graph: Which two-dimensional graph the checkpoint is for.
         sequence_length: The session's, if variables depend on it.
         values: The health of each variable, if the values were read.
-        faults: A sentence for each variable that is not finite, each negative second moment or step count, and for
-            step counts that show two saves.
+        faults: A sentence for each thing that makes other commands refuse it, such as a value that is not finite, a
+            negative second moment, a wrong offset, or files that are stale or of two saves.
     """
 
     _SHOWN = "kind", "architecture", "layout", "tp", "dtype", "layers"
@@ -171,21 +171,34 @@ def _inspect_hugging_face(source: HfStateDict, values: bool, jobs: int | None) -
     if not values:
         return inspection
     health = health_of_tensors(tensors, jobs)
+    if not health.faults:
+        health = health._replace(faults=_tie_faults(source))
     source.origin.check_unchanged()
     return inspection._with(health)
+
+
+def _tie_faults(source: HfStateDict) -> tuple[str, ...]:
+    try:
+        check_ties(source, source.config.default_layout)
+    except GptmapError as error:
+        return (str(error).replace("\n", " "),)
+    return ()
 
 
 def _inspect_popxl(source: PopxlSource, values: bool, jobs: int | None) -> Inspection:
     state = source.state
     config, sharding = _checked(source, with_optimizer=values)
     inspection = _description(state, config, sharding)
-    for fault in filter(None, (stale_fault(state), None if values else mixture_fault(state))):
-        warn(fault)
+    faults = [fault for fault in (stale_fault(state), mixture_fault(state)) if fault]
     if not values:
+        for fault in faults:
+            warn(fault)
         return inspection
+    if config:
+        faults = source.faults(config, sharding)
     health = health_of_state(Joiner(state, config.sizes if config else None, sharding), jobs)
     state.origin.check_unchanged()
-    return inspection._with(health)
+    return inspection._with(health._replace(faults=(*health.faults, *faults)))
 
 
 def _checked(source: PopxlSource, with_optimizer: bool) -> tuple[ModelConfig | None, Sharding]:

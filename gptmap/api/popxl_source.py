@@ -151,7 +151,10 @@ class PopxlSource:
             if not self.options.salvage:
                 raise GptmapError(f"{fault}\nTo take it as it is all the same, pass {option('salvage', True)}.")
             warn(fault)
-        return join_model(self.state, config, sharding, keep_entries=stock_mesh == sharding.mesh), sharding
+        model = join_model(self.state, config, sharding, keep_entries=stock_mesh == sharding.mesh)
+        if model.adam and mixture_fault(self.state):
+            model = replace(model, adam=replace(model.adam, is_mixed=True))
+        return model, sharding
 
     def check_graph_is_known(self) -> None:
         self.state.check_graph_is_known(self.options.option_prefix + "graph")

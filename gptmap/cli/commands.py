@@ -239,7 +239,7 @@ def run(**options: Any) -> None:
 def inspect(**options: Any) -> None:
     """Say what a model or checkpoint is, from its headers.
 
-    With --values, the exit status is 1 if a value is not finite, or the optimizer's state is not sound.
+    With --values, the exit status is 1 if a value is not finite, or the checkpoint is not sound in another way.
     """
     result = examine("inspect", options)
     sys.exit(1 if result.faults else 0)

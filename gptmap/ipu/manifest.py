@@ -111,7 +111,10 @@ def manifest_bytes(model: Model, sharding: Sharding, options: Mapping[str, objec
 
 def _optimizer_record(adam: AdamState) -> dict[str, object]:
     counts = sorted(set(adam.steps.values()))
-    return {"step": adam.step, "groups": list(adam.groups), **({"uneven_steps": counts} if len(counts) > 1 else {})}
+    record: dict[str, object] = {"step": adam.step, "groups": list(adam.groups)}
+    if len(counts) > 1 and not adam.is_mixed:  # recording them would pass a mixture off as sound
+        record["uneven_steps"] = counts
+    return record
 
 
 def read_manifest(path: Path) -> Manifest:

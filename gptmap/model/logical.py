@@ -23,6 +23,7 @@ class AdamState:
     dtypes: tuple[str, str] = ("float32", "float32")
     groups: Sequence[Mapping[str, object]] = ()  # hyperparameters of the matrices and of the rest, if known
     run_steps: int | None = None  # the training script's own count, which includes the steps that it skipped
+    is_mixed: bool = False  # the step counts differ because the variables come from two saves
 
     @classmethod
     def fresh(cls, weights: Mapping[str, Matrix]) -> AdamState:

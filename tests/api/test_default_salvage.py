@@ -51,6 +51,7 @@ def assert_needs_salvage(checkpoint, config, saying, **session_form):
     assert saying in " ".join(gptmap.verify(checkpoint, "to-hf").failures)
     assert saying not in " ".join(gptmap.verify(checkpoint, "to-hf", salvage=True).failures)
     succeeds("inspect", checkpoint, "--config", config)
+    assert saying in " ".join(gptmap.inspect(checkpoint, config=config, values=True).faults)
     succeeds("diff", checkpoint, "to-hf")
     return exported(Path("to-hf"))
 
@@ -86,6 +87,7 @@ def test_a_mixture_of_two_saves(gptj, convert, part, older):
     assert_same(assert_needs_salvage(checkpoint, gptj, f"differ: {older}, 8", optimizer=True), weights(GPTJ))
     result = cli("inspect", checkpoint, "--values")
     assert (result.status, "two saves" in result.out) == (1, True)
+    assert "two saves" in gptmap.inspect("reshard", values=True).faults[0]
 
 
 @pytest.mark.parametrize("late", ["score", "bias"])

@@ -133,3 +133,19 @@ def test_a_negative_step_count_is_not_healthy(run):
         if name.endswith(".step"):
             put_variable(run, name, np.float32(-1))
     assert cli("inspect", run, "--values").status == 1
+
+
+@pytest.mark.parametrize(
+    ("config", "name"), [(GPT2, "transformer.embeddings.word.offset"), (BLOOM, "transformer.decoder.1.attention.alibi")]
+)
+def test_a_wrong_offset_or_constant_is_a_fault(convert, config, name):
+    checkpoint = convert(weights(config), config=config, tp=2)
+    put(checkpoint, name, 1, 3)
+    (fault,) = gptmap.inspect(checkpoint, values=True).faults
+    assert fault.startswith(name)
+
+
+def test_a_tie_that_the_tensors_deny_is_a_fault():
+    source = write_model(Path("model"), {**LLAMA, "tie_word_embeddings": True}, weights(LLAMA))
+    (fault,) = gptmap.inspect(source, values=True).faults
+    assert "tied" in fault

@@ -98,6 +98,7 @@ def to_ipu():
     commands = {
         "cp": copy(model),
         **with_release("to-ipu", *plain),
+        "to-ipu --allow-overflow": new(*plain, "--allow-overflow"),
         "to-ipu, old Python": [settings.old_python, *new(*plain)[1:]],
         "to-ipu, old Python, release": [settings.old_release, *plain, "--no-sync"],
         "to-ipu from .bin": new("to-ipu", "gptj4-bin", OUT, "--tp", 4),
@@ -205,7 +206,7 @@ if __name__ == "__main__":
     parser.add_argument("scratch")
     parser.add_argument("parts", nargs="*", default=list(parts), help=" ".join(parts))
     parser.add_argument("--runs", type=int, default=7)
-    parser.add_argument("--release", help="the gptmap command of release 1.1, to take turns too")
+    parser.add_argument("--release", help="the gptmap command of an earlier release, to take turns too")
     parser.add_argument("--old-python", help="a Python 3.8 in which this gptmap is installed")
     parser.add_argument("--old-release", help="The release's command on that Python.")
     settings = parser.parse_args()

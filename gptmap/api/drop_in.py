@@ -155,10 +155,10 @@ def _map(arguments: Arguments, variables: SessionVariables, source: ModelLike) -
     loader = options_of(SessionLoader, arguments, variables=variables, application=application, adaptation=adaptation)
     opened = open_for_application(source, application, found.model_type)
     if isinstance(opened, PopxlSource):
-        steps, model = loader.from_popxl(opened, optimizer=None, requantize=False)
+        steps, model, probe = loader.from_popxl(opened, optimizer=None, requantize=False)
     else:
-        steps, model = loader.from_hugging_face(opened, optimizer=None)
-    mapping = variables.mapping(steps)
+        steps, model, probe = loader.from_hugging_face(opened, optimizer=None)
+    mapping = variables.mapping(steps, probe)
     model.origin.check_unchanged()
     remember(session, model)
     return mapping

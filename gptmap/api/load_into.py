@@ -15,7 +15,7 @@ from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import HfStateDict
 from gptmap.ipu.app_config import AppConfig, AppSettings
 from gptmap.ipu.checkpoint import is_popxl
-from gptmap.ipu.overflow import with_overflow_check
+from gptmap.ipu.probe import Probe
 from gptmap.ipu.recognition import check_family, fit_to_model, settle_graph
 from gptmap.ipu.session import WHERE, Adaptation, Session, SessionVariables, adaptation_of, known_length
 from gptmap.ipu.sharding import STOCK, Sharding
@@ -109,10 +109,10 @@ def load_into(
     if is_popxl(source):
         source_options.refuse_for_popxl()
         checkpoint = open_popxl(cast(PopxlLike, source), input_options(arguments))
-        steps, model = loader.from_popxl(checkpoint, optimizer, requantize)
+        steps, model, probe = loader.from_popxl(checkpoint, optimizer, requantize)
     else:
-        steps, model = loader.from_hugging_face(open_source(cast(TorchLike, source), source_options), optimizer)
-    variables.write(session, steps, model.origin, jobs)
+        steps, model, probe = loader.from_hugging_face(open_source(cast(TorchLike, source), source_options), optimizer)
+    variables.write(session, steps, probe, model.origin, jobs)
     remember(session, model)
 
 
@@ -129,6 +129,7 @@ def _session_length(session: Session, given: int | None) -> int | None:
 class SessionPlan(NamedTuple):
     steps: list[Step]
     model: Model
+    probe: Probe | None = None
 
 
 @dataclass(frozen=True)
@@ -218,10 +219,11 @@ class SessionLoader:
         return model, _checked_against(settings, sharding, model.config) if settings else sharding
 
     def _steps(self, model: Model, sharding: Sharding) -> SessionPlan:
-        model = for_graph(model if self.allow_overflow else with_overflow_check(model, sharding), sharding)
+        probe = Probe.before_writing(model, sharding.dtype, self._settings(model.config), self.allow_overflow)
+        model = for_graph(model, sharding)
         steps = variable_steps(model, sharding, self.pad_rows)
         model.run_checks()
-        return SessionPlan(steps, model)
+        return SessionPlan(steps, model, probe)
 
 
 def _checked_against(settings: AppSettings, sharding: Sharding, config: ModelConfig) -> Sharding:

@@ -199,7 +199,7 @@ def _make_plan(source: HfStateDict, target: Target, training: bool, with_yaml: b
         degrees=tuple(map(_degree_of, shardings)),
         obstacles=tuple(obstacles),
         yaml=_preset_yaml(config, shardings[0], length, trains, name) if with_yaml else None,
-        may_overflow=shardings[0].may_overflow,
+        may_overflow=shardings[0].dtype == "float16",
     )
 
 

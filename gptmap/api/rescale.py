@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
-from typing import Sequence
+from typing import NamedTuple, Sequence
 
 from gptmap.api.overwrite import output_of
-from gptmap.architectures import MODEL_TYPES, edits_of
+from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError, option
+from gptmap.execution.executor import Executor
 from gptmap.execution.output import Conversion
-from gptmap.graphs.operations import LARGEST_FLOAT16
+from gptmap.execution.steps import Step
+from gptmap.formats.stored import ArraySpec
+from gptmap.graphs.operations import COARSE_LOGIT, LARGEST_FLOAT16, WINNING_LOGIT
 from gptmap.graphs.stages import Float16Peak
 from gptmap.huggingface.folder_writer import check_folder_options, plan_folder
 from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import assemble_model, fullest_layout
 from gptmap.ipu.checkpoint import check_not_popxl
-from gptmap.ipu.overflow import probe
+from gptmap.ipu.probe import Probe
 from gptmap.kinds import ConfigLike, ExportDtype, FileFormat, Globs, PathLike, TorchLike, dtype_name, options_of
 from gptmap.model.logical import Model
 from gptmap.model.mismatches import check_possible
+from gptmap.model.table import Role
 from gptmap.report import Progress
+from gptmap.tensors.computed import centred
 
 HEADROOM = 4  # a real text gives larger values than the probe's few tokens
 
@@ -45,7 +51,8 @@ def rescale(
 ) -> Conversion:
     """Write a Hugging Face model that computes the same function, and whose activations fit float16.
 
-    The result has room for four times the largest value that a few seeded tokens give.
+    The result has room for four times the largest value that a few seeded tokens give. If the logits are large, all
+    those of a position are shifted alike, which keeps the probabilities.
 
     Args:
         source: A Hub id, a folder, a weights file, an adapter, a transformers model, or a state dict with `config`.
@@ -80,47 +87,84 @@ def rescale(
         check_folder_options(dtype, format)
         check_not_popxl(source)
         state_dict = open_source(source, options_of(SourceOptions, arguments))
-        model_type, layout = state_dict.config.model_type, fullest_layout(state_dict)
-        rewrite = edits_of(model_type).rescale
-        if rewrite is None:
-            able = ", ".join(entry.title for entry in MODEL_TYPES if edits_of(entry).rescale)
-            raise GptmapError(f"{model_type.title} cannot be rescaled; {able} can.\n{_in_float32()}")
+        layout = fullest_layout(state_dict)
         check_possible(state_dict.config.mismatches(layout))
-        model = assemble_model(state_dict, layout)
-        before = _peaks(model)
-        if _leave_headroom(before):
-            raise GptmapError(
-                f"The model needs no rescaling: its largest value is {_describe(before)}. Convert it as it is."
-            )
-        rescaled = rewrite(model, _excess(before))
-        after = _peaks(rescaled)
-        if not _leave_headroom(after):
-            raise GptmapError(
-                f"Rescaling cannot help this model: its largest value is {_describe(before)}, and would still be "
-                f"{_describe(after)}, where float16 ends at {LARGEST_FLOAT16:,}.\n{_in_float32()}"
-            )
+        rescaled, changes = _rescaled(assemble_model(state_dict, layout), jobs)
         plan = plan_folder(rescaled, dtype, format, rescaled.companions)
-    peaks = f"a peak of {_describe(after)} in place of {_describe(before)}"
-    return output.write(replace(plan, description=f"{plan.description}, {peaks}"))
+    return output.write(replace(plan, description=", ".join([plan.description, *changes])))
 
 
-def _in_float32() -> str:
-    return f"If it overflows, convert it with {option('dtype', 'float32')}."
+def _rescaled(model: Model, jobs: int | None) -> tuple[Model, list[str]]:
+    """Return the model that fits, and a few words on each figure that has changed."""
+    before = _Extremes.of(model, jobs)
+    if not math.isfinite(before.peak.value):
+        raise GptmapError(
+            f"The model overflows even float32, in the {before.peak.place}. "
+            "The training run may have diverged: use an earlier checkpoint."
+        )
+    rewrite = edits_of(model.config.model_type).rescale
+    centres_head = model.matrix_of(Role.HEAD) is not None and before.winning_logit * HEADROOM >= COARSE_LOGIT
+    if before.fits and not centres_head:
+        raise GptmapError(f"The model needs no rescaling: its largest value is {before}. Convert it as it is.")
+    if rewrite and not before.leaves_headroom:
+        model = rewrite(model, before.excess())
+    if centres_head:
+        model = _with_centred_head(model)
+    after = _Extremes.of(model, jobs)
+    if not after.fits:
+        raise GptmapError(
+            f"Rescaling cannot help this model: its largest value would still be {after}, and its winning logit "
+            f"{after.winning_logit:,.0f}. In float16 they must stay well below {LARGEST_FLOAT16:,} and {COARSE_LOGIT}."
+            f"\nIf it is refused in float16, convert it with {option('dtype', 'float32')}."
+        )
+    changes = [] if before.leaves_headroom else [f"a peak of {after} in place of {before}"]
+    if centres_head:
+        changes.append(f"a winning logit of {after.winning_logit:,.0f} in place of {before.winning_logit:,.0f}")
+    return model, changes
 
 
-def _peaks(model: Model) -> list[Float16Peak]:
-    """Return what the probe finds, the largest last."""
-    return sorted(probe(model), key=lambda peak: peak.value)
+def _with_centred_head(model: Model) -> Model:
+    """Subtract the mean token from the head. That shifts all logits of a position alike, which the softmax ignores."""
+    heads = [weight.key for weight in model.table if weight.role in (Role.HEAD, Role.HEAD_BIAS)]
+    return model.with_weights({key: centred(key, model.weights[key].T).T for key in heads})
 
 
-def _leave_headroom(peaks: Sequence[Float16Peak]) -> bool:
-    return peaks[-1].value * HEADROOM <= LARGEST_FLOAT16
+class _Extremes(NamedTuple):
+    """The largest values that the probe finds in a model."""
 
+    peaks: Sequence[Float16Peak]
 
-def _describe(peaks: Sequence[Float16Peak]) -> str:
-    return f"{peaks[-1].value:,.0f} ({peaks[-1].place})"
+    @classmethod
+    def of(cls, model: Model, jobs: int | None) -> _Extremes:
+        probe = Probe(model)
+        # The probe leaves it to a conversion to find a value that is not finite, so these steps stand in for one.
+        steps = [
+            Step.plain(model.names.get(key, key), matrix, ArraySpec(key, matrix.shape, "float32"))
+            for key, matrix in model.weights.items()
+        ]
+        Executor(jobs).check(steps, probe)
+        return cls(probe.peaks)
 
+    @property
+    def peak(self) -> Float16Peak:
+        return max(self.peaks, key=lambda peak: peak.value)
 
-def _excess(peaks: Sequence[Float16Peak]) -> dict[str, float]:
-    """Return by what factor the values at each place must shrink to leave the headroom."""
-    return {peak.place: peak.value * HEADROOM / LARGEST_FLOAT16 for peak in peaks}
+    @property
+    def winning_logit(self) -> float:
+        return max((peak.value for peak in self.peaks if peak.place == WINNING_LOGIT), default=0)
+
+    @property
+    def leaves_headroom(self) -> bool:
+        return self.peak.value * HEADROOM <= LARGEST_FLOAT16
+
+    @property
+    def fits(self) -> bool:
+        return self.leaves_headroom and self.winning_logit < COARSE_LOGIT
+
+    def excess(self) -> dict[str, float]:
+        """Return by what factor the values at each place must shrink to leave the headroom."""
+        ascending = sorted(self.peaks, key=lambda peak: peak.value)
+        return {peak.place: peak.value * HEADROOM / LARGEST_FLOAT16 for peak in ascending}
+
+    def __str__(self) -> str:
+        return f"{self.peak.value:,.0f} ({self.peak.place})"

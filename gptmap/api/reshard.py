@@ -11,6 +11,7 @@ from gptmap.execution.output import Conversion
 from gptmap.formats.documents import read_json
 from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import SESSION_INFO, has_manifest, plan_checkpoint
+from gptmap.ipu.probe import with_epsilon_check
 from gptmap.ipu.sharding import CORRECTED, Sharding
 from gptmap.ipu.target import Target, check_scripts_load
 from gptmap.kinds import ConfigLike, Dtype, GraphName, PadRows, PathLike, options_of
@@ -133,6 +134,7 @@ def reshard(
         target = target.with_preset(held_config, new_layout).inheriting(source.state, held_config, new_layout)
         stock_mesh = target.mesh() if new_layout.has_two_graphs and target.graph != CORRECTED else None
         model, _ = source.read(not drop_optimizer, stock_mesh)
+        model = with_epsilon_check(model, source.settings)
         _check_nothing_is_dropped_unasked(model, new_layout, target)
         model = carry_training(model, new_layout, is_quantized=bool(target.quantize_group))
         if model.adam and target.hides_weights_behind_optimizer(new_layout):

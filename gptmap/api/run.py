@@ -16,12 +16,13 @@ from gptmap.errors import GptmapError, command, option, os_errors, warn
 from gptmap.formats.documents import read_text, read_text_parts
 from gptmap.formats.stored import FLOATS, LazyArray, MemoryArray
 from gptmap.graphs.operations import activation, token_losses
-from gptmap.graphs.stages import Float16Peak, Graph, Stage, describe_overflow
+from gptmap.graphs.stages import Float16Peak, Graph, Stage
 from gptmap.graphs.variables import SUFFIXES, as_float32, spans
 from gptmap.huggingface.encoding import load_codec
 from gptmap.huggingface.generation import GenerationSettings
 from gptmap.huggingface.tokenizer import ClassifierMarks, classifier_marks
-from gptmap.ipu.overflow import build_graph, way_out_of_overflow
+from gptmap.ipu.graph import build_graph
+from gptmap.ipu.probe import overflow_advice
 from gptmap.ipu.sharding import OPTIM
 from gptmap.kinds import ConfigLike, GraphName, PathLike, TokenizerLike, options_of
 from gptmap.model.table import Task
@@ -331,9 +332,8 @@ class _Runner:
 
     def _result(self, tokens: int, **found: Any) -> Run:
         peaks = tuple(self._peaks) if self._sharding.dtype == "float16" else ()
-        overflow = describe_overflow(peaks)
-        advised = overflow and f"{overflow} {way_out_of_overflow(self._config.model_type)}"
-        return Run(self._sharding.summary(), tokens, float16_peaks=peaks, overflow=advised, **found)
+        overflow = overflow_advice(peaks, self._config.model_type)
+        return Run(self._sharding.summary(), tokens, float16_peaks=peaks, overflow=overflow, **found)
 
 
 def _highest(peaks: Sequence[Float16Peak]) -> list[Float16Peak]:

@@ -19,6 +19,7 @@ from gptmap.huggingface.run_folder import dtype_of_run, plan_like, with_vocabula
 from gptmap.huggingface.state_dict import without_score_bias
 from gptmap.huggingface.tokenizer import count_tokens, with_exported_tokenizer
 from gptmap.huggingface.tokenizer_files import has_vocabulary
+from gptmap.ipu.probe import with_epsilon_check
 from gptmap.ipu.sharding import check_trains
 from gptmap.kinds import ConfigLike, ExportDtype, FileFormat, GraphName, PathLike, TokenizerLike, dtype_name, options_of
 from gptmap.model.logical import Model
@@ -117,6 +118,7 @@ def to_hf(
             check_trains(source.state.found.model_type)
         model, sharding = source.read(with_optimizer)
 
+        model = with_epsilon_check(model, source.settings)
         export_dtype = dtype or _default_dtype(sharding.dtype, with_optimizer, run)
         model = with_vocabulary_of(model, run) if run else model
         model = without_score_bias(_with_labels(model, labels), export_dtype)

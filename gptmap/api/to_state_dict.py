@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, get_args
 from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, open_popxl
 from gptmap.errors import os_errors, require
 from gptmap.huggingface import live
+from gptmap.ipu.probe import with_epsilon_check
 from gptmap.kinds import ConfigLike, ExportDtype, GraphName, PathLike, check_choice, dtype_name, options_of
 
 if TYPE_CHECKING:
@@ -61,5 +62,5 @@ def to_state_dict(
     source = open_popxl(session_or_checkpoint, options)
     source.check_config(allow_config_mismatch)
     model, sharding = source.read()
-    model.run_checks()
+    with_epsilon_check(model, source.settings).run_checks()
     return live.state_dict(model, dtype or sharding.dtype)

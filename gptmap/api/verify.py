@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
+from functools import partial
 from typing import Iterator, Mapping
 
 from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, known_to, open_popxl
@@ -21,8 +22,10 @@ from gptmap.huggingface.tokenizer_difference import tokenizer_difference
 from gptmap.huggingface.tokenizer_files import preferring
 from gptmap.ipu.app_config import AppConfig, read_preset
 from gptmap.ipu.checkpoint import SESSION_INFO, is_popxl
+from gptmap.ipu.graph import build_graph
+from gptmap.ipu.join import join_model
 from gptmap.ipu.manifest import Manifest
-from gptmap.ipu.overflow import build_graph, way_out_of_overflow
+from gptmap.ipu.probe import overflow_advice, with_epsilon_check
 from gptmap.ipu.session import beyond_adaptation
 from gptmap.ipu.sharding import OPTIM, Sharding, check_trains
 from gptmap.ipu.state import State
@@ -129,7 +132,7 @@ def verify(
         dtype=sharding.dtype,
         session_vocab=_session_vocab(state, held, sharding),
         description=whole.summary(),
-        way_out_of_overflow=way_out_of_overflow(held.model_type),
+        describe_overflow=partial(overflow_advice, model_type=held.model_type),
     )
     tokenizer = preferring(state_dict.companions, state.companions)
     tokens = choose_tokens(tokenizer, text, state_dict.config, subject.graph.most_tokens)
@@ -145,6 +148,7 @@ def verify(
     findings.failures += _session_info_faults(state)
     if named:
         findings.failures += _preset_faults(named, state_dict, whole)
+        findings.failures += _epsilon_faults(named, state, held, sharding)
     (findings.notes if salvage else findings.failures).extend(popxl.faults(held, sharding))
     result = prove(subject, state_dict.tensors, source_optimizer, tokens, findings)
     for origin in (state_dict.origin, state.origin):
@@ -180,6 +184,15 @@ def _preset_faults(preset: AppConfig, source: HfStateDict, sharding: Sharding) -
     check_cache(settings.get("use_cache"), sharding.dtype)
     for misfit in settings.describe(settings.misfits_of_form(sharding), "the checkpoint"):
         yield f"{preset.where} does not fit: {misfit}."
+
+
+def _epsilon_faults(preset: AppConfig, state: State, config: ModelConfig, sharding: Sharding) -> Iterator[str]:
+    settings = preset.settings(config.model_type, sharding.layout)
+    try:
+        if settings.near_epsilon(config):
+            with_epsilon_check(join_model(state, config, sharding), settings).run_checks()
+    except GptmapError as error:
+        yield str(error)
 
 
 def _session_vocab(state: State, config: ModelConfig, sharding: Sharding) -> int:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 import threading
-from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, as_completed
+from contextlib import closing, contextmanager
 from typing import Callable, Iterator, Sequence
 
 import numpy as np
 
 from gptmap import limits
-from gptmap.errors import option
-from gptmap.execution.steps import Step
+from gptmap.errors import GptmapError, option
+from gptmap.execution.steps import ReadingCheck, Step
 from gptmap.formats.stored import PostponedChecks, postponed_checks, storage_dtype
 from gptmap.tensors.kernels import aligned_empty
 from gptmap.tensors.matrix import band_rows
@@ -19,6 +20,7 @@ from gptmap.tensors.matrix import band_rows
 BAND_BYTES = 48 * 2**20
 ALL_BANDS_BYTES = 2**27  # with their tiles and the interpreter, 16 threads then stay within 256 MB
 ENCODED_BYTES = 2**21
+TAIL_FACTOR = 4  # a large transposed step takes longer for each byte than the others
 MOST_DEFAULT_JOBS = 16  # more than these wait for the disk
 
 
@@ -31,13 +33,21 @@ class Executor:
         self._band_bytes = min(BAND_BYTES, memory_bytes // self.jobs)
         self._stopping, self._thread = threading.Event(), threading.local()
 
-    def run(self, steps: Sequence[Step], work: Callable[[Step], None]) -> None:
-        """Do the work for each step, the largest first. The first failure stops the rest."""
+    def run(self, steps: Sequence[Step], work: Callable[[Step], None], probe: ReadingCheck | None = None) -> None:
+        """Do the work for each step: in the probe's order, or else the largest first. A failure stops the rest."""
         self._stopping.clear()
+        waiting = sorted(steps, key=lambda step: -step.nbytes)
+        futures: list[Future[None]] = []
         with ThreadPoolExecutor(self.jobs) as pool:
-            futures = []
             try:
-                futures += [pool.submit(work, step) for step in sorted(steps, key=lambda step: -step.nbytes)]
+                if probe:
+                    with closing(probe(pool, self.jobs)) as stages, _steps_fail_first(futures):
+                        for sources in stages:
+                            _raise_any_failure(futures)
+                            due = {*sources, *self._long_pole(waiting)}
+                            futures += [pool.submit(work, step) for step in waiting if step.source in due]
+                            waiting = [step for step in waiting if step.source not in due]
+                futures += [pool.submit(work, step) for step in waiting]
                 for future in as_completed(futures):
                     future.result()
             except BaseException:
@@ -45,6 +55,11 @@ class Executor:
                 for future in futures:
                     future.cancel()
                 raise
+
+    def _long_pole(self, waiting: Sequence[Step]) -> list[str]:
+        """Name the largest step if it must start now, or else it would run on alone after all the others."""
+        rest = sum(step.nbytes for step in waiting)
+        return [step.source for step in waiting[:1] if TAIL_FACTOR * (self.jobs - 1) * step.nbytes > rest]
 
     def bands(self, step: Step) -> Iterator[Sequence[np.ndarray]]:
         """The next rows of each of the step's targets. The source's checksums hold once the last band has come."""
@@ -69,14 +84,14 @@ class Executor:
                     arrays = step.finish(band[top : top + count])
                 yield arrays
 
-    def check(self, steps: Sequence[Step]) -> None:
+    def check(self, steps: Sequence[Step], probe: ReadingCheck | None = None) -> None:
         """Raise whatever running the steps would, and keep none of their values."""
 
         def read(step: Step) -> None:
             for _ in self.bands(step):
                 pass
 
-        self.run(steps, read)
+        self.run(steps, read, probe)
 
     def _memory(self, least_bytes: int) -> np.ndarray:
         """Return this thread's buffer. It is kept from step to step, since fresh pages must be zeroed."""
@@ -86,7 +101,7 @@ class Executor:
         memory: np.ndarray = self._thread.memory
         return memory
 
-    def to_arrays(self, steps: Sequence[Step]) -> dict[str, np.ndarray]:
+    def to_arrays(self, steps: Sequence[Step], probe: ReadingCheck | None = None) -> dict[str, np.ndarray]:
         """Return every target by its name. bfloat16 comes as its bits, in uint16."""
         targets = (target for step in steps for target in step.targets)
         arrays = {target.name: aligned_empty(target.shape, storage_dtype(target.dtype)) for target in targets}
@@ -103,8 +118,25 @@ class Executor:
                     output[top : top + len(band)] = band
                 top += len(bands[0])
 
-        self.run(steps, fill)
+        self.run(steps, fill, probe)
         return arrays
+
+
+@contextmanager
+def _steps_fail_first(futures: Sequence[Future[None]]) -> Iterator[None]:
+    """If the block fails, prefer the error of a step that has begun: a bad weight explains a bad activation."""
+    try:
+        yield
+    except GptmapError:
+        for future in futures:
+            future.result()
+        raise
+
+
+def _raise_any_failure(futures: Sequence[Future[None]]) -> None:
+    for future in futures:
+        if future.done():
+            future.result()
 
 
 def _cores() -> int:

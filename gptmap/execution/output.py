@@ -167,7 +167,7 @@ class FolderJob:
                     self._begin()
             with group.together(self._writer.stop_all):
                 self._check_folder_is_shared()
-                share = self._writer.write(executor)
+                share = self._writer.write(executor, self._plan.probe if group.leads else None)
             checksums = {name: crc for part in group.gather(self._writer.checksums) for name, crc in part.items()}
             if group.size > 1:
                 with group.together():

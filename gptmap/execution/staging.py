@@ -217,6 +217,7 @@ class Staging:
         # Named after the run, so that what an earlier one could not delete is not in the way.
         self._new, self._old = (self.folder / f"{age}.{self._claim.token}" for age in ("new", "old"))
         self.is_locked = False
+        self._made_parents: list[Path] = []  # the innermost first
 
     def check_folder(self) -> None:
         """Refuse a partial folder that gptmap did not make."""
@@ -235,9 +236,9 @@ class Staging:
     def lock(self) -> None:
         """Claim the destination."""
         self.check_folder()
-        missing = [folder for folder in self.destination.parents if not folder.exists()]
+        self._made_parents = [folder for folder in self.destination.parents if not folder.exists()]
         self.destination.parent.mkdir(parents=True, exist_ok=True)
-        self._flush_folders(folder.parent for folder in missing)
+        self._flush_folders(folder.parent for folder in self._made_parents)
         try:
             self.is_locked = True
             rival = self._claim.stake()
@@ -277,6 +278,8 @@ class Staging:
             with suppress(OSError):  # the folder may hold work to resume, or the next run may have moved in already
                 self._claim.withdraw()
                 self.folder.rmdir()
+                for parent in self._made_parents:  # they are empty only if nothing was committed
+                    parent.rmdir()
 
     def clear(self) -> None:
         """Delete the scratch files, of this run or an earlier one."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from concurrent.futures import Executor as Pool
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Callable, Mapping, Sequence
+from typing import Callable, Collection, Generator, Mapping, Sequence
 
 import numpy as np
 
@@ -56,6 +57,11 @@ class Step:
         return out.view(storage_dtype(dtype))
 
 
+# A check that reads the source on this pool of so many threads. It yields the names of the weights that it reads next,
+# so that their steps can run while their bytes are in the system's cache.
+ReadingCheck = Callable[[Pool, int], Generator[Collection[str], None, None]]
+
+
 @dataclass(frozen=True)
 class FolderPlan:
     """Everything that goes into one output folder."""
@@ -65,7 +71,8 @@ class FolderPlan:
     containers: Sequence[Container]  # between them, they hold every target of the steps
     documents: Mapping[str, bytes | Path] = field(default_factory=dict)  # other files: their bytes, or what to copy
     origin: Origin = field(default_factory=Origin)
-    checks: Sequence[Callable[[], None]] = ()  # those that read weights, and so are left out of a dry run
+    checks: Sequence[Callable[[], object]] = ()  # those that read weights, and so are left out of a dry run
+    probe: ReadingCheck | None = None  # it runs beside the steps
     settings: object = None  # whatever else shapes the values, so that a resumed run notices a change
     scripts: tuple[str, ...] | None = None  # the application's scripts that take the folder, if it is a checkpoint
 

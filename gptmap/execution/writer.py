@@ -19,7 +19,7 @@ from zlib_ng.zlib_ng import crc32
 
 from gptmap.execution.executor import Executor
 from gptmap.execution.staging import Staging, background_flushes
-from gptmap.execution.steps import FolderPlan, Step
+from gptmap.execution.steps import FolderPlan, ReadingCheck, Step
 from gptmap.formats.stored import ArraySpec, file_crc32
 from gptmap.kinds import Arguments
 from gptmap.report import Progress
@@ -201,7 +201,7 @@ class ShareWriter:
         self._written: list[Step] = []
         self._done, self._total, self._lock = 0, sum(step.nbytes for step in steps), threading.Lock()
 
-    def write(self, executor: Executor) -> Share:
+    def write(self, executor: Executor, probe: ReadingCheck | None) -> Share:
         """Write each step that an earlier run has not finished. The disk takes large ones while the next are made."""
         earlier = self._journal.checksums()
 
@@ -221,7 +221,7 @@ class ShareWriter:
             self._count(step, finished)
 
         with background_flushes() as flush:
-            executor.run(self.parts.interleaved(self.steps), work)
+            executor.run(self.parts.interleaved(self.steps), work, probe)
         return Share(sum(len(step.targets) for step in self._written), sum(step.nbytes for step in self._written))
 
     def flush(self) -> None:

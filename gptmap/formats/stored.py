@@ -168,6 +168,10 @@ class LazyArray(ArraySpec, ABC):
     def read(self) -> np.ndarray:
         return self.block(ALL, ALL).reshape(self.shape)
 
+    def read_rows_into(self, out: np.ndarray, top: int) -> bool:
+        """Fill `out` with the rows from `top` on, if that takes neither a cast nor a copy. Return whether it did."""
+        return False
+
     def scan(self, rows: range, columns: range, visit: Visit, least_rows: int = 1) -> None:
         """Show a block to `visit`, some rows at a time: a multiple of `least_rows`, if memory allows.
 
@@ -206,17 +210,23 @@ class FileArray(LazyArray):
         def keep(done: int, tile: np.ndarray) -> None:
             out[done : done + len(tile)] = widen_bfloat16(tile) if tile.dtype == BFLOAT16 else tile
 
-        if out.size and len(column_range) == self.flat_shape[1] and self.dtype != "bfloat16":
-            self._read_straight_into(out, row_range.start)
-        else:
+        if not self._read_straight_into(out, row_range.start):
             self._scan_file(row_range, column_range, keep)
         return out
 
-    def _read_straight_into(self, out: np.ndarray, top: int) -> None:
+    def read_rows_into(self, out: np.ndarray, top: int) -> bool:
+        return type(self).block is FileArray.block and self._read_straight_into(out, top)
+
+    def _read_straight_into(self, out: np.ndarray, top: int) -> bool:
+        if not (
+            out.size and out.flags.c_contiguous and (out.dtype.name, out.shape[1]) == (self.dtype, self.flat_shape[1])
+        ):
+            return False
         if self.checked:
             self.checked.require()
         with self.file.open() as file:
-            self._read_rows(file, self.offset + top * out.strides[0], out.view(np.uint8))
+            self._read_rows(file, self.offset + top * out.shape[1] * out.itemsize, out.view(np.uint8))
+        return True
 
     def scan(self, rows: range, columns: range, visit: Visit, least_rows: int = 1) -> None:
         if type(self).block is FileArray.block:

@@ -9,9 +9,8 @@ from __future__ import annotations
 
 import math
 import re
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor as Pool
+from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -27,6 +26,8 @@ GELUS = (*EXACT_GELUS, "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh", "ge
 MASK_PENALTY = -10000.0
 LOWEST_EXPONENT = -50  # smaller weights add nothing to a sum in float32, and would be slow subnormal numbers
 LARGEST_FLOAT16 = 65504
+WINNING_LOGIT = "winning logit"
+COARSE_LOGIT = 512
 FEW_TOKENS, CACHED_ELEMENTS = 32, 2**20  # for so few, moving weights is most of the work, and small bands stay cached
 
 LAYER_NUMBER = re.compile(r"^\w+\.\d+\.")
@@ -127,10 +128,20 @@ def token_losses(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 class Replicas:
-    def __init__(self, variables: GraphVariables, peaks: Peaks) -> None:
-        self._variables, self._peaks, self._blocks = variables, peaks, variables.feature_blocks
-        self._map: Callable[..., Iterable[np.ndarray]] = map
+    """The operations that read the sharded variables."""
+
+    def __init__(self, variables: GraphVariables, peaks: Peaks, vocab: int | None = None) -> None:
+        self._variables = variables
+        self._peaks = peaks
+        self._vocab = vocab
+        self._blocks = variables.feature_blocks
+        self._map: Callable[..., Iterable[Any]] = map
         self._shares = [ALL]
+
+    def use_threads(self, pool: Pool, count: int) -> None:
+        """Let several threads each read and multiply a share of every matrix, which is faster for few tokens."""
+        self._map = pool.map
+        self._shares = [slice(first, None, count) for first in range(count)]
 
     def look_up(self, tables: Sequence[str], ids: np.ndarray, offsets: str | None = None) -> np.ndarray:
         """Each shard gives the rows of `id - offset`, and zeros where that is out of its range.
@@ -184,9 +195,13 @@ class Replicas:
     def add(self, residual: np.ndarray, update: np.ndarray) -> np.ndarray:
         return self._peaks.see("residual", residual + update)
 
-    def logits(self, name: str, x: np.ndarray, bias: str | None = None) -> np.ndarray:
+    def scores(self, name: str, x: np.ndarray, bias: str | None = None) -> np.ndarray:
         """Return a head's output, padding included."""
-        return self._peaks.see("logits", np.concatenate(self.column_parallel(name, x, bias), axis=-1))
+        return self._peaks.see("logits", _side_by_side(self.column_parallel(name, x, bias)))
+
+    def logits(self, name: str, x: np.ndarray, bias: str | None = None) -> np.ndarray:
+        """Return the output of a head that scores tokens."""
+        return self._with_winners_seen(self.scores(name, x, bias))
 
     def tied_logits(self, tables: Sequence[str], x: np.ndarray) -> np.ndarray:
         """Return the product with every row of an embedding, padding included."""
@@ -195,43 +210,50 @@ class Replicas:
         shards = []
         for first in range(0, matrices[0].replicas, self._blocks):
             holders = [(matrix, first + j) for j in range(self._blocks) for matrix in matrices]
-            products = []
-            for block, (matrix, replica) in zip(blocks, holders):
-                product = np.zeros((len(x), matrix.height), np.float32)
-                for band in matrix.bands(replica):
-                    product[:, band.rows] += block[:, band.columns] @ as_float32(band.values).T
-                products.append(self._peaks.see("head product", product))
+            products = [
+                self._product("head", block, matrix, replica, transposed=True)
+                for block, (matrix, replica) in zip(blocks, holders)
+            ]
             shards.append(self._sum("head", products))
-        return self._peaks.see("logits", np.concatenate(shards, axis=-1))
+        return self._with_winners_seen(self._peaks.see("logits", _side_by_side(shards)))
 
-    @contextmanager
-    def on_threads(self, count: int) -> Iterator[None]:
-        """Let several threads each read and multiply a share of every matrix, which is faster for few tokens."""
-        from threadpoolctl import threadpool_limits
+    def _with_winners_seen(self, logits: np.ndarray) -> np.ndarray:
+        self._peaks.see(WINNING_LOGIT, logits[:, : self._vocab].max(axis=1))
+        return logits
 
-        with threadpool_limits(1, "blas"), ThreadPoolExecutor(count) as pool:
-            self._map, self._shares = pool.map, [slice(first, None, count) for first in range(count)]
-            try:
-                yield
-            finally:
-                self._map, self._shares = map, [ALL]
+    def _product(
+        self, name: str, x: np.ndarray, matrix: ShardedVariable, replica: int, transposed: bool = False
+    ) -> np.ndarray:
+        """Multiply by one replica's matrix, or by its transpose, a band at a time."""
+        by_output = np.zeros((matrix.height if transposed else matrix.width, len(x)), np.float32)
+        by_input = np.ascontiguousarray(x.T)
+        band_elements = CACHED_ELEMENTS if len(x) <= FEW_TOKENS else None
 
-    def _product(self, name: str, x: np.ndarray, matrix: ShardedVariable, replica: int) -> np.ndarray:
-        def multiply(share: slice) -> np.ndarray:
-            product = np.zeros((len(x), matrix.width), np.float32)
+        def multiply(share: slice) -> np.ndarray | None:
+            """A band that has all inputs fills its own outputs. Return the sum of the others, if there are any."""
+            partial_sum = None
             with np.errstate(all="ignore"):
-                for band in matrix.bands(replica, CACHED_ELEMENTS if len(x) <= FEW_TOKENS else None, share):
-                    values, inputs = as_float32(band.values), x[:, band.rows]
-                    # BLAS is faster with a matrix in the direction in which it lies.
-                    product[:, band.columns] += (
-                        (values.T @ inputs.T).T if values.flags.f_contiguous else inputs @ values
-                    )
-            return product
+                for rows, columns, values in matrix.bands(replica, band_elements, share):
+                    weights = as_float32(values) if transposed else as_float32(values).T
+                    inputs, outputs = (columns, rows) if transposed else (rows, columns)
+                    if weights.shape[1] == len(by_input):
+                        np.matmul(weights, by_input, out=by_output[outputs])
+                        continue
+                    if partial_sum is None:
+                        partial_sum = np.zeros_like(by_output)
+                    partial_sum[outputs] += weights @ by_input[inputs]
+            return partial_sum
 
-        first, *others = self._map(multiply, self._shares)
-        return self._peaks.see(f"{LAYER_NUMBER.sub('', name)} product", sum(others, first))
+        for partial_sum in list(self._map(multiply, self._shares)):
+            if partial_sum is not None:
+                by_output += partial_sum
+        return self._peaks.see(f"{LAYER_NUMBER.sub('', name)} product", by_output.T)
 
     def _sum(self, name: str, products: Sequence[np.ndarray]) -> np.ndarray:
         if len(products) == 1:
             return products[0]
         return self._peaks.see(f"{LAYER_NUMBER.sub('', name)} sum", sum(products[1:], products[0]))
+
+
+def _side_by_side(shards: Sequence[np.ndarray]) -> np.ndarray:
+    return shards[0] if len(shards) == 1 else np.concatenate(shards, axis=-1)

@@ -12,7 +12,7 @@ from typing import Callable, ClassVar, Generic, Iterable, Iterator, Mapping, Nam
 import numpy as np
 
 from gptmap.formats.stored import LazyArray, postponed_checks
-from gptmap.graphs.operations import LARGEST_FLOAT16, Peaks, Replicas
+from gptmap.graphs.operations import COARSE_LOGIT, LARGEST_FLOAT16, WINNING_LOGIT, Peaks, Replicas
 from gptmap.graphs.placements import Columns, Placement, Rows
 from gptmap.graphs.variables import GraphVariables
 
@@ -61,15 +61,29 @@ class Float16Peak:
     value: float
 
 
-def describe_overflow(peaks: Sequence[Float16Peak]) -> str | None:
-    overflows = [peak for peak in peaks if peak.value > LARGEST_FLOAT16]
-    if not overflows:
+def is_coarse(peak: Float16Peak) -> bool:
+    """Whether this is a winning logit so large that float16 cannot tell it from its rivals."""
+    return peak.place == WINNING_LOGIT and peak.value >= COARSE_LOGIT
+
+
+def describe_overflow(peaks: Sequence[Float16Peak], margin: float = 1) -> str | None:
+    """Say where the values first fail to fit float16, if they do. They must fit `margin` times."""
+    first = next((peak for peak in peaks if peak.value * margin > LARGEST_FLOAT16), None)
+    if first:
+        where = "outside the layers" if first.layer is None else f"first in layer {first.layer}"
+        limit = f"the limit is {LARGEST_FLOAT16:,}"
+        if first.value <= LARGEST_FLOAT16:
+            limit += f", and other text can give {margin:g} times as much"
+        return (
+            f"Float16 overflows, {where}: {first.value:,.0f} in the {first.place}, where {limit}. "
+            "An IPU would clip such values or give NaN."
+        )
+    coarse = next(filter(is_coarse, peaks), None)
+    if coarse is None:
         return None
-    first, largest = overflows[0], max(peak.value for peak in overflows)
-    where = "outside the layers" if first.layer is None else f"first in layer {first.layer}"
     return (
-        f"Float16 overflows, {where}: {first.value:,.0f} in the {first.place}, where the limit is "
-        f"{LARGEST_FLOAT16:,}. The largest value anywhere is {largest:,.0f}."
+        f"The logits do not fit float16: a winning one has the magnitude {coarse.value:,.0f}. "
+        f"From {COARSE_LOGIT} on, float16's steps are a half or more, which changes the chosen tokens."
     )
 
 
@@ -127,6 +141,7 @@ class GraphInputs:
     feature_blocks: int = 1  # the second degree
     is_stock: bool = False  # where a family has a stock graph and a corrected one
     dtype: str = "float16"  # the session's, whichever the weights are given in
+    vocab: int | None = None  # the tokens without padding
 
 
 class Graph(ABC, Generic[ConfigT]):
@@ -144,7 +159,7 @@ class Graph(ABC, Generic[ConfigT]):
         self.state_names = {re.sub(f"^({self.prefixes})", "", name): name for name in inputs.weights}
         self.variables = self.address({short: inputs.weights[name] for short, name in self.state_names.items()})
         self.peaks = Peaks()
-        self.replicas = Replicas(self.variables, self.peaks)
+        self.replicas = Replicas(self.variables, self.peaks, inputs.vocab)
 
     def address(self, stored: Mapping[str, LazyArray]) -> GraphVariables:
         return GraphVariables(stored, self.inputs.feature_blocks)

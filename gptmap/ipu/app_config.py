@@ -33,6 +33,14 @@ def _are_near_epsilons(first: float, second: float) -> bool:
     return low <= min(first, second) <= max(first, second) <= high or math.isclose(first, second, rel_tol=0.01)
 
 
+class NearEpsilon(NamedTuple):
+    """A preset's epsilon that is not the model's, but so near it that only running the model shows the effect."""
+
+    statement: str  # says which setting has which value
+    own: float
+    config: ModelConfig  # the model's, with the preset's value
+
+
 class AppSettings(NamedTuple):
     """The values that one config gives to an application's settings."""
 
@@ -71,12 +79,15 @@ class AppSettings(NamedTuple):
 
     def check_model(self, config: ModelConfig) -> None:
         self.refuse(self.misfits(config), "the model")
+
+    def near_epsilon(self, config: ModelConfig) -> NearEpsilon | None:
         for name, setting, own in self._beside(config):
-            if setting.rule is MatchRule.ADVISED and not math.isclose(self.values[name], own):
-                warn(
-                    f"{self.where} has {setting.path} = {self.values[name]}, which moves the outputs slightly. "
-                    f"Set it to {own}."
+            given = self.values[name]
+            if setting.rule is MatchRule.ADVISED and not math.isclose(given, own):
+                return NearEpsilon(
+                    f"{self.where} has {setting.path} = {given}", own, config.updated(**{setting.key: given})
                 )
+        return None
 
     def misfits(self, config: ModelConfig) -> dict[str, object]:
         """Return the model's own value of each setting that rules it out."""

@@ -16,7 +16,7 @@ from gptmap.formats.npz import NpzContainer, read_npz
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import ArraySpec, Container, FileArray, LazyArray
 from gptmap.ipu.manifest import MANIFEST, Manifest, manifest_bytes, read_manifest
-from gptmap.ipu.overflow import with_overflow_check
+from gptmap.ipu.probe import Probe
 from gptmap.ipu.recognition import majority, recognise, recognise_layout, telling_moments, without_fwd
 from gptmap.ipu.sharding import CORRECTED, MOMENTS, OPTIM, STOCK, Sharding, check_feasible, mapped_layouts
 from gptmap.ipu.split import for_graph, variable_steps
@@ -232,8 +232,8 @@ def plan_checkpoint(model: Model, layout: Layout, target: Target) -> FolderPlan:
         settings.check_continues(model.adam)
     target.warn_of_vocab(sharding)
     target.check_mappable(sharding, has_trained_moments=bool(model.adam and model.adam.step))
-    model = for_graph(model if target.allow_overflow else with_overflow_check(model, sharding), sharding)
-
+    probe = Probe.before_writing(model, sharding.dtype, settings, target.allow_overflow)
+    model = for_graph(model, sharding)
     limits.enforce("The number of variables", len(sharding.variables()), limits.VARIABLES)
     steps = [_under_state_names(step, sharding) for step in variable_steps(model, sharding, target.pad_rows)]
     options: dict[str, object] = {"pad_rows": target.pad_rows, "seed": seed, "memmap": target.memmap}
@@ -248,7 +248,15 @@ def plan_checkpoint(model: Model, layout: Layout, target: Target) -> FolderPlan:
     containers = _variable_files(steps, sharding, target.memmap)
     scripts = layout.mapped_by if target.memmap else layout.loaded_by
     return FolderPlan(
-        sharding.summary(), steps, containers, documents, model.origin, model.checks, settings=target, scripts=scripts
+        sharding.summary(),
+        steps,
+        containers,
+        documents,
+        model.origin,
+        model.checks,
+        probe,
+        settings=target,
+        scripts=scripts,
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from gptmap.errors import GptmapError, command, os_errors
 from gptmap.execution.executor import Executor
-from gptmap.execution.steps import Step
+from gptmap.execution.steps import ReadingCheck, Step
 from gptmap.formats.stored import ArraySpec, MemoryArray
 from gptmap.ipu.checkpoint import RawState
 from gptmap.ipu.recognition import recognise, without_fwd
@@ -142,16 +142,18 @@ class SessionVariables:
         check_has(session, "state")
         return cls(session.state)
 
-    def mapping(self, steps: Sequence[Step]) -> dict[PopxlVariable, np.ndarray]:
-        return {self._variables[name]: array for name, array in Executor().to_arrays(steps).items()}
+    def mapping(self, steps: Sequence[Step], probe: ReadingCheck | None) -> dict[PopxlVariable, np.ndarray]:
+        return {self._variables[name]: array for name, array in Executor().to_arrays(steps, probe).items()}
 
-    def write(self, session: Session, steps: Sequence[Step], origin: Origin, jobs: int | None) -> None:
+    def write(
+        self, session: Session, steps: Sequence[Step], probe: ReadingCheck | None, origin: Origin, jobs: int | None
+    ) -> None:
         """Write in one call, since each uploads the whole state, but with one variable in memory at a time.
 
         Every value is read once beforehand, so that a bad one leaves the session as it was.
         """
         executor, written = Executor(jobs), 0
-        Executor(jobs, memory_bytes=max(step.nbytes for step in steps)).check(steps)
+        Executor(jobs, memory_bytes=max(step.nbytes for step in steps)).check(steps, probe)
         origin.check_unchanged()
 
         def items() -> Iterator[tuple[PopxlVariable, np.ndarray]]:

@@ -72,10 +72,6 @@ class Sharding:
     def constants(self) -> dict[str, Constant]:
         return self.model_type.table.constants(self.layout, self.sizes["layers"])
 
-    @property
-    def may_overflow(self) -> bool:
-        return self.dtype == "float16" and self.model_type.application.may_overflow
-
     def resized(self, **sizes: int) -> Sharding:
         return replace(self, sizes={**self.sizes, **sizes})
 

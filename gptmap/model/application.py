@@ -113,7 +113,6 @@ class Application:
     training: TrainingScript | None = None  # None if it only infers
     is_rotary: bool = False  # it computes rotary tables in the model's dtype
     has_cache: Callable[[Any], bool] | None = None  # tells whether a live session has a key-value cache
-    may_overflow: bool = False  # published models have activations beyond float16's range, or near it
 
     @property
     def quantizable(self) -> bool:

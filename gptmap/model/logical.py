@@ -61,7 +61,7 @@ class Model:
     origin: Origin = field(default_factory=Origin)
     companions: Mapping[str, Path] = field(default_factory=dict)  # the tokenizer and generation settings
     training_files: Mapping[str, Path] = field(default_factory=dict)
-    checks: tuple[Callable[[], None], ...] = ()  # those that read weights: run before writing, and not in a dry run
+    checks: tuple[Callable[[], object], ...] = ()  # those that read weights: run before writing, and not in a dry run
     was_float16_state: bool = False  # it comes from a PopXL state in float16
     has_trained_entries: bool = False  # its vectors are still a StockGraph's entries, as they were read
 
@@ -85,7 +85,7 @@ class Model:
     def with_fresh_adam(self) -> Model:
         return replace(self, adam=AdamState.fresh(self.weights))
 
-    def with_check(self, check: Callable[[], None]) -> Model:
+    def with_check(self, check: Callable[[], object]) -> Model:
         return replace(self, checks=(*self.checks, check))
 
     def run_checks(self) -> None:

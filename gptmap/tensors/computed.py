@@ -90,6 +90,12 @@ def mean_row(matrix: Matrix, dtype: str) -> np.ndarray:
     return (total / matrix.shape[0]).astype(dtype)
 
 
+def centred(name: str, matrix: Matrix) -> Matrix:
+    """Return the matrix with its mean row subtracted from each row."""
+    mean = mean_row(matrix, "float32").astype(np.float64)
+    return ComputedMatrix(name, matrix.shape, lambda rows, columns: as_float64(matrix[rows, columns]) - mean[columns])
+
+
 def with_mean_rows(matrix: Matrix, height: int, dtype: str) -> Matrix:
     """Return the matrix, grown to this height with its mean row."""
     shape = height - matrix.shape[0], matrix.shape[1]

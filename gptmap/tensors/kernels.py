@@ -35,6 +35,10 @@ def tolerating_non_finite() -> Iterator[None]:
         _is_tolerant.reset(token)
 
 
+def is_tolerant() -> bool:
+    return _is_tolerant.get()
+
+
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Return a new array that starts at a cache line. The kernel transposes into one twice as fast."""
     size = math.prod(shape) * dtype.itemsize

@@ -17,7 +17,7 @@ import numpy as np
 
 from gptmap.compiled import library
 from gptmap.formats.stored import LazyArray, MemoryArray
-from gptmap.tensors.kernels import copy_or_refuse
+from gptmap.tensors.kernels import copy_or_refuse, is_tolerant
 
 TRANSPOSED_ROWS = 64  # a tile's height is the length of each run that it writes
 TALLEST_ROWS = 512  # also what numpy needs, whose calls cost more than the kernel's
@@ -64,6 +64,8 @@ def _neighbours(pieces: Sequence[BlockCopy]) -> Iterator[Sequence[BlockCopy]]:
 
 def _copy_together(pieces: Sequence[BlockCopy]) -> None:
     stored, top, left, out = pieces[0]
+    if len(pieces) == 1 and is_tolerant() and stored.read_rows_into(out, top):
+        return
     columns = range(left, max(piece.right for piece in pieces))
     short_rows = TRANSPOSED_ROWS if library.kernel else TALLEST_ROWS
     least_rows = 1 if out.strides[1] == out.itemsize else short_rows

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ import torch
 from gptmap.errors import option
 from gptmap.formats.stored import LazyArray, postponed_checks
 from gptmap.graphs.operations import token_losses
-from gptmap.graphs.stages import Graph, HeadUse, Stage, TokenChoice, describe_overflow
+from gptmap.graphs.stages import Float16Peak, Graph, HeadUse, Stage, TokenChoice
 from gptmap.verification.moments import OptimizerState, SourceOptimizer, TrainedVariable
 from gptmap.verification.result import Findings, Verification
 from gptmap.verification.side_by_side import TOLERANCE, SideBySide
@@ -84,7 +84,7 @@ class CheckpointUnderTest:
     dtype: str
     session_vocab: int
     description: str
-    way_out_of_overflow: str
+    describe_overflow: Callable[[Sequence[Float16Peak]], str | None]
 
 
 def prove(
@@ -105,8 +105,8 @@ def prove(
             rounded = outputs.exact if _is_lossless(subject, source) else outputs.rounded
             check_head(graph.head, Logits(outputs.exact, rounded, outputs.own), ids, subject.session_vocab, findings)
     findings.failures += _unchecked(graph, stages)
-    if overflow := describe_overflow(findings.peaks):
-        findings.failures.append(f"{overflow} {subject.way_out_of_overflow}")
+    if overflow := subject.describe_overflow(findings.peaks):
+        findings.failures.append(overflow)
     _check_optimizer(subject, stages, source_optimizer, findings)
     return _result(subject, tokens, findings)
 

@@ -59,12 +59,12 @@ def change_at(monkeypatch, moment, change):
     """Before the first values are read, or after the last."""
     run, calls = Executor.run, []
 
-    def changing(executor, steps, work):
+    def changing(executor, steps, *rest):
         calls.append(steps)
         is_last = len(steps) > 1 or steps[0].targets[0].name.endswith("ln_f.bias")
         if moment == "before" and len(calls) == 1:
             change()
-        run(executor, steps, work)
+        run(executor, steps, *rest)
         if moment == "after" and is_last:
             change()
 

@@ -144,7 +144,7 @@ def test_a_second_degree_alone_drops_no_score_head(convert):
 def test_an_epsilon_may_differ_from_the_presets_only_among_the_usual_values():
     source = write_model(Path("llama"), {**LLAMA, "rms_norm_eps": 1e-5})
     sizes = "layers: 2, hidden_size: 64, intermediate_size: 88, attention: {heads: 8, kv_heads: 4}, eps: "
-    assert "Set it to 1e-05" in succeeds("to-ipu", source, "out", *preset(sizes + "1.0e-6")).err
+    assert "Set it to the model's, 1e-05" in succeeds("to-ipu", source, "out", *preset(sizes + "1.0e-6")).err
     assert_refused("to-ipu", source, *preset(sizes + "1.1e-5"), saying="model.eps")
     rescaled = write_model(Path("rescaled"), {**LLAMA, "rms_norm_eps": 1e-6 / 256})
     assert_refused("to-ipu", rescaled, *preset(sizes + "1.0e-6"), saying="model.eps")

@@ -148,7 +148,7 @@ def test_another_epsilon_is_only_warned_of(config):
     assert succeeds("to-ipu", "model", "a", *APP, "--preset", "right").err == ""
     advice = succeeds("to-ipu", "model", "b", *APP, "--preset", "other").err
     assert "model.eps = 1e-05" in advice
-    assert "Set it to 1e-06" in advice
+    assert "Set it to the model's, 1e-06" in advice
 
 
 def test_an_impossible_rotary_dim_is_refused_unless_it_is_recorded(gptj, convert):

@@ -98,7 +98,7 @@ def test_peaks_are_listed_for_float16_only(family):
     assert {"query-key product", "attention.output product", "attention.output sum", "residual"} <= set(in_layer)
     assert len(in_layer) == len(set(in_layer))
     assert ("gated product" in in_layer) == (family in ("llama", "t5"))
-    assert (peaks[-1].place, peaks[-1].layer) == ("logits", None)
+    assert [(peak.place, peak.layer) for peak in peaks[-2:]] == [("logits", None), ("winning logit", None)]
     assert Converted(FAMILIES[family], dtype="float32").verify().float16_peaks == ()
 
 

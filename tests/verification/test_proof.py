@@ -1,14 +1,17 @@
 """The proof's bookkeeping and gates, on a toy graph whose every stage multiplies its input by one weight."""
 
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from gptmap import GptmapError
+from gptmap.architectures.gptj import mapping as gptj
 from gptmap.formats.stored import ArraySpec, MemoryArray
 from gptmap.graphs.stages import HeadUse, Stage, StageReading
+from gptmap.ipu.probe import overflow_advice
 from gptmap.verification.moments import OptimizerState
 from gptmap.verification.proof import CheckpointUnderTest, prove
 from gptmap.verification.result import Findings
@@ -38,7 +41,8 @@ def proved(*stages, stored=(), peaks=(), dtype="float16", source_dtype="float32"
     source = {"w": MemoryArray("w", np.full(3, 2, np.float16 if source_dtype == "float16" else np.float32))}
     if source_dtype == "bfloat16":  # numpy has none, and no stage reads it
         source = {"w": ArraySpec("w", (3,), source_dtype)}
-    subject = CheckpointUnderTest(graph, OptimizerState({}, {}), dtype, 3, "a toy", "Use float32.")
+    overflow = partial(overflow_advice, model_type=gptj.MODEL_TYPE)
+    subject = CheckpointUnderTest(graph, OptimizerState({}, {}), dtype, 3, "a toy", overflow)
     return prove(subject, source, optimizer, SimpleNamespace(ids=np.arange(3), source="three"), Findings())
 
 
@@ -102,10 +106,9 @@ def test_after_a_fault_the_peaks_of_the_run_on_sound_input_are_not_the_graphs():
     assert [peak.value for peak in result.float16_peaks] == [1, 2]
 
 
-def test_the_first_overflow_and_the_largest_are_named():
+def test_the_first_overflow_is_named():
     (failure,) = proved(layer(0), layer(1), layer(2), peaks=[1, 7e4, 9e4]).failures
     assert "first in layer 1: 70,000" in failure
-    assert "anywhere is 90,000" in failure
 
 
 @pytest.mark.parametrize(

@@ -295,7 +295,7 @@ class GPT2Graph(Graph[GPT2Config]):
 
     def _score(self, x: np.ndarray) -> np.ndarray:
         """Return the classes' logits, after each token."""
-        return self.replicas.logits("score", self._norm("ln_f", x), "score.bias")
+        return self.replicas.scores("score", self._norm("ln_f", x), "score.bias")
 
 
 def _embed_in_transformers(weights: SourceWeights, ids: np.ndarray) -> np.ndarray:

@@ -125,7 +125,7 @@ def _rescale(model: Model, excess: Mapping[str, float]) -> Model:
 
 
 EDITS = Edits(rescale=_rescale)
-APPLICATION = Application("gptneox", "GPT-NeoX", TABLE, SCHEMAS, is_rotary=True, may_overflow=True)
+APPLICATION = Application("gptneox", "GPT-NeoX", TABLE, SCHEMAS, is_rotary=True)
 MODEL_TYPE = ModelType(
     "gpt_neox",
     "GPT-NeoX",

@@ -61,7 +61,7 @@ def _has_cache(session: object) -> bool:
     return words is not None and len(words.shape) == 1
 
 
-APPLICATION = Application("llama", "Llama", TABLE, SCHEMAS, is_rotary=True, has_cache=_has_cache, may_overflow=True)
+APPLICATION = Application("llama", "Llama", TABLE, SCHEMAS, is_rotary=True, has_cache=_has_cache)
 MODEL_TYPE = ModelType(
     "llama",
     "Llama",

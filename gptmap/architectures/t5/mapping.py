@@ -150,7 +150,7 @@ def _rescale(model: Model, excess: Mapping[str, float]) -> Model:
 
 
 EDITS = Edits(rescale=_rescale)
-APPLICATION = Application("t5", "T5", TABLE, SCHEMAS, TrainingScript(), may_overflow=True)
+APPLICATION = Application("t5", "T5", TABLE, SCHEMAS, TrainingScript())
 MODEL_TYPE = ModelType(
     "t5", "T5", APPLICATION, T5Config, T5Conventions(), HfClasses("T5ForConditionalGeneration", "T5Model", since="4.25")
 )

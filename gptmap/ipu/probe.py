@@ -1,0 +1,181 @@
+"""The probe: a few tokens that run through the graph to see whether a session's dtype and epsilon suit a model."""
+
+from __future__ import annotations
+
+import math
+import threading
+from concurrent.futures import Executor as Pool
+from typing import TYPE_CHECKING, Any, Collection, Generator, Sequence
+
+import numpy as np
+
+from gptmap.architectures import edits_of
+from gptmap.errors import GptmapError, command, option, warn
+from gptmap.execution.executor import Executor
+from gptmap.formats.stored import FLOATS, ArraySpec, LazyArray
+from gptmap.ipu.app_config import AppSettings, NearEpsilon
+from gptmap.ipu.graph import build_graph
+from gptmap.ipu.sharding import Sharding
+from gptmap.ipu.split import variable_steps
+from gptmap.model.config import ModelConfig, ModelType
+from gptmap.model.dims import Mesh
+from gptmap.model.logical import Model
+from gptmap.model.table import Role
+from gptmap.tensors.kernels import aligned_empty, tolerating_non_finite
+from gptmap.tensors.matrix import Matrix
+
+if TYPE_CHECKING:
+    from gptmap.graphs.stages import Float16Peak, Graph
+
+PROBE_TOKENS = 32
+MARGIN = 1.5  # a real text has been seen to give values this much larger than the probe's
+REUSED_ELEMENTS = 2**17  # from this size on, a block is a band that is used at once
+LARGEST_EPSILON_SHIFT = 0.1  # of a logit
+
+
+class Probe:
+    """A forward pass on seeded tokens. It runs stage by stage, so that a conversion can read each layer only once.
+
+    Attributes:
+        peaks: The largest values at each place, once it has run.
+    """
+
+    def __init__(self, model: Model, checks_float16: bool = False, epsilon: NearEpsilon | None = None) -> None:
+        """With `epsilon`, a second pass uses the preset's value in place of the model's."""
+        self._model = model
+        self._checks_float16 = checks_float16
+        self._epsilon = epsilon
+        self.peaks: list[Float16Peak] = []
+
+    @classmethod
+    def before_writing(
+        cls, model: Model, dtype: str, settings: AppSettings | None, allow_overflow: bool
+    ) -> Probe | None:
+        """Return the probe that a session of this dtype and these settings needs, if it needs one."""
+        checks_float16 = dtype == "float16" and not (allow_overflow or model.was_float16_state)
+        epsilon = settings.near_epsilon(model.config) if settings else None
+        return cls(model, checks_float16, epsilon) if checks_float16 or epsilon else None
+
+    def run(self) -> None:
+        """Run it without a conversion beside it."""
+        Executor().check([], self)
+
+    def __call__(self, pool: Pool, threads: int) -> Generator[Collection[str], None, None]:
+        """Before each stage, yield the names of the source's weights that no later stage reads."""
+        from threadpoolctl import threadpool_limits
+
+        own = _ProbePass(self._model, self._model.config, pool, threads)
+        other = self._epsilon and _ProbePass(self._model, self._epsilon.config, pool, threads)
+        with threadpool_limits(1, "blas"):
+            for sources in own.last_reads():
+                yield sources
+                peaks = own.advance()
+                self.peaks += peaks
+                if self._checks_float16:
+                    _check_fits_float16(peaks, self._model.config.model_type)
+                if other:
+                    other.advance()
+        if self._epsilon and other:
+            _check_epsilon(self._epsilon, shift=float(np.abs(own.output - other.output).max()))
+
+
+class _ProbePass:
+    """The probe's tokens on their way through one graph. It has one shard, so each matrix is read in one sweep."""
+
+    def __init__(self, model: Model, config: ModelConfig, pool: Pool, threads: int) -> None:
+        sizes = {**config.sizes, "sequence_length": PROBE_TOKENS}
+        sharding = Sharding(config.model_type, model.layout, Mesh.of(1), "float16", sizes)
+        steps = variable_steps(model, sharding, pad_rows="zero")  # the mean would take another pass
+        self._sources = {step.targets[0].name: step.source for step in steps}
+        memory = threading.local()
+        variables = {step.targets[0].name: _UnwrittenVariable(step.targets[0], step.matrix, memory) for step in steps}
+        score = config.model_type.table.hf_name(Role.SCORE)
+        self._graph: Graph[Any] = build_graph(config, sharding, variables, [score] if score else ())
+        self._graph.replicas.use_threads(pool, threads)
+        self.output = self._graph.as_input(_frequent_tokens(config.vocab_size, self._graph.positions))
+        self._stages = list(self._graph.stages(self.output))
+        has_head = model.layout.predicts_tokens or model.matrix_of(Role.SCORE) is not None
+        if self._graph.head and not has_head:
+            self._stages.pop()  # the graph would run the tied head, which this session does not
+        self._waiting = iter(self._stages)
+
+    def last_reads(self) -> list[set[str]]:
+        """Return for each stage the source's weights that it reads for the last time."""
+        last_stage = {}
+        for number, stage in enumerate(self._stages):
+            for place in stage.places:
+                last_stage[self._sources[self._graph.state_names[place.variable]]] = number
+        reads: list[set[str]] = [set() for _ in self._stages]
+        for source, number in last_stage.items():
+            reads[number].add(source)
+        return reads
+
+    def advance(self) -> list[Float16Peak]:
+        """Run the next stage, and return its peaks."""
+        peaks: list[Float16Peak] = []
+        self.output = self._graph.run([next(self._waiting)], self.output, peaks)
+        return peaks
+
+
+class _UnwrittenVariable(LazyArray):
+    """A variable in float32, read from the source in whichever direction that is stored."""
+
+    def __init__(self, spec: ArraySpec, matrix: Matrix, memory: threading.local) -> None:
+        """Each thread reads the bands of all matrices into its own part of `memory`, since fresh pages are slow."""
+        super().__init__(spec.name, spec.shape, "float32" if spec.dtype in FLOATS else spec.dtype)
+        self._matrix = matrix.built()
+        self._memory = memory
+        self.is_column_major = not self._matrix.lies_along(0)
+
+    def block(self, rows: slice, columns: slice) -> np.ndarray:
+        window = self._matrix[rows, columns]
+        return self._read(window.T).T if self.is_column_major else self._read(window)
+
+    def _read(self, window: Matrix) -> np.ndarray:
+        size = math.prod(window.shape)
+        if size < REUSED_ELEMENTS:
+            return window.read(self.dtype)
+        if len(getattr(self._memory, "band", ())) < size:
+            self._memory.band = aligned_empty((size,), np.dtype(np.float32))
+        band: np.ndarray = self._memory.band[:size].reshape(window.shape)
+        with tolerating_non_finite():  # the conversion checks every value
+            window.copy_to(band, 0, 0)
+        return band
+
+
+def _frequent_tokens(vocab: int, positions: int | None) -> np.ndarray:
+    """Draw ids log-uniformly. Frequent tokens give the largest values, and tokenizers give them low ids."""
+    count = min(PROBE_TOKENS, positions or PROBE_TOKENS)
+    ranks = np.exp(np.random.RandomState(0).uniform(0, math.log(vocab + 1), count))
+    return np.asarray(ranks - 1, int)
+
+
+def _check_fits_float16(peaks: Sequence[Float16Peak], model_type: ModelType) -> None:
+    if overflow := overflow_advice(peaks, model_type, MARGIN):
+        raise GptmapError(f"{overflow} To go on all the same, pass {option('allow_overflow', True)}.")
+
+
+def overflow_advice(peaks: Sequence[Float16Peak], model_type: ModelType, margin: float = 1) -> str | None:
+    """Say where the values do not fit float16 and what to do, or return None if they fit."""
+    from gptmap.graphs.stages import describe_overflow, is_coarse
+
+    overflow = describe_overflow(peaks, margin)
+    if overflow is None:
+        return None
+    advice = f"{overflow}\nConvert with {option('dtype', 'float32')}, and run the session in float32."
+    if edits_of(model_type).rescale or (any(map(is_coarse, peaks)) and not model_type.head_is_tied):
+        advice += f" Or first make a model that computes the same and fits, with {command('rescale')}."
+    return advice
+
+
+def _check_epsilon(epsilon: NearEpsilon, shift: float) -> None:
+    advice = f"Set it to the model's, {epsilon.own}."
+    if not shift <= LARGEST_EPSILON_SHIFT:
+        raise GptmapError(f"{epsilon.statement}, which moves the model's outputs by {shift:.2g}.\n{advice}")
+    warn(f"{epsilon.statement}, which moves the outputs slightly. {advice}")
+
+
+def with_epsilon_check(model: Model, settings: AppSettings | None) -> Model:
+    """Check, before the model is used, that the preset's epsilon and its own give nearly the same outputs."""
+    epsilon = settings.near_epsilon(model.config) if settings else None
+    return model.with_check(Probe(model, epsilon=epsilon).run) if epsilon else model

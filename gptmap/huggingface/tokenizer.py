@@ -28,7 +28,7 @@ from gptmap.huggingface.tokenizer_files import (
     has_vocabulary,
     token_text,
 )
-from gptmap.kinds import LiveTokenizer, TokenizerLike
+from gptmap.kinds import LiveTokenizer, PathLike, TokenizerLike
 from gptmap.model.config import ModelConfig
 from gptmap.model.logical import Model
 
@@ -41,6 +41,11 @@ END_OF_TEXT = "<|endoftext|>"
 SPECIAL_LISTS = ("additional_special_tokens", "extra_special_tokens")
 
 
+def companions_at(source: PathLike, cache_dir: str | None = None) -> Mapping[str, Path]:
+    """Find the tokenizer's files in a folder, or fetch them from the Hub."""
+    return companions_in(locate(source, cache_dir=cache_dir).folder.path)
+
+
 def read_tokenizer(source: TokenizerLike, cache_dir: str | None = None) -> dict[str, Path]:
     """Return the companions at a path or a Hub id. A live tokenizer's are saved, and last as long as it does."""
     if isinstance(source, LiveTokenizer):
@@ -49,7 +54,7 @@ def read_tokenizer(source: TokenizerLike, cache_dir: str | None = None) -> dict[
         folder = Path(scratch, "tokenizer")  # the outer one is private, which an output would inherit
         source.save_pretrained(str(folder))
         source = folder
-    companions = companions_in(locate(source, cache_dir=cache_dir)[0].path)
+    companions = companions_at(source, cache_dir)
     if not has_vocabulary(companions):
         raise GptmapError(f"{source} has no tokenizer files.")
     return companions

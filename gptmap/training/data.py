@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import random
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Mapping, NamedTuple, Sequence, TypeVar
 
@@ -18,12 +19,15 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 T = TypeVar("T")
+LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+BLOCK_TOKENS = 128  # of a language model, unless the recipe says otherwise
 
 
 class Record(NamedTuple):
     text: str
     pair: str | None = None
     label: str | int | None = None
+    where: str = ""  # its line and file, for messages
 
 
 class Example(NamedTuple):
@@ -36,6 +40,8 @@ def read_records(file: str, dataset: DatasetSection, labelled: bool) -> list[Rec
     path = Path(os.path.expanduser(file))
     text = read_text(path)
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+        if text.lstrip().startswith("["):
+            raise GptmapError(f"{path} is one JSON array. Write it as JSON Lines, with one object on each line.")
         lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
         return [_record(line, f"Line {number} of {path}", dataset, labelled) for number, line in lines]
     if labelled:
@@ -45,16 +51,27 @@ def read_records(file: str, dataset: DatasetSection, labelled: bool) -> list[Rec
 
 def _record(line: str, where: str, dataset: DatasetSection, labelled: bool) -> Record:
     try:
-        fields = json.loads(line)
+        parsed = json.loads(line)
     except ValueError as error:
-        raise GptmapError(f"{where} is not JSON: {error}.") from error
-    get = fields.get if isinstance(fields, dict) else {}.get
-    record = Record(get(dataset.text_field), get(dataset.pair_field), get(dataset.label_field))  # type: ignore[arg-type]
-    if not isinstance(record.text, str) or not isinstance(record.pair or "", str):
+        raise GptmapError(f"{where} is not JSON: {error}. A JSON Lines file has one object on each line.") from error
+    fields = parsed if isinstance(parsed, dict) else {}
+    text = fields.get(dataset.text_field)
+    pair = fields.get(dataset.pair_field) or ""
+    if not isinstance(text, str) or not isinstance(pair, str):
         raise GptmapError(f"{where} has no text under {dataset.text_field!r}. See dataset.text_field.")
-    if labelled and not isinstance(record.label, (str, int)):
-        raise GptmapError(f"{where} has no name or number under {dataset.label_field!r}. See dataset.label_field.")
-    return record
+    if LONE_SURROGATE.search(text + pair):
+        raise GptmapError(f"{where} has half of a character, such as an emoji that was cut. Mend or remove that line.")
+    label = _label(fields.get(dataset.label_field), where, dataset.label_field) if labelled else None
+    return Record(text, pair, label, where)
+
+
+def _label(value: object, where: str, field: str) -> str | int:
+    if isinstance(value, float) and value.is_integer():  # pandas writes these once a column has had a gap
+        return int(value)
+    if not isinstance(value, (str, int)):
+        found = "nothing" if value is None else f"{value!r:.40}"
+        raise GptmapError(f"{where} has {found} under {field!r}, and no name or whole number. See dataset.label_field.")
+    return value
 
 
 def token_blocks(records: Sequence[Record], tokenizer: PreTrainedTokenizerBase, length: int) -> list[Example]:
@@ -63,15 +80,34 @@ def token_blocks(records: Sequence[Record], tokenizer: PreTrainedTokenizerBase, 
 
 
 def labelled_sequences(
-    records: Sequence[Record], tokenizer: PreTrainedTokenizerBase, length: int, classes: Mapping[str, int]
+    records: Sequence[Record],
+    tokenizer: PreTrainedTokenizerBase,
+    classes: Mapping[str, int],
+    positions: int,
+    max_length: int | None,
 ) -> list[Example]:
-    """`text [SEP pair] CLS`: the score is read at the last unpadded token."""
+    """Encode each record as `text [SEP pair] CLS`. It is cut only if the recipe has a `max_length`."""
     examples = []
     for record in records:
-        pair = [tokenizer.sep_token_id, *_encode(tokenizer, record.pair)] if record.pair else []
-        ids = [*_encode(tokenizer, record.text), *pair][: length - 1]
-        examples.append(Example([*ids, tokenizer.cls_token_id], classes[str(record.label)]))
+        first = _encode(tokenizer, record.text)
+        second = _encode(tokenizer, record.pair) if record.pair else []
+        separator = [tokenizer.sep_token_id] if record.pair else []
+        if max_length:
+            first, second = _longest_cut_first(first, second, min(max_length, positions) - len(separator) - 1)
+        ids = [*first, *separator, *second, tokenizer.cls_token_id]
+        if len(ids) > positions:
+            raise GptmapError(
+                f"{record.where} has {len(ids):,} tokens, and the model has {positions:,} positions.\n"
+                "Shorten it, or set dataset.max_length to have long texts cut."
+            )
+        examples.append(Example(ids, classes[str(record.label)]))
     return examples
+
+
+def _longest_cut_first(first: list[int], second: list[int], room: int) -> tuple[list[int], list[int]]:
+    """Cut two texts to `room` tokens together, so that neither is lost."""
+    kept = min(len(second), max(room // 2, room - len(first)))
+    return first[: room - kept], second[:kept]
 
 
 def _encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:

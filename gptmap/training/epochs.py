@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 import torch
@@ -61,7 +61,7 @@ def save_epoch_checkpoint(
     try:
         files = staging.new_scratch_folder()
         for name, part in {STUDENT: model, WEIGHTS: model, OPTIMIZER: optimizer, SCHEDULER: scheduler}.items():
-            torch.save(part.state_dict(), files / name)
+            _save(part.state_dict(), files / name, folder)
         config = {**model.config.to_diff_dict(), "architectures": [type(model).__name__]}
         (files / "config.json").write_bytes(json_bytes(config))
         if tokenizer is not None:
@@ -70,6 +70,33 @@ def save_epoch_checkpoint(
     finally:
         staging.remove()
     return folder
+
+
+def _save(state: object, path: Path, folder: Path) -> None:
+    with path.open("wb") as file:
+        sink = _Sink(file)
+        torch.save(state, sink)  # type: ignore[arg-type]
+        if sink.failure:
+            raise GptmapError(f"{folder / path.name} could not be written: {sink.failure.strerror}.")
+
+
+class _Sink:
+    """A file that keeps a failure from torch, whose writer hides its cause or, in older releases, aborts."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.failure: OSError | None = None
+
+    def write(self, data: bytes) -> int:
+        try:
+            if not self.failure:
+                self._file.write(data)
+        except OSError as error:
+            self.failure = error
+        return len(data)
+
+    def flush(self) -> None:
+        """Leave that to the file's closing."""
 
 
 @os_errors()

@@ -62,7 +62,7 @@ class Finetuner:
             The folder that each wrote.
 
         Raises:
-            GptmapError: The loss is not finite, or a folder could not be written.
+            GptmapError: The loss or a weight is not finite, or a folder could not be written.
         """
         trainer, folders, step = self.recipe.trainer, [], 0
         torch.manual_seed(trainer.seed)
@@ -76,7 +76,9 @@ class Finetuner:
             for batch in self._batches(examples):
                 step += 1
                 self._log({"epoch": epoch, "step": step, "train_loss": self._step(batch)})
-            self._log({"epoch": epoch, "step": step, **self.evaluate()})
+            figures = self.evaluate()
+            self._log({"epoch": epoch, "step": step, **figures})
+            self._check_finite(epoch, figures["validation_loss"])
             parts = self.model, self.optimizer, self.scheduler
             run_folder, sync = self.recipe.run_folder, self.recipe.trainer.sync
             folders.append(save_epoch_checkpoint(*parts, run_folder, epoch, self.tokenizer, sync=sync))
@@ -97,6 +99,14 @@ class Finetuner:
                 total, count = total + float(loss) * weight, count + weight
                 right += int((logits.argmax(-1) == batch["labels"]).sum()) if self._classifies else 0
         return {"validation_loss": total / count, **({"accuracy": right / count} if self._classifies else {})}
+
+    def _check_finite(self, epoch: int, validation_loss: float) -> None:
+        """Refuse to save a diverged model. The training loss is taken before each step, so it misses the last."""
+        if not math.isfinite(validation_loss) or not all(weight.isfinite().all() for weight in self.model.parameters()):
+            raise GptmapError(
+                f"After epoch {epoch}, the weights or the validation loss are not finite, so the epoch was not saved.\n"
+                "Lower optimizer.lr, or raise optimizer.eps."
+            )
 
     def _step(self, batch: Mapping[str, torch.Tensor]) -> float:
         loss, _ = self._forward(batch)
@@ -150,11 +160,13 @@ def get_finetuner(recipe: Recipe, logger: Logger | None = None) -> Finetuner:
     records = [data.read_records(file, dataset, labelled) for file in (dataset.train, dataset.validation) if file]
     start = starting.read_start(recipe, task)
     tokenizer = starting.load_tokenizer(recipe, start, task)
-    length, classes = min(dataset.max_length, start.config.sizes["positions"]), {}
+    positions = start.config.sizes["positions"]
+    classes = {}
     if labelled:
         classes = starting.class_numbers([record.label for part in records for record in part], start.config)
-        splits = [data.labelled_sequences(part, tokenizer, length, classes) for part in records]
+        splits = [data.labelled_sequences(part, tokenizer, classes, positions, dataset.max_length) for part in records]
     else:
+        length = min(dataset.max_length or data.BLOCK_TOKENS, positions)
         splits = [data.token_blocks(part, tokenizer, length) for part in records]
     if len(splits) == 1:
         splits = list(data.hold_out(splits[0], dataset.validation_fraction, trainer.seed))

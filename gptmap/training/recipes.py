@@ -24,7 +24,7 @@ class DatasetSection:
     train: str = MISSING
     validation: Optional[str] = None
     validation_fraction: float = 0.1  # of `train`, held out if there is no validation file
-    max_length: int = 128
+    max_length: Optional[int] = None
     text_field: str = "text"
     pair_field: str = "text_pair"
     label_field: str = "label"
@@ -174,7 +174,7 @@ def _check_ranges(recipe: Recipe) -> None:
         "trainer.epochs must be at least 1": recipe.trainer.epochs >= 1,
         "trainer.seed must be from 0 to 2**32 - 1": 0 <= recipe.trainer.seed < 2**32,
         "dataloader.batch_size must be at least 1": recipe.dataloader.batch_size >= 1,
-        "dataset.max_length must be at least 2": recipe.dataset.max_length >= 2,
+        "dataset.max_length must be at least 2": recipe.dataset.max_length is None or recipe.dataset.max_length >= 2,
         "dataset.validation_fraction must lie between 0 and 1": 0 < recipe.dataset.validation_fraction < 1,
         "optimizer.betas must be two numbers below 1": [0 <= beta < 1 for beta in optimizer.betas] == [True, True],
         "lr, eps and weight_decay cannot be negative": min(optimizer.lr, optimizer.eps, optimizer.weight_decay) >= 0,

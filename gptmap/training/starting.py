@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Iterable, Mapping, Sequence
 
-from transformers import GPT2TokenizerFast, PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from gptmap.api.popxl_source import CheckpointOptions, open_popxl
 from gptmap.architectures.gpt2 import mapping as gpt2
@@ -13,10 +13,10 @@ from gptmap.architectures.gpt2.config import NEW_TOKENS
 from gptmap.architectures.gptj import mapping as gptj
 from gptmap.errors import GptmapError
 from gptmap.huggingface import live
-from gptmap.huggingface.hub import locate
+from gptmap.huggingface.encoding import load_codec
 from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import assemble_model
-from gptmap.huggingface.tokenizer_files import companions_in
+from gptmap.huggingface.tokenizer import companions_at
 from gptmap.ipu.checkpoint import is_popxl
 from gptmap.ipu.target import retarget
 from gptmap.model.config import ModelConfig
@@ -25,6 +25,8 @@ from gptmap.model.table import Task
 from gptmap.report import listed
 from gptmap.training.components import build_model
 from gptmap.training.recipes import Recipe
+
+MOST_CLASSES = 2**16
 
 
 def read_start(recipe: Recipe, task: Task) -> Model:
@@ -51,7 +53,11 @@ def class_numbers(labels: Sequence[str | int | None], config: ModelConfig) -> di
     numbers = [label for label in labels if isinstance(label, int)]
     if len(numbers) == len(labels):
         count = config.classes or max(2, max(numbers, default=0) + 1)
-        classes = {str(number): number for number in range(min(count, 2**16))}
+        if count > MOST_CLASSES:
+            raise GptmapError(
+                f"The label {count - 1} would make {count:,} classes. Number them from 0, or write the labels as texts."
+            )
+        classes = {str(number): number for number in range(count)}
         classes.update({"False": 0, "True": 1} if any(isinstance(label, bool) for label in labels) else {})
     elif config.classes:
         classes = {name: number for number, name in enumerate(config.labels or ())}
@@ -61,7 +67,7 @@ def class_numbers(labels: Sequence[str | int | None], config: ModelConfig) -> di
         _check_spellings(classes)
     unknown = sorted(set(map(str, labels)) - set(classes))
     if unknown:
-        raise GptmapError(f"The labels {', '.join(unknown[:5])} are not among the classes {', '.join(classes)}.")
+        raise GptmapError(f"The labels {listed(unknown)} are not among the classes {listed(list(classes))}.")
     return classes
 
 
@@ -85,14 +91,17 @@ def torch_model(model: Model, task: Task, classes: Mapping[str, int], seed: int,
     return module
 
 
-def load_tokenizer(recipe: Recipe, model: Model, task: Task) -> GPT2TokenizerFast:
+def load_tokenizer(recipe: Recipe, model: Model, task: Task) -> PreTrainedTokenizerBase:
+    """Load the model's own tokenizer, or the recipe's. A classifier's gains the tokens that the application adds."""
     name, files = str(recipe.dataset.tokenizer), model.companions
     if name != recipe.model.source:
-        files = companions_in(locate(name, cache_dir=recipe.dataset.cache_dir)[0].path)
-    vocabulary = files.get("vocab.json") or files.get("tokenizer.json")
-    if vocabulary is None:
+        files = companions_at(name, recipe.dataset.cache_dir)
+    codec = load_codec(files, model.config)
+    if codec is None:
         raise GptmapError(f"{name} has no tokenizer files. Name a tokenizer with dataset.tokenizer.")
-    tokenizer = GPT2TokenizerFast.from_pretrained(str(vocabulary.parent))
+    tokenizer = codec.tokenizer
+    if tokenizer.eos_token_id is None and task is not Task.CLASSIFICATION:
+        raise GptmapError(f"The tokenizer of {name} has no eos_token, which must end each text. Give it one.")
     config = model.config.with_new_tokens() if task is Task.CLASSIFICATION else model.config
     if task is Task.CLASSIFICATION:
         for role, token in NEW_TOKENS.items():  # one at a time, since some releases sort them

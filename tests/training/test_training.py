@@ -1,6 +1,7 @@
 """Recipes, epoch folders and fine-tuning."""
 
 import json
+import resource
 from pathlib import Path
 
 import pytest
@@ -163,3 +164,68 @@ def test_a_suffix_in_capitals_is_found_and_the_meta_device_is_refused():
     write_tokenizer(write_model(Path("start"), {**GPT2, **BYTES}))
     result = cli("finetune", "r.YAML", "model.source=start", "trainer.device=meta")
     assert (result.status, "trainer.device is meta" in result.err) == (2, True)
+
+
+def classifier_examples(rows, *overrides):
+    write_tokenizer(write_model(Path("base"), {**GPT2, **BYTES, "n_positions": 256}))
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    data = ["dataset.train=rows.jsonl", "dataset.validation=rows.jsonl", "dataset.max_length=null"]
+    recipe = training.prepare_finetune_configs("quick", ["trainer.name=classification", *data, *overrides])
+    return training.get_finetuner(recipe).train_examples
+
+
+def test_a_pair_is_whole_unless_the_recipe_cuts_it_and_then_keeps_both_texts():
+    rows = [{"text": "a" * 150, "text_pair": "b" * 50, "label": 1.0}]
+    ((whole, label),) = classifier_examples(rows)
+    assert (len(whole), label) == (202, 1)
+    ((cut, _),) = classifier_examples(rows, "dataset.max_length=22")
+    assert cut == [*whole[:10], *whole[150:161], whole[-1]]
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ({"text": "a" * 256, "label": 0}, "Line 1 of rows.jsonl has 257 tokens"),
+        ({"text": "cut \ud83d", "label": 0}, "Line 1 of rows.jsonl has half of a character"),
+        ({"text": "a", "label": 0.5}, "has 0.5 under 'label'"),
+        ({"text": "a", "label": 10**6}, "The label 1000000 would make"),
+        ([{"text": "a", "label": 0}], "JSON Lines"),
+    ],
+)
+def test_a_bad_record_is_named(row, words):
+    with pytest.raises(GptmapError, match=words):
+        classifier_examples([row])
+
+
+def test_the_tokenizer_is_the_models_own():
+    base = write_tokenizer(write_model(Path("base"), {**GPT2, **BYTES}))
+    Path("text.txt").write_text("CAT " * 40)
+    recipe = training.prepare_finetune_configs("quick")
+    tokenizer = training.get_finetuner(recipe).tokenizer
+    document = {**json.loads(tokenizer.backend_tokenizer.to_str()), "normalizer": {"type": "Lowercase"}}
+    (base / "tokenizer.json").write_text(json.dumps(document))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": tokenizer.eos_token}
+    (base / "tokenizer_config.json").write_text(json.dumps(settings), "utf-8-sig")
+    assert training.get_finetuner(recipe).train_examples[0].ids[:3] == tokenizer("cat").input_ids
+    (base / "tokenizer.json").write_text("{")
+    with pytest.raises(GptmapError, match=r"tokenizer\.json"):
+        training.get_finetuner(recipe)
+
+
+def test_an_epoch_whose_last_step_diverges_is_not_saved():
+    write_tokenizer(write_model(Path("base"), {**GPT2, **BYTES}))
+    with pytest.raises(GptmapError, match="not finite"):
+        finetuned("optimizer.eps=0", "dataloader.batch_size=1000", "trainer.epochs=1", "lr_scheduler.warmup_steps=0")
+    assert not list(Path("runs").rglob("epoch_*"))
+
+
+def test_a_full_disk_is_reported():
+    write_tokenizer(write_model(Path("base"), {**GPT2, **BYTES}))
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, before[1]))
+    try:
+        with pytest.raises(GptmapError, match="File too large"):
+            finetuned()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert not list(Path("runs").rglob("*.pt"))

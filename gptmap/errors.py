@@ -15,6 +15,8 @@ from importlib.util import find_spec
 from typing import Iterator, Sequence
 
 EXTRA_OF = {"torch": "torch", "omegaconf": "train", "mpi4py": "mpi"}
+# Python and torch raise a plain RuntimeError for these.
+OUT_OF_RESOURCES = re.compile("can't start new thread|can't allocate|out of memory")
 
 
 def printable(text: str) -> str:
@@ -71,12 +73,20 @@ def warn(message: str) -> None:
 
 @contextmanager
 def os_errors() -> Iterator[None]:
-    """Report what the operating system refuses (a full disk, a permission) as a GptmapError."""
+    """Report what the operating system refuses (disk space, a permission, memory, a thread) as a GptmapError."""
     try:
         yield
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         raise GptmapError(f"{where}{error.strerror or error}.") from error
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not OUT_OF_RESOURCES.search(str(error)):
+            raise
+        reason = str(error).partition("\n")[0] or "an allocation failed"
+        raise GptmapError(
+            f"The system has run out of memory or threads: {reason}.\n"
+            f"Raise the process's limits, or use fewer {option('jobs')} or a shorter input."
+        ) from error
 
 
 class Speller:

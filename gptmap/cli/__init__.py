@@ -1,11 +1,12 @@
 """The command line: it parses, calls the API and prints."""
 
 from gptmap.cli.commands import app
-from gptmap.cli.process import prepare_process
+from gptmap.cli.process import prepare_process, reporting_bugs
 
 __all__ = ["app", "main"]
 
 
 def main() -> None:
     prepare_process()
-    app(prog_name="gptmap")
+    with reporting_bugs():
+        app(prog_name="gptmap")

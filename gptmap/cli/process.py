@@ -8,6 +8,7 @@ import logging
 import os
 import shlex
 import sys
+import traceback
 import warnings
 from contextlib import contextmanager, suppress
 from typing import Any, Iterator, TextIO
@@ -147,6 +148,17 @@ def messages(speaks: bool = True, interrupted: str = "interrupted.") -> Iterator
         except KeyboardInterrupt:
             say("error", interrupted)
             raise SystemExit(INTERRUPTED) from None
+
+
+@contextmanager
+def reporting_bugs() -> Iterator[None]:
+    """End with status 2 after an unexpected exception. Python's own status 1 would mean that a check failed."""
+    try:
+        yield
+    except Exception as error:
+        write_line(sys.stderr, traceback.format_exc())
+        _say("error", f"gptmap did not expect this {type(error).__name__}. Please report it, with the lines above.")
+        raise SystemExit(BAD_INPUT) from None
 
 
 @contextmanager

@@ -6,8 +6,10 @@ import os
 import pty
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -147,3 +149,16 @@ def test_an_error_names_an_option_as_its_caller_spells_it():
     assert_refused("to-ipu", source, "--tp", 2, saying="Use --dtype float32.")
     with pytest.raises(gptmap.GptmapError, match=r'Use dtype="float32"\.'):
         gptmap.to_ipu(source, "out", tp=2)
+
+
+@pytest.mark.parametrize("failure", [MemoryError(), RuntimeError("can't start new thread")])
+def test_a_lack_of_memory_or_threads_is_a_refusal(gpt2, monkeypatch, failure):
+    monkeypatch.setattr(threading.Thread, "start", Mock(side_effect=failure))
+    assert_refused("to-ipu", gpt2, "--tp", 2, saying=["out of memory or threads", "--jobs"])
+
+
+def test_status_one_is_never_for_a_bug():
+    script = "import gptmap; gptmap.inspect = lambda **_: 1 / 0; from gptmap.cli import main; main()"
+    finished = subprocess.run([sys.executable, "-c", script, "inspect", "."], capture_output=True, text=True)
+    assert finished.returncode == 2
+    assert "did not expect this ZeroDivisionError" in finished.stderr

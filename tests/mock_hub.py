@@ -25,6 +25,7 @@ class MockHub(ThreadingHTTPServer):
         self.state, self.gated, self.revisions, self.requests, self.sent = "up", set(), {}, [], []
         self.closing = threading.Event()
         self.trouble = ()  # a pattern of paths, and their status and headers; without those, they get no answer
+        self.hiccups = []  # the statuses of the next answers; None drops the connection
         self.deaf = socket.socket()  # bound and not listening: a Hub that is down
         self.deaf.bind(("127.0.0.1", 0))
         self.deaf_url = f"http://127.0.0.1:{self.deaf.getsockname()[1]}"
@@ -50,6 +51,9 @@ class Handler(BaseHTTPRequestHandler):
         if not match:
             return self.answer(404)
         hub.requests.append(path)
+        if hub.hiccups:
+            status = hub.hiccups.pop(0)
+            return status and self.answer(status)
         if hub.trouble and re.search(hub.trouble[0], path):
             return self.answer(*hub.trouble[1:]) if hub.trouble[1:] else hub.closing.wait()
         if hub.state == "silent":

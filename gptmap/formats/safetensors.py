@@ -8,7 +8,7 @@ import math
 import re
 import struct
 from pathlib import Path
-from typing import TYPE_CHECKING, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
 
 from gptmap import limits
 from gptmap.formats.diagnosis import check_not_placeholder, damaged
@@ -31,8 +31,7 @@ def read_safetensors(source: SourceFile) -> dict[str, LazyArray]:
         text = _header_text(file, source.path)
     data = HEADER_LENGTH.size + len(text)
     try:
-        entries = json.loads(text.decode())
-        entries.pop("__metadata__", None)
+        entries = _entries(text)
         _check_spans([_span(name, entry) for name, entry in entries.items()], source.size - data)
     except (ValueError, RecursionError) as error:
         raise damaged(source.path, error) from error
@@ -40,6 +39,29 @@ def read_safetensors(source: SourceFile) -> dict[str, LazyArray]:
         name: FileArray(spec_of(name, entry["shape"], entry["dtype"]), source, data + entry["data_offsets"][0])
         for name, entry in entries.items()
     }
+
+
+def read_header(read: Callable[[int, int], bytes], name: str) -> list[ArraySpec]:
+    """Return the tensors of a file that is not on this machine. `read` takes an offset and a length."""
+    length = int.from_bytes(read(0, HEADER_LENGTH.size), "little")
+    if not 0 < length <= limits.HEADER_BYTES:
+        raise damaged(Path(name), "it does not start with a safetensors header")
+    text = read(HEADER_LENGTH.size, length)
+    try:
+        entries = _entries(text)
+        for key, entry in entries.items():
+            _span(key, entry)
+    except (ValueError, RecursionError) as error:
+        raise damaged(Path(name), error) from error
+    return [spec_of(key, entry["shape"], entry["dtype"]) for key, entry in entries.items()]
+
+
+def _entries(text: bytes) -> dict[str, Any]:
+    entries = json.loads(text.decode())
+    if not isinstance(entries, dict):
+        raise ValueError("its header is no JSON object")
+    entries.pop("__metadata__", None)
+    return entries
 
 
 def _header_text(file: io.RawIOBase, path: Path) -> bytes:

@@ -12,7 +12,7 @@ from gptmap.architectures import parse_config
 from gptmap.errors import GptmapError, option
 from gptmap.formats.documents import read_json
 from gptmap.formats.source_file import SourceFile
-from gptmap.huggingface.hub import Folder, Location, locate
+from gptmap.huggingface.hub import Folder, Location, locate, retrying
 from gptmap.huggingface.tokenizer_files import companions_in
 from gptmap.kinds import ConfigLike, TransformersConfig
 from gptmap.model.config import ModelConfig
@@ -28,6 +28,7 @@ class FoundConfig:
     files: tuple[SourceFile, ...] = ()
 
 
+@retrying
 def read_config(source: ConfigLike | FoundConfig) -> FoundConfig:
     """Read a config from a path, a Hub id, a dict or a transformers config."""
     if isinstance(source, FoundConfig):

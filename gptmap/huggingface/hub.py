@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial, wraps
 from pathlib import Path
-from typing import Collection, Iterator, NamedTuple, Protocol
+from typing import Any, Callable, Collection, Iterator, NamedTuple, Protocol, TypeVar, cast
 
 from gptmap.errors import GptmapError, option
-from gptmap.formats.safetensors import spec_of
+from gptmap.formats.safetensors import read_header
 from gptmap.formats.stored import ArraySpec
 from gptmap.huggingface.tokenizer_files import GENERATION, TOKENIZER_FILES, is_companion
 from gptmap.kinds import PathLike
@@ -24,8 +25,9 @@ USUAL_WEIGHTS = (
     "pytorch_model.bin.index.json",
 )
 
-REFUSING_STATUSES = (401, 403, 404)
-REQUESTS_FOR_A_HEADER = 3  # a redirect, its start and its rest
+BUSY_STATUSES = (408, 429)  # any other status from 400 to 499 is the Hub's answer about the model
+RETRY_SECONDS = (1, 3)
+DEFAULT_TIMEOUT_SECONDS = 10
 LOG_IN = "log in with a token that has access (hf auth login, or HF_TOKEN)"
 
 CONFIGS = ("config.json", "adapter_config.json")
@@ -35,6 +37,12 @@ LANDMARKS = (*CONFIGS, "tokenizer_config.json", "tokenizer.json", "vocab.json", 
 _outages: ContextVar[list[Exception] | None] = ContextVar("outages", default=None)
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class HubHiccup(GptmapError):
+    """An outage that may be over in a moment."""
 
 
 def refusal(error: Exception, name: str, revision: str | None) -> GptmapError:
@@ -47,20 +55,21 @@ def refusal(error: Exception, name: str, revision: str | None) -> GptmapError:
         return GptmapError(
             f"{name} is no local path, and on the Hub it was not found or is private.\nCheck its spelling, or {LOG_IN}."
         )
-    if _is_a(error, "SafetensorsParsingError"):
-        return GptmapError(f"{name} on the Hub has a corrupt safetensors file.\n{_reason(error)}")
     if is_outage(error):
-        return GptmapError(
+        kind = GptmapError if _is_offline() or _is_timeout(error) else HubHiccup
+        return kind(
             f"{name} is no local path, gptmap cannot reach the Hub, and the cache does not have all of it.\n"
             f"{_reason(error)}"
         )
-    return GptmapError(f"{name} is no local path, and the Hub refuses it.\n{_reason(error)}")
+    advice = "" if _server_message(error) else f" Check its spelling, or {LOG_IN}."
+    return GptmapError(f"{name} is no local path, and the Hub refuses it.\n{_reason(error)}{advice}")
 
 
 def is_outage(error: Exception) -> bool:
     """Whether the Hub is down, failing or silent, and so has said nothing about this model."""
-    statuses = (getattr(getattr(cause, "response", None), "status_code", None) for cause in (error, error.__cause__))
-    return not is_wrong_request(error) and not any(status in REFUSING_STATUSES for status in statuses)
+    status = _status(error)
+    is_answer = status is not None and 400 <= status < 500 and status not in BUSY_STATUSES
+    return not is_wrong_request(error) and not is_answer
 
 
 def is_wrong_request(error: Exception) -> bool:
@@ -77,9 +86,54 @@ def _is_a(error: Exception, class_name: str) -> bool:
     return any(kind.__name__ == class_name for cause in (error, error.__cause__) for kind in type(cause).__mro__)
 
 
+def _is_timeout(error: Exception) -> bool:
+    return any(_is_a(error, name) for name in ("Timeout", "TimeoutError", "TimeoutException"))
+
+
+def _is_offline() -> bool:
+    from huggingface_hub import constants
+
+    return bool(constants.HF_HUB_OFFLINE)
+
+
+def _status(error: Exception) -> int | None:
+    statuses = (getattr(getattr(cause, "response", None), "status_code", None) for cause in (error, error.__cause__))
+    return next(filter(None, statuses), None)
+
+
+def _server_message(error: Exception) -> str | None:
+    return getattr(error, "server_message", None) or getattr(error.__cause__, "server_message", None)
+
+
 def _reason(error: Exception) -> str:
-    stated = getattr(error, "server_message", None) or getattr(error.__cause__, "server_message", None)
-    return str(stated or error).strip().partition("\n")[0][:300] or type(error).__name__
+    status = _status(error)
+    stated = _server_message(error) or (f"It answered with status {status}." if status else error)
+    return str(stated).strip().partition("\n")[0][:300] or type(error).__name__
+
+
+def _timeout() -> float:
+    """Return the client's own limit. Releases before 0.19 have none."""
+    from huggingface_hub import constants
+
+    return getattr(constants, "HF_HUB_ETAG_TIMEOUT", DEFAULT_TIMEOUT_SECONDS)
+
+
+def retrying(function: Function) -> Function:
+    """Call a function again after a hiccup of the Hub. A model that the cache has never gets this far."""
+
+    @wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        waits = list(RETRY_SECONDS)
+        while True:
+            try:
+                return function(*arguments, **options)
+            except HubHiccup as hiccup:
+                if not waits:
+                    raise GptmapError(*hiccup.args) from hiccup.__cause__  # so that no caller tries again
+            time.sleep(waits.pop(0))
+            (_outages.get() or []).clear()
+
+    return cast(Function, call)
 
 
 @contextmanager
@@ -138,32 +192,33 @@ class Repository:
 
     def header(self, name: str) -> list[ArraySpec]:
         """Return the tensors of a safetensors file, which is not fetched."""
-        from multiprocessing.pool import ThreadPool
-
-        from huggingface_hub import constants, parse_safetensors_file_metadata
-
         self.check_reached()
-        # Older clients would wait for this request for ever.
-        with self._refusing(), ThreadPool(1) as pool:
-            request = pool.apply_async(
-                parse_safetensors_file_metadata, (self._name, name), {"revision": self.path.name}
-            )
-            tensors = request.get(REQUESTS_FOR_A_HEADER * constants.HF_HUB_DOWNLOAD_TIMEOUT).tensors
-        return [spec_of(key, tensor.shape, tensor.dtype) for key, tensor in tensors.items()]
+        return read_header(partial(self._read_range, name), f"{self._name}/{name}")
+
+    def _read_range(self, name: str, start: int, length: int) -> bytes:
+        with self._refusing():
+            return self._request("GET", name, self.path.name, Range=f"bytes={start}-{start + length - 1}")
 
     def _exists(self, name: str, revision: str | None) -> bool:
-        """Ask once. The client's own function would try again for a minute, in some releases."""
-        from huggingface_hub import constants, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]
-
         try:
-            url, timeout = hf_hub_url(self._name, name, revision=revision), constants.HF_HUB_ETAG_TIMEOUT
-            hf_raise_for_status(get_session().request("HEAD", url, headers=build_hf_headers(), timeout=timeout))
+            self._request("HEAD", name, revision)
         except Exception as error:
             if _is_a(error, "EntryNotFoundError"):
                 return False
             raise
         return True
+
+    def _request(self, method: str, name: str, revision: str | None, **headers: str) -> bytes:
+        """Ask once. The client's own functions would try again for a minute, in some releases."""
+        from huggingface_hub import hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]
+
+        url = hf_hub_url(self._name, name, revision=revision)
+        if _is_offline():  # the session of older releases does not look
+            raise ConnectionError("HF_HUB_OFFLINE is set.")
+        response = get_session().request(method, url, headers={**build_hf_headers(), **headers}, timeout=_timeout())
+        hf_raise_for_status(response)
+        return bytes(response.content)
 
     def _find_landmark(self) -> str | Exception:
         """Ask before downloading, since a download falls back on the cache without saying that it did."""
@@ -181,11 +236,11 @@ class Repository:
         return landmark
 
     def _open_commit(self, landmark: str) -> None:
-        from huggingface_hub import HfApi, constants
+        from huggingface_hub import HfApi
 
         self.path = self._download(landmark, self._revision).parent
         try:
-            info = HfApi().model_info(self._name, revision=self.path.name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            info = HfApi().model_info(self._name, revision=self.path.name, timeout=_timeout())
             self.names = sorted(file.rfilename for file in info.siblings or ())
         except Exception:  # the API has a rate limit of its own, and the files may be served all the same
             self._unlisted = {landmark: True}

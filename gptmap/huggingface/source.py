@@ -13,7 +13,7 @@ from gptmap.formats.safetensors import read_safetensors
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import ArraySpec
 from gptmap.huggingface.configs import CONFIG, FoundConfig, config_in, config_of, read_config, unwrapped
-from gptmap.huggingface.hub import Folder, Location, Repository, check_no_revision, locate, waiting_once
+from gptmap.huggingface.hub import Folder, Location, Repository, check_no_revision, locate, retrying, waiting_once
 from gptmap.huggingface.lora import Adapter, has_adapter, is_adapter, merge_adapter, read_adapter, split_live_adapter
 from gptmap.huggingface.optimizer_reader import OPTIMIZER_FILES
 from gptmap.huggingface.state_dict import HfStateDict, regularise, sized_by_tensors
@@ -61,6 +61,7 @@ class SourceOptions:
 
 
 @waiting_once()
+@retrying
 def open_source(source: TorchLike, options: SourceOptions = SourceOptions()) -> HfStateDict:
     """Locate it, read its headers, pick the model's tensors, regularise them, and merge any adapter."""
     globs = options.shared_globs or IgnoreGlobs(options.ignore)

@@ -15,7 +15,7 @@ from typing import Any, Collection, Mapping, NamedTuple, Sequence
 from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError, option, warn
 from gptmap.formats.documents import read_json
-from gptmap.huggingface.hub import locate
+from gptmap.huggingface.hub import locate, retrying
 from gptmap.huggingface.tokenizer_files import (
     ADDED,
     FAST,
@@ -41,7 +41,8 @@ END_OF_TEXT = "<|endoftext|>"
 SPECIAL_LISTS = ("additional_special_tokens", "extra_special_tokens")
 
 
-def companions_at(source: PathLike, cache_dir: str | None = None) -> Mapping[str, Path]:
+@retrying
+def companions_at(source: PathLike, cache_dir: str | None = None) -> dict[str, Path]:
     """Find the tokenizer's files in a folder, or fetch them from the Hub."""
     return companions_in(locate(source, cache_dir=cache_dir).folder.path)
 

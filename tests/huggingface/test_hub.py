@@ -45,6 +45,7 @@ def hub(monkeypatch, tmp_path_factory):
     for key, value in {**settings, "no_proxy": "127.0.0.1"}.items():
         monkeypatch.setenv(key, str(value))
     point_at(monkeypatch, server.url)
+    monkeypatch.setattr("gptmap.huggingface.hub.RETRY_SECONDS", (0, 0))
 
     def fail(outage):
         server.state, server.requests = outage, []
@@ -205,7 +206,42 @@ def test_a_refusal_has_the_hubs_own_reason(hub):
 
 
 def test_a_header_that_never_comes_is_given_up(hub, monkeypatch):
-    set_constants(monkeypatch, HF_HUB_DOWNLOAD_TIMEOUT=0.1)
+    set_constants(monkeypatch, HF_HUB_ETAG_TIMEOUT=0.5)
     hub.trouble = (r"\.safetensors$",)
     with pytest.raises(GptmapError, match="cannot reach"):
+        gptmap.inspect(ID)
+
+
+@pytest.mark.parametrize("status", [503, 429, None])
+@pytest.mark.parametrize("cached", [[], ["config.json"]])
+def test_a_hiccup_is_tried_again(hub, status, cached):
+    for name in cached:
+        hf_hub_download(ID, name)
+    hub.hiccups = [status, status]
+    assert_clean("llama", ID)
+
+
+def test_a_lasting_failure_gets_three_tries(hub):
+    hub.fail("failing")
+    assert_refused("to-ipu", "model", "--tp", 2, "--config", ID, saying=["cannot reach", "status 500"])
+    assert len(hub.requests) == 3
+
+
+@pytest.mark.parametrize("status", [402, 403])
+def test_a_refusal_without_a_reason_is_no_outage(hub, status):
+    hub.trouble = "/resolve/", status
+    assert_refused("to-ipu", "runs/absent", "--tp", 2, saying=["no local path", f"status {status}. Check its spelling"])
+    assert len(hub.requests) == 1
+
+
+def test_nothing_is_asked_offline(hub, monkeypatch):
+    set_constants(monkeypatch, HF_HUB_OFFLINE=True)
+    assert_refused("to-ipu", ID, "--tp", 2, saying="HF_HUB_OFFLINE")
+    assert not hub.requests
+
+
+def test_a_damaged_header_on_the_hub_is_named(hub):
+    Path("model/model.safetensors").write_bytes((2).to_bytes(8, "little") + b"[]")
+    hub.push(ID, Path("model"))
+    with pytest.raises(GptmapError, match=r"some/model/model\.safetensors"):
         gptmap.inspect(ID)

@@ -6,13 +6,12 @@ import copy
 import threading
 from contextlib import contextmanager
 from typing import Any, Iterator, Mapping, Sequence
+from unittest import mock
 
 import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.func import functional_call
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from gptmap import limits
 from gptmap.errors import GptmapError
@@ -117,12 +116,14 @@ def _built_empty(model_class: Any, settings: object) -> nn.Module:
     """Build a model whose buffers are real, and whose parameters take no memory and no time to initialise."""
     builder = threading.get_ident()
 
-    def make_empty(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
-        if parameter.is_meta or threading.get_ident() != builder:
-            return parameter
-        return nn.Parameter(parameter.to("meta"), requires_grad=False)
+    register = nn.Module.register_parameter
 
-    with register_module_parameter_registration_hook(make_empty):  # type: ignore[arg-type]
+    def register_empty(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+        if parameter is not None and not parameter.is_meta and threading.get_ident() == builder:
+            parameter = nn.Parameter(parameter.to("meta"), requires_grad=False)
+        register(module, name, parameter)
+
+    with mock.patch.object(nn.Module, "register_parameter", register_empty):  # torch 1.13 has no hook for this
         model: nn.Module = model_class(settings)
     return model.float().eval()
 
@@ -143,18 +144,30 @@ class _ReferenceStack:
         """A stack that was built with one layer runs every layer's weights through that one."""
         layer = self._layers[number % len(self._layers)]
         setattr(self._stack, self._attribute, nn.ModuleList([layer]))
-        parameters = _parameters(layer, weights, f"{self._prefix}{self._attribute}.{number}")
-        parameters = {f"{self._attribute}.0.{name}": tensor for name, tensor in parameters.items()}
-        arguments = {"inputs_embeds": x[None], "use_cache": False, **inputs}
-        with _refusing():
-            output: Tensor = functional_call(self._stack, parameters, (), arguments)[0]
+        with _filled(layer, weights, f"{self._prefix}{self._attribute}.{number}"), _refusing():
+            output: Tensor = self._stack(inputs_embeds=x[None], use_cache=False, **inputs)[0]
         return output[0]
 
     def norm(self, name: str, weights: SourceWeights, x: Tensor) -> Tensor:
         norm = self._norms[name]
-        output: Tensor = functional_call(norm, _parameters(norm, weights, f"{self._prefix}{name}"), (x,))
+        with _filled(norm, weights, f"{self._prefix}{name}"):
+            output: Tensor = norm(x)
         return output
 
 
-def _parameters(module: nn.Module, weights: SourceWeights, scope: str) -> dict[str, Tensor]:
-    return {name: as_tensor(weights(f"{scope}.{name}")) for name, _ in module.named_parameters()}
+@contextmanager
+def _filled(module: nn.Module, weights: SourceWeights, scope: str) -> Iterator[None]:
+    """Give an empty module the source's weights for the time of one call."""
+
+    def assign(name: str, parameter: nn.Parameter) -> None:
+        owner, _, attribute = name.rpartition(".")
+        setattr(module.get_submodule(owner), attribute, parameter)
+
+    empty = dict(module.named_parameters())
+    try:
+        for name in empty:
+            assign(name, nn.Parameter(as_tensor(weights(f"{scope}.{name}")), requires_grad=False))
+        yield
+    finally:
+        for name, parameter in empty.items():
+            assign(name, parameter)

@@ -1,4 +1,5 @@
-/* The optional inner loops. Each has a twin in numpy that gives the same bytes.
+/* The optional inner loops. Each has a twin in numpy that gives the same bytes. Only `multiply`, whose results are
+ * never written, may round differently.
  *
  * No Python header is needed: ctypes loads the library, and releases the GIL for each call.
  * Strides are in bytes, and no pointer need be aligned.
@@ -17,7 +18,7 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
 enum { HALF, BFLOAT, SINGLE };
-enum { TILE_ROWS = 64, TILE_COLUMNS = 128, CACHE_LINE = 64 };
+enum { TILE_ROWS = 64, TILE_COLUMNS = 128, CACHE_LINE = 64, TOKENS = 32 };
 static const int SIZE[] = {2, 2, 4};
 /* The bits of the least float32 that rounds to infinity in each kind. Those of NaN are larger. */
 static const uint32_t OVERFLOWS[] = {0x477FF000, 0x7F7F8000, 0x7F800000};
@@ -155,6 +156,17 @@ int add_rows(const uint16_t *halves, int64_t height, int64_t width, double *tota
 int encode(const uint16_t *halves, int64_t groups, int64_t group, char *codes, uint16_t *scales, uint16_t *biases) {
 #ifdef VECTOR
     if (has_vectors && group % 8 == 0) return encode_vectors(halves, groups, group, codes, scales, biases);
+#endif
+    return 0;
+}
+
+/* Add weights (outputs x inputs) times x (inputs x TOKENS) to sums (outputs x TOKENS). All are aligned float32, and
+ * the steps count values. Returns 0 if the work is left to numpy. */
+int multiply(const float *weights, int64_t output_step, int64_t input_step, int64_t outputs, int64_t inputs,
+             const float *x, float *sums) {
+#ifdef VECTOR
+    if (has_vectors && __builtin_cpu_supports("fma"))
+        return multiply_vectors(weights, output_step, input_step, outputs, inputs, x, sums);
 #endif
     return 0;
 }

@@ -183,3 +183,46 @@ VECTOR static int encode_vectors(const uint16_t *halves, int64_t groups, int64_t
     }
     return 1;
 }
+
+/* ---- Multiplying a few tokens. BLAS first repacks the weights, which takes longer than using each 32 times. ---- */
+
+#define FUSED __attribute__((target("avx2,fma")))
+enum { VECTORS = TOKENS / 8, OUTPUTS_AT_ONCE = 3, CACHED_INPUTS = 128 };
+
+/* The sums of `count` outputs stay in registers. */
+FUSED INLINE void multiply_outputs(const float *weights, int64_t output_step, int64_t input_step, int count,
+                                   int64_t inputs, const float *x, float *sums) {
+    __m256 totals[OUTPUTS_AT_ONCE * VECTORS];
+#pragma GCC unroll 12
+    for (int i = 0; i < count * VECTORS; i++) totals[i] = _mm256_loadu_ps(sums + 8 * i);
+    for (int64_t input = 0; input < inputs; input++, weights += input_step, x += TOKENS) {
+        __m256 factors[OUTPUTS_AT_ONCE];
+#pragma GCC unroll 3
+        for (int output = 0; output < count; output++) factors[output] = _mm256_set1_ps(weights[output * output_step]);
+#pragma GCC unroll 4
+        for (int part = 0; part < VECTORS; part++) {
+            __m256 tokens = _mm256_loadu_ps(x + 8 * part);
+            __asm__("" : "+x"(tokens)); /* load it once, and not for each output */
+#pragma GCC unroll 3
+            for (int output = 0; output < count; output++)
+                totals[output * VECTORS + part] = _mm256_fmadd_ps(factors[output], tokens, totals[output * VECTORS + part]);
+        }
+    }
+#pragma GCC unroll 12
+    for (int i = 0; i < count * VECTORS; i++) _mm256_storeu_ps(sums + 8 * i, totals[i]);
+}
+
+FUSED static int multiply_vectors(const float *weights, int64_t output_step, int64_t input_step, int64_t outputs,
+                                  int64_t inputs, const float *x, float *sums) {
+    for (int64_t first = 0; first < inputs; first += CACHED_INPUTS) {
+        int64_t count = MIN(CACHED_INPUTS, inputs - first), output = 0;
+        const float *block = weights + first * input_step, *block_x = x + first * TOKENS;
+        for (; output + OUTPUTS_AT_ONCE <= outputs; output += OUTPUTS_AT_ONCE)
+            multiply_outputs(block + output * output_step, output_step, input_step, OUTPUTS_AT_ONCE, count, block_x,
+                             sums + output * TOKENS);
+        for (; output < outputs; output++)
+            multiply_outputs(block + output * output_step, output_step, input_step, 1, count, block_x,
+                             sums + output * TOKENS);
+    }
+    return 1;
+}

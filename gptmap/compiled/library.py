@@ -20,7 +20,9 @@ def load(path: Path) -> ctypes.CDLL | None:
     library.convert.argtypes = [pointer, size, small, pointer, size, small, size, size, small]
     library.add_rows.argtypes = [pointer, size, size, pointer]
     library.encode.argtypes = [pointer, size, size, pointer, pointer, pointer]
-    library.gather.argtypes, library.gather.restype = [small, size, size, pointer, size, size], size
+    library.multiply.argtypes = [pointer, size, size, size, size, pointer, pointer]
+    library.gather.argtypes = [small, size, size, pointer, size, size]
+    library.gather.restype = size
     return library
 
 

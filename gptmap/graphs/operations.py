@@ -17,6 +17,7 @@ import numpy as np
 from gptmap.errors import GptmapError
 from gptmap.formats.stored import ALL
 from gptmap.graphs.variables import GraphVariables, ShardedVariable, as_float32
+from gptmap.tensors.kernels import add_product
 
 Activation = Callable[[np.ndarray], np.ndarray]
 TANH_GELU = "gelu_new"
@@ -237,11 +238,11 @@ class Replicas:
                     weights = as_float32(values) if transposed else as_float32(values).T
                     inputs, outputs = (columns, rows) if transposed else (rows, columns)
                     if weights.shape[1] == len(by_input):
-                        np.matmul(weights, by_input, out=by_output[outputs])
+                        add_product(weights, by_input, by_output[outputs])
                         continue
                     if partial_sum is None:
                         partial_sum = np.zeros_like(by_output)
-                    partial_sum[outputs] += weights @ by_input[inputs]
+                    add_product(weights, by_input[inputs], partial_sum[outputs])
             return partial_sum
 
         for partial_sum in list(self._map(multiply, self._shares)):

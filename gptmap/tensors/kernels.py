@@ -18,6 +18,7 @@ from gptmap.formats.stored import BFLOAT16, array_dtype, widen_bfloat16
 
 CACHE_LINE_BYTES = 64
 TILE_ELEMENTS = 2**18
+KERNEL_TOKENS = 32  # the one number of tokens that the kernel multiplies
 # A row length that is a power of two would put a whole column into one cache set.
 TRANSPOSE_TILE = (512, 480)
 KINDS = {np.dtype(np.float16): 0, BFLOAT16: 1, np.dtype(np.float32): 2}  # as kernel.c numbers them
@@ -109,6 +110,20 @@ def sum_of_rows(values: np.ndarray) -> np.ndarray:
     if library.kernel and is_compact and library.kernel.add_rows(values.ctypes.data, *values.shape, total.ctypes.data):
         return total
     return np.asarray(cast(values, "float32").sum(axis=0, dtype=np.float64))
+
+
+def add_product(weights: np.ndarray, x: np.ndarray, sums: np.ndarray) -> None:
+    """Do `sums += weights @ x` in float32. `x` and `sums` are contiguous, and have a column for each token."""
+    if (
+        library.kernel
+        and x.shape[1] == KERNEL_TOKENS
+        and x.dtype == weights.dtype == np.float32
+        and weights.flags.aligned
+    ):
+        steps = [stride // weights.itemsize for stride in weights.strides]
+        if library.kernel.multiply(weights.ctypes.data, *steps, *weights.shape, x.ctypes.data, sums.ctypes.data):
+            return
+    sums += weights @ x
 
 
 def all_finite(values: np.ndarray) -> bool:

@@ -13,6 +13,7 @@ from gptmap import GptmapError
 from gptmap.compiled import build, library
 from gptmap.formats.stored import MemoryArray, array_dtype
 from gptmap.tensors import four_bit, kernels
+from gptmap.tensors.kernels import add_product
 
 DTYPES = ("float16", "bfloat16", "float32")
 EVERY_PATTERN = np.arange(2**16, dtype=np.uint32).astype(np.uint16)
@@ -177,3 +178,17 @@ def test_a_missing_or_broken_compiler_is_no_error(monkeypatch, tmp_path, compile
     assert build.compile_kernel(tmp_path) is None
     assert library.load(tmp_path / build.library_name()) is None
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize(("outputs", "inputs", "tokens"), [(1, 1, 32), (8, 300, 32), (9, 128, 32), (5, 40, 7)])
+def test_a_product_is_added_to_the_sums(engine, outputs, inputs, tokens, order):
+    """Small whole numbers are exact in any order of summing."""
+    draw = np.random.RandomState(0).randint
+    weights = np.array(draw(-9, 9, (outputs + 2, inputs + 3)), np.float32, order=order)[1:-1, 2:-1]
+    x = draw(-9, 9, (inputs, tokens)).astype(np.float32)
+    sums = draw(-9, 9, (outputs + 1, tokens)).astype(np.float32)
+    expected = sums.astype(int)
+    expected[:-1] += weights.astype(int) @ x.astype(int)
+    add_product(weights, x, sums[:-1])
+    np.testing.assert_array_equal(sums, expected)

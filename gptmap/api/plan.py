@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Mapping, cast
 
-from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError, command, option, os_errors
 from gptmap.huggingface.configs import CONFIG, read_named_model_or_config
 from gptmap.huggingface.hub import LocalFolder
@@ -16,17 +15,18 @@ from gptmap.huggingface.state_dict import HfStateDict, check_body
 from gptmap.huggingface.weight_files import has_weights
 from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import is_popxl
-from gptmap.ipu.sharding import Sharding, best_attention_degree, fitting_degrees, needed_vocab
+from gptmap.ipu.preset_entry import as_yaml, at_degree, config_on_the_ipu, preset_entry
+from gptmap.ipu.sharding import Sharding, fitting_degrees, needed_vocab
 from gptmap.ipu.target import Target, takes_sequence_length
 from gptmap.kinds import ConfigLike, Dtype, Globs, PathLike, TorchLike, TransformersConfig, options_of
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Axis
 from gptmap.model.mismatches import Severity, check_possible
-from gptmap.model.table import Layout, Role, Task
+from gptmap.model.table import Role, Task
 from gptmap.presets import PRESETS
 from gptmap.report import Result
 
-LARGEST_POD, USUAL_LENGTH = 64, 1024
+LARGEST_POD = 64
 MOMENT_BYTES = 2 * 4  # two of float32 for each weight
 
 
@@ -183,9 +183,9 @@ def _make_plan(source: HfStateDict, target: Target, training: bool, with_yaml: b
     if source.tensors and all(entry.severity is not Severity.REFUSE for entry in mismatches):
         check_body(source)
 
-    config = _config_on_the_ipu(source, layout)
+    config = config_on_the_ipu(source.config_for(layout), layout)
     degrees = _useful_degrees(config) if target.tp is None else [target.mesh().tp]
-    shardings = [_at_degree(target, config, tp).sharding(config, layout, moments=None) for tp in degrees]
+    shardings = [at_degree(target, config, tp).sharding(config, layout, moments=None) for tp in degrees]
     mismatches += config.length_mismatches(length, shardings[0].dtype)
     obstacles = [entry.text for entry in mismatches]
     if source.head_obstacle and layout.predicts_tokens:
@@ -198,38 +198,9 @@ def _make_plan(source: HfStateDict, target: Target, training: bool, with_yaml: b
         dtype=shardings[0].dtype,
         degrees=tuple(map(_degree_of, shardings)),
         obstacles=tuple(obstacles),
-        yaml=_preset_yaml(config, shardings[0], length, trains, name) if with_yaml else None,
+        yaml=as_yaml(name, preset_entry(config, shardings[0], length, trains)) if with_yaml else None,
         may_overflow=shardings[0].dtype == "float16",
     )
-
-
-def _preset_length(config: ModelConfig, sharding: Sharding, given: int | None) -> int:
-    """An application gives a position beyond its table a zero embedding, in silence."""
-    positions, trained = sharding.sizes.get("positions"), config.other.get("max_position_embeddings")
-    if given is None and config.window:
-        raise GptmapError(f"sliding_window is {config.window}, so the preset needs {option('sequence_length')}.")
-    if given and positions and given > positions:
-        raise GptmapError(f"{option('sequence_length', given)} is beyond the model's {positions} positions.")
-    usual = min(USUAL_LENGTH, positions or (trained if isinstance(trained, int) else USUAL_LENGTH))
-    return given or sharding.sizes.get("sequence_length", usual)
-
-
-def _config_on_the_ipu(source: HfStateDict, layout: Layout) -> ModelConfig:
-    """A classifier gets its new tokens there, and a score head if it has none."""
-    config, classifier = source.config_for(layout), edits_of(source.config.model_type).classifier
-    if classifier and layout.classifies:
-        return replace(
-            config.with_new_tokens(), classes=config.classes or config.labelled_classes or classifier.default_classes
-        )
-    return config
-
-
-def _at_degree(target: Target, config: ModelConfig, tp: int) -> Target:
-    """Unless the user has chosen, attention is cut as many ways as fit."""
-    target = replace(target, tp=tp)
-    if config.model_type.table.has_axis(Axis.ATTENTION):
-        return target.or_else(attention_tp=best_attention_degree(config.model_type, config.sizes, tp))
-    return target
 
 
 def _useful_degrees(config: ModelConfig) -> list[int]:
@@ -253,43 +224,3 @@ def _degree_of(sharding: Sharding) -> Degree:
         weight_bytes_per_ipu=sharding.bytes_per_ipu(),
         optimizer_bytes_per_ipu=MOMENT_BYTES * weights_per_ipu if sharding.model_type.application.training else None,
     )
-
-
-def _preset_yaml(config: ModelConfig, sharding: Sharding, length: int | None, trains: bool, name: str) -> str:
-    import yaml
-
-    schema = config.model_type.application.schema_for(sharding.layout.two_dimensional)
-    of_the_session = {**_session_settings(sharding), "sequence_length": _preset_length(config, sharding, length)}
-    of_the_session.update(eval=not trains, dropout=config.dropout if trains else None)
-    entry: dict[str, object] = {}
-    for own_name, setting in schema.settings.items():
-        of_the_model = getattr(config, setting.key) if setting.key else None
-        value = of_the_session.get(own_name, of_the_model)
-        if value is not None or setting.null_is_a_value:
-            _put(entry, setting.path, value)
-    if trains:
-        for path, value in schema.recipe_for(sharding.layout.task).items():
-            _put(entry, path, value)
-    return yaml.safe_dump({"release": {name: entry}}, sort_keys=False, allow_unicode=name.isprintable())
-
-
-def _session_settings(sharding: Sharding) -> dict[str, object]:
-    """Return the entry's settings, with None for those that it leaves out."""
-    mesh = sharding.mesh
-    return {
-        "vocab": needed_vocab(sharding),
-        "dtype": sharding.dtype,
-        "tp": mesh.tp,
-        "tp2": mesh.tp2,
-        "attention_tp": mesh.attention_tp if mesh.attention_tp != mesh.tp else None,
-        "classes": sharding.sizes["classes"] or None,
-    }
-
-
-def _put(tree: dict[str, object], path: str, value: object) -> None:
-    *branches, leaf = path.split(".")
-    for key in branches:
-        branch = tree.setdefault(key, {})
-        assert isinstance(branch, dict)
-        tree = branch
-    tree[leaf] = value

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Mapping, Sequence
 
@@ -108,27 +108,58 @@ def to_hf(
     arguments = dict(locals())
     output = output_of(arguments)
     with output.planning():
-        hyperparameters, with_optimizer = options_of(Hyperparameters, arguments), optimizer or like is not None
-        check_folder_options(dtype, format)
-        _check_hyperparameters(hyperparameters, with_optimizer)
-        run = None if like is None else open_optimizer(like)
-        source = open_popxl(checkpoint, options_of(CheckpointOptions, arguments, fallback_config=_config_of(run)))
+        export = options_of(Export, arguments)
+        source = open_popxl(checkpoint, options_of(CheckpointOptions, arguments, fallback_config=export.config_of_run))
         source.check_config(allow_config_mismatch)
-        if with_optimizer:
+        if export.has_optimizer:
             check_trains(source.state.found.model_type)
-        model, sharding = source.read(with_optimizer)
-
+        model, sharding = source.read(export.has_optimizer)
         model = with_epsilon_check(model, source.settings)
-        export_dtype = dtype or _default_dtype(sharding.dtype, with_optimizer, run)
-        model = with_vocabulary_of(model, run) if run else model
-        model = without_score_bias(_with_labels(model, labels), export_dtype)
-        model, companions = with_exported_tokenizer(model, salvage)
-        model = model.with_check(partial(_warn_of_tokenizer, model, is_named=tokenizer is not None))
-        plan = plan_folder(model, export_dtype, "bin" if _saves_torch_files(run) else format, companions)
-        if with_optimizer:
-            of_preset = source.settings.adam if source.settings else {}
-            plan = plan.extended(_plan_optimizer(model, run, hyperparameters, of_preset))
+        plan = export.plan(model, sharding.dtype, source.settings.adam if source.settings else {})
     return output.write(plan)
+
+
+@dataclass
+class Export:
+    """What a Hugging Face folder is to hold. The fields are the options of `to_hf` that have the same names."""
+
+    dtype: str | None = None
+    format: str = "safetensors"
+    tokenizer: TokenizerLike | None = None
+    labels: str | Sequence[str] | None = None
+    optimizer: bool = False
+    like: PathLike | None = None
+    lr: float | None = None
+    betas: Sequence[float] | None = None
+    eps: float | None = None
+    weight_decay: float | None = None
+    salvage: bool = False
+
+    def __post_init__(self) -> None:
+        self.has_optimizer = self.optimizer or self.like is not None
+        self._hyperparameters = Hyperparameters(self.lr, self.betas, self.eps, self.weight_decay)
+        check_folder_options(self.dtype, self.format)
+        _check_hyperparameters(self._hyperparameters, self.has_optimizer)
+        self._run = None if self.like is None else open_optimizer(self.like)
+
+    @property
+    def config_of_run(self) -> FoundConfig | None:
+        """The config in the folder that `like` names, if it has one."""
+        folder = self._run.folder if self._run else None
+        return read_config(folder) if folder and (folder / CONFIG).is_file() else None
+
+    def plan(self, model: Model, own_dtype: str, of_preset: Mapping[str, Any]) -> FolderPlan:
+        """Plan the folder. `own_dtype` is the input's, and `of_preset` has the Adam settings that trained it."""
+        run = self._run
+        dtype = self.dtype or _default_dtype(own_dtype, self.has_optimizer, run)
+        model = with_vocabulary_of(model, run) if run else model
+        model = without_score_bias(_with_labels(model, self.labels), dtype)
+        model, companions = with_exported_tokenizer(model, self.salvage)
+        model = model.with_check(partial(_warn_of_tokenizer, model, is_named=self.tokenizer is not None))
+        plan = plan_folder(model, dtype, "bin" if _saves_torch_files(run) else self.format, companions)
+        if self.has_optimizer:
+            plan = plan.extended(_plan_optimizer(model, run, self._hyperparameters, of_preset))
+        return plan
 
 
 def _plan_optimizer(
@@ -153,10 +184,6 @@ def _check_hyperparameters(hyperparameters: Hyperparameters, with_optimizer: boo
     given = ", ".join(map(option, hyperparameters.given()))
     if given and not with_optimizer:
         raise GptmapError(f"{given} can only go into the optimizer's file, and so need {option('optimizer', True)}.")
-
-
-def _config_of(run: SavedAdam | None) -> FoundConfig | None:
-    return read_config(run.folder) if run and run.folder and (run.folder / CONFIG).is_file() else None
 
 
 def _warn_of_tokenizer(model: Model, is_named: bool) -> None:

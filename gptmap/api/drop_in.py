@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypeVar, Union, cast
+from typing import TYPE_CHECKING, Callable, NoReturn, TypeVar, Union, cast
 
 import numpy as np
 
 from gptmap.api.host_session import HostSession
 from gptmap.api.load_into import SessionLoader
 from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, known_to, open_popxl, remember
-from gptmap.errors import GptmapError, os_errors
+from gptmap.errors import GptmapError, command, os_errors
 from gptmap.huggingface import live
 from gptmap.huggingface.configs import FoundConfig
 from gptmap.huggingface.source import open_source
@@ -40,6 +40,21 @@ if TYPE_CHECKING:
 
 ModelLike = Union[TorchLike, Session]
 LiveModel = TypeVar("LiveModel", bound=HasStateDict)
+
+
+class ModelStandIn:
+    """What a launched script gets in place of a transformers model. It has no weights, and can only fill a session."""
+
+    def __init__(self, fill: Callable[[Session], None]) -> None:
+        self.fill = fill
+
+    def _unchanged(self, *arguments: object, **options: object) -> ModelStandIn:
+        return self
+
+    eval = half = float = to = _unchanged
+
+    def __call__(self, *arguments: object, **options: object) -> NoReturn:
+        raise GptmapError(f"The script runs a transformers model, but {command('launch')} loads none.")
 
 
 def map_hf_model(
@@ -151,6 +166,10 @@ def map_variables(
 @os_errors()
 def _map(arguments: Arguments, variables: SessionVariables, source: ModelLike) -> dict[PopxlVariable, np.ndarray]:
     config, session, found = arguments["config"], arguments.get("session"), variables.found
+    if isinstance(source, ModelStandIn):
+        if session:
+            source.fill(session)
+        return {}
     application, adaptation = AppConfig(config), _adaptation(config, session)
     loader = options_of(SessionLoader, arguments, variables=variables, application=application, adaptation=adaptation)
     opened = open_for_application(source, application, found.model_type)

@@ -6,18 +6,20 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, cast, get_args
 
 from gptmap import limits
+from gptmap.api.init import initial_model
 from gptmap.api.popxl_source import PopxlLike, PopxlSource, input_options, open_popxl, remember
 from gptmap.api.reshard import carry_training, check_requantize
 from gptmap.api.to_ipu import is_fresh, model_for_ipu
 from gptmap.errors import GptmapError, option, os_errors, warn
 from gptmap.execution.steps import Step
+from gptmap.huggingface.configs import FoundConfig
 from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import HfStateDict
 from gptmap.ipu.app_config import AppConfig, AppSettings
 from gptmap.ipu.checkpoint import is_popxl
 from gptmap.ipu.probe import Probe
 from gptmap.ipu.recognition import check_family, fit_to_model, settle_graph
-from gptmap.ipu.session import WHERE, Adaptation, Session, SessionVariables, adaptation_of, known_length
+from gptmap.ipu.session import WHERE, Adaptation, Session, SessionForm, SessionVariables, adaptation_of, known_length
 from gptmap.ipu.sharding import STOCK, Sharding
 from gptmap.ipu.split import for_graph, variable_steps
 from gptmap.ipu.target import retarget
@@ -127,6 +129,8 @@ def _session_length(session: Session, given: int | None) -> int | None:
 
 
 class SessionPlan(NamedTuple):
+    """The steps that fill a session, and the model that it then holds."""
+
     steps: list[Step]
     model: Model
     probe: Probe | None = None
@@ -136,7 +140,7 @@ class SessionPlan(NamedTuple):
 class SessionLoader:
     """Each method gives the steps that fill the session, with every check made that can be made beforehand."""
 
-    variables: SessionVariables
+    variables: SessionForm
     graph: str | None = None
     pad_rows: str | None = None
     seed: int | None = None
@@ -145,6 +149,7 @@ class SessionLoader:
     sequence_length: int | None = None
     application: AppConfig | None = None  # a drop-in has the application's config, which knows more than shapes do
     adaptation: Adaptation | None = None
+    infers: bool = False  # the session is known not to train, so it has no use for an optimizer's state
 
     def __post_init__(self) -> None:
         check_choice("graph", self.graph, get_args(GraphName))
@@ -160,6 +165,13 @@ class SessionLoader:
         self._check_computes(source.config, source.config.mismatches(self.found.layout))
         return self._steps(*self._fitted(model_for_ipu(source, self.found.layout, optimizer)))
 
+    def from_scratch(self, found: FoundConfig) -> SessionPlan:
+        """Plan random weights, as `init` makes them."""
+        check_family(self.found, found.config, WHERE)
+        self._check_computes(found.config, found.config.mismatches(self.found.layout))
+        model = initial_model(found, self.found.layout, self._seed(found.config))
+        return self._steps(*self._fitted(model))._replace(probe=None)
+
     def from_popxl(self, source: PopxlSource, optimizer: TorchLike | None, requantize: bool) -> SessionPlan:
         self._check_has_place_for(optimizer)
         if optimizer is not None and not is_fresh(optimizer):
@@ -172,17 +184,17 @@ class SessionLoader:
         self._check_computes(config, source.mismatches(found.layout))
         stock_mesh = found.mesh if found.graph == STOCK else None
         model, old = source.read(optimizer is None and bool(found.moments), stock_mesh)
-        if source.state.found.moments and not found.moments:
+        if source.state.found.moments and not (found.moments or self.infers):
             warn("The session has no optimizer variables, so the checkpoint's optimizer state is not loaded.")
         model = carry_training(replace(model, training_files={}), found.layout, is_quantized=False)
-        model, sharding = self._fitted(model if optimizer is None else model.with_fresh_adam())
+        model, sharding, keeps_own_head = self._fitted(model if optimizer is None else model.with_fresh_adam())
         if old.quantization and old.variables() == sharding.variables():
             # Codes that have the session's form already go in as they are, at no further loss.
             variables = source.state.variables
             steps = [Step.plain(name, ArrayMatrix(variables[name]), spec) for name, spec in old.variables().items()]
             return SessionPlan(steps, model)
         check_requantize(old, requantize)
-        return self._steps(model, sharding)
+        return self._steps(model, sharding, keeps_own_head)
 
     def _settings(self, config: ModelConfig) -> AppSettings | None:
         return self.application.settings(config.model_type, self.found.layout) if self.application else None
@@ -204,29 +216,36 @@ class SessionLoader:
                 "The session's state has no optimizer variables. Build it as NamedTensors(fwd=..., optim=...)."
             )
 
-    def _fitted(self, model: Model) -> tuple[Model, Sharding]:
-        """Return the model with the session's heads. The session keeps its own score head unless the model has one."""
+    def _seed(self, config: ModelConfig) -> int:
+        settings = self._settings(config)
+        seed = settings.get("seed") if settings and self.seed is None else self.seed
+        return DEFAULT_SEED if seed is None else seed
+
+    def _fitted(self, model: Model) -> tuple[Model, Sharding, bool]:
+        """Return the model with the session's heads, its sharding, and whether the session keeps its own score head."""
         found = self.found if model.adam else replace(self.found, moments=None)
         keeps_own_head = found.layout.classifies and not model.config.classes
         classes = found.sizes.get("classes") if keeps_own_head else None
-        settings = self._settings(model.config)
-        seed = settings.get("seed") if settings and self.seed is None else self.seed
-        model = retarget(model, found.layout, classes, DEFAULT_SEED if seed is None else seed)
+        model = retarget(model, found.layout, classes, self._seed(model.config))
         sharding = fit_to_model(found, self.variables.specs, model.config, WHERE)
+        if settings := self._settings(model.config):
+            sharding = checked_against(settings, sharding, model.config)
+        return model, sharding, keeps_own_head
+
+    def _steps(self, model: Model, sharding: Sharding, keeps_own_head: bool) -> SessionPlan:
+        written = model
         if keeps_own_head:
             body = (weight.key for weight in model.table if weight.role not in (Role.SCORE, Role.SCORE_BIAS))
-            model = replace(model, weights={key: model.weights[key] for key in body})
-        return model, _checked_against(settings, sharding, model.config) if settings else sharding
-
-    def _steps(self, model: Model, sharding: Sharding) -> SessionPlan:
-        probe = Probe.before_writing(model, sharding.dtype, self._settings(model.config), self.allow_overflow)
-        model = for_graph(model, sharding)
-        steps = variable_steps(model, sharding, self.pad_rows)
-        model.run_checks()
+            written = replace(model, weights={key: model.weights[key] for key in body})
+        probe = Probe.before_writing(written, sharding.dtype, self._settings(model.config), self.allow_overflow)
+        written = for_graph(written, sharding)
+        steps = variable_steps(written, sharding, self.pad_rows)
+        written.run_checks()
         return SessionPlan(steps, model, probe)
 
 
-def _checked_against(settings: AppSettings, sharding: Sharding, config: ModelConfig) -> Sharding:
+def checked_against(settings: AppSettings, sharding: Sharding, config: ModelConfig) -> Sharding:
+    """Check a sharding against the application's config, and give it that config's exact sizes."""
     settings.refuse(settings.misfits_of_form(sharding), "the session")
     sharding = sharding.resized(**{name: settings.get(name) for name in ROOMY_SIZES if name in settings.values})
     if sharding.sizes["vocab"] < config.vocab_size:

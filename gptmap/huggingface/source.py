@@ -18,6 +18,7 @@ from gptmap.huggingface.lora import Adapter, has_adapter, is_adapter, merge_adap
 from gptmap.huggingface.optimizer_reader import OPTIMIZER_FILES
 from gptmap.huggingface.state_dict import HfStateDict, regularise, sized_by_tensors
 from gptmap.huggingface.tensor_names import IgnoreGlobs, names_of, select
+from gptmap.huggingface.tokenizer import read_tokenizer
 from gptmap.huggingface.tokenizer_files import companions_in, preferring
 from gptmap.huggingface.weight_files import (
     OPTIMIZER_KEYS,
@@ -30,7 +31,7 @@ from gptmap.huggingface.weight_files import (
     read_contents,
     weight_files,
 )
-from gptmap.kinds import ConfigLike, Globs, HasStateDict, PathLike, TorchLike
+from gptmap.kinds import ConfigLike, Globs, HasStateDict, PathLike, TokenizerLike, TorchLike
 from gptmap.model.config import ModelConfig
 from gptmap.model.logical import Origin
 
@@ -41,13 +42,14 @@ class NoConfigError(GptmapError):
 
 @dataclass(frozen=True)
 class SourceOptions:
-    """How a source is to be read. The first five are the public functions' options of the same names."""
+    """How a source is to be read. The first six are the public functions' options of the same names."""
 
     config: ConfigLike | FoundConfig | None = None
     revision: str | None = None
     prefix: str | None = None
     ignore: Globs | None = None
     adapter: PathLike | None = None
+    tokenizer: TokenizerLike | None = None
     fallback_config: FoundConfig | None = None  # for a source that has none
     headers_only: bool = False  # fetch no weights from the Hub
     shared_globs: IgnoreGlobs | None = None  # `ignore` for several sources, whose reader reports the unused globs
@@ -96,6 +98,10 @@ def open_source(source: TorchLike, options: SourceOptions = SourceOptions()) -> 
     )
     if adapter:
         state_dict = merge_adapter(state_dict, adapter, globs)
+    if options.tokenizer is not None:
+        state_dict = replace(
+            state_dict, companions=preferring(read_tokenizer(options.tokenizer), state_dict.companions)
+        )
     if not options.shared_globs:
         globs.warn_of_unused()
     return sized_by_tensors(state_dict)

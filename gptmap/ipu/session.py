@@ -77,7 +77,7 @@ def read_session(session: Session) -> RawState:
     check_has(session, "get_named_tensors_data")
     arrays = session.get_named_tensors_data().to_dict()
     variables = without_fwd({name: MemoryArray(name, np.asarray(array)) for name, array in arrays.items()})
-    if _is_left_unfetched(session) and _trains(session, recognise(variables, WHERE)):
+    if is_left_unfetched(session) and _trains(session, recognise(variables, WHERE)):
         raise GptmapError(
             "The session has trained since its weights were last fetched, and it is no longer attached, so the host "
             "has only the older weights.\nRead it, or call weights_to_host(), before its `with` block ends. "
@@ -88,7 +88,7 @@ def read_session(session: Session) -> RawState:
     return RawState(WHERE, variables, origin, live_variables=live_variables, sequence_length=length)
 
 
-def _is_left_unfetched(session: object) -> bool:
+def is_left_unfetched(session: object) -> bool:
     """Whether the session has run since the last fetch, and is detached so that it cannot fetch now."""
     is_in_sync = getattr(getattr(session, "_pb_session", None), "areHostWeightsInSync", None)
     return is_in_sync is not None and not getattr(session, "is_attached", True) and not is_in_sync()
@@ -127,15 +127,23 @@ def fetch(session: Session) -> None:
     session.get_named_tensors_data()
 
 
-class SessionVariables:
+class SessionForm:
+    """The names, shapes and dtypes of a session's variables, and the sharding that they show."""
+
+    def __init__(self, found: Sharding, specs: Mapping[str, ArraySpec]) -> None:
+        self.found = found
+        self.specs = specs
+
+
+class SessionVariables(SessionForm):
     """A session's state as a destination. Nothing is read from the device to plan for it."""
 
     def __init__(self, state: NamedTree) -> None:
         check_has(state, "to_dict")
         named: Mapping[str, PopxlVariable] = state.to_dict()
         self._variables = without_fwd(named)
-        self.specs = without_fwd({name: _spec(name, variable) for name, variable in named.items()})
-        self.found = recognise(self.specs, WHERE, self._variables)
+        specs = without_fwd({name: _spec(name, variable) for name, variable in named.items()})
+        super().__init__(recognise(specs, WHERE, self._variables), specs)
 
     @classmethod
     def of(cls, session: Session) -> SessionVariables:

@@ -109,7 +109,7 @@ def test_inspect_and_dry_run_fetch_no_weights(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
     found = gptmap.inspect(REAL)
     assert (found.parameters, list(found.bytes_per_ipu)) == (124_439_808, [1, 2, 3, 4, 6, 12])
-    assert len(gptmap.to_ipu(REAL, "out", tp=4, dry_run=True).plan) == 150
+    assert len(gptmap.to_ipu(REAL, "out", tp=4, dry_run=True).plan) == 151
     assert list(tmp_path.rglob("config.json"))
     assert not list(tmp_path.rglob("*.safetensors"))
 

@@ -26,6 +26,7 @@ RANKS = [
     {"huggingface", "ipu"},
     {"verification"},
     {"api"},
+    {"launcher"},
     {*FAMILIES, "training", "__init__"},
     {"cli"},
     {"__main__"},
@@ -54,7 +55,7 @@ def may_name_families(file):
     room, *rest = parts(file)
     if room == "architectures":
         return rest[0] in FAMILIES or rest == ["__init__"]
-    return room in (*FAMILIES, "presets", "training")
+    return room in (*FAMILIES, "launcher", "presets", "training")
 
 
 def family_words(text):
@@ -98,7 +99,9 @@ def test_the_proof_knows_no_table_and_no_geometry():
 
 def test_only_the_command_line_spells_a_flag():
     flag = re.compile(r"(?<![\w-])--[a-z]")
-    library = [file for file in FILES if parts(file)[0] not in ("cli", "compiled")]
+    library = [
+        file for file in FILES if parts(file)[0] not in ("cli", "compiled", "launcher")
+    ]  # the last has the scripts' flags
     assert [file for file in library if flag.search(file.read_text("utf-8"))] == []
 
 

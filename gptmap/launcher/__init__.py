@@ -1,0 +1,1 @@
+"""Running the scripts of Graphcore's applications with any model, and with their faults mended."""

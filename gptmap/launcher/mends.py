@@ -1,0 +1,107 @@
+"""The mends that several applications need. The first line of each docstring is printed when the mend is applied."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Callable, Mapping, Sequence
+
+from gptmap.errors import GptmapError
+from gptmap.ipu.sharding import MOMENTS, OPTIM, STEP
+from gptmap.launcher.application import APPLICATION_EPSILON, Changes
+
+SESSION = "popxl_addons:TaskSession"
+# Stands in checkpoint.load for "the launched model". It must exist, since a script may glob it.
+NOTHING_TO_LOAD = os.devnull
+
+
+def optimizer_state(changes: Changes) -> bool:
+    """List Adam's variables in the session's state, or else every save would lose them."""
+    has_fault = changes.has_fault(
+        f"{changes.job.builder}.py", faulty=r"TaskSession\(.*fwd_vars", mended=r"NamedTensors\(fwd=[^()]*optim="
+    )
+    changes.lists_optimizer = True
+    if has_fault:
+        changes.wrap(f"{SESSION}.__init__", _make_session_with_optimizer)
+    return has_fault
+
+
+def _make_session_with_optimizer(
+    make: Callable[..., None], session: Any, inputs: Any, outputs: Any, state: Any, *others: Any, **options: Any
+) -> None:
+    in_graph = {variable.name: variable for variable in ir_of(others, options).main_graph.variables}
+    weights = state.to_dict()
+    optimizer = {}
+    for name, weight in weights.items():
+        for part in (*MOMENTS, STEP):
+            name_in_graph = weight.name.replace(".fwd.", ".optim.") + part
+            if name_in_graph in in_graph:
+                optimizer[name + part] = in_graph[name_in_graph]
+    if optimizer and not any(name.startswith(OPTIM) for name in weights):
+        state = type(state)(fwd=state, optim=type(state).from_dict(optimizer))
+    make(session, inputs, outputs, state, *others, **options)
+
+
+def ir_of(others: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """Pick the IR out of the arguments that `TaskSession` takes after its state."""
+    return options["ir"] if "ir" in options else others[1]
+
+
+def adam_epsilon(changes: Changes) -> bool:
+    """Give Adam the epsilon of the run that is continued, in place of the application's fixed 1e-6."""
+    if changes.wanted_epsilon == APPLICATION_EPSILON:
+        return False
+
+    def create_graph(create: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        return create(*arguments, **{**options, "eps": changes.epsilon})
+
+    changes.epsilon = changes.wanted_epsilon
+    changes.wrap("popxl_addons.optimizers.adam:AdamOptimizerStep.create_graph", create_graph)
+    return True
+
+
+def no_comparison(changes: Changes) -> bool:
+    """Skip the comparison with transformers, which would need a second copy of the model."""
+    if not changes.script_has(r"def run_inference_hf\("):
+        return False
+    changes.script_wrappers["run_inference_hf"] = lambda *arguments, **options: None
+    return True
+
+
+def optional_load(changes: Changes) -> bool:
+    """Validate the launched model, where the script would demand a checkpoint to load."""
+    if not changes.script_has(
+        r"assert config\.checkpoint\.load is not None|if config\.checkpoint\.load is None:\nraise"
+    ):
+        return False
+
+    def fill_in(config: Any) -> None:
+        config.checkpoint.load = config.checkpoint.load or NOTHING_TO_LOAD
+
+    changes.on_config.append(fill_in)
+    return True
+
+
+def end_of_input(changes: Changes) -> bool:
+    """End quietly after the last prompt, where the script would crash with an EOFError."""
+    if not changes.script_has(r"=input\(") or changes.script_has("EOFError"):
+        return False
+
+    def read_line(read: Callable[..., str], *prompt: object) -> str:
+        try:
+            return read(*prompt)
+        except EOFError:
+            raise SystemExit(0) from None
+
+    changes.script_wrappers["input"] = read_line
+    return True
+
+
+def as_template(prompt_format: str, field: str) -> str:
+    """Turn a prompt format into a template for `str.format`, whose only field has this name."""
+    escaped = prompt_format.replace("{", "{{").replace("}", "}}")
+    return escaped.replace("{{prompt}}", f"{{{field}}}")
+
+
+def check_has_several_shards(config: Any, title: str) -> None:
+    if config.execution.tensor_parallel == 1:
+        raise GptmapError(f"Graphcore's {title} pipeline fails at degree 1. Use a degree of 2 or more.")

@@ -1,0 +1,74 @@
+"""The Dolly application, which is dolly in graphcore/examples. It runs GPT-NeoX models."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+from gptmap.architectures.gptneox.mapping import MODEL_TYPE
+from gptmap.errors import GptmapError
+from gptmap.launcher.application import Changes, ExampleApplication, Job
+from gptmap.launcher.mends import as_template, check_has_several_shards, end_of_input
+
+MAKE_PIPELINE = "api.pipeline:DollyPipeline.__init__"
+PIPELINE_FILE = "api/pipeline.py"
+DOLLYS_END = "### End"
+
+
+def plain_prompts(changes: Changes) -> bool:
+    """Pass prompts as they are, or in the given format, where the pipeline would wrap them in Dolly's instructions."""
+    changes.expect(PIPELINE_FILE, r"def __init__\(.*prompt_format:")
+
+    def make_pipeline(make: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        make(*arguments, **{"prompt_format": as_template(changes.prompt_format, "instruction"), **options})
+
+    changes.wrap(MAKE_PIPELINE, make_pipeline)
+    return True
+
+
+def end_token(changes: Changes) -> bool:
+    """Stop at the tokenizer's own end token if it lacks Dolly's, without which the pipeline would crash."""
+    changes.expect(PIPELINE_FILE, r"def __init__\(.*end_key:")
+    changes.wrap(MAKE_PIPELINE, _make_pipeline_that_ends)
+    return True
+
+
+def _make_pipeline_that_ends(make: Callable[..., None], *arguments: Any, **options: Any) -> None:
+    tokenizer = options.get("tokenizer")
+    if tokenizer is not None and "end_key" not in options:
+        ends = [text for text in (DOLLYS_END, tokenizer.eos_token) if text and len(tokenizer.encode(text)) == 1]
+        if not ends:
+            raise GptmapError("Dolly's pipeline needs an end token that encodes to one id, and the tokenizer has none.")
+        options["end_key"] = ends[0]
+    make(*arguments, **options)
+
+
+def sequence_length(changes: Changes) -> bool:
+    """Keep the preset's sequence length, which the script would replace with 512."""
+    if not changes.script_has(r"\nrun_inference_popxl\(.*sequence_length=512"):
+        return False
+
+    def infer(run: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        run(*arguments, **{**options, "sequence_length": None})
+
+    changes.script_wrappers["run_inference_popxl"] = infer
+    return True
+
+
+APPLICATION = ExampleApplication(
+    "Dolly",
+    MODEL_TYPE,
+    config_class="DollyConfig",
+    sign=r"class DollyConfig\(",
+    setup="dolly_config_setup",
+    jobs=(
+        Job(
+            ("run-inference.py",),
+            builder="inference",
+            yaml="inference.yml",
+            layout="gptneox-lm",
+            mends=(plain_prompts, end_token, sequence_length, end_of_input),
+            reads_prompts=True,
+        ),
+    ),
+    check=lambda config, model: check_has_several_shards(config, "Dolly"),
+)

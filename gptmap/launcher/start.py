@@ -1,0 +1,133 @@
+"""The model that a launched script starts from, and the plans that put it into a session."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Mapping, Union, cast
+
+from gptmap.api.load_into import SessionLoader, SessionPlan
+from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, open_popxl
+from gptmap.api.to_ipu import is_fresh, model_for_ipu
+from gptmap.errors import GptmapError, option
+from gptmap.formats.documents import read_json
+from gptmap.huggingface.configs import FoundConfig, read_named_model_or_config
+from gptmap.huggingface.optimizer_reader import open_optimizer
+from gptmap.huggingface.source import SourceOptions, open_source
+from gptmap.huggingface.state_dict import HfStateDict
+from gptmap.huggingface.tokenizer import read_tokenizer, with_counted_tokens
+from gptmap.ipu.checkpoint import SESSION_INFO, is_popxl
+from gptmap.ipu.sharding import Sharding
+from gptmap.kinds import ConfigLike, PathLike, TorchLike
+from gptmap.model.config import ModelConfig
+from gptmap.model.table import Layout
+from gptmap.presets import PRESETS
+
+Source = Union[HfStateDict, PopxlSource, FoundConfig]  # a config alone stands for random weights
+
+
+@dataclass(frozen=True, eq=False)
+class Start:
+    """A model that can fill a session, with the optimizer state that goes with it."""
+
+    source: Source
+    checkpoint_options: CheckpointOptions
+    optimizer: TorchLike | None = None
+    requantize: bool = False
+
+    @property
+    def found(self) -> FoundConfig:
+        """The model's config and tokenizer files."""
+        source = self.source
+        if isinstance(source, PopxlSource):
+            return FoundConfig(source.state.held_config(source.known_config()), source.state.companions)
+        return FoundConfig(source.config, source.companions)
+
+    @property
+    def sharding(self) -> Sharding | None:
+        """The form of the model, if it is a PopXL checkpoint."""
+        return self.source.state.found if isinstance(self.source, PopxlSource) else None
+
+    @property
+    def sequence_length(self) -> int | None:
+        """That of the session which the model comes from, if it is a PopXL checkpoint that records it."""
+        return self.source.state.sequence_length if isinstance(self.source, PopxlSource) else None
+
+    def config_for(self, layout: Layout) -> ModelConfig:
+        found = self.found
+        return with_counted_tokens(found.config, found.companions) if layout.classifies else found.config
+
+    def adam_settings(self, layout: Layout) -> Mapping[str, Any]:
+        """Return the settings, under torch's keys, of the optimizer whose state comes along. They may be unknown."""
+        source = self.source
+        if is_fresh(self.optimizer):
+            return {}
+        if isinstance(source, HfStateDict) and self.optimizer is not None:
+            adam = model_for_ipu(source, layout, self.optimizer).adam
+            return adam.groups[0] if adam and adam.groups else {}
+        if isinstance(source, PopxlSource) and source.state.found.layout.task is layout.task:
+            manifest = source.state.manifest
+            return manifest.groups[0] if manifest and manifest.groups else {}
+        return {}
+
+    @property
+    def run_folder(self) -> PathLike | None:
+        """The folder or the file that the optimizer's state comes from, if it is stored."""
+        is_stored = isinstance(self.optimizer, (str, os.PathLike)) and not is_fresh(self.optimizer)
+        return cast(PathLike, self.optimizer) if is_stored else None
+
+    def planned_steps(self) -> int | None:
+        """Return how many steps the Trainer's run had planned, if it is one and has not made them all."""
+        state = (open_optimizer(self.run_folder).trainer_state if self.run_folder else None) or {}
+        total = state.get("max_steps")
+        return total if isinstance(total, int) and total > state["global_step"] else None
+
+    def from_checkpoint(self, checkpoint: PopxlLike) -> Start:
+        """Open a checkpoint that the script loads. Unless it records its model, it is taken to hold this one."""
+        options = replace(self.checkpoint_options, config=None, fallback_config=self.found)
+        return replace(self, source=open_popxl(checkpoint, options), optimizer=None)
+
+    def run_file(self, name: str, layout: Layout) -> Path | None:
+        """Return a file that a script saved beside the checkpoint, unless that script had another task."""
+        source = self.source
+        if isinstance(source, PopxlSource) and source.state.found.layout.task is layout.task:
+            return source.state.training_files.get(name)
+        return None
+
+    def session_info(self, layout: Layout) -> dict[str, Any]:
+        """Return what the checkpoint records of its script's progress."""
+        file = self.run_file(SESSION_INFO, layout)
+        return read_json(file) if file else {}
+
+    def plan(self, loader: SessionLoader) -> SessionPlan:
+        # A session that only infers, such as that of a validation after training, has no place for an optimizer.
+        optimizer = None if loader.infers else self.optimizer
+        if isinstance(self.source, PopxlSource):
+            return loader.from_popxl(self.source, optimizer, self.requantize)
+        if isinstance(self.source, HfStateDict):
+            return loader.from_hugging_face(self.source, optimizer)
+        return loader.from_scratch(self.source)
+
+
+def open_model(model: object, options: SourceOptions, checkpoint_options: CheckpointOptions) -> Source:
+    """Open whatever `load_into` takes, or else the config of a model that starts from random weights."""
+    if is_popxl(model):
+        options.refuse_for_popxl()
+        return open_popxl(cast(PopxlLike, model), checkpoint_options)
+    if not _is_untrained(model):
+        return open_source(cast(TorchLike, model), options)
+    if options.config is not None:
+        raise GptmapError(f"The model is only a config, so leave out {option('config')}.")
+    options.refuse_for_popxl()
+    found = read_named_model_or_config(cast(ConfigLike, model))
+    return found if options.tokenizer is None else replace(found, companions=read_tokenizer(options.tokenizer))
+
+
+def _is_untrained(model: object) -> bool:
+    """A folder whose weights are missing does not count, since random weights must never come by accident."""
+    if not isinstance(model, (str, os.PathLike)):
+        return isinstance(model, Mapping) and "model_type" in model
+    if os.path.exists(model):
+        return os.path.basename(model) == "config.json"
+    return model in PRESETS

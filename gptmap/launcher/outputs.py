@@ -1,0 +1,150 @@
+"""What a launched training run leaves on disk: checkpoints that describe themselves, the export, and a rescue."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from typing import Any, Mapping
+
+import numpy as np
+
+from gptmap.api.overwrite import output_of
+from gptmap.api.to_hf import Export, to_hf
+from gptmap.api.to_ipu import is_fresh
+from gptmap.errors import GptmapError, command, option
+from gptmap.execution.output import check_free_space
+from gptmap.huggingface.tokenizer_files import companions_in
+from gptmap.ipu.checkpoint import DATALOADER, MODEL, SESSION_INFO
+from gptmap.ipu.manifest import MANIFEST
+from gptmap.ipu.sharding import Sharding
+from gptmap.kinds import PathLike
+from gptmap.launcher.start import Start
+from gptmap.model.logical import Model
+
+REMOTE = "wandb://"
+
+Documents = Mapping[str, bytes]  # gptmap.json and the tokenizer's files, by name
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Where a training run's weights go. The fields are the options of `launch` that have the same names."""
+
+    launched: Start
+    export: PathLike | None = None
+    overwrite: bool = False
+    trial: bool = False
+    jobs: int | None = None
+
+    def check(self, config: Any, model: Model, sharding: Sharding, adam: Mapping[str, Any], mapped: str | None) -> None:
+        """Refuse a run whose weights would be lost, or could not be saved or exported where they are to go."""
+        save = config.checkpoint.save
+        if not (save or self.export or self.trial):
+            raise GptmapError(
+                "The script would train, and then neither save nor export its weights.\n"
+                f"Pass {option('export')}, or give the script checkpoint.save. "
+                f"If this is a trial, pass {option('trial', True)}."
+            )
+        if config.checkpoint.steps and not save:
+            raise GptmapError("The script has checkpoint.steps, but no checkpoint.save to save to.")
+        if save and save.startswith(REMOTE):
+            raise GptmapError(
+                f"{command('launch')} can describe only local checkpoints. Give checkpoint.save a folder."
+            )
+        if save:
+            _check_writable(_absolute(save), "checkpoint.save")
+            check_free_space(_absolute(save), sum(spec.nbytes for spec in sharding.variables().values()))
+        if self.export is not None:
+            self._check_export(model, sharding, adam)
+            for name, folder in (("checkpoint.save", save), ("memmap_dir", mapped)):
+                if folder and _absolute(self.export) in (_absolute(folder), *_absolute(folder).parents):
+                    raise GptmapError(f"The script's {name} would be in the export's folder. Choose another path.")
+
+    def _check_export(self, model: Model, sharding: Sharding, adam: Mapping[str, Any]) -> None:
+        """Plan the export for the starting weights, as if they had been trained for one step."""
+        assert self.export is not None
+        _check_writable(_absolute(self.export).parent, "The export's parent folder")
+        state = model.adam or model.with_fresh_adam().adam
+        assert state
+        model = replace(model, adam=replace(state, steps={key: step + 1 for key, step in state.steps.items()}))
+        output = output_of({"out": self.export, "overwrite": self.overwrite, "dry_run": True})
+        with output.planning():
+            try:
+                plan = Export(**self._optimizer_options(adam)).plan(model, sharding.dtype, {})
+            except GptmapError as error:
+                raise GptmapError(
+                    f"{command('to_hf')} would refuse the export:\n{error}\n"
+                    f"You can leave out {option('export')}, let the script save, and export its checkpoint afterwards."
+                ) from error
+        output.write(plan)
+
+    def _optimizer_options(self, adam: Mapping[str, Any]) -> dict[str, Any]:
+        """An optimizer that came with the model is exported too, in the form in which it came."""
+        start = self.launched
+        if start.optimizer is None or is_fresh(start.optimizer):
+            return {}
+        if start.run_folder is None:
+            return {"optimizer": True, **adam}
+        if os.path.isdir(os.path.expanduser(start.run_folder)):  # its scheduler sets the rate
+            return {"like": start.run_folder, "weight_decay": adam["weight_decay"]}
+        return {"like": start.run_folder, **adam}
+
+    def write_export(self, session: Any, adam: Mapping[str, Any]) -> Path:
+        assert self.export is not None
+        options = self._optimizer_options(adam)
+        return to_hf(session, self.export, overwrite=self.overwrite, jobs=self.jobs, **options).path
+
+    def rescue_places(self, config: Any, step: int) -> list[Path]:
+        """Return new folders for a rescue: beside the script's saves, and beside the export."""
+        places = []
+        for neighbour in filter(None, (config.checkpoint.save, self.export)):
+            stem = f"{_absolute(neighbour)}_rescued_step_{step}"
+            names = (f"{stem}_again_{number}" if number else stem for number in count())
+            places.append(Path(next(name for name in names if not os.path.lexists(name))))
+        return places
+
+
+def _absolute(path: PathLike) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def _check_writable(folder: Path, what: str) -> None:
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
+        raise GptmapError(f"{what} is {folder}, but {existing} is not a folder that can be written to.")
+
+
+def variable_files(checkpoint: Path) -> set[tuple[Path, int]]:
+    """List a checkpoint's variables, each with the time at which it was written."""
+    return {(file, file.stat().st_mtime_ns) for file in (checkpoint / MODEL).glob("*.np[yz]")}
+
+
+def describe(checkpoint: Path, documents: Documents) -> None:
+    """Write gptmap.json and the tokenizer beside a checkpoint's variables, in place of any older ones."""
+    for name, file in companions_in(checkpoint).items():
+        if name not in documents:
+            file.unlink()
+    for name in sorted(documents, key=lambda name: name == MANIFEST):
+        (checkpoint / name).parent.mkdir(exist_ok=True)
+        (checkpoint / name).write_bytes(documents[name])
+
+
+def write_rescue(session: Any, folder: Path, documents: Documents) -> None:
+    """Save a session as `save_checkpoint` does, but without deleting an earlier save."""
+    partial = folder.with_name(f"{folder.name}.partial")
+    (partial / MODEL).mkdir(parents=True)
+    try:
+        for name, array in session.get_named_tensors_data().to_dict().items():
+            np.savez(partial / MODEL / f"{name}.npz", **{name: array})
+        if session.dataloader:
+            session.dataloader.save(str(partial / DATALOADER))
+        (partial / SESSION_INFO).write_text(json.dumps(session.session_state))
+        describe(partial, documents)
+    except OSError:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise
+    partial.rename(folder)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from gptmap.api.widen import widen
     from gptmap.execution.output import Conversion
     from gptmap.ipu.session import Session
+    from gptmap.launcher.launch import Launch, launch
     from gptmap.verification.result import Verification
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "GptmapWarning",
     "HostSession",
     "Inspection",
+    "Launch",
     "MismatchError",
     "MissingKeysError",
     "Plan",
@@ -44,6 +46,7 @@ __all__ = [
     "diff",
     "init",
     "inspect",
+    "launch",
     "load_into",
     "plan",
     "rescale",
@@ -62,6 +65,7 @@ _HOMES = {
     "Difference": "api.difference",
     "HostSession": "api.host_session",
     "Inspection": "api.inspect",
+    "Launch": "launcher.launch",
     "Plan": "api.plan",
     "Run": "api.run",
     "Session": "ipu.session",
@@ -69,6 +73,7 @@ _HOMES = {
     "diff": "api.diff",
     "init": "api.init",
     "inspect": "api.inspect",
+    "launch": "launcher.launch",
     "load_into": "api.load_into",
     "plan": "api.plan",
     "rescale": "api.rescale",

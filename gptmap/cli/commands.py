@@ -10,10 +10,13 @@ import click
 from gptmap.cli import options as shared
 from gptmap.cli.help_pages import CommandWithExamples, DescribedArgument, GroupedCommands, Section
 from gptmap.cli.options import choice, switch, value
-from gptmap.cli.process import announce, convert, examine, messages, show
+from gptmap.cli.process import announce, convert, examine, messages, run_script, show
 from gptmap.version import __version__
 
-CONVERTING, CHECKING, MAKING = "Converting", "Checking", "Making and changing models"
+CONVERTING = "Converting"
+RUNNING = "Running on IPUs"
+CHECKING = "Checking"
+MAKING = "Making and changing models"
 
 
 def _show_version(context: click.Context, option: click.Parameter, is_wanted: bool) -> None:
@@ -164,6 +167,72 @@ def to_hf(**options: Any) -> None:
 def reshard(**options: Any) -> None:
     """Give a checkpoint another degree, layout or dtype."""
     convert("reshard", options)
+
+
+@command(
+    RUNNING,
+    examples=[
+        "run_pretraining.py --model MODEL --tp 4 --export tuned -- --input_files DATA --training.steps 1000",
+        "run-inference.py --model MODEL --tp 4 --dry-run",
+    ],
+    parameters=[
+        DescribedArgument("script", "A script in the folder of one of Graphcore's applications."),
+        DescribedArgument(
+            "script_arguments", "The script's own. They win over the preset.", metavar="[-- ARGUMENTS]...", nargs=-1
+        ),
+        value(Section.TASK, "--export FOLDER", "Write the trained model there for Hugging Face."),
+        switch(Section.TASK, "--trial", "Allow a training run that neither saves nor exports."),
+        value(Section.TASK, "--prompt-format TEXT", "A text in which {prompt} stands for each prompt."),
+        value(
+            Section.MODEL,
+            "--model PATH_OR_ID",
+            "A model or a checkpoint. A named model or a config.json gives random weights.",
+            required=True,
+        ),
+        value(
+            Section.MODEL,
+            "--optimizer PATH|fresh",
+            "Continue the run of this Trainer folder or torch file, or start at step 0.",
+        ),
+        value(Section.MODEL, "--tokenizer PATH_OR_ID", "In place of the model's own."),
+        shared.CONFIG,
+        *shared.READING_A_SOURCE,
+        shared.SALVAGE,
+        *shared.DEGREES,
+        choice(Section.CUT, "--dtype", shared.DTYPES, "Of the weights. Default: a checkpoint's own, or float16."),
+        switch(Section.CUT, "--requantize", "Accept the loss of decoding 4-bit weights."),
+        value(
+            Section.APPLICATION,
+            "--preset NAME",
+            "Take the training and execution settings from this preset of the application.",
+        ),
+        value(
+            Section.APPLICATION,
+            "--sequence-length N",
+            "The session's. Default: a checkpoint's own, or else up to 1024.",
+            int,
+        ),
+        value(Section.APPLICATION, "--skip-mend NAME", "Do not apply this mend. It may be repeated.", multiple=True),
+        shared.ALLOW_MISMATCH,
+        shared.ALLOW_OVERFLOW,
+        *shared.INPUT_DEGREES,
+        choice(Section.UNRECORDED, "--from-graph", shared.GRAPHS, shared.INPUT_GRAPH_HELP),
+        switch(Section.OUTPUT, "--overwrite", "Replace the export's folder if it is one checkpoint, or empty."),
+        switch(
+            Section.OUTPUT,
+            "--dry-run",
+            "Print the preset and the mends, and make every check that needs no Poplar SDK.",
+        ),
+        shared.JOBS,
+    ],
+)
+def launch(**options: Any) -> None:
+    """Run a script of Graphcore's with your model, and bring it back.
+
+    The script runs in this process, with its known faults mended and no file edited.
+    Exit status: 0 if it ran, 1 if the script failed, 2 for a refusal.
+    """
+    run_script(options)
 
 
 @command(

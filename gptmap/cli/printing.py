@@ -18,7 +18,7 @@ from gptmap.report import columns, fold_layers, in_first_layer
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
-    from gptmap import Conversion, Inspection, Run, Verification
+    from gptmap import Conversion, Inspection, Launch, Run, Verification
     from gptmap.api.health import VariableHealth
     from gptmap.api.plan import Degree, Plan
     from gptmap.graphs.stages import Float16Peak
@@ -57,6 +57,7 @@ def as_text(result: Any) -> str:
         "Conversion": conversion,
         "Difference": heat_map.difference,
         "Inspection": inspection if getattr(result, "values", None) is None else inspection_with_values,
+        "Launch": launch,
         "Plan": plan,
         "Run": run,
         "Verification": verification,
@@ -91,6 +92,23 @@ def conversion(result: Conversion) -> str:
     if len(result.shares) > 1:
         for rank, share in enumerate(result.shares):
             lines.append(f"  rank {rank}: {share.variables} tensors, {size(share.bytes)}")
+    return printable("\n".join(lines))
+
+
+def launch(result: Launch) -> str:
+    lines = [f"{result.script.name} of the {result.application} application"]
+    if result.dry_run:
+        mends = [f"mend {name}: {summary}" for name, summary in result.mends.items()]
+        lines += [
+            "",
+            result.preset,
+            *(mends or ["It needs no mend."]),
+            "",
+            "Every check that needs no Poplar SDK has passed.",
+        ]
+    lines += [f"  saved {folder}" for folder in result.checkpoints]
+    if result.export:
+        lines.append(f"  exported {result.export}")
     return printable("\n".join(lines))
 
 

@@ -20,7 +20,9 @@ from gptmap.execution.ranks import CTRL_C, MpiGroup, exit_follows, held
 from gptmap.kinds import Arguments
 from gptmap.report import Progress, progress_bar
 
-BAD_INPUT, INTERRUPTED = 2, 130
+SCRIPT_FAILED = 1
+BAD_INPUT = 2
+INTERRUPTED = 130
 
 
 def write_line(stream: TextIO, text: str) -> OSError | None:
@@ -97,6 +99,29 @@ def examine(function: str, options: Arguments, shows_progress: bool = False) -> 
     return result
 
 
+def run_script(options: Arguments) -> None:
+    """Run `launch`. The script keeps its own logs and warnings, and its exception ends the process as under Python."""
+    usual_display = warnings.showwarning
+
+    def show_warning(message: Warning | str, category: type[Warning], *details: Any, **others: Any) -> None:
+        if issubclass(category, GptmapWarning):
+            _say("warning", message)
+        else:
+            usual_display(message, category, *details, **others)
+
+    with warnings.catch_warnings(), spelled_by(FlagSpeller()), _as_exit_status():
+        warnings.showwarning = show_warning
+        try:
+            result = _call("launch", options)
+        except GptmapError:
+            raise
+        except Exception:
+            write_line(sys.stderr, traceback.format_exc().rstrip())
+            raise SystemExit(SCRIPT_FAILED) from None
+    if result.dry_run:
+        show(str(result))
+
+
 def _call(function: str, options: Arguments) -> Any:
     """A command's options are its function's, but for the two here. The function is imported only now."""
     arguments = {name: value for name, value in options.items() if name != "json" and value not in (None, ())}
@@ -128,26 +153,30 @@ def _say(label: str, message: object) -> None:
 def messages(speaks: bool = True, interrupted: str = "interrupted.") -> Iterator[None]:
     """Print the block's warnings, and turn its errors into a message and an exit status."""
 
-    def say(label: str, message: object) -> None:
-        if speaks:
-            _say(label, message)
-
     def show_warning(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
-        if issubclass(category, GptmapWarning) or sys.stderr.isatty():
-            say("warning", message)
+        if speaks and (issubclass(category, GptmapWarning) or sys.stderr.isatty()):
+            _say("warning", message)
 
     with warnings.catch_warnings(), _logs_on_a_terminal_only(), spelled_by(FlagSpeller()):
         warnings.simplefilter("default", GptmapWarning)
         warnings.showwarning = show_warning
-        try:
-            with os_errors():
-                yield
-        except GptmapError as error:
-            say("error", error)
-            raise SystemExit(BAD_INPUT) from None
-        except KeyboardInterrupt:
-            say("error", interrupted)
-            raise SystemExit(INTERRUPTED) from None
+        with _as_exit_status(speaks, interrupted), os_errors():
+            yield
+
+
+@contextmanager
+def _as_exit_status(speaks: bool = True, interrupted: str = "interrupted.") -> Iterator[None]:
+    """Turn a refusal or Ctrl-C into a message and an exit status."""
+    try:
+        yield
+    except GptmapError as error:
+        if speaks:
+            _say("error", error)
+        raise SystemExit(BAD_INPUT) from None
+    except KeyboardInterrupt:
+        if speaks:
+            _say("error", interrupted)
+        raise SystemExit(INTERRUPTED) from None
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+from config.config import *  # noqa: F403

@@ -1,0 +1,5 @@
+from utils.simple_parsing_tools import Config
+
+
+class DollyConfig(Config):
+    defaults = tuple({}.items())

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from gptmap import limits
 from gptmap.architectures import edits_of
-from gptmap.errors import GptmapError, option, warn
+from gptmap.errors import GptmapError, command, option, warn
 from gptmap.ipu.app_config import AppConfig, AppSettings
 from gptmap.ipu.sharding import STOCK, Quantization, Sharding, check_feasible, mapped_layouts, unbuildable_vocab
 from gptmap.ipu.state import State
@@ -243,5 +243,5 @@ def check_scripts_load(model: Model, target: Target, without_state: str) -> None
             f"The published {model_type.title} scripts leave the optimizer out of session.state, so they would load "
             "no weight from this checkpoint, and train on.\nPatch the script to build its state as "
             "NamedTensors(fwd=..., optim=...), as docs/continue-a-run.md shows, and say so with "
-            f"{option('patched_script', True)}. Or go {without_state}."
+            f"{option('patched_script', True)}. Or go {without_state}. {command('launch')} needs neither."
         )

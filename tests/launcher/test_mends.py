@@ -1,6 +1,7 @@
 """Each mend removes a fault that the doubles show without it, and first checks the code."""
 
 import io
+import re
 import sys
 from pathlib import Path
 
@@ -9,9 +10,11 @@ import pytest
 
 import gptmap
 from gptmap import GptmapError
+from gptmap.launcher.application import name_of
+from gptmap.launcher.script import APPLICATIONS
 
 from launching import END_OF_TEXT, STEP_SIZE, Application, assert_trained
-from support import exported, manifest, variables
+from support import ROOT, exported, manifest, variables
 
 pytestmark = [pytest.mark.any_stack, pytest.mark.filterwarnings("ignore:Hugging Face's classifier has no score bias")]
 
@@ -175,3 +178,9 @@ def test_a_comment_does_not_count_as_a_mend():
 def test_an_unknown_mend_is_refused():
     with pytest.raises(GptmapError, match="Its mends: attach, gradient-norm"):
         Application("gptj").train(trial=True, skip_mend="atach")
+
+
+def test_the_manual_lists_every_mend():
+    mends = {name_of(mend) for application in APPLICATIONS for job in application.jobs for mend in job.mends}
+    listed = re.findall(r"^\| [^|]+ \| `([a-z-]+)` \|", (ROOT / "docs" / "launch.md").read_text("utf-8"), re.MULTILINE)
+    assert sorted(listed) == sorted(mends)

@@ -18,6 +18,7 @@ NESTING = 64  # 4; the depth of containers in a torch or YAML file
 PICKLE_STEPS = 2**21  # about 30 for each tensor
 PICKLE_VALUES = 2**20  # a shared value counts each time it occurs
 PICKLE_NAMES = 4096  # of classes and functions
+SHARD_METADATA_BYTES = 2**27  # 58 MB for 6B weights and their Adam state from 512 ranks
 YAML_BYTES = 2**20  # 6 kB
 YAML_VALUES = 2**16  # with aliases and merges expanded
 YAML_CHARACTERS = 2**15  # of one value

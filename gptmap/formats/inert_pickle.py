@@ -40,6 +40,7 @@ class PickleBytes(io.BytesIO):
     """One or more pickles. Being in memory, they cannot make a read allocate more than their size."""
 
     steps = 0  # that unpickling has taken so far, in all of them
+    most_steps = limits.PICKLE_STEPS
 
     def readline(self, size: int | None = -1) -> bytes:
         line = super().readline(LINE_BYTES)
@@ -57,7 +58,7 @@ class InertUnpickler(pickle._Unpickler):
     def __init__(self, pickles: PickleBytes, where: str) -> None:
         super().__init__(pickles, encoding="utf-8", errors="replace")
         self._pickles, self._where = pickles, where
-        self._names: dict[str, Placeholder] = {}
+        self.names: dict[str, Placeholder] = {}  # every class and function that the pickle has named
         self.dispatch = _Instructions(self)  # type: ignore[misc, assignment]
 
     def call(self, name: str, arguments: tuple[object, ...]) -> object:
@@ -66,15 +67,15 @@ class InertUnpickler(pickle._Unpickler):
 
     def spend(self, steps: int) -> None:
         taken = self._pickles.steps = self._pickles.steps + steps
-        if taken > limits.PICKLE_STEPS:  # the message is too costly to build for each instruction
-            limits.enforce(f"The number of pickle instructions in {self._where}", taken, limits.PICKLE_STEPS)
+        if taken > self._pickles.most_steps:  # the message is too costly to build for each instruction
+            limits.enforce(f"The number of pickle instructions in {self._where}", taken, self._pickles.most_steps)
 
     def find_class(self, module: str, name: str) -> Placeholder:
         if len(module) + len(name) > LINE_BYTES:
             raise pickle.UnpicklingError("its pickle has an overlong name")
         dotted = f"{PYTHON_2_MODULES.get(module, module)}.{name}"
-        placeholder = self._names.setdefault(dotted, Placeholder(dotted))
-        limits.enforce(f"The number of classes that {self._where} names", len(self._names), limits.PICKLE_NAMES)
+        placeholder = self.names.setdefault(dotted, Placeholder(dotted))
+        limits.enforce(f"The number of classes that {self._where} names", len(self.names), limits.PICKLE_NAMES)
         return placeholder
 
     def set_items(self, target: object, keys_and_values: Sequence[object]) -> None:
@@ -84,6 +85,10 @@ class InertUnpickler(pickle._Unpickler):
             raise pickle.UnpicklingError("its pickle has misplaced items")
         for key, value in zip(keys_and_values[::2], keys_and_values[1::2]):
             target[_harmless_key(key, len(target))] = value
+
+    def set_state(self, target: object, state: object) -> None:
+        if isinstance(target, Placeholder):
+            target.take_state(state)
 
     def _instantiate(self, function: object, arguments: object) -> None:
         if not isinstance(function, Placeholder) or not isinstance(arguments, (tuple, list)):
@@ -102,9 +107,8 @@ class InertUnpickler(pickle._Unpickler):
         self._reduce()
 
     def _build(self) -> None:
-        state, target = self.stack.pop(), self.stack[-1]
-        if isinstance(target, Placeholder):
-            target.take_state(state)
+        state = self.stack.pop()
+        self.set_state(self.stack[-1], state)
 
     def _set_item(self) -> None:
         item = self._pop(2)

@@ -41,6 +41,12 @@ def read_safetensors(source: SourceFile) -> dict[str, LazyArray]:
     }
 
 
+def read_metadata(source: SourceFile) -> object:
+    """Return the `__metadata__` of a file that `read_safetensors` has accepted."""
+    with source.open() as file:
+        return json.loads(_header_text(file, source.path).decode()).get("__metadata__")
+
+
 def read_header(read: Callable[[int, int], bytes], name: str) -> list[ArraySpec]:
     """Return the tensors of a file that is not on this machine. `read` takes an offset and a length."""
     length = int.from_bytes(read(0, HEADER_LENGTH.size), "little")

@@ -9,7 +9,7 @@ import io
 import math
 import struct
 import zipfile
-from typing import Iterator, Mapping, NamedTuple
+from typing import Collection, Iterator, Mapping, NamedTuple
 
 import numpy as np
 
@@ -45,21 +45,23 @@ class TorchFile(NamedTuple):
     content: object
     storages: Mapping[str, StorageBytes]
     big_endian: bool = False
+    names: Collection[str] = ()  # the classes and functions that a zip's pickle names
 
 
-def open_torch_file(file: SourceFile) -> TorchFile:
-    if weights_format(file) != "torch":
+def open_torch_file(file: SourceFile, window: range | None = None) -> TorchFile:
+    """Open a torch file, or a torch zip that takes up this range of a larger file."""
+    if window is None and weights_format(file) != "torch":
         raise GptmapError(f"{file.path} is a safetensors file, where a torch file is needed.")
     with file.open() as stream:
-        is_zip = stream.read(len(ZIP_START)) == ZIP_START
-        return _TorchZip(file, stream).read() if is_zip else _read_old(file, stream)
+        is_zip = window is not None or stream.read(len(ZIP_START)) == ZIP_START
+        return _TorchZip(file, stream, window).read() if is_zip else _read_old(file, stream)
 
 
-def _unpickle(file: SourceFile, pickles: PickleBytes) -> tuple[object, dict[str, Storage]]:
-    """Return the next pickle's value, and the storages that it refers to."""
+def _unpickle(file: SourceFile, pickles: PickleBytes) -> tuple[object, TorchUnpickler]:
+    """Return the next pickle's value, and the unpickler, which knows the storages that the value refers to."""
     unpickler = TorchUnpickler(pickles, str(file.path))
     try:
-        return unpickler.load(), unpickler.storages
+        return unpickler.load(), unpickler
     except GptmapError:
         raise
     except Exception as error:  # a damaged pickle makes the unpickler raise almost anything
@@ -80,7 +82,8 @@ def _read_old(file: SourceFile, stream: io.RawIOBase) -> TorchFile:
     _magic, version, _system = (_unpickle(file, pickles)[0] for _ in range(3))
     if version != OLD_VERSION:
         raise damaged(file.path, "its version is not torch's")
-    content, storages = _unpickle(file, pickles)
+    content, unpickler = _unpickle(file, pickles)
+    storages = unpickler.storages
     keys, _ = _unpickle(file, pickles)
     if not isinstance(keys, list) or len(keys) != len(storages) or not all(isinstance(key, str) for key in keys):
         raise damaged(file.path, "its list of storages is wrong")
@@ -100,9 +103,11 @@ def _read_old(file: SourceFile, stream: io.RawIOBase) -> TorchFile:
 
 
 class _TorchZip:
-    def __init__(self, file: SourceFile, stream: io.RawIOBase) -> None:
-        self._file, self._stream = file, stream
-        with open_archive(file.path) as archive:
+    def __init__(self, file: SourceFile, stream: io.RawIOBase, window: range | None) -> None:
+        self._file = file
+        self._stream = stream
+        self._window = range(file.size) if window is None else window
+        with open_archive(file.path, window) as archive:
             listed = archive.infolist()
         limits.enforce(f"The number of tensors in {file.path}", len(listed), limits.VARIABLES)
         self._has_crcs = any(member.CRC for member in listed)  # torch can be told to write zeros
@@ -120,16 +125,16 @@ class _TorchZip:
         order = self._whole(f"{folder}byteorder") if f"{folder}byteorder" in self._members else b"little"
         if order not in (b"little", b"big"):
             raise damaged(path, "its byte order is neither little nor big")
-        content, storages = _unpickle(self._file, PickleBytes(self._whole(f"{folder}data.pkl")))
+        content, unpickler = _unpickle(self._file, PickleBytes(self._whole(f"{folder}data.pkl")))
         places = {}
-        for key, storage in storages.items():
+        for key, storage in unpickler.storages.items():
             member = self._members.get(f"{folder}data/{key}")
             if member is None:
                 raise damaged(path, f"it lacks the member data/{key}")
             if member.size < _byte_count(storage):
                 raise damaged(path, f"the member data/{key} is shorter than its storage")
             places[key] = member
-        return TorchFile(content, places, big_endian=order == b"big")
+        return TorchFile(content, places, big_endian=order == b"big", names=unpickler.names.keys())
 
     def _top_folder(self) -> str:
         pickles = [name for name in self._members if name.partition("/")[2] == "data.pkl"]
@@ -158,7 +163,7 @@ class _TorchZip:
                 f"{path} is corrupt, encrypted, or compressed by another method than deflate.\n"
                 "Use the file as torch saved it."
             )
-        if start + member.compress_size > self._file.size:
+        if start + member.compress_size > self._window.stop:
             raise damaged(path, f"it ends within {member.filename}")
         file, size = self._file, member.file_size
         if member.compress_type == zipfile.ZIP_DEFLATED:
@@ -169,8 +174,8 @@ class _TorchZip:
 
     def _data_start(self, member: zipfile.ZipInfo) -> int:
         """The directory does not tell: torch pads only the local header."""
-        if 0 <= member.header_offset <= self._file.size - SIGNED_LOCAL_HEADER.size:
-            self._stream.seek(member.header_offset)
+        if 0 <= member.header_offset <= len(self._window) - SIGNED_LOCAL_HEADER.size:
+            self._stream.seek(self._window.start + member.header_offset)
             signature, name_bytes, extra_bytes = SIGNED_LOCAL_HEADER.unpack(self._stream.read(SIGNED_LOCAL_HEADER.size))
             name = member.orig_filename.encode("utf-8" if member.flag_bits & UTF8_NAME else "cp437")
             if signature == ZIP_START and self._stream.read(name_bytes) == name:
@@ -318,10 +323,10 @@ class TorchContents(NamedTuple):
     placeholders: tuple[str, ...]
 
 
-def read_torch(file: SourceFile) -> TorchContents:
+def read_torch(file: SourceFile, window: range | None = None) -> TorchContents:
     """Read a zip or pre-1.6 file's structure. The tensors' values are read, and checked, when they are asked for."""
     try:
-        saved = open_torch_file(file)
+        saved = open_torch_file(file, window)
         tree = _TreeBuilder(saved, str(file.path))
         content = tree.unfold(saved.content, ())
     finally:  # a change explains any other failure

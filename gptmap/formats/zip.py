@@ -38,11 +38,38 @@ class _BoundedFile(WholeReadFile):
         return super().read(size)
 
 
+class _FileWindow(io.RawIOBase):
+    """A range of a file's bytes, read as if it were the whole file."""
+
+    def __init__(self, file: io.RawIOBase, window: range) -> None:
+        self._file = file
+        self._window = window
+        self._position = 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: len(self._window)}[whence]
+        if position < 0:
+            raise OSError("it is too short")
+        self._position = position
+        return position
+
+    def read(self, size: int = -1) -> bytes:
+        wanted = self._window[self._position :][: size if size >= 0 else None]
+        self._file.seek(wanted.start)
+        data = self._file.read(len(wanted)) or b""
+        self._position += len(data)
+        return data
+
+
 @contextmanager
-def open_archive(path: Path) -> Iterator[zipfile.ZipFile]:
+def open_archive(path: Path, window: range | None = None) -> Iterator[zipfile.ZipFile]:
+    """Open a zip file, or an archive that takes up this range of a larger file."""
     with _BoundedFile(path) as file:
         try:
-            with zipfile.ZipFile(file) as archive:
+            with zipfile.ZipFile(file if window is None else _FileWindow(file, window)) as archive:
                 yield archive
         except GptmapError:
             raise

@@ -1,0 +1,36 @@
+"""The checkpoints that large GPU runs leave behind, as folders of shards. Each format is one module here."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Callable, Protocol
+
+from gptmap.formats.sharded import deepspeed, distributed, safetensors_shards
+from gptmap.formats.sharded.shards import Shards
+
+
+class Reader(Protocol):
+    """What the module of a format defines."""
+
+    def find(self, folder: Path, for_optimizer: bool) -> Path | None:
+        """Return the folder that has the shards, which is this one or one in it, or None if there are none."""
+
+    def read(self, folder: Path) -> Shards:
+        """Read the headers in a folder that `find` has returned, and refuse it unless it is one whole save."""
+
+
+READERS: tuple[Reader, ...] = (distributed, safetensors_shards, deepspeed)
+
+ShardsReader = Callable[[Reader, Path], Shards]
+
+
+def find_shards(folder: Path, for_optimizer: bool = False) -> tuple[Reader, Path] | None:
+    """Return the reader and the folder of the shards that this folder has, if it has any."""
+    for reader in READERS:
+        if found := reader.find(folder, for_optimizer):
+            return reader, found
+    return None
+
+
+def read_shards(reader: Reader, folder: Path) -> Shards:
+    return reader.read(folder)

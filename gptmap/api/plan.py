@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Mapping, cast
 
 from gptmap.errors import GptmapError, command, option, os_errors
+from gptmap.formats.sharded import find_shards
 from gptmap.huggingface.configs import CONFIG, read_named_model_or_config
 from gptmap.huggingface.hub import LocalFolder
 from gptmap.huggingface.source import SourceOptions, open_source
@@ -108,7 +109,7 @@ def _is_config(source: object) -> bool:
         return isinstance(source, TransformersConfig) or (isinstance(source, Mapping) and "model_type" in source)
     path = Path(os.path.expanduser(source))
     if path.is_dir():
-        return (path / CONFIG).is_file() and not has_weights(LocalFolder(path))
+        return (path / CONFIG).is_file() and not has_weights(LocalFolder(path)) and not find_shards(path)
     is_json = path.suffix.lower() == ".json" and "index" not in path.name and path.name != "adapter_config.json"
     return is_json if path.exists() else source in PRESETS
 

@@ -8,12 +8,12 @@ from typing import Any, Mapping, Sequence
 
 from gptmap.api.overwrite import output_of
 from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, open_popxl
-from gptmap.errors import GptmapError, option, warn
+from gptmap.errors import GptmapError, command, option, warn
 from gptmap.execution.output import Conversion
 from gptmap.execution.steps import FolderPlan
 from gptmap.huggingface.configs import CONFIG, FoundConfig, read_config
 from gptmap.huggingface.folder_writer import check_folder_options, plan_folder
-from gptmap.huggingface.optimizer_reader import SavedAdam, open_optimizer
+from gptmap.huggingface.optimizer_reader import SavedAdam, is_sharded, open_optimizer
 from gptmap.huggingface.optimizer_writer import Hyperparameters, plan_usual_optimizer, trained_with
 from gptmap.huggingface.run_folder import dtype_of_run, plan_like, with_vocabulary_of
 from gptmap.huggingface.state_dict import without_score_bias
@@ -140,6 +140,11 @@ class Export:
         self._hyperparameters = Hyperparameters(self.lr, self.betas, self.eps, self.weight_decay)
         check_folder_options(self.dtype, self.format)
         _check_hyperparameters(self._hyperparameters, self.has_optimizer)
+        if self.like is not None and is_sharded(self.like):
+            raise GptmapError(
+                f"{self.like} is a sharded checkpoint, and {option('like')} cannot write that form.\n"
+                f"Use {command('to_hf')} {option('optimizer', True)}, which writes Adam's state into one optimizer.pt."
+            )
         self._run = None if self.like is None else open_optimizer(self.like)
 
     @property

@@ -5,7 +5,6 @@ from __future__ import annotations
 import fnmatch
 import pickle
 import re
-import shlex
 import struct
 from pathlib import Path
 from typing import Collection, Literal
@@ -78,16 +77,12 @@ def foreign_folder(folder: Path | str, names: Collection[str] = ()) -> str:
     def holds(*patterns: str) -> bool:
         return any(any(Path(folder).glob(pattern)) or fnmatch.filter(names, pattern) for pattern in patterns)
 
-    if holds("*.distcp"):
-        return (
-            f"{folder} is a distributed checkpoint of torch (.distcp files).\n"
-            "Join it with torch 2.3 or later, and convert the result: "
-            f"python -m torch.distributed.checkpoint.format_utils dcp_to_torch {shlex.quote(str(folder))} model.pt"
-        )
+    if holds("*.distcp", "*/*.distcp", "*zero_pp_rank_*_optim_states.pt") and not Path(folder).is_dir():
+        return f"{folder} is a sharded checkpoint, which gptmap reads only from a local folder. Download it first."
     if holds("global_step*/*_states.pt", "*zero_pp_rank_*_states.pt") or (holds("latest") and holds("global_step*")):
         return (
-            f"{folder} is a DeepSpeed checkpoint.\n"
-            "Join its weights with the zero_to_fp32.py that DeepSpeed saved with it, and convert the result."
+            f"{folder} is a DeepSpeed checkpoint without the optim_states.pt files that hold its float32 weights.\n"
+            "Copy those too. Below stage 3, you can name mp_rank_00_model_states.pt to get the rounded weights."
         )
     if holds("params.json") and holds("consolidated.*.pth"):
         return f"{folder} is in Meta's own format (params.json and consolidated.*.pth).\n{USE_TRANSFORMERS}"

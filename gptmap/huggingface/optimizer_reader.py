@@ -16,12 +16,14 @@ from gptmap.architectures import MODEL_TYPES
 from gptmap.errors import GptmapError, option, warn
 from gptmap.formats.diagnosis import refuse_run_folder, weights_format
 from gptmap.formats.documents import read_json
+from gptmap.formats.sharded import Reader, find_shards, read_shards
+from gptmap.formats.sharded.shards import Shards
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import FLOATS, LazyArray, as_stored
 from gptmap.huggingface.state_dict import HfStateDict, TransposedArray, assemble, own_layout, zeros
 from gptmap.huggingface.tensor_names import names_of
 from gptmap.huggingface.weight_files import is_tensor, read_saved
-from gptmap.kinds import HasStateDict, TorchLike
+from gptmap.kinds import HasStateDict, PathLike, TorchLike
 from gptmap.model.config import ModelConfig, ModelType
 from gptmap.model.logical import AdamState, Model
 from gptmap.model.table import Layout, Role
@@ -58,6 +60,7 @@ class SavedAdam:
     trainer_state: Mapping[str, Any] | None = None
     has_own_model: bool = False  # it is a script's, whose parameters lie otherwise than transformers' do
     moment_keys: tuple[str, str] = MOMENTS  # what its file calls the two moments
+    shards: Shards | None = None
 
 
 @contextmanager
@@ -71,16 +74,33 @@ def as_adam_state() -> Iterator[None]:
         raise GptmapError(f"The optimizer state is not that of torch.optim.Adam or AdamW ({error!r}).") from error
 
 
-def open_optimizer(optimizer: TorchLike, read_already: Collection[SourceFile] = ()) -> SavedAdam:
-    """`read_already` are the model's own files, one of which may hold the optimizer too."""
+def open_optimizer(optimizer: TorchLike, source: HfStateDict | None = None) -> SavedAdam:
+    """Open an optimizer's state. `source` is its model, whose files may hold it too and have been read already."""
     if not isinstance(optimizer, (str, os.PathLike)):
         saved = optimizer.state_dict() if isinstance(optimizer, HasStateDict) else optimizer
         return _adam_in(saved, "The optimizer state")
     path = Path(os.path.expanduser(optimizer))
+    read_already = source.torch_files if source else ()
     if not path.is_dir():
         return _read_file(SourceFile(path), read_already)
-    adam = replace(_read_file(SourceFile(_file_in(path)), read_already), folder=path)
+    if found := _sharded_optimizer(path):
+        shards = (source.read_shards if source else read_shards)(*found)
+        adam = replace(_adam_in(shards.optimizer(), str(shards.folder)), files=shards.files, shards=shards)
+    else:
+        adam = _read_file(SourceFile(_file_in(path)), read_already)
+    adam = replace(adam, folder=path)
     return _with_trainer_state(adam, path / TRAINER_STATE) if (path / TRAINER_STATE).is_file() else adam
+
+
+def _sharded_optimizer(folder: Path) -> tuple[Reader, Path] | None:
+    has_whole_one = any((folder / name).exists() for name in OPTIMIZER_FILES)
+    return None if has_whole_one else find_shards(folder, for_optimizer=True)
+
+
+def is_sharded(optimizer: PathLike) -> bool:
+    """Whether this is the folder of a run whose optimizer is stored in shards."""
+    path = Path(os.path.expanduser(optimizer))
+    return path.is_dir() and _sharded_optimizer(path) is not None
 
 
 def number(value: object) -> float:
@@ -308,7 +328,7 @@ def parameters_of(config: ModelConfig, layout: Layout) -> dict[str, TorchParamet
 
 def read_named_adam(source: HfStateDict, layout: Layout, optimizer: TorchLike) -> NamedAdam:
     """Return the state of each of the source's parameters. `layout` is the destination's."""
-    parameters, saved = _own_parameters(source, layout), open_optimizer(optimizer, source.torch_files)
+    parameters, saved = _own_parameters(source, layout), open_optimizer(optimizer, source)
     with as_adam_state():
         grouping = name_parameters(saved, parameters, source.config.model_type)
         states = _states(saved, grouping, parameters, source) if saved.state else {}

@@ -3,17 +3,29 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, Sequence, cast
 
 from gptmap.architectures import MODEL_TYPES, parse_config
 from gptmap.errors import GptmapError, option, warn
 from gptmap.formats.diagnosis import foreign_folder
 from gptmap.formats.safetensors import read_safetensors
+from gptmap.formats.sharded import ShardsReader, read_shards
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import ArraySpec
 from gptmap.huggingface.configs import CONFIG, FoundConfig, config_in, config_of, read_config, unwrapped
-from gptmap.huggingface.hub import Folder, Location, Repository, check_no_revision, locate, retrying, waiting_once
+from gptmap.huggingface.hub import (
+    Folder,
+    LocalFolder,
+    Location,
+    Repository,
+    check_no_revision,
+    locate,
+    retrying,
+    waiting_once,
+)
 from gptmap.huggingface.lora import Adapter, has_adapter, is_adapter, merge_adapter, read_adapter, split_live_adapter
 from gptmap.huggingface.optimizer_reader import OPTIMIZER_FILES
 from gptmap.huggingface.state_dict import HfStateDict, regularise, sized_by_tensors
@@ -29,11 +41,14 @@ from gptmap.huggingface.weight_files import (
     UnfetchedTensor,
     as_saved,
     read_contents,
+    read_sharded,
     weight_files,
 )
 from gptmap.kinds import ConfigLike, Globs, HasStateDict, PathLike, TokenizerLike, TorchLike
 from gptmap.model.config import ModelConfig
 from gptmap.model.logical import Origin
+
+INNER_FOLDER = re.compile(r"(global_step|pytorch_model_fsdp_)[0-9]+")
 
 
 class NoConfigError(GptmapError):
@@ -55,6 +70,7 @@ class SourceOptions:
     shared_globs: IgnoreGlobs | None = None  # `ignore` for several sources, whose reader reports the unused globs
     cache_dir: str | None = None
     read_safetensors: SafetensorsReader = read_safetensors
+    read_shards: ShardsReader = read_shards
 
     def refuse_for_popxl(self) -> None:
         given = [option(name) for name in ("prefix", "ignore", "adapter") if getattr(self, name)]
@@ -69,12 +85,15 @@ def open_source(source: TorchLike, options: SourceOptions = SourceOptions()) -> 
     globs = options.shared_globs or IgnoreGlobs(options.ignore)
     found = None if options.config is None else read_config(options.config)
     folder: Folder | None = None
+    # The optimizer may be in the same save, whose headers are then read only once.
+    options = replace(options, read_shards=cast(ShardsReader, lru_cache(maxsize=None)(options.read_shards)))
     if isinstance(source, (str, os.PathLike)):
         location, adapter = _locate_base_and_adapter(source, options)
         folder = location.folder
         if not found and _is_standard(location):
             found = config_in(folder)  # first, so that another model type is refused before its weights are fetched
         contents = _read_headers(location, found, options)
+        folder = _folder_with_config(folder, contents)
     else:
         check_no_revision(options.revision)
         is_peft = hasattr(source, "get_base_model") and hasattr(source, "peft_config")
@@ -93,9 +112,12 @@ def open_source(source: TorchLike, options: SourceOptions = SourceOptions()) -> 
         origin=contents.origin.including(*found.files),
         companions=preferring(companions_in(folder.path if folder else None), found.companions),
         torch_files=contents.torch_files,
+        shards=contents.shards,
+        read_shards=options.read_shards,
         has_optimizer=_has_optimizer(contents, folder),
         has_headers=contents.has_headers,
     )
+    _check_has_last_shard(state_dict)
     if adapter:
         state_dict = merge_adapter(state_dict, adapter, globs)
     if options.tokenizer is not None:
@@ -150,7 +172,11 @@ def _is_standard(location: Location) -> bool:
 
 
 def _read_headers(location: Location, found: FoundConfig | None, options: SourceOptions) -> FileContents:
-    folder, chosen = location.folder, weight_files(location)
+    folder = location.folder
+    is_whole_local_folder = isinstance(folder, LocalFolder) and not location.file
+    if is_whole_local_folder and (sharded := read_sharded(folder.path, options.read_shards)):
+        return sharded
+    chosen = weight_files(location)
     is_fetched = all((folder.path / name).exists() for name in chosen.names)
     if options.headers_only and isinstance(folder, Repository) and not is_fetched:
         return _fetch_headers(folder, chosen.names, (found or config_in(folder)).config)
@@ -158,6 +184,26 @@ def _read_headers(location: Location, found: FoundConfig | None, options: Source
     contents = read_contents(files, str((chosen.index_file or files[0]).path), options.read_safetensors)
     index = [chosen.index_file] if chosen.index_file else []
     return replace(contents, origin=Origin((*files, *index), None if location.file else folder.path))
+
+
+def _folder_with_config(folder: Folder, contents: FileContents) -> Folder:
+    """Where the user has named the inner folder that holds a Trainer's shards, the config is one level up."""
+    outer = LocalFolder(folder.path.absolute().parent)
+    is_inner = contents.shards and INNER_FOLDER.fullmatch(folder.path.absolute().name) and not folder.has(CONFIG)
+    return outer if is_inner and outer.has(CONFIG) else folder
+
+
+def _check_has_last_shard(source: HfStateDict) -> None:
+    """Where a save records no shapes, a missing last rank would look like a smaller vocabulary."""
+    embedding = source.tensors.get(source.config.model_type.embedding_name)
+    if source.shards is None or source.shards.records_shapes or embedding is None:
+        return
+    rows = embedding.flat_shape[0]
+    if rows < source.config.vocab_size:
+        raise GptmapError(
+            f"The shards of {embedding.name} have {rows} rows, and the config has {source.config.vocab_size} tokens. "
+            f"A rank after {source.shards.files[-1].path} is probably missing, or one of its files."
+        )
 
 
 def _fetch_headers(repository: Repository, file_names: Sequence[str], config: ModelConfig) -> FileContents:
@@ -198,4 +244,6 @@ def _find_config(contents: FileContents, folder: Folder | None, options: SourceO
 
 def _has_optimizer(contents: FileContents, folder: Folder | None) -> bool:
     is_beside = folder is not None and any(map(folder.has, OPTIMIZER_FILES))
+    if folder and contents.shards:
+        return is_beside or bool(contents.shards.optimizer_roots) or folder.has("optimizer_0")
     return is_beside or any(contents.saved.get(key) is not None for key in OPTIMIZER_KEYS)

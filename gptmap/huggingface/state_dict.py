@@ -12,6 +12,8 @@ import numpy as np
 from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError, option, warn
 from gptmap.execution.steps import Step
+from gptmap.formats.sharded import ShardsReader, read_shards
+from gptmap.formats.sharded.shards import Shards
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import FLOATS, ArraySpec, LazyArray, MemoryArray
 from gptmap.huggingface.tensor_names import SelectedTensors
@@ -40,6 +42,8 @@ class HfStateDict:
     origin: Origin = field(default_factory=Origin)
     companions: Mapping[str, Path] = field(default_factory=dict)
     torch_files: tuple[SourceFile, ...] = ()
+    shards: Shards | None = None  # if it is a sharded save
+    read_shards: ShardsReader = read_shards  # for its optimizer, which may be in the same save
     has_optimizer: bool = False  # in its file or beside it
     has_headers: bool = True  # if not, its tensors are only what its config implies
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Callable, Collection, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
@@ -21,6 +21,8 @@ from gptmap.formats.diagnosis import (
 )
 from gptmap.formats.documents import read_json
 from gptmap.formats.inert_pickle import Placeholder
+from gptmap.formats.sharded import ShardsReader, find_shards
+from gptmap.formats.sharded.shards import Shards
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import ArraySpec, LazyArray
 from gptmap.formats.torch_reader import TorchContents, read_torch
@@ -170,6 +172,7 @@ class FileContents:
     origin: Origin
     torch_files: tuple[SourceFile, ...] = ()
     has_headers: bool = True  # if not, the tensors are only what a config implies
+    shards: Shards | None = None
 
 
 class SavedEntry(NamedTuple):
@@ -230,12 +233,41 @@ def read_contents(files: Sequence[SourceFile], where: str, read_safetensors: Saf
                 raise GptmapError(f"{key} is in both {homes[key].path} and {file.path}, so two saves are mixed.")
             saved[key], homes[key] = value, file
         limits.enforce(f"The number of tensors in {where}", len(saved), limits.VARIABLES)
+    _check_not_foreign(saved, where)
+    _warn_of_objects(where, classes)
+    return FileContents(saved, where, Origin(tuple(files)), torch_files)
+
+
+def read_sharded(folder: Path, read_shards: ShardsReader) -> FileContents | None:
+    """Read the headers of a folder's sharded save, if it has one. That wins over any other weights beside it."""
+    with _offering_other_weights(folder):
+        found = find_shards(folder)
+        if found is None:
+            return None
+        shards = read_shards(*found)
+        saved = shards.state_dict()
+        if not saved:
+            raise GptmapError(f"{shards.folder} holds no weights.")
+    _check_not_foreign(saved, str(shards.folder))
+    return FileContents(saved, str(shards.folder), Origin(shards.files, folder), shards=shards)
+
+
+@contextmanager
+def _offering_other_weights(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except GptmapError as error:
+        other = next((folder / name for name in STANDARD_FILES if (folder / name).exists()), None)
+        if other is None:
+            raise
+        raise GptmapError(f"{error}\nOr name {other} as the source. Its weights may be rounded to 16 bits.") from error
+
+
+def _check_not_foreign(saved: Saved, where: str) -> None:
     if any("language_model.embedding." in entry.path for entry in entries_of(saved)):
         raise GptmapError(f"{where} is a Megatron checkpoint.\n{CONVERT_MEGATRON}")
     if "tok_embeddings.weight" in saved:
         raise GptmapError(f"{where} is in Meta's or Mistral's own format.\n{USE_TRANSFORMERS}")
-    _warn_of_objects(where, classes)
-    return FileContents(saved, where, Origin(tuple(files)), torch_files)
 
 
 def as_saved(content: object, where: str) -> Saved:

@@ -17,6 +17,7 @@ from gptmap.api.to_hf import Export, to_hf
 from gptmap.api.to_ipu import is_fresh
 from gptmap.errors import GptmapError, command, option
 from gptmap.execution.output import check_free_space
+from gptmap.huggingface.optimizer_reader import is_sharded
 from gptmap.huggingface.tokenizer_files import companions_in
 from gptmap.ipu.checkpoint import DATALOADER, MODEL, SESSION_INFO
 from gptmap.ipu.manifest import MANIFEST
@@ -83,11 +84,11 @@ class Outputs:
         output.write(plan)
 
     def _optimizer_options(self, adam: Mapping[str, Any]) -> dict[str, Any]:
-        """An optimizer that came with the model is exported too, in the form in which it came."""
+        """An optimizer that came with the model is exported too. Unless it was sharded, it keeps its form."""
         start = self.launched
         if start.optimizer is None or is_fresh(start.optimizer):
             return {}
-        if start.run_folder is None:
+        if start.run_folder is None or is_sharded(start.run_folder):
             return {"optimizer": True, **adam}
         if os.path.isdir(os.path.expanduser(start.run_folder)):  # its scheduler sets the rate
             return {"like": start.run_folder, "weight_decay": adam["weight_decay"]}

@@ -79,7 +79,9 @@ class Start:
 
     def planned_steps(self) -> int | None:
         """Return how many steps the Trainer's run had planned, if it is one and has not made them all."""
-        state = (open_optimizer(self.run_folder).trainer_state if self.run_folder else None) or {}
+        if not (self.run_folder and isinstance(self.source, HfStateDict)):
+            return None
+        state = open_optimizer(self.run_folder, self.source).trainer_state or {}
         total = state.get("max_steps")
         return total if isinstance(total, int) and total > state["global_step"] else None
 

@@ -15,7 +15,7 @@ from gptmap.formats.stored import LazyArray
 from gptmap.huggingface.answers import Answering, differing_answers
 from gptmap.huggingface.configs import FoundConfig
 from gptmap.huggingface.hub import waiting_once
-from gptmap.huggingface.optimizer_reader import ParameterState, read_named_adam, zero_state
+from gptmap.huggingface.optimizer_reader import ParameterState, is_sharded, read_named_adam, zero_state
 from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import HfStateDict, check_keys, check_ties
 from gptmap.huggingface.tokenizer_difference import tokenizer_difference
@@ -102,6 +102,7 @@ def verify(
     if is_popxl(source):
         raise GptmapError("The source is in a PopXL layout. Give the checkpoint first, then the Hugging Face model.")
     # These import torch, which no other function needs.
+    from gptmap.verification.distributed import TorchShardsReader
     from gptmap.verification.moments import OptimizerState, SourceOptimizer
     from gptmap.verification.proof import CheckpointUnderTest, prove
     from gptmap.verification.reference import ReferenceModel
@@ -111,7 +112,10 @@ def verify(
     # An application's config serves a source that has none, as it serves the checkpoint.
     lent = FoundConfig(open_popxl(checkpoint, options).known_config()) if app_config and not config else None
     lent = lent or known_to(checkpoint)
-    source_options = options_of(SourceOptions, arguments, fallback_config=lent, read_safetensors=loader)
+    shards_reader = TorchShardsReader()
+    source_options = options_of(
+        SourceOptions, arguments, fallback_config=lent, read_safetensors=loader, read_shards=shards_reader
+    )
     state_dict = open_source(source, source_options)
     popxl = open_popxl(checkpoint, replace(options, config=FoundConfig(state_dict.config, state_dict.companions)))
     state, layout = popxl.state, popxl.state.found.layout
@@ -140,7 +144,7 @@ def verify(
     tokens = tokens._replace(ids=subject.graph.as_input(tokens.ids))
     subject.graph.reference = ReferenceModel(state_dict.config, subject.graph.stacks, len(tokens.ids))
 
-    findings = Findings(notes=list(_notes(state_dict, held, sharding, optimizer)))
+    findings = Findings(notes=[*_notes(state_dict, held, sharding, optimizer), *shards_reader.notes])
     if state.manifest:
         findings.failures += _config_faults(state.manifest, held)
         findings.failures += _answer_faults(state_dict, state, state.manifest)
@@ -271,5 +275,5 @@ def _notes(source: HfStateDict, held: ModelConfig, sharding: Sharding, optimizer
         yield f"This checks the {sharding.graph} 2D graph."
     if source.torch_files:
         yield "The source's torch files are read by the converter's own reader, so a misread could fool both."
-    if isinstance(optimizer, (str, os.PathLike)) and not is_fresh(optimizer):
+    if isinstance(optimizer, (str, os.PathLike)) and not is_fresh(optimizer) and not is_sharded(optimizer):
         yield "The optimizer's torch file is read by the converter's own reader, so a misread could fool both."

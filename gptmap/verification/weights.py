@@ -23,6 +23,7 @@ from gptmap.formats.source_file import SourceFile, read_at
 from gptmap.formats.stored import ALL, FLOATS, ArraySpec, LazyArray
 from gptmap.graphs.variables import BAND_ELEMENTS, band_spans
 from gptmap.tensors.computed import LowRankSum, ScaledSum
+from gptmap.verification.distributed import DistributedTensor
 from gptmap.verification.reference import as_tensor
 from gptmap.version import release_of
 
@@ -116,7 +117,7 @@ def _opened(source: SourceFile) -> Iterator[Any]:
 
 def load(stored: LazyArray) -> Tensor:
     """Return a tensor in float32, in memory that may be written to."""
-    if isinstance(stored, LibraryTensor):
+    if isinstance(stored, (LibraryTensor, DistributedTensor)):
         return stored.load()
     if isinstance(stored, ScaledSum):
         return load(stored.base).add_(load(stored.update), alpha=stored.scale)

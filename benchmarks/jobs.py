@@ -124,20 +124,40 @@ def download(name, out):
         shutil.copy(hf_hub_download(name, file), out)
 
 
-def save_as_bin(folder, out):
-    """One torch file, from mapped tensors, so that it may be larger than the memory."""
+def mapped_tensors(folder):
+    """Return a model's tensors mapped from their files, so that it may be larger than the memory."""
     import torch
 
     from gptmap.formats.safetensors import read_safetensors
     from gptmap.formats.source_file import SourceFile
 
-    os.mkdir(out)
-    shutil.copy(f"{folder}/config.json", out)
     tensors = {}
     for file in sorted(Path(folder).glob("*.safetensors")):
         for name, array in read_safetensors(SourceFile(file)).items():
             tensors[name] = torch.from_numpy(np.memmap(file, array.dtype, "c", array.offset, array.shape))
-    torch.save(tensors, f"{out}/pytorch_model.bin")
+    return tensors
+
+
+def save_as_bin(folder, out):
+    import torch
+
+    os.mkdir(out)
+    shutil.copy(f"{folder}/config.json", out)
+    torch.save(mapped_tensors(folder), f"{out}/pytorch_model.bin")
+
+
+def save_as_shards(folder, out, kind, ranks, with_adam=""):
+    """Write a model as `distributed`, `zero2` or `zero3` shards."""
+    sys.path.append(str(Path(__file__).resolve().parents[1] / "scripts"))
+    import shard_writers
+
+    weights = mapped_tensors(folder)
+    adam = {name: {"exp_avg": tensor, "exp_avg_sq": tensor**2} for name, tensor in weights.items() if with_adam}
+    if kind == "distributed":
+        shard_writers.write_distributed(out, weights, int(ranks), adam)
+    else:
+        shard_writers.write_deepspeed(out, weights, int(ranks), int(kind[-1]), adam)
+    shutil.copy(f"{folder}/config.json", out)
 
 
 if __name__ == "__main__":

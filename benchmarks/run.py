@@ -10,6 +10,8 @@ import argparse
 import json
 import os
 import random
+import resource
+import shlex
 import shutil
 import statistics
 import subprocess
@@ -23,6 +25,7 @@ from gptmap.presets import get_preset
 GPTMAP = [sys.executable, "-m", "gptmap"]
 JOB = [sys.executable, str(Path(__file__).resolve().with_name("jobs.py"))]
 OUT = "out"
+SHARD_KINDS = ("distributed", "zero2", "zero3")
 GPTJ = get_preset("gptj_6b").config
 LLAMA_2_7B = {"model_type": "llama", "rms_norm_eps": 1e-5}  # the other sizes are transformers' defaults
 
@@ -157,6 +160,46 @@ def small():
     compare("Real GPT-2", {**commands, "inspect": [*GPTMAP, "inspect", "gpt2"], "--help": [*GPTMAP, "--help"]})
 
 
+def make_shards(model, kind, ranks, with_adam=False):
+    name = f"{model}-{kind}-{ranks}"
+    if not Path(name).exists():
+        measure([*JOB, "save_as_shards", model, name, kind, ranks, "with Adam" if with_adam else ""])
+    return name
+
+
+def sharded():
+    """Four layers from four ranks, read in place and after the library's own joining."""
+    model, _ = four_layers()
+    convert_joined = shlex.join(map(str, new("to-ipu", "joined", OUT, "--tp", 4, "--config", model)))
+    for kind in SHARD_KINDS:
+        shards = make_shards(model, kind, 4)
+        commands = {
+            "from safetensors": new("to-ipu", model, OUT, "--tp", 4),
+            "in place": new("to-ipu", shards, OUT, "--tp", 4),
+        }
+        compare(shards, commands)
+        if kind == "distributed":
+            join = [sys.executable, "-m", "torch.distributed.checkpoint.format_utils", "dcp_to_torch", shards, "joined"]
+        elif settings.zero_to_fp32:
+            join = [*shlex.split(settings.zero_to_fp32), shards, "joined", "--max_shard_size", "100GB"]
+        else:
+            continue
+        compare(
+            shards, {"joined first": ["sh", "-c", f"{shlex.join(join)} && {convert_joined} && rm -r joined"]}, runs=2
+        )
+
+
+def many_ranks():
+    """GPT-J's 28 layers with Adam's state. They are narrow, but have as many chunks as the full model."""
+    model = make_model("narrow", {**GPTJ, "n_embd": 512, "n_head": 8, "vocab_size": 1024})
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    for kind in SHARD_KINDS:
+        for ranks in (64, 512):
+            shards = make_shards(model, kind, ranks, with_adam=True)
+            convert = new("to-ipu", shards, OUT, "--tp", 4, "--optimizer", shards)
+            compare(shards, {"opening": [*convert, "--dry-run"], "to-ipu": convert}, runs=1)
+
+
 def live():
     subprocess.run([*JOB, "live", four_layers()[0]], check=True)
 
@@ -199,9 +242,8 @@ def full():
 
 
 if __name__ == "__main__":
-    parts = {
-        part.__name__: part for part in (to_ipu, from_ipu, flush, llama, small, conventional, live, verify, wide, full)
-    }
+    usual = (to_ipu, from_ipu, flush, llama, small, conventional, live, verify, sharded, many_ranks, wide, full)
+    parts = {part.__name__: part for part in usual}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("scratch")
     parser.add_argument("parts", nargs="*", default=list(parts), help=" ".join(parts))
@@ -209,6 +251,7 @@ if __name__ == "__main__":
     parser.add_argument("--release", help="the gptmap command of an earlier release, to take turns too")
     parser.add_argument("--old-python", help="a Python 3.8 in which this gptmap is installed")
     parser.add_argument("--old-release", help="The release's command on that Python.")
+    parser.add_argument("--zero-to-fp32", help="the command that runs DeepSpeed's own script of that name")
     settings = parser.parse_args()
     os.chdir(settings.scratch)
     for part in settings.parts:

@@ -168,6 +168,10 @@ class LazyArray(ArraySpec, ABC):
     def read(self) -> np.ndarray:
         return self.block(ALL, ALL).reshape(self.shape)
 
+    def reshaped(self, shape: tuple[int, int]) -> LazyArray:
+        """Return the same values as a matrix, each of whose rows is a whole number of this array's rows."""
+        return _ReshapedArray(self, shape)
+
     def read_rows_into(self, out: np.ndarray, top: int) -> bool:
         """Fill `out` with the rows from `top` on, if that takes neither a cast nor a copy. Return whether it did."""
         return False
@@ -181,6 +185,18 @@ class LazyArray(ArraySpec, ABC):
         for done in range(0, len(rows), step):
             part = rows[done : done + step]
             visit(done, self.block(slice(part.start, part.stop), slice(columns.start, columns.stop)))
+
+
+class _ReshapedArray(LazyArray):
+    def __init__(self, inner: LazyArray, shape: tuple[int, int]) -> None:
+        super().__init__(inner.name, shape, inner.dtype)
+        self._inner = inner
+
+    def block(self, rows: slice, columns: slice) -> np.ndarray:
+        wanted = range(self.shape[0])[rows]
+        count = self.shape[1] // self._inner.flat_shape[1]
+        values = self._inner.block(slice(wanted.start * count, wanted.stop * count), ALL)
+        return values.reshape(len(wanted), self.shape[1])[:, columns]
 
 
 class MemoryArray(LazyArray):

@@ -9,7 +9,7 @@ from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError
 from gptmap.formats.stored import ArraySpec
 from gptmap.ipu.sharding import STOCK, Sharding
-from gptmap.ipu.split import join
+from gptmap.ipu.split import CodedMatrix, join
 from gptmap.ipu.state import State
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Sizes, matrix_shape
@@ -49,7 +49,11 @@ class Joiner(NamedTuple):
     sharding: Sharding
 
     def weight(self, weight: Weight) -> Matrix:
-        return self._unpadded(self.padded_weight(weight), weight)
+        matrix = self._unpadded(self.padded_weight(weight), weight)
+        if self.sharding.quantization_of(weight):
+            parts = [self.state.variables[spec.name] for spec in self.sharding.weight_specs(weight)]
+            return CodedMatrix(matrix, parts, self.sharding)
+        return matrix
 
     def padded_weight(self, weight: Weight) -> Matrix:
         parts = [self.state.variables[spec.name] for spec in self.sharding.weight_specs(weight)]

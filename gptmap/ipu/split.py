@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
+from typing import Sequence
 
 import numpy as np
 
 from gptmap.architectures import edits_of
+from gptmap.errors import GptmapError, option
 from gptmap.execution.steps import Step
+from gptmap.formats.stored import LazyArray
 from gptmap.ipu.sharding import STOCK, Sharding
 from gptmap.model.dims import Geometry, matrix_shape
 from gptmap.model.logical import AdamState, Model
 from gptmap.model.table import Role, Weight
 from gptmap.tensors import four_bit
 from gptmap.tensors.computed import padded, with_mean_rows
-from gptmap.tensors.matrix import ConstantMatrix, DeferredMatrix, Matrix, concat, from_array
+from gptmap.tensors.matrix import ArrayMatrix, ConstantMatrix, DeferredMatrix, Matrix, concat, from_array
 
 
 def split(padded: Matrix, geometry: Geometry, transposed: bool) -> Matrix:
@@ -47,12 +51,68 @@ def join(variable: Matrix, geometry: Geometry, transposed: bool = False) -> Matr
     return concat([shard_row(row) for row in range(rows.shards)])
 
 
+class CodedMatrix(Matrix):
+    """A decoded weight that remembers the codes that it is stored as, so that they can be moved without loss.
+
+    Any edit of the weight makes another matrix, which has no codes.
+    """
+
+    def __init__(self, decoded: Matrix, parts: Sequence[LazyArray], sharding: Sharding) -> None:
+        """`parts` are the variables of the codes, the scales and the biases, in a state of this sharding."""
+        self.shape = decoded.shape
+        self.parts = parts
+        self.sharding = sharding
+        self._decoded = decoded
+
+    def copy_to(self, out: np.ndarray, top: int, left: int) -> None:
+        self._decoded.copy_to(out, top, left)
+
+    def fits(self, weight: Weight, new: Sharding) -> bool:
+        """Whether the new sharding has the same kind of codes, and keeps every group of this weight whole."""
+        quantization = self.sharding.quantization
+        if quantization is None or (new.quantization, new.dtype) != (quantization, self.sharding.dtype):
+            return False
+        geometries = self.sharding.geometry(weight), new.geometry(weight)
+        old_cut, new_cut = (own.rows if quantization.groups_inputs(weight) else own.columns for own in geometries)
+        return old_cut == new_cut or not (old_cut.part % quantization.group or new_cut.part % quantization.group)
+
+    def moved(self, weight: Weight, new: Sharding) -> list[Matrix]:
+        """Return the codes, the scales and the biases as the new sharding stores them."""
+        assert new.quantization
+        groups_inputs = new.quantization.groups_inputs(weight)
+        moved = []
+        for part in self.parts:
+            lines = ArrayMatrix(part.reshaped((math.prod(part.shape[:-2]), math.prod(part.shape[-2:]))))
+            old_geometry, new_geometry = (
+                own.geometry(weight).shrunk(groups_inputs, new.quantization.group // part.shape[-1])
+                for own in (self.sharding, new)
+            )
+            whole = join(lines, old_geometry, groups_inputs)
+            # Padding is all zeros, in its codes too.
+            shape = new_geometry.rows.padded, new_geometry.columns.padded
+            moved.append(split(padded(whole[: shape[0], : shape[1]], shape), new_geometry, groups_inputs))
+        return moved
+
+
 def for_graph(model: Model, sharding: Sharding) -> Model:
     """Return the model as the destination's graph must hold it."""
     stock_graph = edits_of(sharding.model_type).stock_graph
     if stock_graph and sharding.graph == STOCK and not model.has_trained_entries:
         return stock_graph.with_entries(model, sharding.mesh)
     return model
+
+
+def check_requantize(model: Model, sharding: Sharding, requantize: bool) -> None:
+    """Refuse to decode 4-bit weights, unless the user has accepted that. Codes that move as they are lose nothing."""
+    coded = [(weight, model.weights.get(weight.key)) for weight in sharding.table]
+    if not requantize and any(
+        isinstance(matrix, CodedMatrix) and not matrix.fits(weight, sharding) for weight, matrix in coded
+    ):
+        raise GptmapError(
+            "The weights are quantised, and their groups do not stay whole in this form. Decoding and quantising them "
+            "again loses more precision.\n"
+            f"Convert the original model afresh, or accept the loss with {option('requantize', True)}."
+        )
 
 
 def variable_steps(model: Model, sharding: Sharding, pad_rows: str | None) -> list[Step]:
@@ -118,6 +178,9 @@ def _description(weight: Weight, sharding: Sharding) -> str:
 def _weight_steps(source: str, matrix: Matrix, weight: Weight, sharding: Sharding) -> list[Step]:
     targets, description = sharding.weight_specs(weight), _description(weight, sharding)
     quantization = sharding.quantization_of(weight)
+    if isinstance(matrix, CodedMatrix) and matrix.fits(weight, sharding):
+        parts = zip(matrix.moved(weight, sharding), targets)
+        return [Step.plain(source, part, target, f"{description}, 4-bit") for part, target in parts]
     if quantization:
         shards = _shards(matrix, weight, sharding, transposed=quantization.groups_inputs(weight))
         encode = partial(four_bit.encode, source, quantization.group)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from dataclasses import dataclass
 from enum import Enum
@@ -127,6 +128,15 @@ class Geometry:
         if self._dims[-1].axis is Axis.TP:
             return [(row, column) for column in columns for row in rows]
         return [(row, column) for row in rows for column in columns]
+
+    def shrunk(self, along_rows: bool, factor: int) -> Geometry:
+        """Return the geometry of an array that has one value for so many of the weight's rows, or of its columns."""
+        cut = self.rows if along_rows else self.columns
+        if cut.part % factor:  # values then span a shard's fused blocks, which count as one
+            cut = Cut(cut.shards, cut.per_shard)
+        shrunk = copy.copy(self)
+        setattr(shrunk, "rows" if along_rows else "columns", cut._replace(part=cut.part // factor))
+        return shrunk
 
     def describe(self) -> str:
         blocks = self._dims[-1].blocks

@@ -1,5 +1,7 @@
 """4-bit GPT-J, against plain float16 numpy."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -21,6 +23,7 @@ from support import (
     session_arrays,
     variables,
     weights,
+    write_model,
 )
 
 FC = "transformer.h.0.mlp.fc_in.weight"
@@ -75,18 +78,38 @@ def test_drop_in_and_load_into(gptj, convert):
     assert_same({variable.name: array for variable, array in mapping.items()}, variables(checkpoint))
     gptmap.load_into(session, checkpoint)
     assert_same(session_arrays(session), variables(checkpoint))
+    other_degree = HostSession(GPTJ, **{**options, "tp": 2})
+    gptmap.load_into(other_degree, checkpoint)
+    assert_same(session_arrays(other_degree), variables(convert(gptj, **{**options, "tp": 2})))
     with pytest.raises(GptmapError, match="requantize"):
-        gptmap.load_into(HostSession(GPTJ, **{**options, "tp": 2}), checkpoint)
+        gptmap.load_into(HostSession(GPTJ, **{**options, "quantize_dim": -1}), checkpoint)
 
 
-def test_resharding_needs_consent(gptj, convert):
+@pytest.mark.parametrize("dim", [-1, 0])
+@pytest.mark.parametrize(("old", "new"), [(4, 2), (1, 4), (2, 1), (2, 2)])
+@pytest.mark.parametrize("vocab", [132, 133])
+@pytest.mark.filterwarnings("ignore:The stock GPT-J graph cannot be built")
+def test_whole_groups_keep_their_codes(convert, old, new, dim, vocab):
+    model = write_model(Path("model"), {**GPTJ, "vocab_size": vocab})
+    options = {"quantize_group": 8, "quantize_dim": dim}
+    moved = convert(convert(model, tp=old, **options), gptmap.reshard, tp=new)
+    assert_same(variables(moved), variables(convert(model, tp=new, **options)))
+
+
+@pytest.mark.parametrize(
+    "change", [["--quantize-group", 8], ["--quantize-group", 0], ["--quantize-dim", 0], ["--dtype", "float32"]]
+)
+def test_decoding_needs_consent(gptj, convert, change):
     checkpoint = convert(convert(gptj, tp=2), gptmap.reshard, tp=4, quantize_group=16)
     assert files(checkpoint) == files(convert(gptj, tp=4, quantize_group=16))
-    assert_refused("reshard", checkpoint, "--tp", 2, saying="--requantize")
-    decoded = convert(checkpoint, gptmap.to_hf)
-    for group, expected in {None: 16, 0: 0}.items():
-        moved = convert(checkpoint, gptmap.reshard, tp=2, requantize=True, quantize_group=group)
-        assert files(moved) == files(convert(decoded, tp=2, quantize_group=expected))
+    assert_refused("reshard", checkpoint, "--tp", 2, *change, saying="--requantize")
+
+
+@pytest.mark.parametrize("group", [8, 0])
+def test_requantising_starts_from_the_decoded_weights(gptj, convert, group):
+    checkpoint = convert(gptj, tp=4, quantize_group=16)
+    moved = convert(checkpoint, gptmap.reshard, tp=2, requantize=True, quantize_group=group)
+    assert files(moved) == files(convert(convert(checkpoint, gptmap.to_hf), tp=2, quantize_group=group))
 
 
 def test_a_range_beyond_float16(convert):

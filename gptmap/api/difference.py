@@ -68,6 +68,7 @@ class Difference(Result):
         only_in_b: The names that A lacks.
         tolerance: The largest relative change that counted as equal, if one was given.
         settings: A sentence for each setting that changes the result and differs, and for tokenizers that differ.
+        relative: ‖B - A‖ / ‖A‖ for the whole model, as if all the tensors that both have were one.
     """
 
     _SHOWN = "equal", "tolerance", "settings"
@@ -78,6 +79,7 @@ class Difference(Result):
     only_in_b: tuple[str, ...]
     tolerance: float | None
     settings: tuple[str, ...] = ()
+    relative: float = 0.0
 
     def __bool__(self) -> bool:
         return self.equal
@@ -123,7 +125,7 @@ def _typed(stored: LazyArray) -> TypedMatrix:
 
 
 def _are_equal(a: TypedMatrix, b: TypedMatrix) -> bool:
-    return _change("", a, b).equal
+    return _change("", a, b)[0].equal
 
 
 def side_of_model(model: Model, dtype: str, with_score_bias: bool) -> DiffSide:
@@ -179,11 +181,12 @@ def _differing_settings(a: DiffSide, b: DiffSide) -> Iterator[str]:
 def compare_sides(a: DiffSide, b: DiffSide, tolerance: float | None, jobs: int | None) -> Difference:
     names, settings = _saved_names(a.config.model_type, a, b), tuple(_differing_settings(a, b))
     changes: dict[str, TensorChange] = {}
+    distances: dict[str, MatrixDistance] = {}
     shared = [name for name in a.tensors if name in b.tensors]
 
     def measure(step: Step) -> None:
         name = step.source
-        changes[name] = _change(names[name], a.tensors[name], b.tensors[name])
+        changes[name], distances[name] = _change(names[name], a.tensors[name], b.tensors[name])
 
     matrices = {name: a.tensors[name].matrix for name in shared}
     steps = [Step.plain(name, matrix, ArraySpec(name, matrix.shape, "float32")) for name, matrix in matrices.items()]
@@ -192,7 +195,12 @@ def compare_sides(a: DiffSide, b: DiffSide, tolerance: float | None, jobs: int |
     only_in_b = tuple(names[name] for name in b.tensors if name not in a.tensors)
     tensors = tuple(changes[name] for name in shared)
     equal = not (only_in_a or only_in_b or settings) and all(change.is_within(tolerance) for change in tensors)
-    return Difference(equal, tensors, only_in_a, only_in_b, tolerance, settings)
+    whole = MatrixDistance(
+        sum(distances[name].squared_norm_of_first for name in shared),
+        sum(distances[name].squared_norm_of_difference for name in shared if not distances[name].equal),
+        equal=all(distances[name].equal for name in shared),
+    )
+    return Difference(equal, tensors, only_in_a, only_in_b, tolerance, settings, _relative(whole))
 
 
 def _saved_names(model_type: ModelType, *sides: DiffSide) -> dict[str, str]:
@@ -203,7 +211,8 @@ def _saved_names(model_type: ModelType, *sides: DiffSide) -> dict[str, str]:
     return {**names, **{name: name for name in in_no_file}}
 
 
-def _change(name: str, a: TypedMatrix, b: TypedMatrix) -> TensorChange:
+def _change(name: str, a: TypedMatrix, b: TypedMatrix) -> tuple[TensorChange, MatrixDistance]:
+    """Compare two tensors, and return the result together with the sums that it comes from."""
     if a.has_entries or b.has_entries:
         a, b = _repeated(a, b.matrix.shape[0]), _repeated(b, a.matrix.shape[0])
     shapes = None if a.matrix.shape == b.matrix.shape else (a.matrix.shape, b.matrix.shape)
@@ -219,8 +228,8 @@ def _change(name: str, a: TypedMatrix, b: TypedMatrix) -> TensorChange:
         relative = _relative(comparison)
         change = TensorChange(name, relative, comparison.equal and not shapes, dtype, shapes, not math.isnan(relative))
         if comparison.equal:
-            return change
-        changes.append(change)
+            return change, comparison
+        changes.append((change, comparison))
     return changes[0]
 
 

@@ -29,6 +29,7 @@ def difference(result: Difference) -> str:
         _listed("Only in A:", result.only_in_a),
         _listed("Only in B:", result.only_in_b),
         ["Other differences:", *(f"  {setting}" for setting in result.settings)] if result.settings else [],
+        [f"The whole model has changed by {result.relative:.1e}, as |B - A| / |A|."] if changed else [],
         [_verdict(result)],
     ]
     return printable("\n\n".join("\n".join(lines) for lines in paragraphs if lines))

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from gptmap.api.rescale import rescale
     from gptmap.api.reshard import reshard
     from gptmap.api.run import Run, run
+    from gptmap.api.series import Series
     from gptmap.api.to_hf import to_hf
     from gptmap.api.to_ipu import to_ipu
     from gptmap.api.to_state_dict import to_state_dict
@@ -40,6 +41,7 @@ __all__ = [
     "MissingKeysError",
     "Plan",
     "Run",
+    "Series",
     "Session",
     "Verification",
     "__version__",
@@ -68,6 +70,7 @@ _HOMES = {
     "Launch": "launcher.launch",
     "Plan": "api.plan",
     "Run": "api.run",
+    "Series": "api.series",
     "Session": "ipu.session",
     "Verification": "verification.result",
     "diff": "api.diff",

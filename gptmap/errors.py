@@ -56,6 +56,10 @@ class MissingKeysError(MismatchError, KeyError):
     """A mismatch in which at least one expected tensor is absent."""
 
 
+class NotFiniteError(GptmapError):
+    """A weight or an output is NaN or infinite."""
+
+
 class GptmapWarning(UserWarning):
     """The conversion goes ahead, but dropped, assumed or changed something."""
 

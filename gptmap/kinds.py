@@ -44,6 +44,7 @@ ConfigLike = Union[PathLike, Mapping[str, object], TransformersConfig]
 TorchLike = Union[PathLike, HasStateDict, Mapping[str, object]]
 TokenizerLike = Union[PathLike, LiveTokenizer]
 Globs = Union[str, Sequence[str]]
+StepChoice = Union[int, Literal["latest"]]
 
 
 def check_choice(name: str, value: object, choices: Iterable[object]) -> None:

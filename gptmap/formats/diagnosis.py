@@ -28,7 +28,6 @@ FOREIGN_STARTS = {
     rb"\x08[\x01-\x1f][\x12\x3a]": "an ONNX model",
 }
 TENSORFLOW_FILES = ("*.ckpt*.index", "*.data-?????-of-?????", "saved_model.pb", "tf_model*.h5")
-CHECKPOINT_FILES = ("model/*.npz", "*.npy", "*.safetensors", "*.bin", "*.pt")
 USE_TRANSFORMERS = "Use the model's Hugging Face version, in safetensors or torch files."
 
 CONVERT_MEGATRON = (
@@ -116,22 +115,3 @@ def check_not_placeholder(path: Path) -> None:
 def damaged(path: Path, reason: object) -> GptmapError:
     brief = str(reason).partition("\n")[0][:160].rstrip(".") or type(reason).__name__
     return GptmapError(f"{path} is truncated or corrupt ({brief}).\nDownload or copy it again.")
-
-
-def refuse_run_folder(folder: Path) -> None:
-    """Refuse a folder that is no checkpoint itself if it holds some, and list them by their step numbers."""
-
-    def holds_checkpoint(inner: Path) -> bool:
-        return not inner.name.startswith(".") and any(any(inner.glob(pattern)) for pattern in CHECKPOINT_FILES)
-
-    def numbers_in(name: str) -> list[int]:
-        return [int(number) for number in re.findall("[0-9]{1,18}", name)]
-
-    names = [inner.name for inner in sorted(folder.glob("*")) if inner.is_dir() and holds_checkpoint(inner)]
-    numbered = sorted(filter(numbers_in, names), key=numbers_in)
-    others = [name for name in names if not numbers_in(name)]
-    if numbered:
-        raise GptmapError(
-            f"{folder} is a run's folder, and no checkpoint itself. It holds {', '.join(numbered + others)}.\n"
-            f"Name one of them, such as {folder / numbered[-1]}."
-        )

@@ -13,12 +13,20 @@ from pathlib import Path
 from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 from gptmap.architectures import BYTE_LEVEL_TOKENIZER
-from gptmap.errors import GptmapError
+from gptmap.errors import GptmapError, option
 from gptmap.formats.documents import read_json
 from gptmap.huggingface import older_tokenizers
 from gptmap.huggingface.configs import CONFIG
 from gptmap.huggingface.tokenizer import Documents, read_documents, token_ids
-from gptmap.huggingface.tokenizer_files import FAST, MERGES, SETTINGS, TOKENIZER_FILES, VOCAB, VOCABULARIES
+from gptmap.huggingface.tokenizer_files import (
+    FAST,
+    MERGES,
+    SETTINGS,
+    TOKENIZER_FILES,
+    VOCAB,
+    VOCABULARIES,
+    chat_templates,
+)
 from gptmap.model.config import ModelConfig
 
 CONTEXT_CHARACTERS = 2**9  # how far on each side of a cut the tokens are compared
@@ -45,6 +53,23 @@ class TextCodec:
             return list(self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
         except Exception as error:  # the libraries raise nothing more specific
             raise GptmapError(f"The tokenizer cannot encode this text: {_first_line(error)}") from error
+
+    def as_chat(self, prompt: str, files: Mapping[str, Path]) -> str:
+        """Return the text in which the prompt is the user's turn, and the model's turn begins."""
+        template = chat_templates(files).get("default")
+        if template is None:
+            raise GptmapError(f"The tokenizer has no chat template. Leave out {option('chat', True)}.")
+        if not hasattr(self.tokenizer, "apply_chat_template"):
+            raise older_tokenizers.too_old("A chat template", "transformers", "4.35")
+        turns = [{"role": "user", "content": prompt}]
+        try:
+            return str(
+                self.tokenizer.apply_chat_template(
+                    turns, chat_template=template, add_generation_prompt=True, tokenize=False
+                )
+            )
+        except Exception as error:  # a template can raise anything
+            raise GptmapError(f"The chat template cannot be applied: {_first_line(error)}") from error
 
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text of these ids, without special tokens and without ids that the tokenizer lacks."""

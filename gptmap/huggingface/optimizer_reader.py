@@ -14,8 +14,9 @@ from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple, Seq
 from gptmap import limits
 from gptmap.architectures import MODEL_TYPES
 from gptmap.errors import GptmapError, option, warn
-from gptmap.formats.diagnosis import refuse_run_folder, weights_format
+from gptmap.formats.diagnosis import weights_format
 from gptmap.formats.documents import read_json
+from gptmap.formats.run_listing import refuse_run_folder
 from gptmap.formats.sharded import Reader, find_shards, read_shards
 from gptmap.formats.sharded.shards import Shards
 from gptmap.formats.source_file import SourceFile

@@ -116,6 +116,12 @@ def warn_of_tokenizer_code(companions: Mapping[str, Path]) -> None:
             warn(f"auto_map in {companions[SETTINGS]} names code, {named}, which is not copied. Copy it yourself.")
 
 
+def warn_of_larger_tokenizer(model: Model) -> None:
+    count = count_tokens(model.companions)
+    if count > model.config.vocab_size:
+        warn(f"The tokenizer has {count} tokens and the model only {model.config.vocab_size}, so some texts will fail.")
+
+
 def as_tokenizer_shows(config: ModelConfig, companions: Mapping[str, Path]) -> ModelConfig:
     """Note in the config if its pad token is third from the end, and yet the last rows are not the new tokens."""
     classifier = edits_of(config.model_type).classifier

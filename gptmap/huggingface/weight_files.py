@@ -12,15 +12,10 @@ import numpy as np
 
 from gptmap import limits
 from gptmap.errors import GptmapError, warn
-from gptmap.formats.diagnosis import (
-    CONVERT_MEGATRON,
-    USE_TRANSFORMERS,
-    foreign_folder,
-    refuse_run_folder,
-    weights_format,
-)
+from gptmap.formats.diagnosis import CONVERT_MEGATRON, USE_TRANSFORMERS, foreign_folder, weights_format
 from gptmap.formats.documents import read_json
 from gptmap.formats.inert_pickle import Placeholder
+from gptmap.formats.run_listing import refuse_run_folder
 from gptmap.formats.sharded import ShardsReader, find_shards
 from gptmap.formats.sharded.shards import Shards
 from gptmap.formats.source_file import SourceFile

@@ -13,7 +13,7 @@ from typing import Iterator
 import numpy as np
 
 from gptmap.compiled import library
-from gptmap.errors import GptmapError, option
+from gptmap.errors import GptmapError, NotFiniteError, option
 from gptmap.formats.stored import BFLOAT16, array_dtype, widen_bfloat16
 
 CACHE_LINE_BYTES = 64
@@ -57,7 +57,7 @@ def _bad_value(name: str, values: np.ndarray, dtype: str) -> GptmapError:
         values = widen_bfloat16(values)
     if not np.isfinite(values).all():
         kind = "NaN" if np.isnan(values).any() else "infinity"
-        return GptmapError(f"{name} holds {kind}. The training run may have diverged: use an earlier checkpoint.")
+        return NotFiniteError(f"{name} holds {kind}. The training run may have diverged: use an earlier checkpoint.")
     largest = np.abs(values).max()
     way_out = f"\nUse {option('dtype', 'float32')}." if largest <= np.finfo(np.float32).max else ""
     return GptmapError(f"{name} holds a value of size {largest:g}, beyond the range of {dtype}.{way_out}")

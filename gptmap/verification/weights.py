@@ -16,7 +16,7 @@ import safetensors
 import torch
 from torch import Tensor
 
-from gptmap.errors import GptmapError
+from gptmap.errors import GptmapError, NotFiniteError
 from gptmap.formats.diagnosis import damaged
 from gptmap.formats.safetensors import read_safetensors, spec_of
 from gptmap.formats.source_file import SourceFile, read_at
@@ -175,7 +175,9 @@ class HeldWeights:
 
     def check_finite(self, name: str) -> None:
         if not all(torch.isfinite(part).all() for part in self._parts(name)):
-            raise GptmapError(f"{self._tensors[name].name} in the source holds NaN or infinity, so it proves nothing.")
+            raise NotFiniteError(
+                f"{self._tensors[name].name} in the source holds NaN or infinity, so it proves nothing."
+            )
 
     def _parts(self, name: str) -> Sequence[Tensor]:
         return torch.split(self(name).view(-1), BAND_ELEMENTS)

@@ -1,0 +1,73 @@
+"""The results of one check for every checkpoint of a training run."""
+
+from __future__ import annotations
+
+import gc
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Callable, Sequence
+
+from gptmap.errors import GptmapError, NotFiniteError, os_errors
+from gptmap.formats.run_listing import Saved
+from gptmap.report import Progress, Result
+
+PARTS = 1000  # into which the progress of one checkpoint is divided
+
+
+@dataclass(frozen=True)
+class FailedCheckpoint:
+    """A checkpoint of a run for which there is no result.
+
+    Attributes:
+        step: The number in its folder's name.
+        path: Its folder.
+        error: Why there is no result.
+        not_finite: Whether its weights or its outputs are NaN or infinite. Otherwise it could not be read.
+    """
+
+    step: int
+    path: Path
+    error: str
+    not_finite: bool
+
+
+@dataclass(frozen=True, repr=False)
+class Series(Result):
+    """What `inspect` or `run` found for each checkpoint of a training run.
+
+    Attributes:
+        path: The run's folder.
+        checkpoints: An `Inspection` or a `Run` for each checkpoint, in the order of their steps, with its `step` and
+            its `path`. Where there is no result, the entry is a `FailedCheckpoint`.
+        best_step: The step with the lowest loss, among those that have a loss and do not overflow.
+    """
+
+    _SHOWN = "path", "best_step"
+
+    path: Path
+    checkpoints: tuple[Any, ...]
+    best_step: int | None = None
+
+
+def for_each_checkpoint(
+    folder: Path, run: Sequence[Saved], examine: Callable[[Path, Progress], Any], progress: Progress | None
+) -> Series:
+    """Examine one checkpoint after another. One that fails does not stop the others."""
+    results = []
+    report = progress or (lambda done, total: None)
+    for number, saved in enumerate(run):
+
+        def report_part(done: int, total: int, number: int = number) -> None:
+            report(number * PARTS + done * PARTS // max(1, total), len(run) * PARTS)
+
+        report_part(0, 1)
+        try:
+            with os_errors():
+                results.append(replace(examine(saved.path, report_part), step=saved.step, path=saved.path))
+        except GptmapError as error:
+            results.append(FailedCheckpoint(saved.step, saved.path, str(error), isinstance(error, NotFiniteError)))
+        gc.collect()  # a graph refers to itself, and would keep its weights until the next collection
+    report(len(run) * PARTS, len(run) * PARTS)
+    measured = [result for result in results if getattr(result, "loss", None) is not None and not result.overflow]
+    best = min(measured, key=lambda result: result.loss, default=None)
+    return Series(folder, tuple(results), best.step if best else None)

@@ -1,0 +1,71 @@
+"""Listing the checkpoints that a training run has saved into one folder."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from gptmap.errors import GptmapError
+
+# The number after one of the usual words, or else a number that stands by itself at the end.
+STEP_IN_NAME = (
+    re.compile(r"(?:step|checkpoint|ckpt)s?[-_=]?([0-9]{1,18})(?![0-9])(?!.*step)", re.IGNORECASE),
+    re.compile(r"(?:^|[-_=.]|epoch|iter)([0-9]{1,18})$", re.IGNORECASE),
+)
+UNFINISHED = re.compile(r"\..*|tmp-.*|.*\.partial")
+CHECKPOINT_FILES = (
+    *("model/*.np[yz]", "*.npy", "*.safetensors", "*.bin", "*.pt", "*.distcp"),
+    *("pytorch_model_fsdp_*/*.distcp", "global_step*/*.pt"),
+)
+
+
+class Saved(NamedTuple):
+    """One checkpoint of a run."""
+
+    step: int
+    path: Path
+
+
+def list_checkpoints(folder: Path) -> list[Saved]:
+    """Return the checkpoints in a folder, in the order of their steps. A step is the number in a folder's name."""
+    if not folder.is_dir() or any(folder.glob("iter_*/mp_rank_*")) or any(folder.glob("mp_rank_*")):
+        return []  # Megatron's folders are refused as what they are
+    found = _numbered_in(folder)
+    if not found:  # some of Graphcore's scripts add a folder for the time at which they started
+        found = [
+            saved for start in _inner_folders(folder) if start.name.startswith("Run_") for saved in _numbered_in(start)
+        ]
+    return sorted(found)
+
+
+def _inner_folders(folder: Path) -> list[Path]:
+    return [inner for inner in folder.iterdir() if inner.is_dir() and not UNFINISHED.fullmatch(inner.name)]
+
+
+def _numbered_in(folder: Path) -> list[Saved]:
+    """A folder without weights counts too if it is named like the others, since it is then a save that has failed."""
+    numbered = [Saved(step, inner) for inner in _inner_folders(folder) if (step := _step_in(inner.name)) is not None]
+    forms = {_without_numbers(saved.path.name) for saved in numbered if _has_weights(saved.path)}
+    return [saved for saved in numbered if _without_numbers(saved.path.name) in forms]
+
+
+def _step_in(name: str) -> int | None:
+    matches = (pattern.search(name) for pattern in STEP_IN_NAME)
+    return next((int(match[1]) for match in matches if match), None)
+
+
+def _without_numbers(name: str) -> str:
+    return re.sub("[0-9]+", "0", name)
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in CHECKPOINT_FILES)
+
+
+def refuse_run_folder(folder: Path) -> None:
+    """Refuse a folder that holds checkpoints, where only a checkpoint itself will do."""
+    found = list_checkpoints(folder)
+    if found:
+        names = ", ".join(str(saved.path.relative_to(folder)) for saved in found)
+        raise GptmapError(f"{folder} holds the checkpoints {names}.\nName one of them, such as {found[-1].path}.")

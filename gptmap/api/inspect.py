@@ -4,26 +4,28 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import cast
 
 from gptmap.api.health import Health, VariableHealth, health_of_state, health_of_tensors
-from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, open_popxl
+from gptmap.api.inputs import at_step, checkpoints_of_run, open_with
+from gptmap.api.popxl_source import PopxlSource
+from gptmap.api.series import Series, for_each_checkpoint
 from gptmap.errors import GptmapError, os_errors, warn
 from gptmap.formats.documents import read_json
-from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import HfStateDict, check_body, check_ties
-from gptmap.ipu.checkpoint import SESSION_INFO, is_popxl
+from gptmap.ipu.checkpoint import SESSION_INFO
 from gptmap.ipu.join import Joiner
 from gptmap.ipu.recognition import compare_variables
 from gptmap.ipu.session import Session
 from gptmap.ipu.sharding import Sharding, fitting_degrees
 from gptmap.ipu.soundness import mixture_fault, stale_fault
 from gptmap.ipu.state import State
-from gptmap.kinds import ConfigLike, Globs, GraphName, PathLike, TorchLike, options_of
+from gptmap.kinds import ConfigLike, Globs, GraphName, PathLike, StepChoice, TorchLike
 from gptmap.model.config import HeadTie, ModelConfig
 from gptmap.model.dims import Axis, Mesh
 from gptmap.model.table import Layout
-from gptmap.report import Report, Result
+from gptmap.report import Progress, Report, Result, reporting
 
 
 @os_errors()
@@ -31,6 +33,7 @@ def inspect(
     path_or_id: TorchLike | Session,
     *,
     values: bool = False,
+    step: StepChoice | None = None,
     config: ConfigLike | None = None,
     revision: str | None = None,
     prefix: str | None = None,
@@ -42,7 +45,8 @@ def inspect(
     from_tp2: int | None = None,
     graph: GraphName | None = None,
     jobs: int | None = None,
-) -> Inspection:
+    progress: Progress | bool | None = None,
+) -> Inspection | Series:
     """Describe a Hugging Face model, a PopXL checkpoint or a live session, and check its names and shapes.
 
     Args:
@@ -50,6 +54,7 @@ def inspect(
             session.
         values: Also read every value, to check the run's health. Otherwise only headers are read, and no weights are
             fetched.
+        step: Of a folder that holds several checkpoints, take the one of this step, or the "latest".
         config: The model's config, where the input has none: a path, a Hub id, a dict or a transformers config.
         revision: A branch, tag or commit on the Hub.
         prefix: Take the model whose tensors lie under this name, out of several.
@@ -61,9 +66,11 @@ def inspect(
         from_tp2: Their second degree.
         graph: Which two-dimensional graph the checkpoint is for, where neither its shapes nor gptmap.json show that.
         jobs: How many threads to use. Default: one for each core, up to 16.
+        progress: True shows a bar. A function is called with the work that is done, and the total.
 
     Returns:
-        The description. With `values`, its `faults` say what is wrong with the run.
+        The description. With `values`, its `faults` say what is wrong with the run. For a folder of
+        checkpoints and no `step`, it is a `Series` with a description of each.
 
     Raises:
         MismatchError: The tensors are not those that the config describes.
@@ -76,13 +83,17 @@ def inspect(
     ('popxl', 2, ())
     """
     arguments = dict(locals())
-    source_options = options_of(SourceOptions, arguments, headers_only=not values)
-    checkpoint_options = options_of(CheckpointOptions, arguments)
-    if is_popxl(path_or_id):
-        source_options.refuse_for_popxl()
-        return _inspect_popxl(open_popxl(cast(PopxlLike, path_or_id), checkpoint_options), values, jobs)
-    checkpoint_options.refuse_for_hugging_face()
-    return _inspect_hugging_face(open_source(cast(TorchLike, path_or_id), source_options), values, jobs)
+
+    def examine(model: object, progress: Progress | None = None) -> Inspection:
+        opened = open_with(model, arguments, headers_only=not values)
+        if isinstance(opened, PopxlSource):
+            return _inspect_popxl(opened, values, jobs)
+        return _inspect_hugging_face(opened, values, jobs)
+
+    if step is None and (saved := checkpoints_of_run(path_or_id)):
+        with reporting(progress, counts_bytes=False) as report:
+            return for_each_checkpoint(Path(cast(PathLike, path_or_id)), saved, examine, report)
+    return examine(*at_step(step, path_or_id))
 
 
 @dataclass(frozen=True, repr=False)
@@ -114,6 +125,8 @@ class Inspection(Result):
         values: The health of each variable, if the values were read.
         faults: A sentence for each thing that makes other commands refuse it, such as a value that is not finite, a
             negative second moment, a wrong offset, or files that are stale or of two saves.
+        step: The number in its folder's name, if it is part of a `Series`.
+        path: Its folder, if it is part of a `Series`.
     """
 
     _SHOWN = "kind", "architecture", "layout", "tp", "dtype", "layers"
@@ -141,6 +154,8 @@ class Inspection(Result):
     sequence_length: int | None = None
     values: tuple[VariableHealth, ...] | None = None
     faults: tuple[str, ...] = ()
+    step: int | None = None
+    path: Path | None = None
 
     def _with(self, health: Health) -> Inspection:
         return replace(self, values=health.variables, faults=health.faults)

@@ -1,4 +1,4 @@
-"""Running a checkpoint's own shards on the CPU."""
+"""Running a model, or a checkpoint's own shards, on the CPU."""
 
 from __future__ import annotations
 
@@ -6,13 +6,16 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterable, Iterator, List, Mapping, Sequence, Union
+from typing import Any, Iterable, Iterator, List, Mapping, NamedTuple, Sequence, Union, cast
 
 import numpy as np
 
 from gptmap import limits
-from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, open_popxl
-from gptmap.errors import GptmapError, command, option, os_errors, warn
+from gptmap.api.inputs import at_step, checkpoints_of_run, open_with
+from gptmap.api.popxl_source import PopxlLike, PopxlSource
+from gptmap.api.series import Series, for_each_checkpoint
+from gptmap.errors import GptmapError, NotFiniteError, command, option, os_errors, warn
+from gptmap.execution.executor import Executor
 from gptmap.formats.documents import read_text, read_text_parts
 from gptmap.formats.stored import FLOATS, LazyArray, MemoryArray
 from gptmap.graphs.operations import activation, token_losses
@@ -20,11 +23,16 @@ from gptmap.graphs.stages import Float16Peak, Graph, Stage
 from gptmap.graphs.variables import SUFFIXES, as_float32, spans
 from gptmap.huggingface.encoding import load_codec
 from gptmap.huggingface.generation import GenerationSettings
+from gptmap.huggingface.state_dict import HfStateDict, assemble_model, fullest_layout
 from gptmap.huggingface.tokenizer import ClassifierMarks, classifier_marks
-from gptmap.ipu.graph import build_graph
+from gptmap.ipu.graph import UnwrittenVariable, build_graph
 from gptmap.ipu.probe import overflow_advice
-from gptmap.ipu.sharding import OPTIM
-from gptmap.kinds import ConfigLike, GraphName, PathLike, TokenizerLike, options_of
+from gptmap.ipu.sharding import OPTIM, Sharding
+from gptmap.ipu.split import variable_steps
+from gptmap.ipu.target import Target, retarget
+from gptmap.kinds import ConfigLike, Globs, GraphName, PathLike, StepChoice, TokenizerLike, TorchLike
+from gptmap.model.logical import Model
+from gptmap.model.mismatches import Severity, check_arithmetic
 from gptmap.model.table import Task
 from gptmap.report import Progress, Result, reporting
 
@@ -51,6 +59,9 @@ class Run(Result):
         scores: For each line of a classifier's input, the probability of each label. One output is given as it is.
         float16_peaks: The largest values that the graph holds in float16. Empty for a float32 checkpoint.
         overflow: Where those pass float16's range, if they do.
+        stopped_at_once: Whether the first new token was an end token, so that there is no text.
+        step: The number in its folder's name, if it is part of a `Series`.
+        path: Its folder, if it is part of a `Series`.
     """
 
     _SHOWN = "tokens", "loss", "text"
@@ -63,6 +74,9 @@ class Run(Result):
     scores: tuple[Mapping[str, float], ...] | None = None
     float16_peaks: tuple[Float16Peak, ...] = ()
     overflow: str | None = None
+    stopped_at_once: bool = False
+    step: int | None = None
+    path: Path | None = None
 
     def __bool__(self) -> bool:
         return self.overflow is None
@@ -70,14 +84,20 @@ class Run(Result):
 
 @os_errors()
 def run(
-    checkpoint: PopxlLike,
+    checkpoint: PopxlLike | TorchLike,
     *,
     text: PathLike | Sequence[str] | None = None,
     prompt: str | None = None,
+    chat: bool = False,
     max_new_tokens: int | None = None,
     sequence_length: int | None = None,
+    step: StepChoice | None = None,
     tokenizer: TokenizerLike | None = None,
     config: ConfigLike | None = None,
+    revision: str | None = None,
+    prefix: str | None = None,
+    ignore: Globs | None = None,
+    adapter: PathLike | None = None,
     app_config: PathLike | None = None,
     preset: str | None = None,
     from_tp: int | None = None,
@@ -86,19 +106,25 @@ def run(
     salvage: bool = False,
     allow_config_mismatch: bool = False,
     progress: Progress | bool | None = None,
-) -> Run:
-    """Run a checkpoint's shards through the graph's arithmetic on the CPU, in float32. It needs no torch.
+) -> Run | Series:
+    """Run a model, or a checkpoint's shards, through the graph's arithmetic on the CPU, in float32. It needs no torch.
 
     Args:
-        checkpoint: A PopXL checkpoint's folder, or a live session.
+        checkpoint: A PopXL checkpoint or session, any Hugging Face model, or a folder of checkpoints.
         text: A UTF-8 file, or a list of texts. A language model gives its loss on all of it. A classifier scores each
             line, or each text of the list; separate a pair of texts with a tab.
         prompt: A text to continue greedily, or to classify.
+        chat: Put the prompt into the model's chat template, as the user's turn.
         max_new_tokens: The most tokens to add to the prompt. Default: 20.
         sequence_length: The tokens in each window of the text. Default: 1024, or the positions if those are fewer.
+        step: Of a folder that holds several checkpoints, take the one of this step, or the "latest".
         tokenizer: The model's tokenizer, in place of the checkpoint's own: a live one, a path or a Hub id.
         config: The model's config, where the checkpoint has no gptmap.json: a path, a Hub id, a dict or a transformers
             config.
+        revision: A branch, tag or commit on the Hub.
+        prefix: Take the model whose tensors lie under this name, out of several.
+        ignore: Globs of tensors to drop, such as a value head's.
+        adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
         app_config: In place of `config`, the YAML file of the application that saved the checkpoint.
         preset: The name of its preset. It may be left out if only one fits the shapes.
         from_tp: The degree of headerless files that come without gptmap.json.
@@ -109,31 +135,76 @@ def run(
         progress: True shows a bar. A function is called with the steps that are done, and the total.
 
     Returns:
-        The loss, the continuation or the scores, and the largest values on the way.
+        The loss, the continuation or the scores, and the largest values on the way. For `text` on a folder of
+        checkpoints and no `step`, it is a `Series` with the result of each.
 
     Raises:
         MismatchError: The variables are not those that the config describes.
         GptmapError: The input or an option is wrong, the layout has no head, or there is no tokenizer.
     """
-    options = options_of(CheckpointOptions, locals())
+    arguments = dict(locals())
     if (text is None) == (prompt is None):
         raise GptmapError(f"Give either a file to measure with {option('text')}, or a text with {option('prompt')}.")
-    if max_new_tokens is not None and prompt is None:
-        raise GptmapError(f"{option('max_new_tokens')} goes with {option('prompt')}.")
+    if prompt is None and (chat or max_new_tokens is not None):
+        raise GptmapError(f"{option('chat', True) if chat else option('max_new_tokens')} goes with {option('prompt')}.")
     texts = _given_texts(text) if text is not None else [_checked("prompt", prompt)]
-    source = open_popxl(checkpoint, options)
-    source.check_config(allow_config_mismatch)
-    with reporting(progress, counts_bytes=False) as report:
-        runner = _Runner(source, sequence_length, report)
+    most = limits.check_size(
+        option("max_new_tokens"), NEW_TOKEN_COUNT if max_new_tokens is None else max_new_tokens, limits.DIMENSION
+    )
+
+    def examine(model: object, report: Progress | None) -> Run:
+        opened = open_with(model, arguments)
+        subject = (
+            _of_checkpoint(opened, allow_config_mismatch) if isinstance(opened, PopxlSource) else _of_source(opened)
+        )
+        runner = _Runner(subject, sequence_length, report)
+        if runner.layout.classifies and chat:
+            raise GptmapError(f"A classifier writes no text, so leave out {option('chat', True)}.")
         if runner.layout.classifies:
             result = runner.classify(_lines(texts))
-        elif prompt is None:
-            result = runner.measure(texts)
         else:
-            count = NEW_TOKEN_COUNT if max_new_tokens is None else max_new_tokens
-            result = runner.generate(prompt, limits.check_size(option("max_new_tokens"), count, limits.DIMENSION))
-    source.origin.check_unchanged()
-    return result
+            result = runner.measure(texts) if prompt is None else runner.generate(prompt, most, chat)
+        opened.origin.check_unchanged()
+        return result
+
+    with reporting(progress, counts_bytes=False) as report:
+        if step is None and text is not None and (saved := checkpoints_of_run(checkpoint)):
+            return for_each_checkpoint(Path(cast(PathLike, checkpoint)), saved, examine, report)
+        (chosen,) = at_step(step, checkpoint)
+        return examine(chosen, report)
+
+
+class _Subject(NamedTuple):
+    """A model as variables that a graph can run."""
+
+    model: Model
+    sharding: Sharding
+    variables: Mapping[str, LazyArray]
+    description: str
+    session_length: int | None = None
+
+
+def _of_checkpoint(source: PopxlSource, allow_config_mismatch: bool) -> _Subject:
+    source.check_config(allow_config_mismatch)
+    model, sharding = source.read()
+    return _Subject(model, sharding, source.state.variables, sharding.summary(), source.state.sequence_length)
+
+
+def _of_source(source: HfStateDict) -> _Subject:
+    """Give a Hugging Face model the variables of one shard in float32, without writing them anywhere."""
+    model_type = source.config.model_type
+    layout = fullest_layout(source)
+    if layout.task is Task.BARE and model_type.head_is_tied:
+        layout = model_type.layout_for(Task.GENERATION)
+    # gptmap's own graphs follow the config, even where Graphcore's do not.
+    mismatches = source.config.mismatches(layout)
+    check_arithmetic([entry for entry in mismatches if entry.severity in (Severity.REFUSE, Severity.SLIGHT)], False)
+    model = retarget(assemble_model(source, layout), layout)
+    model.run_checks()
+    sharding = Target(tp=1, dtype="float32").sharding(model.config, layout, moments=None)
+    steps = variable_steps(model, sharding, pad_rows="zero")
+    variables = {step.targets[0].name: UnwrittenVariable(step.targets[0], step.matrix) for step in steps}
+    return _Subject(model, sharding, variables, f"{model.hf_class} from Hugging Face")
 
 
 def _given_texts(text: object) -> Texts:
@@ -168,22 +239,29 @@ def _in_parts(text: str) -> Iterator[str]:
 
 
 class _Runner:
-    def __init__(self, source: PopxlSource, sequence_length: int | None, progress: Progress | None) -> None:
-        model, self._sharding = source.read()
-        self._config, self.layout, self._files = model.config, model.layout, source.state.companions
+    """Measures texts, continues a prompt or classifies, with one model."""
+
+    def __init__(self, subject: _Subject, sequence_length: int | None, progress: Progress | None) -> None:
+        model = subject.model
+        self.layout = model.layout
+        self._config = model.config
+        self._files = model.companions
+        self._sharding = subject.sharding
+        self._description = subject.description
         if self.layout.task is Task.BARE:
             with_head = self._config.model_type.layout_for(Task.GENERATION).name
             raise GptmapError(f"{self.layout.name} has no head to run. Convert the model as {with_head}.")
         codec = load_codec(self._files, self._config)
         if codec is None:
-            raise GptmapError(f"{source.state.where} has no tokenizer. Name the model's with {option('tokenizer')}.")
+            raise GptmapError(f"The model has no tokenizer. Name its own with {option('tokenizer')}.")
+        Executor().check_values(model)  # a text would not reach every row of the embedding
         self._generation = GenerationSettings.read(self._files, self._config)
         self._config = self._config.updated(decoder_start_token_id=self._generation.start_token())
         own_names = self._config.model_type.table.hf_shapes(self.layout, self._config.sizes)
-        variables = _partly_resident(source.state.variables)
+        variables = _partly_resident(subject.variables)
         self._graph: Graph[Any] = build_graph(self._config, self._sharding, variables, own_names)
         self._codec, self._progress = codec, progress or (lambda done, total: None)
-        session_length = source.state.sequence_length
+        session_length = subject.session_length
         meant_for = max(self._config.trained_length or 0, session_length or 0)
         self._longest = min(filter(None, (self._graph.positions, meant_for)), default=LONGEST_INPUT)
         self._window = min(filter(None, (WINDOW_TOKENS, self._longest, self._config.trained_length, session_length)))
@@ -244,8 +322,9 @@ class _Runner:
                 tokens_done += len(waiting)
         self._progress(max(size, bytes_read), max(size, bytes_read))
 
-    def generate(self, prompt: str, most: int) -> Run:
-        ids = self._encode(prompt)
+    def generate(self, prompt: str, most: int, chat: bool) -> Run:
+        # A chat template writes the special tokens itself.
+        ids = self._encode(self._codec.as_chat(prompt, self._files), special=False) if chat else self._encode(prompt)
         new = np.zeros(0, int)
         ends = self._generation.end_tokens()
         if not len(ids):
@@ -259,7 +338,8 @@ class _Runner:
             logits = self._last_row(self._graph.stages_to_continue(ids, new), self._graph.first_input(ids, new))
             new = np.append(new, logits[: self._config.vocab_size].argmax())
         self._progress(most, most)
-        return self._result(len(ids), text=self._decoded(ids.tolist(), new.tolist()))
+        text = self._decoded(ids.tolist(), new.tolist())
+        return self._result(len(ids), text=text, stopped_at_once=bool(new[0] in ends))
 
     def classify(self, lines: Sequence[str]) -> Run:
         marks = classifier_marks(self._config, self._files)
@@ -305,7 +385,7 @@ class _Runner:
         logits = self._graph.run([head], hidden, self._peaks)
         self._peaks = _highest(self._peaks)
         if not np.isfinite(logits).all():
-            raise GptmapError(f"The output is not finite. See {command('inspect')} with {option('values', True)}.")
+            raise NotFiniteError(f"The output is not finite. See {command('inspect')} with {option('values', True)}.")
         return logits
 
     def _encode(self, text: str, special: bool = True) -> np.ndarray:
@@ -333,7 +413,7 @@ class _Runner:
     def _result(self, tokens: int, **found: Any) -> Run:
         peaks = tuple(self._peaks) if self._sharding.dtype == "float16" else ()
         overflow = overflow_advice(peaks, self._config.model_type)
-        return Run(self._sharding.summary(), tokens, float16_peaks=peaks, overflow=overflow, **found)
+        return Run(self._description, tokens, float16_peaks=peaks, overflow=overflow, **found)
 
 
 def _highest(peaks: Sequence[Float16Peak]) -> list[Float16Peak]:

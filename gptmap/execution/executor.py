@@ -13,7 +13,8 @@ import numpy as np
 from gptmap import limits
 from gptmap.errors import GptmapError, option
 from gptmap.execution.steps import ReadingCheck, Step
-from gptmap.formats.stored import PostponedChecks, postponed_checks, storage_dtype
+from gptmap.formats.stored import ArraySpec, PostponedChecks, postponed_checks, storage_dtype
+from gptmap.model.logical import Model
 from gptmap.tensors.kernels import aligned_empty
 from gptmap.tensors.matrix import band_rows
 
@@ -92,6 +93,14 @@ class Executor:
                 pass
 
         self.run(steps, read, probe)
+
+    def check_values(self, model: Model, probe: ReadingCheck | None = None) -> None:
+        """Read all of a model's weights, and refuse one that is not finite."""
+        steps = [
+            Step.plain(model.names.get(key, key), matrix, ArraySpec(key, matrix.shape, "float32"))
+            for key, matrix in model.weights.items()
+        ]
+        self.check(steps, probe)
 
     def _memory(self, least_bytes: int) -> np.ndarray:
         """Return this thread's buffer. It is kept from step to step, since fresh pages must be zeroed."""

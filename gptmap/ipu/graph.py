@@ -1,15 +1,23 @@
-"""Building an application's forward pass over a state's variables."""
+"""Building an application's forward pass over a state's variables, or over a model that has not been converted."""
 
 from __future__ import annotations
 
+import math
+import threading
 from typing import TYPE_CHECKING, Any, Collection, Mapping
 
-from gptmap.formats.stored import LazyArray
+import numpy as np
+
+from gptmap.formats.stored import FLOATS, ArraySpec, LazyArray
 from gptmap.ipu.sharding import OPTIM, STOCK, Sharding
 from gptmap.model.config import ModelConfig
+from gptmap.tensors.kernels import aligned_empty, tolerating_non_finite
+from gptmap.tensors.matrix import Matrix
 
 if TYPE_CHECKING:
     from gptmap.graphs.stages import Graph
+
+REUSED_ELEMENTS = 2**17  # from this size on, a block is a band that is used at once
 
 
 def build_graph(
@@ -24,3 +32,29 @@ def build_graph(
     )
     graph: Graph[Any] = config.model_type.application.load_graph()(config, inputs)
     return graph
+
+
+class UnwrittenVariable(LazyArray):
+    """A variable in float32, read from the source in whichever direction that is stored."""
+
+    def __init__(self, spec: ArraySpec, matrix: Matrix, memory: threading.local | None = None) -> None:
+        """With `memory`, each thread reuses one buffer for large blocks, which are then valid only until its next."""
+        super().__init__(spec.name, spec.shape, "float32" if spec.dtype in FLOATS else spec.dtype)
+        self._matrix = matrix.built()
+        self._memory = memory
+        self.is_column_major = not self._matrix.lies_along(0)
+
+    def block(self, rows: slice, columns: slice) -> np.ndarray:
+        window = self._matrix[rows, columns]
+        return self._read(window.T).T if self.is_column_major else self._read(window)
+
+    def _read(self, window: Matrix) -> np.ndarray:
+        size = math.prod(window.shape)
+        if self._memory is None or size < REUSED_ELEMENTS:
+            return window.read(self.dtype)
+        if len(getattr(self._memory, "band", ())) < size:
+            self._memory.band = aligned_empty((size,), np.dtype(np.float32))
+        band: np.ndarray = self._memory.band[:size].reshape(window.shape)
+        with tolerating_non_finite():  # the conversion checks every value
+            window.copy_to(band, 0, 0)
+        return band

@@ -12,24 +12,20 @@ import numpy as np
 from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError, command, option, warn
 from gptmap.execution.executor import Executor
-from gptmap.formats.stored import FLOATS, ArraySpec, LazyArray
 from gptmap.ipu.app_config import AppSettings, NearEpsilon
-from gptmap.ipu.graph import build_graph
+from gptmap.ipu.graph import UnwrittenVariable, build_graph
 from gptmap.ipu.sharding import Sharding
 from gptmap.ipu.split import variable_steps
 from gptmap.model.config import ModelConfig, ModelType
 from gptmap.model.dims import Mesh
 from gptmap.model.logical import Model
 from gptmap.model.table import Role
-from gptmap.tensors.kernels import aligned_empty, tolerating_non_finite
-from gptmap.tensors.matrix import Matrix
 
 if TYPE_CHECKING:
     from gptmap.graphs.stages import Float16Peak, Graph
 
 PROBE_TOKENS = 32
 MARGIN = 1.5  # a real text has been seen to give values this much larger than the probe's
-REUSED_ELEMENTS = 2**17  # from this size on, a block is a band that is used at once
 LARGEST_EPSILON_SHIFT = 0.1  # of a logit
 
 
@@ -88,7 +84,7 @@ class _ProbePass:
         steps = variable_steps(model, sharding, pad_rows="zero")  # the mean would take another pass
         self._sources = {step.targets[0].name: step.source for step in steps}
         memory = threading.local()
-        variables = {step.targets[0].name: _UnwrittenVariable(step.targets[0], step.matrix, memory) for step in steps}
+        variables = {step.targets[0].name: UnwrittenVariable(step.targets[0], step.matrix, memory) for step in steps}
         score = config.model_type.table.hf_name(Role.SCORE)
         self._graph: Graph[Any] = build_graph(config, sharding, variables, [score] if score else ())
         self._graph.replicas.use_threads(pool, threads)
@@ -115,32 +111,6 @@ class _ProbePass:
         peaks: list[Float16Peak] = []
         self.output = self._graph.run([next(self._waiting)], self.output, peaks)
         return peaks
-
-
-class _UnwrittenVariable(LazyArray):
-    """A variable in float32, read from the source in whichever direction that is stored."""
-
-    def __init__(self, spec: ArraySpec, matrix: Matrix, memory: threading.local) -> None:
-        """Each thread reads the bands of all matrices into its own part of `memory`, since fresh pages are slow."""
-        super().__init__(spec.name, spec.shape, "float32" if spec.dtype in FLOATS else spec.dtype)
-        self._matrix = matrix.built()
-        self._memory = memory
-        self.is_column_major = not self._matrix.lies_along(0)
-
-    def block(self, rows: slice, columns: slice) -> np.ndarray:
-        window = self._matrix[rows, columns]
-        return self._read(window.T).T if self.is_column_major else self._read(window)
-
-    def _read(self, window: Matrix) -> np.ndarray:
-        size = math.prod(window.shape)
-        if size < REUSED_ELEMENTS:
-            return window.read(self.dtype)
-        if len(getattr(self._memory, "band", ())) < size:
-            self._memory.band = aligned_empty((size,), np.dtype(np.float32))
-        band: np.ndarray = self._memory.band[:size].reshape(window.shape)
-        with tolerating_non_finite():  # the conversion checks every value
-            window.copy_to(band, 0, 0)
-        return band
 
 
 def _frequent_tokens(vocab: int, positions: int | None) -> np.ndarray:

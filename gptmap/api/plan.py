@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Mapping, cast
 
-from gptmap.errors import GptmapError, command, option, os_errors
+from gptmap.api.inputs import at_step, open_with
+from gptmap.api.popxl_source import PopxlLike, PopxlSource
+from gptmap.errors import GptmapError, option, os_errors
 from gptmap.formats.sharded import find_shards
 from gptmap.huggingface.configs import CONFIG, read_named_model_or_config
 from gptmap.huggingface.hub import LocalFolder
@@ -15,11 +17,22 @@ from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import HfStateDict, check_body
 from gptmap.huggingface.weight_files import has_weights
 from gptmap.ipu.app_config import read_preset
-from gptmap.ipu.checkpoint import is_popxl
+from gptmap.ipu.checkpoint import has_manifest, is_popxl
 from gptmap.ipu.preset_entry import as_yaml, at_degree, config_on_the_ipu, preset_entry
+from gptmap.ipu.session import Session
 from gptmap.ipu.sharding import Sharding, fitting_degrees, needed_vocab
 from gptmap.ipu.target import Target, takes_sequence_length
-from gptmap.kinds import ConfigLike, Dtype, Globs, PathLike, TorchLike, TransformersConfig, options_of
+from gptmap.kinds import (
+    Arguments,
+    ConfigLike,
+    Dtype,
+    Globs,
+    PathLike,
+    StepChoice,
+    TorchLike,
+    TransformersConfig,
+    options_of,
+)
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Axis
 from gptmap.model.mismatches import Severity, check_possible
@@ -33,7 +46,7 @@ MOMENT_BYTES = 2 * 4  # two of float32 for each weight
 
 @os_errors()
 def plan(
-    source: TorchLike | ConfigLike,
+    source: TorchLike | ConfigLike | Session,
     *,
     tp: int | None = None,
     tp2: int | None = None,
@@ -46,17 +59,19 @@ def plan(
     training: bool = False,
     yaml: bool = False,
     name: str | None = None,
+    step: StepChoice | None = None,
     config: ConfigLike | None = None,
     revision: str | None = None,
     prefix: str | None = None,
     ignore: Globs | None = None,
     adapter: PathLike | None = None,
+    from_tp: int | None = None,
+    from_tp2: int | None = None,
 ) -> Plan:
-    """Say what a Hugging Face model comes to at each degree that fits it, from its headers alone.
+    """Say what a model comes to at each degree that fits it, from its headers alone.
 
     Args:
-        source: A Hub id, a folder, a weights file, an adapter, a transformers model, a state dict with `config`, or
-            a config alone.
+        source: A Hugging Face model in any form, a PopXL checkpoint, a live session, or a config alone.
         tp: Plan for this degree alone.
         tp2: The second degree, of a two-dimensional layout. It cuts the hidden size.
         attention_tp: How many ways to cut attention, where the family's graph can. Default: the most that fit.
@@ -69,11 +84,14 @@ def plan(
         training: Plan for the application's training script, and not for inference.
         yaml: Also give an entry for the application's YAML file. It needs `tp`.
         name: What to call that entry. Default: the model type and the degree.
+        step: Of a folder that holds several checkpoints, take the one of this step, or the "latest".
         config: The model's config, where the source has none: a path, a Hub id, a dict or a transformers config.
         revision: A branch, tag or commit on the Hub.
         prefix: Take the model whose tensors lie under this name, out of several.
         ignore: Globs of tensors to drop, such as a value head's.
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
+        from_tp: The degree of headerless files that come without gptmap.json.
+        from_tp2: Their second degree.
 
     Returns:
         The sizes at each degree, and what the stock graph cannot compute.
@@ -93,15 +111,27 @@ def plan(
         raise GptmapError(f"{option('yaml', True) if yaml else option('attention_tp')} needs {option('tp')}.")
     if name is not None and not yaml:
         raise GptmapError(f"{option('name')} names the entry that {option('yaml', True)} gives. Pass both.")
+    (source,) = at_step(step, source)
     if is_popxl(source):
-        raise GptmapError(f"The source is in a PopXL layout already. See {command('inspect')}.")
-    if config is None and _is_config(source):
+        state_dict = _config_of_checkpoint(cast(PopxlLike, source), arguments)
+    elif config is None and _is_config(source):
         found = read_named_model_or_config(cast(ConfigLike, source))
         state_dict = HfStateDict(found.config, {}, companions=found.companions, has_headers=False)
     else:
         state_dict = open_source(cast(TorchLike, source), options_of(SourceOptions, arguments, headers_only=True))
     target = options_of(Target, arguments, app_preset=read_preset(app_config, preset))
     return _make_plan(state_dict, target, training, yaml, name)
+
+
+def _config_of_checkpoint(checkpoint: PopxlLike, arguments: Arguments) -> HfStateDict:
+    """Return a checkpoint's model without tensors. The YAML file describes the checkpoint only if nothing else does."""
+    if arguments["config"] is not None or has_manifest(checkpoint):
+        arguments = {**arguments, "app_config": None, "preset": None}
+    opened = open_with(checkpoint, arguments)
+    assert isinstance(opened, PopxlSource)
+    config, sharding = opened.state.fit_to_model(opened.known_config(), with_optimizer=False)
+    config = config.updated(architectures=[config.model_type.hf_class(sharding.layout)])
+    return HfStateDict(config, {}, companions=opened.state.companions, has_headers=False)
 
 
 def _is_config(source: object) -> bool:

@@ -6,23 +6,29 @@ import math
 from dataclasses import replace
 from typing import NamedTuple, Sequence
 
+from gptmap.api.inputs import as_hugging_face_model, at_step, open_with
 from gptmap.api.overwrite import output_of
+from gptmap.api.to_hf import Export
 from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError, option
 from gptmap.execution.executor import Executor
 from gptmap.execution.output import Conversion
-from gptmap.execution.steps import Step
-from gptmap.formats.stored import ArraySpec
 from gptmap.graphs.operations import COARSE_LOGIT, LARGEST_FLOAT16, WINNING_LOGIT
 from gptmap.graphs.stages import Float16Peak
-from gptmap.huggingface.folder_writer import check_folder_options, plan_folder
-from gptmap.huggingface.source import SourceOptions, open_source
-from gptmap.huggingface.state_dict import assemble_model, fullest_layout
-from gptmap.ipu.checkpoint import check_not_popxl
 from gptmap.ipu.probe import Probe
-from gptmap.kinds import ConfigLike, ExportDtype, FileFormat, Globs, PathLike, TorchLike, dtype_name, options_of
+from gptmap.ipu.session import Session
+from gptmap.kinds import (
+    ConfigLike,
+    ExportDtype,
+    FileFormat,
+    Globs,
+    GraphName,
+    PathLike,
+    StepChoice,
+    TorchLike,
+    dtype_name,
+)
 from gptmap.model.logical import Model
-from gptmap.model.mismatches import check_possible
 from gptmap.model.table import Role
 from gptmap.report import Progress
 from gptmap.tensors.computed import centred
@@ -31,16 +37,23 @@ HEADROOM = 4  # a real text gives larger values than the probe's few tokens
 
 
 def rescale(
-    source: TorchLike,
+    source: TorchLike | Session,
     out: PathLike,
     *,
     dtype: ExportDtype = "float32",
     format: FileFormat = "safetensors",
+    step: StepChoice | None = None,
     config: ConfigLike | None = None,
     revision: str | None = None,
     prefix: str | None = None,
     ignore: Globs | None = None,
     adapter: PathLike | None = None,
+    app_config: PathLike | None = None,
+    preset: str | None = None,
+    from_tp: int | None = None,
+    from_tp2: int | None = None,
+    graph: GraphName | None = None,
+    salvage: bool = False,
     overwrite: bool = False,
     dry_run: bool = False,
     resume: bool = False,
@@ -55,15 +68,22 @@ def rescale(
     those of a position are shifted alike, which keeps the probabilities.
 
     Args:
-        source: A Hub id, a folder, a weights file, an adapter, a transformers model, or a state dict with `config`.
+        source: A Hugging Face model in any form, a PopXL checkpoint, or a live session.
         out: The folder to create.
         dtype: Of the weights. A narrower one than float32 rounds the changed values.
         format: "bin" writes torch files, which transformers 4.18 needs.
+        step: Of a folder that holds several checkpoints, take the one of this step, or the "latest".
         config: The model's config, where the source has none: a path, a Hub id, a dict or a transformers config.
         revision: A branch, tag or commit on the Hub.
         prefix: Take the model whose tensors lie under this name, out of several.
         ignore: Globs of tensors to drop, such as a value head's.
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
+        app_config: In place of `config`, the YAML file of the application that saved a checkpoint.
+        preset: The name of its preset. It may be left out if only one fits the shapes.
+        from_tp: The degree of headerless files that come without gptmap.json.
+        from_tp2: Their second degree.
+        graph: Which two-dimensional graph a checkpoint is for, where its files do not show that.
+        salvage: Take a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
         overwrite: Replace `out` if it is one checkpoint, or empty.
         dry_run: Read the weights and measure both peaks, but write nothing.
         resume: Continue an interrupted run with the same source and options.
@@ -84,13 +104,10 @@ def rescale(
     arguments = dict(locals())
     output = output_of(arguments)
     with output.planning():
-        check_folder_options(dtype, format)
-        check_not_popxl(source)
-        state_dict = open_source(source, options_of(SourceOptions, arguments))
-        layout = fullest_layout(state_dict)
-        check_possible(state_dict.config.mismatches(layout))
-        rescaled, changes = _rescaled(assemble_model(state_dict, layout), jobs)
-        plan = plan_folder(rescaled, dtype, format, rescaled.companions)
+        export = Export(dtype, format, salvage=salvage)
+        (source,) = at_step(step, source)
+        rescaled, changes = _rescaled(as_hugging_face_model(open_with(source, arguments)), jobs)
+        plan = export.plan_weights(rescaled, dtype)
     return output.write(replace(plan, description=", ".join([plan.description, *changes])))
 
 
@@ -137,12 +154,7 @@ class _Extremes(NamedTuple):
     @classmethod
     def of(cls, model: Model, jobs: int | None) -> _Extremes:
         probe = Probe(model)
-        # The probe leaves it to a conversion to find a value that is not finite, so these steps stand in for one.
-        steps = [
-            Step.plain(model.names.get(key, key), matrix, ArraySpec(key, matrix.shape, "float32"))
-            for key, matrix in model.weights.items()
-        ]
-        Executor(jobs).check(steps, probe)
+        Executor(jobs).check_values(model, probe)
         return cls(probe.peaks)
 
     @property

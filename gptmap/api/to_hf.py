@@ -1,39 +1,54 @@
-"""From PopXL to a Hugging Face folder."""
+"""From any form of a model to a Hugging Face folder."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping, Sequence, cast
 
+from gptmap.api.inputs import as_hugging_face_model, at_step, open_with
 from gptmap.api.overwrite import output_of
-from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, open_popxl
+from gptmap.api.popxl_source import PopxlLike, PopxlSource
+from gptmap.api.to_ipu import check_not_adapted
 from gptmap.errors import GptmapError, command, option, warn
 from gptmap.execution.output import Conversion
 from gptmap.execution.steps import FolderPlan
 from gptmap.huggingface.configs import CONFIG, FoundConfig, read_config
 from gptmap.huggingface.folder_writer import check_folder_options, plan_folder
-from gptmap.huggingface.optimizer_reader import SavedAdam, is_sharded, open_optimizer
+from gptmap.huggingface.optimizer_reader import SavedAdam, is_sharded, open_optimizer, with_optimizer
 from gptmap.huggingface.optimizer_writer import Hyperparameters, plan_usual_optimizer, trained_with
 from gptmap.huggingface.run_folder import dtype_of_run, plan_like, with_vocabulary_of
-from gptmap.huggingface.state_dict import without_score_bias
-from gptmap.huggingface.tokenizer import count_tokens, with_exported_tokenizer
+from gptmap.huggingface.state_dict import HfStateDict, without_score_bias
+from gptmap.huggingface.tokenizer import warn_of_larger_tokenizer, with_exported_tokenizer
 from gptmap.huggingface.tokenizer_files import has_vocabulary
 from gptmap.ipu.probe import with_epsilon_check
 from gptmap.ipu.sharding import check_trains
-from gptmap.kinds import ConfigLike, ExportDtype, FileFormat, GraphName, PathLike, TokenizerLike, dtype_name, options_of
+from gptmap.kinds import (
+    ConfigLike,
+    ExportDtype,
+    FileFormat,
+    Globs,
+    GraphName,
+    PathLike,
+    StepChoice,
+    TokenizerLike,
+    TorchLike,
+    dtype_name,
+    options_of,
+)
 from gptmap.model.logical import Model
 from gptmap.report import Progress
 
 
 def to_hf(
-    checkpoint: PopxlLike,
+    checkpoint: PopxlLike | TorchLike,
     out: PathLike,
     *,
     dtype: ExportDtype | None = None,
     format: FileFormat = "safetensors",
     tokenizer: TokenizerLike | None = None,
     labels: str | Sequence[str] | None = None,
+    step: StepChoice | None = None,
     optimizer: bool = False,
     like: PathLike | None = None,
     lr: float | None = None,
@@ -41,6 +56,10 @@ def to_hf(
     eps: float | None = None,
     weight_decay: float | None = None,
     config: ConfigLike | None = None,
+    revision: str | None = None,
+    prefix: str | None = None,
+    ignore: Globs | None = None,
+    adapter: PathLike | None = None,
     app_config: PathLike | None = None,
     preset: str | None = None,
     from_tp: int | None = None,
@@ -56,16 +75,17 @@ def to_hf(
     mpi: bool = False,
     progress: Progress | bool | None = None,
 ) -> Conversion:
-    """Convert a PopXL checkpoint to a folder that `from_pretrained` loads.
+    """Convert a PopXL checkpoint, or any other form of a model, to a folder that `from_pretrained` loads.
 
     Args:
-        checkpoint: A PopXL checkpoint's folder, or a live session.
+        checkpoint: A PopXL checkpoint's folder, a live session, or anything that `to_ipu` takes.
         out: The folder to create.
-        dtype: Of the weights. Default: the checkpoint's, or float32 with an optimizer. With `like`, it is the run's
+        dtype: Of the weights. Default: the input's, or float32 with an optimizer. With `like`, it is the run's
             own dtype if the run's optimizer had that too.
         format: "bin" writes torch files, which transformers 4.18 needs.
         tokenizer: A tokenizer to put into the folder: a live one, a path or a Hub id.
         labels: The names of a classifier's classes, in order: a list, or one text with commas.
+        step: Of a folder that holds several checkpoints, take the one of this step, or the "latest".
         optimizer: Also write optimizer.pt, for torch's AdamW over two groups: the matrices, and the rest.
         like: Write the optimizer as this earlier run has it: a Trainer's checkpoint folder, or an optimizer's file.
             From a folder, the scheduler and the Trainer's state come too, moved on by the steps made since, and the
@@ -76,6 +96,10 @@ def to_hf(
         weight_decay: Its decay of the matrices. Default: the preset's, or as recorded, or 0.01.
         config: The model's config, where the checkpoint has no gptmap.json: a path, a Hub id, a dict or a transformers
             config.
+        revision: A branch, tag or commit on the Hub.
+        prefix: Take the model whose tensors lie under this name, out of several.
+        ignore: Globs of tensors to drop, such as a value head's.
+        adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
         app_config: In place of `config`, the YAML file of the application that saved the checkpoint.
         preset: The name of its preset. It may be left out if only one fits the shapes.
         from_tp: The degree of headerless files that come without gptmap.json.
@@ -109,14 +133,44 @@ def to_hf(
     output = output_of(arguments)
     with output.planning():
         export = options_of(Export, arguments)
-        source = open_popxl(checkpoint, options_of(CheckpointOptions, arguments, fallback_config=export.config_of_run))
-        source.check_config(allow_config_mismatch)
-        if export.has_optimizer:
-            check_trains(source.state.found.model_type)
-        model, sharding = source.read(export.has_optimizer)
-        model = with_epsilon_check(model, source.settings)
-        plan = export.plan(model, sharding.dtype, source.settings.adam if source.settings else {})
+        (checkpoint,) = at_step(step, checkpoint)
+        described = {**arguments, "fallback_config": export.config_of_run}
+        source = open_with(checkpoint, described, headers_only=dry_run)
+        if isinstance(source, PopxlSource):
+            plan = _plan_from_checkpoint(source, export, allow_config_mismatch)
+        else:
+            plan = _plan_from_source(source, export, checkpoint)
     return output.write(plan)
+
+
+def _plan_from_checkpoint(source: PopxlSource, export: Export, allow_config_mismatch: bool) -> FolderPlan:
+    source.check_config(allow_config_mismatch)
+    if export.has_optimizer:
+        check_trains(source.state.found.model_type)
+    model, sharding = source.read(export.has_optimizer)
+    model = with_epsilon_check(model, source.settings)
+    return export.plan(model, sharding.dtype, source.settings.adam if source.settings else {})
+
+
+def _plan_from_source(source: HfStateDict, export: Export, place: object) -> FolderPlan:
+    """Plan a clean folder for a Hugging Face model. Its optimizer, if that is wanted, is in the same file or folder."""
+    model = as_hugging_face_model(source)
+    if export.has_optimizer:
+        check_not_adapted(source)
+        if not source.has_optimizer:
+            raise GptmapError(
+                "The model has no optimizer state beside it. "
+                f"Leave out {option('optimizer', True)} and {option('like')}."
+            )
+        model = with_optimizer(model, source, cast(TorchLike, place))
+    return export.plan(model, _stored_dtype(source), {})
+
+
+def _stored_dtype(source: HfStateDict) -> str:
+    """Return the dtype of the stored weights. If they have several, only float32 holds them all."""
+    computed = source.implied | source.adapted
+    dtypes = {tensor.dtype for name, tensor in source.tensors.items() if name not in computed}
+    return dtypes.pop() if dtypes in ({"float16"}, {"bfloat16"}) else "float32"
 
 
 @dataclass
@@ -159,12 +213,16 @@ class Export:
         dtype = self.dtype or _default_dtype(own_dtype, self.has_optimizer, run)
         model = with_vocabulary_of(model, run) if run else model
         model = without_score_bias(_with_labels(model, self.labels), dtype)
-        model, companions = with_exported_tokenizer(model, self.salvage)
         model = model.with_check(partial(_warn_of_tokenizer, model, is_named=self.tokenizer is not None))
-        plan = plan_folder(model, dtype, "bin" if _saves_torch_files(run) else self.format, companions)
+        plan = self.plan_weights(model, dtype)
         if self.has_optimizer:
             plan = plan.extended(_plan_optimizer(model, run, self._hyperparameters, of_preset))
         return plan
+
+    def plan_weights(self, model: Model, dtype: str) -> FolderPlan:
+        """Plan the weights, the config and the tokenizer."""
+        model, companions = with_exported_tokenizer(model, self.salvage)
+        return plan_folder(model, dtype, "bin" if _saves_torch_files(self._run) else self.format, companions)
 
 
 def _plan_optimizer(
@@ -178,16 +236,16 @@ def _plan_optimizer(
     return plan_like(model, run, chosen)
 
 
-def _default_dtype(checkpoint_dtype: str, with_optimizer: bool, run: SavedAdam | None) -> str:
+def _default_dtype(checkpoint_dtype: str, has_optimizer: bool, run: SavedAdam | None) -> str:
     """Choose the export's dtype. torch casts Adam's moments to it, and in float16 the second moments become zero."""
-    if not with_optimizer:
+    if not has_optimizer:
         return checkpoint_dtype
     return (dtype_of_run(run) if run else None) or "float32"
 
 
-def _check_hyperparameters(hyperparameters: Hyperparameters, with_optimizer: bool) -> None:
+def _check_hyperparameters(hyperparameters: Hyperparameters, has_optimizer: bool) -> None:
     given = ", ".join(map(option, hyperparameters.given()))
-    if given and not with_optimizer:
+    if given and not has_optimizer:
         raise GptmapError(f"{given} can only go into the optimizer's file, and so need {option('optimizer', True)}.")
 
 
@@ -197,8 +255,8 @@ def _warn_of_tokenizer(model: Model, is_named: bool) -> None:
             "The export has no tokenizer, and transformers would make up an empty one. Add the model's own with "
             f"{option('tokenizer')}, or with {option('config')} and the checkpoint that the run began from."
         )
-    elif is_named and (count := count_tokens(model.companions)) > model.config.vocab_size:
-        warn(f"The tokenizer has {count} tokens and the model only {model.config.vocab_size}, so some texts will fail.")
+    elif is_named:
+        warn_of_larger_tokenizer(model)
 
 
 def _saves_torch_files(run: SavedAdam | None) -> bool:

@@ -6,31 +6,47 @@ import math
 from dataclasses import replace
 
 from gptmap import limits
+from gptmap.api.inputs import as_hugging_face_model, at_step, open_with
 from gptmap.api.overwrite import output_of
+from gptmap.api.to_hf import Export
 from gptmap.architectures import MODEL_TYPES, edits_of
 from gptmap.errors import GptmapError, option
 from gptmap.execution.output import Conversion
-from gptmap.huggingface.folder_writer import check_folder_options, plan_folder
-from gptmap.huggingface.source import SourceOptions, open_source
-from gptmap.huggingface.state_dict import assemble_model, fullest_layout
-from gptmap.ipu.checkpoint import check_not_popxl
-from gptmap.kinds import ConfigLike, ExportDtype, FileFormat, Globs, PathLike, TorchLike, dtype_name, options_of
+from gptmap.ipu.session import Session
+from gptmap.kinds import (
+    ConfigLike,
+    ExportDtype,
+    FileFormat,
+    Globs,
+    GraphName,
+    PathLike,
+    StepChoice,
+    TorchLike,
+    dtype_name,
+)
 from gptmap.model.logical import Model
 from gptmap.report import Progress
 
 
 def widen(
-    source: TorchLike,
+    source: TorchLike | Session,
     out: PathLike,
     *,
     tp: int,
     dtype: ExportDtype = "float32",
     format: FileFormat = "safetensors",
+    step: StepChoice | None = None,
     config: ConfigLike | None = None,
     revision: str | None = None,
     prefix: str | None = None,
     ignore: Globs | None = None,
     adapter: PathLike | None = None,
+    app_config: PathLike | None = None,
+    preset: str | None = None,
+    from_tp: int | None = None,
+    from_tp2: int | None = None,
+    graph: GraphName | None = None,
+    salvage: bool = False,
     overwrite: bool = False,
     dry_run: bool = False,
     resume: bool = False,
@@ -44,16 +60,23 @@ def widen(
     The new heads are zero and get no gradient. Widening is not undone: an export is the wider model.
 
     Args:
-        source: A Hub id, a folder, a weights file, an adapter, a transformers model, or a state dict with `config`.
+        source: A Hugging Face model in any form, a PopXL checkpoint, or a live session.
         out: The folder to create.
         tp: The degree that is to divide the new head count.
         dtype: Of the weights. A narrower one than float32 rounds the scaled values.
         format: "bin" writes torch files, which transformers 4.18 needs.
+        step: Of a folder that holds several checkpoints, take the one of this step, or the "latest".
         config: The model's config, where the source has none: a path, a Hub id, a dict or a transformers config.
         revision: A branch, tag or commit on the Hub.
         prefix: Take the model whose tensors lie under this name, out of several.
         ignore: Globs of tensors to drop, such as a value head's.
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
+        app_config: In place of `config`, the YAML file of the application that saved a checkpoint.
+        preset: The name of its preset. It may be left out if only one fits the shapes.
+        from_tp: The degree of headerless files that come without gptmap.json.
+        from_tp2: Their second degree.
+        graph: Which two-dimensional graph a checkpoint is for, where its files do not show that.
+        salvage: Take a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
         overwrite: Replace `out` if it is one checkpoint, or empty.
         dry_run: Make every check that needs no weights, and write nothing.
         resume: Continue an interrupted run with the same source and options.
@@ -80,17 +103,16 @@ def widen(
     output = output_of(arguments)
     with output.planning():
         degree = limits.check_size(option("tp"), tp, limits.HEADS)
-        check_folder_options(dtype, format)
-        check_not_popxl(source)
-        state_dict = open_source(source, options_of(SourceOptions, arguments, headers_only=dry_run))
-        model_type = state_dict.config.model_type
+        export = Export(dtype, format, salvage=salvage)
+        (source,) = at_step(step, source)
+        model = as_hugging_face_model(open_with(source, arguments, headers_only=dry_run))
+        model_type = model.config.model_type
         add_heads = edits_of(model_type).widen
         if add_heads is None:
             able = ", ".join(entry.title for entry in MODEL_TYPES if edits_of(entry).widen)
             raise GptmapError(f"{model_type.title} cannot be widened; {able} can.")
-        model = assemble_model(state_dict, fullest_layout(state_dict))
         wider = add_heads(model, degree)
-        plan = plan_folder(wider, dtype, format, wider.companions)
+        plan = export.plan_weights(wider, dtype)
     return output.write(replace(plan, description=f"{plan.description}, {_describe_growth(model, wider)}"))
 
 

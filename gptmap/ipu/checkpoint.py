@@ -10,9 +10,9 @@ from typing import Collection, Iterator, Mapping, Sequence
 from gptmap import limits
 from gptmap.errors import GptmapError, command, option
 from gptmap.execution.steps import FolderPlan, Step
-from gptmap.formats.diagnosis import refuse_run_folder
 from gptmap.formats.documents import json_bytes
 from gptmap.formats.npz import NpzContainer, read_npz
+from gptmap.formats.run_listing import refuse_run_folder
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import ArraySpec, Container, FileArray, LazyArray
 from gptmap.ipu.manifest import MANIFEST, Manifest, manifest_bytes, read_manifest
@@ -281,11 +281,6 @@ def _session_info(model: Model) -> bytes:
 
 def is_popxl(source: object) -> bool:
     return _folders(source) is not None or hasattr(source, "get_named_tensors_data")
-
-
-def check_not_popxl(source: object) -> None:
-    if is_popxl(source):
-        raise GptmapError(f"The source is in a PopXL layout. Export it first, with {command('to_hf')}.")
 
 
 def has_manifest(source: object) -> bool:

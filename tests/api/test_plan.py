@@ -133,7 +133,3 @@ def test_refusals(gpt2, flags, saying):
     result = cli("plan", gpt2, *flags)
     assert (result.status, result.out) == (2, "")
     assert saying in result.err
-
-
-def test_a_checkpoint_is_sent_to_inspect(gpt2, convert):
-    assert "inspect" in cli("plan", convert(gpt2, tp=2)).err

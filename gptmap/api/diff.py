@@ -16,6 +16,7 @@ from gptmap.api.difference import (
     side_of_source,
     with_entries,
 )
+from gptmap.api.inputs import at_step
 from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, open_popxl
 from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError, option, os_errors
@@ -28,7 +29,7 @@ from gptmap.ipu.checkpoint import NoShapesError, has_headerless_files, has_manif
 from gptmap.ipu.join import join_model
 from gptmap.ipu.session import Session
 from gptmap.ipu.sharding import STOCK
-from gptmap.kinds import ConfigLike, Globs, GraphName, PathLike, TorchLike, options_of
+from gptmap.kinds import ConfigLike, Globs, GraphName, PathLike, StepChoice, TorchLike, options_of
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Mesh
 from gptmap.tensors.kernels import tolerating_non_finite
@@ -45,6 +46,7 @@ def diff(
     b: TorchLike | Session,
     *,
     tolerance: float | None = None,
+    step: StepChoice | None = None,
     config: ConfigLike | None = None,
     revision: str | None = None,
     prefix: str | None = None,
@@ -66,6 +68,7 @@ def diff(
         a: A Hugging Face model in any form that `to_ipu` takes, a PopXL checkpoint's folder, or a live session.
         b: The same. Changes are relative to `a`.
         tolerance: Count a tensor as equal if its relative change is at most this.
+        step: Of a folder that holds several checkpoints, take the one of this step, or the "latest".
         config: The config of a side that has none: a path, a Hub id, a dict or a transformers config.
         revision: A branch, tag or commit, for a side that is on the Hub. Of two such sides, it is `b`'s.
         prefix: Take the model under this name, in each Hugging Face side that has one.
@@ -96,6 +99,7 @@ def diff(
     arguments = dict(locals())
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise GptmapError(f"{option('tolerance', tolerance)} must be a number, and cannot be negative.")
+    a, b = at_step(step, a, b)
     checkpoint_options = options_of(CheckpointOptions, arguments, salvage=True)
     first, second = _SideOpener(a, b, checkpoint_options, options_of(SourceOptions, arguments, config=None)).open_both()
     model_type, other = _config(first).model_type, _config(second).model_type

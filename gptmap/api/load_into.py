@@ -7,8 +7,9 @@ from typing import NamedTuple, cast, get_args
 
 from gptmap import limits
 from gptmap.api.init import initial_model
+from gptmap.api.inputs import at_step
 from gptmap.api.popxl_source import PopxlLike, PopxlSource, input_options, open_popxl, remember
-from gptmap.api.reshard import carry_training, check_requantize
+from gptmap.api.reshard import carry_training
 from gptmap.api.to_ipu import is_fresh, model_for_ipu
 from gptmap.errors import GptmapError, option, os_errors, warn
 from gptmap.execution.steps import Step
@@ -21,16 +22,25 @@ from gptmap.ipu.probe import Probe
 from gptmap.ipu.recognition import check_family, fit_to_model, settle_graph
 from gptmap.ipu.session import WHERE, Adaptation, Session, SessionForm, SessionVariables, adaptation_of, known_length
 from gptmap.ipu.sharding import STOCK, Sharding
-from gptmap.ipu.split import for_graph, variable_steps
+from gptmap.ipu.split import check_requantize, for_graph, variable_steps
 from gptmap.ipu.target import retarget
-from gptmap.kinds import ConfigLike, Globs, GraphName, PadRows, PathLike, TorchLike, check_choice, options_of
+from gptmap.kinds import (
+    ConfigLike,
+    Globs,
+    GraphName,
+    PadRows,
+    PathLike,
+    StepChoice,
+    TorchLike,
+    check_choice,
+    options_of,
+)
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import ROOMY_SIZES
 from gptmap.model.logical import Model
 from gptmap.model.mismatches import ConfigMismatch, check_arithmetic, check_cache
 from gptmap.model.table import Role
 from gptmap.tensors.computed import DEFAULT_SEED
-from gptmap.tensors.matrix import ArrayMatrix
 
 
 @os_errors()
@@ -44,6 +54,7 @@ def load_into(
     ignore: Globs | None = None,
     adapter: PathLike | None = None,
     optimizer: TorchLike | None = None,
+    step: StepChoice | None = None,
     graph: GraphName | None = None,
     sequence_length: int | None = None,
     pad_rows: PadRows | None = None,
@@ -73,6 +84,7 @@ def load_into(
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
         optimizer: "fresh" for zero state, or a torch optimizer, its state dict, its file or a Trainer's checkpoint
             folder. A PopXL source brings its own.
+        step: Of a folder that holds several checkpoints, take the one of this step, or the "latest".
         graph: Which two-dimensional graph the session runs, where its variables do not show that.
         sequence_length: The session's. A model with a sliding window needs it, since the variables do not show it.
         pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean, in the weight that gives
@@ -100,6 +112,7 @@ def load_into(
     True
     """
     arguments = dict(locals())
+    source, optimizer = at_step(step, source, optimizer)
     variables = SessionVariables.of(session)
     has_cache = variables.found.model_type.application.has_cache
     check_cache(has_cache and has_cache(session), variables.found.dtype)
@@ -183,17 +196,12 @@ class SessionLoader:
         # The checkpoint may have been written for an adapted graph, which says nothing about this session's.
         self._check_computes(config, source.mismatches(found.layout))
         stock_mesh = found.mesh if found.graph == STOCK else None
-        model, old = source.read(optimizer is None and bool(found.moments), stock_mesh)
+        model, _ = source.read(optimizer is None and bool(found.moments), stock_mesh)
         if source.state.found.moments and not (found.moments or self.infers):
             warn("The session has no optimizer variables, so the checkpoint's optimizer state is not loaded.")
         model = carry_training(replace(model, training_files={}), found.layout, is_quantized=False)
         model, sharding, keeps_own_head = self._fitted(model if optimizer is None else model.with_fresh_adam())
-        if old.quantization and old.variables() == sharding.variables():
-            # Codes that have the session's form already go in as they are, at no further loss.
-            variables = source.state.variables
-            steps = [Step.plain(name, ArrayMatrix(variables[name]), spec) for name, spec in old.variables().items()]
-            return SessionPlan(steps, model)
-        check_requantize(old, requantize)
+        check_requantize(model, sharding, requantize)
         return self._steps(model, sharding, keeps_own_head)
 
     def _settings(self, config: ModelConfig) -> AppSettings | None:

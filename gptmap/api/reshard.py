@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from gptmap.api.inputs import at_step
 from gptmap.api.overwrite import output_of
 from gptmap.api.popxl_source import PopxlLike, input_options, open_popxl
 from gptmap.errors import GptmapError, option, warn
@@ -12,9 +13,18 @@ from gptmap.formats.documents import read_json
 from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import SESSION_INFO, has_manifest, plan_checkpoint
 from gptmap.ipu.probe import with_epsilon_check
-from gptmap.ipu.sharding import CORRECTED, Sharding
+from gptmap.ipu.sharding import CORRECTED
+from gptmap.ipu.split import check_requantize
 from gptmap.ipu.target import Target, check_scripts_load
-from gptmap.kinds import ConfigLike, Dtype, GraphName, PadRows, PathLike, options_of
+from gptmap.kinds import (
+    ConfigLike,
+    Dtype,
+    GraphName,
+    PadRows,
+    PathLike,
+    StepChoice,
+    options_of,
+)
 from gptmap.model.logical import Model
 from gptmap.model.table import Layout
 from gptmap.report import Progress
@@ -42,6 +52,7 @@ def reshard(
     app_config: PathLike | None = None,
     preset: str | None = None,
     drop_optimizer: bool = False,
+    step: StepChoice | None = None,
     config: ConfigLike | None = None,
     from_preset: str | None = None,
     from_tp: int | None = None,
@@ -81,11 +92,13 @@ def reshard(
         classes: The classes of a new score head. Default: as the config has labels, or 3.
         quantize_group: Quantise to 4 bits in groups of this size, where the family's graph can. 0 means not at all.
         quantize_dim: Group along the outputs (-1, the default) or the inputs (0).
-        requantize: Accept the loss of decoding 4-bit weights, and perhaps of quantising them again.
+        requantize: Accept the loss of decoding 4-bit weights whose groups do not stay whole. The others keep their
+            codes.
         memmap: Write the flat, headerless folder that a two-dimensional application maps.
         app_config: The application's YAML file. Its preset supplies the options that are not given.
         preset: The name of that preset.
         drop_optimizer: Leave the optimizer state behind.
+        step: Of a folder that holds several checkpoints, take the one of this step, or the "latest".
         config: The model's config, where the checkpoint has no gptmap.json: a path, a Hub id, a dict or a transformers
             config.
         from_preset: In place of `config`, the preset in `app_config` that the checkpoint was saved under.
@@ -121,6 +134,7 @@ def reshard(
     arguments = dict(locals())
     output = output_of(arguments)
     with output.planning():
+        (checkpoint,) = at_step(step, checkpoint)
         # One YAML file may describe the input, the output or both.
         describes_input = from_preset is not None or (config is None and not has_manifest(checkpoint))
         describes_output = preset is not None or not describes_input
@@ -128,7 +142,6 @@ def reshard(
         source = open_popxl(checkpoint, input_options(arguments, app_config if describes_input else None))
         source.check_config(allow_config_mismatch)
         old, held_config = source.state.found, source.state.held_config(source.known_config())
-        check_requantize(old, requantize)
 
         new_layout = target.choose_layout(held_config, old.layout)
         target = target.with_preset(held_config, new_layout).inheriting(source.state, held_config, new_layout)
@@ -143,6 +156,8 @@ def reshard(
         if source.state.has_unasked_moments:
             way_out = f"on with {option('drop_optimizer', True)}"
             check_scripts_load(model, target, way_out)
+        if old.quantization:
+            check_requantize(model, target.sharding(model.config, new_layout, moments=None), requantize)
         plan = plan_checkpoint(model, new_layout, target)
     return output.write(plan)
 
@@ -155,14 +170,6 @@ def _check_nothing_is_dropped_unasked(model: Model, layout: Layout, target: Targ
         raise GptmapError(
             f"These options need {layout.name}, which is another task than {model.layout.name}, so the {lost} would "
             f"be dropped.\nIf you mean that, pass {option('layout', layout.name)}."
-        )
-
-
-def check_requantize(old: Sharding, requantize: bool) -> None:
-    if old.quantization and not requantize:
-        raise GptmapError(
-            "The weights are quantised, and decoding and quantising them again loses more precision.\n"
-            f"Convert the original model afresh, or accept the loss with {option('requantize', True)}."
         )
 
 

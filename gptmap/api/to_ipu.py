@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
+from gptmap.api.inputs import at_step
 from gptmap.api.overwrite import output_of
 from gptmap.errors import GptmapError, command, option
 from gptmap.execution.output import Conversion
 from gptmap.huggingface.optimizer_reader import with_optimizer
 from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import HfStateDict, assemble_model, check_no_head_is_lost
-from gptmap.huggingface.tokenizer import warn_of_tokenizer_code
+from gptmap.huggingface.tokenizer import warn_of_larger_tokenizer, warn_of_tokenizer_code
 from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import is_popxl, plan_checkpoint
 from gptmap.ipu.sharding import check_trains
 from gptmap.ipu.target import Target, check_scripts_load
-from gptmap.kinds import ConfigLike, Dtype, Globs, GraphName, PadRows, PathLike, TorchLike, options_of
+from gptmap.kinds import (
+    ConfigLike,
+    Dtype,
+    Globs,
+    GraphName,
+    PadRows,
+    PathLike,
+    StepChoice,
+    TokenizerLike,
+    TorchLike,
+    options_of,
+)
 from gptmap.model.logical import Model
 from gptmap.model.mismatches import check_arithmetic
 from gptmap.model.table import Layout
@@ -43,6 +55,8 @@ def to_ipu(
     app_config: PathLike | None = None,
     preset: str | None = None,
     optimizer: TorchLike | None = None,
+    step: StepChoice | None = None,
+    tokenizer: TokenizerLike | None = None,
     config: ConfigLike | None = None,
     revision: str | None = None,
     prefix: str | None = None,
@@ -83,6 +97,8 @@ def to_ipu(
         preset: The name of that preset.
         optimizer: Add Adam's state: "fresh" for zeros, or a torch optimizer, its state dict, its file or a Trainer's
             checkpoint folder.
+        step: Of a folder that holds several checkpoints, take the one of this step, or the "latest".
+        tokenizer: The tokenizer to use in place of the model's own: a live one, a path or a Hub id.
         config: The model's config, where the source has none: a path, a Hub id, a dict or a transformers config.
         revision: A branch, tag or commit on the Hub.
         prefix: Take the model whose tensors lie under this name, out of several.
@@ -117,6 +133,7 @@ def to_ipu(
     output = output_of(arguments)
     with output.planning():
         target = options_of(Target, arguments, app_preset=read_preset(app_config, preset))
+        source, optimizer = at_step(step, source, optimizer)
         if is_popxl(source):
             raise GptmapError(f"The source is in a PopXL layout already. Use {command('reshard')} to change its form.")
         state_dict = open_source(source, options_of(SourceOptions, arguments, headers_only=dry_run))
@@ -126,6 +143,8 @@ def to_ipu(
         if layout is None:
             check_no_head_is_lost(state_dict, chosen_layout)
         warn_of_tokenizer_code(model.companions)
+        if tokenizer is not None:
+            warn_of_larger_tokenizer(model)
         check_scripts_load(model, target, f"without {option('optimizer')}")
         plan = plan_checkpoint(model, chosen_layout, target.with_preset(model.config, chosen_layout))
     return output.write(plan)

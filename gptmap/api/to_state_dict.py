@@ -4,11 +4,21 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, get_args
 
+from gptmap.api.inputs import at_step
 from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, open_popxl
 from gptmap.errors import os_errors, require
 from gptmap.huggingface import live
 from gptmap.ipu.probe import with_epsilon_check
-from gptmap.kinds import ConfigLike, ExportDtype, GraphName, PathLike, check_choice, dtype_name, options_of
+from gptmap.kinds import (
+    ConfigLike,
+    ExportDtype,
+    GraphName,
+    PathLike,
+    StepChoice,
+    check_choice,
+    dtype_name,
+    options_of,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -20,6 +30,7 @@ def to_state_dict(
     config: ConfigLike | None = None,
     *,
     dtype: ExportDtype | None = None,
+    step: StepChoice | None = None,
     app_config: PathLike | None = None,
     preset: str | None = None,
     from_tp: int | None = None,
@@ -35,6 +46,7 @@ def to_state_dict(
         config: The model's config, where the checkpoint has no gptmap.json: a path, a Hub id, a dict or a transformers
             config.
         dtype: Of the tensors. Default: the checkpoint's.
+        step: Of a folder that holds several checkpoints, take the one of this step, or the "latest".
         app_config: In place of `config`, the YAML file of the application that saved the checkpoint.
         preset: The name of its preset. It may be left out if only one fits the shapes.
         from_tp: The degree of headerless files that come without gptmap.json.
@@ -59,6 +71,7 @@ def to_state_dict(
     require("to_state_dict", "torch")
     dtype = dtype_name(dtype)
     check_choice("dtype", dtype, get_args(ExportDtype))
+    (session_or_checkpoint,) = at_step(step, session_or_checkpoint)
     source = open_popxl(session_or_checkpoint, options)
     source.check_config(allow_config_mismatch)
     model, sharding = source.read()

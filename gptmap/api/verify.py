@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Iterator, Mapping
 
+from gptmap.api.inputs import at_step
 from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, known_to, open_popxl
 from gptmap.api.to_ipu import check_not_adapted, is_fresh
 from gptmap.errors import GptmapError, os_errors, require
@@ -30,7 +31,7 @@ from gptmap.ipu.session import beyond_adaptation
 from gptmap.ipu.sharding import OPTIM, Sharding, check_trains
 from gptmap.ipu.state import State
 from gptmap.ipu.target import Target
-from gptmap.kinds import ConfigLike, Globs, GraphName, PathLike, TorchLike, options_of
+from gptmap.kinds import ConfigLike, Globs, GraphName, PathLike, StepChoice, TorchLike, options_of
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import TOKENS
 from gptmap.model.mismatches import ConfigMismatch, Severity, check_arithmetic, check_cache
@@ -47,6 +48,7 @@ def verify(
     *,
     text: PathLike | None = None,
     optimizer: TorchLike | None = None,
+    step: StepChoice | None = None,
     config: ConfigLike | None = None,
     revision: str | None = None,
     prefix: str | None = None,
@@ -71,6 +73,7 @@ def verify(
         text: A UTF-8 file whose text is to be run. Default: a built-in passage.
         optimizer: The torch optimizer that the checkpoint's state must equal: itself, its state dict, its file or a
             Trainer's checkpoint folder.
+        step: Of a folder that holds several checkpoints, take the one of this step, or the "latest".
         config: The model's config, where the source has none: a path, a Hub id, a dict or a transformers config.
         revision: A branch, tag or commit on the Hub.
         prefix: Take the model whose tensors lie under this name, out of several.
@@ -99,6 +102,7 @@ def verify(
     """
     arguments = dict(locals())
     require("verify", "torch")
+    checkpoint, source, optimizer = at_step(step, checkpoint, source, optimizer)
     if is_popxl(source):
         raise GptmapError("The source is in a PopXL layout. Give the checkpoint first, then the Hugging Face model.")
     # These import torch, which no other function needs.

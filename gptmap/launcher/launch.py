@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Sequence
 
+from gptmap.api.inputs import at_step
 from gptmap.api.popxl_source import input_options
 from gptmap.api.to_ipu import is_fresh
 from gptmap.errors import GptmapError, option, os_errors
@@ -15,7 +16,18 @@ from gptmap.huggingface.source import SourceOptions
 from gptmap.ipu.preset_entry import as_yaml
 from gptmap.ipu.session import Session
 from gptmap.ipu.target import Target
-from gptmap.kinds import Arguments, ConfigLike, Dtype, Globs, GraphName, PathLike, TokenizerLike, TorchLike, options_of
+from gptmap.kinds import (
+    Arguments,
+    ConfigLike,
+    Dtype,
+    Globs,
+    GraphName,
+    PathLike,
+    StepChoice,
+    TokenizerLike,
+    TorchLike,
+    options_of,
+)
 from gptmap.launcher.application import APPLICATION_EPSILON, Changes, UnknownCodeError, name_of, summary_of
 from gptmap.launcher.hooks import Hooks, require_sdk
 from gptmap.launcher.instances import say
@@ -24,7 +36,7 @@ from gptmap.launcher.preflight import Preflight
 from gptmap.launcher.preset import build_preset
 from gptmap.launcher.script import Script, recognise_script
 from gptmap.launcher.sessions import Sessions
-from gptmap.launcher.start import Start, open_model
+from gptmap.launcher.start import Start, open_start
 from gptmap.report import Result
 
 PRESET_NAME = "gptmap"
@@ -42,6 +54,7 @@ def launch(
     sequence_length: int | None = None,
     preset: str | None = None,
     optimizer: TorchLike | None = None,
+    step: StepChoice | None = None,
     tokenizer: TokenizerLike | None = None,
     prompt_format: str | None = None,
     export: PathLike | None = None,
@@ -81,6 +94,7 @@ def launch(
         preset: Take the training and execution settings from the application's own preset of this name.
         optimizer: Continue a run: a Trainer's checkpoint folder, or a torch optimizer, its state dict or its file. The
             export then has the optimizer too. "fresh" drops a checkpoint's optimizer state, and starts at step 0.
+        step: Of a folder that holds several checkpoints, take the one of this step, or the "latest".
         tokenizer: The tokenizer to use in place of the model's own: a live one, a path or a Hub id.
         prompt_format: A text in which {prompt} stands for each prompt. Default: prompts are passed as they are.
         export: The folder to which the trained model is written for Hugging Face.
@@ -115,7 +129,7 @@ def launch(
         with os_errors():
             recognised = recognise_script(script, script_arguments)
             _check_options(recognised, arguments)
-            start = _open_start(recognised, arguments)
+            start = _checked_start(recognised, arguments)
             preset_name = preset or PRESET_NAME
             yaml = as_yaml(preset_name, build_preset(recognised, start, options_of(Target, arguments), preset))
             preset_file = scratch / "preset.yml"
@@ -176,10 +190,10 @@ def _check_options(script: Script, arguments: Arguments) -> None:
         raise GptmapError(f"{option('prompt_format')} must have {{prompt}} in it, where each prompt is to stand.")
 
 
-def _open_start(script: Script, arguments: Arguments) -> Start:
+def _checked_start(script: Script, arguments: Arguments) -> Start:
     checkpoint_options = input_options(arguments)
-    source = open_model(arguments["model"], options_of(SourceOptions, arguments), checkpoint_options)
-    optimizer = arguments["optimizer"]
+    model, optimizer = at_step(arguments["step"], arguments["model"], arguments["optimizer"])
+    source = open_start(model, options_of(SourceOptions, arguments), checkpoint_options)
     start = Start(source, checkpoint_options, optimizer, arguments["requantize"])
     model_type = start.found.config.model_type
     if model_type.application is not script.application.model_type.application:

@@ -112,7 +112,7 @@ class Start:
         return loader.from_scratch(self.source)
 
 
-def open_model(model: object, options: SourceOptions, checkpoint_options: CheckpointOptions) -> Source:
+def open_start(model: object, options: SourceOptions, checkpoint_options: CheckpointOptions) -> Source:
     """Open whatever `load_into` takes, or else the config of a model that starts from random weights."""
     if is_popxl(model):
         options.refuse_for_popxl()

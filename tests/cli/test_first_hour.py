@@ -12,7 +12,7 @@ import gptmap
 from gptmap import HostSession
 
 from families import GPT2, LLAMA, weights
-from support import assert_refused, cli, flags, live_model, logits, succeeds, write_model, write_tokenizer
+from support import cli, flags, live_model, logits, succeeds, write_model, write_tokenizer
 
 
 @pytest.mark.parametrize("command", flags())
@@ -68,15 +68,6 @@ def test_a_live_peft_model_is_taken(convert, is_merged):
         model.merge_adapter()
     export = convert(convert(model, tp=2, dtype=torch.float32), gptmap.to_hf, dtype=np.float32)
     assert np.abs(logits(export) - expected).max() < 1e-4
-
-
-def test_a_runs_folder_lists_its_checkpoints_by_step(gpt2):
-    for step in (1000, 200):
-        write_model(Path("trainer", f"checkpoint-{step}"), GPT2)
-        gptmap.to_ipu(gpt2, f"session/train_step_{step}", tp=2)
-    assert_refused("to-ipu", "trainer", "--tp", 2, saying="checkpoint-200, checkpoint-1000")
-    assert_refused("to-hf", "session", saying="train_step_200, train_step_1000")
-    assert "train_step_200, train_step_1000" in cli("inspect", "session").err
 
 
 def test_progress_true_shows_a_bar(gpt2, capsys):

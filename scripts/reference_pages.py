@@ -1,6 +1,7 @@
 """The pages of docs/reference, made from the code. Run this file to rewrite them."""
 
 import ast
+import dataclasses
 import inspect
 import re
 import textwrap
@@ -42,7 +43,30 @@ def commands():
             rows.append([f"`{one_line(flag + ' ' + (entry.metavar or ''))}`", entry.help])
         usage = f"`gptmap {name} {' '.join(arguments)}`"
         parts += [f"## {name}", f"{usage}. {one_line(command.help)}", table(["Argument or option", "Meaning"], rows)]
-    return parts
+    return [*parts, *json_keys()]
+
+
+def json_keys():
+    printed = {
+        "`to-ipu`, `to-hf`, `reshard`, `init`, `widen`, `rescale`": gptmap.Conversion,
+        "`plan`": gptmap.Plan,
+        "`verify`": gptmap.Verification,
+        "`run`": gptmap.Run,
+        "`inspect`": gptmap.Inspection,
+        "`diff`": gptmap.Difference,
+        "`run --text` and `inspect`, for a folder of checkpoints": gptmap.Series,
+    }
+    rows = []
+    for commands, result in printed.items():
+        keys = ", ".join(f"`{field.name}`" for field in dataclasses.fields(result))
+        rows.append([commands, keys, f"[{result.__name__}](python.md#{result.__name__.lower()})"])
+    rows.append(["Any command that refuses", "`error`", "The message"])
+    introduction = (
+        "With `--json`, a command prints one object to standard output, and its warnings to standard error. The keys "
+        "are the attributes of the Python function's result. NaN and infinity become `null`. Each entry of "
+        "`checkpoints` is what the command gives for one checkpoint, with its `step`, or it has an `error`."
+    )
+    return ["## JSON", introduction, table(["Command", "Keys", "Their meanings"], rows)]
 
 
 def described(heading, value):
@@ -74,8 +98,14 @@ def result_parts():
     from gptmap.api.difference import TensorChange
     from gptmap.api.health import VariableHealth
     from gptmap.api.plan import Degree
+    from gptmap.api.series import FailedCheckpoint
 
-    return {"Plan": [Degree], "Difference": [TensorChange], "Inspection": [VariableHealth]}
+    return {
+        "Plan": [Degree],
+        "Difference": [TensorChange],
+        "Inspection": [VariableHealth],
+        "Series": [FailedCheckpoint],
+    }
 
 
 def python_api():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any, Callable, Mapping, Sequence
 
 import click
@@ -30,7 +29,7 @@ def _show_version(context: click.Context, option: click.Parameter, is_wanted: bo
 def app() -> None:
     """Move language-model weights between Hugging Face and tensor-parallel PopXL sessions.
 
-    Exit status: 0 done, 1 a check failed, 2 bad input.
+    Exit status: 0 if done, 1 if the model failed a check, 2 if the input or an option is wrong.
 
     For completion in bash, run `eval "$(_GPTMAP_COMPLETE=bash_source gptmap)"`.
     """
@@ -50,15 +49,17 @@ def command(
     CONVERTING,
     examples=["MODEL", "MODEL --tp 4 --yaml"],
     parameters=[
-        shared.SOURCE,
+        DescribedArgument("source", shared.ANY_MODEL),
         *shared.DEGREES,
         shared.LAYOUT,
         shared.NEW_DTYPE,
         *shared.PRESET,
         shared.SEQUENCE_LENGTH,
         switch(Section.APPLICATION, "--training", "Plan for the training script, and not for inference."),
+        shared.STEP,
         shared.CONFIG,
         *shared.READING_A_SOURCE,
+        *shared.INPUT_DEGREES,
         switch(Section.OUTPUT, "--yaml", "Print an entry for the application's YAML file. It needs --tp."),
         value(Section.OUTPUT, "--name NAME", "What to call that entry."),
         shared.JSON,
@@ -78,6 +79,8 @@ def plan(**options: Any) -> None:
         *shared.NEW_CHECKPOINT,
         shared.NEW_DTYPE,
         *shared.QUANTIZATION,
+        shared.TOKENIZER,
+        shared.STEP,
         shared.CONFIG,
         *shared.READING_A_SOURCE,
         value(
@@ -98,12 +101,14 @@ def to_ipu(**options: Any) -> None:
 
 @command(
     CONVERTING,
-    examples=["checkpoint model", "saved-by-a-session model --config checkpoint"],
+    examples=["checkpoint model", "RUN_FOLDER model --step latest", "saved-by-a-session model --config checkpoint"],
     parameters=[
-        shared.CHECKPOINT,
+        DescribedArgument("checkpoint", shared.ANY_MODEL),
         shared.OUT,
+        shared.STEP,
         shared.CONFIG,
-        value(Section.MODEL, "--tokenizer PATH_OR_ID", "Put this tokenizer into the folder."),
+        *shared.READING_A_SOURCE,
+        shared.TOKENIZER,
         value(Section.MODEL, "--labels A,B,C", "The names of a classifier's classes."),
         switch(Section.MODEL, "--optimizer", "Also write optimizer.pt, for torch's AdamW."),
         shared.SALVAGE,
@@ -129,14 +134,14 @@ def to_ipu(**options: Any) -> None:
             Section.OUTPUT,
             "--dtype",
             shared.EXPORT_DTYPES,
-            "Of the weights. Default: the checkpoint's, or float32 with an optimizer.",
+            "Of the weights. Default: the input's, or float32 with an optimizer.",
         ),
         shared.FORMAT,
         *shared.WRITING,
     ],
 )
 def to_hf(**options: Any) -> None:
-    """Convert a PopXL checkpoint to a Hugging Face model."""
+    """Convert a PopXL checkpoint, or any model, to a Hugging Face folder."""
     convert("to_hf", options)
 
 
@@ -149,7 +154,8 @@ def to_hf(**options: Any) -> None:
         *shared.NEW_CHECKPOINT,
         choice(Section.CUT, "--dtype", shared.DTYPES, "Of the weights. Default: the checkpoint's."),
         *shared.QUANTIZATION,
-        switch(Section.CUT, "--requantize", "Accept the loss of quantising a second time."),
+        switch(Section.RARE, "--requantize", "Accept the loss of quantising again, where groups do not stay whole."),
+        shared.STEP,
         shared.CONFIG,
         switch(Section.MODEL, "--drop-optimizer", "Leave the optimizer state behind."),
         shared.SEED,
@@ -157,7 +163,7 @@ def to_hf(**options: Any) -> None:
         shared.SALVAGE,
         value(Section.UNRECORDED, "--from-preset NAME", shared.INPUT_PRESET_HELP),
         *shared.INPUT_DEGREES,
-        choice(Section.UNRECORDED, "--from-graph", shared.GRAPHS, shared.INPUT_GRAPH_HELP),
+        choice(Section.RARE, "--from-graph", shared.GRAPHS, shared.INPUT_GRAPH_HELP),
         shared.PATCHED_SCRIPT,
         shared.ALLOW_MISMATCH,
         shared.ALLOW_OVERFLOW,
@@ -194,13 +200,14 @@ def reshard(**options: Any) -> None:
             "--optimizer PATH|fresh",
             "Continue the run of this Trainer folder or torch file, or start at step 0.",
         ),
-        value(Section.MODEL, "--tokenizer PATH_OR_ID", "In place of the model's own."),
+        shared.TOKENIZER,
+        shared.STEP,
         shared.CONFIG,
         *shared.READING_A_SOURCE,
         shared.SALVAGE,
         *shared.DEGREES,
         choice(Section.CUT, "--dtype", shared.DTYPES, "Of the weights. Default: a checkpoint's own, or float16."),
-        switch(Section.CUT, "--requantize", "Accept the loss of decoding 4-bit weights."),
+        switch(Section.RARE, "--requantize", "Accept the loss of decoding 4-bit weights."),
         value(
             Section.APPLICATION,
             "--preset NAME",
@@ -216,7 +223,7 @@ def reshard(**options: Any) -> None:
         shared.ALLOW_MISMATCH,
         shared.ALLOW_OVERFLOW,
         *shared.INPUT_DEGREES,
-        choice(Section.UNRECORDED, "--from-graph", shared.GRAPHS, shared.INPUT_GRAPH_HELP),
+        choice(Section.RARE, "--from-graph", shared.GRAPHS, shared.INPUT_GRAPH_HELP),
         switch(Section.OUTPUT, "--overwrite", "Replace the export's folder if it is one checkpoint, or empty."),
         switch(
             Section.OUTPUT,
@@ -243,6 +250,7 @@ def launch(**options: Any) -> None:
         shared.SOURCE,
         value(Section.TASK, "--text FILE", "UTF-8 text to run. Default: a built-in passage."),
         value(Section.TASK, "--optimizer PATH", "The torch optimizer that the checkpoint's state must equal."),
+        shared.STEP,
         shared.CONFIG,
         *shared.READING_A_SOURCE,
         shared.SALVAGE,
@@ -257,17 +265,21 @@ def verify(**options: Any) -> None:
     Compares every element, and runs the shards through the graph's arithmetic beside transformers' own layers.
     Exit status: 0 passes, 1 fails, 2 is bad input.
     """
-    result = examine("verify", options)
-    sys.exit(0 if result.passed else 1)
+    examine("verify", options)
 
 
 @command(
     CHECKING,
-    examples=['checkpoint --prompt "Once upon a time"', "checkpoint --text held-out.txt"],
+    examples=[
+        'checkpoint --prompt "Once upon a time"',
+        "checkpoint --text held-out.txt",
+        "RUN_FOLDER --text held-out.txt",
+    ],
     parameters=[
-        shared.CHECKPOINT,
+        DescribedArgument("checkpoint", shared.ANY_MODEL),
         value(Section.TASK, "--text FILE", "UTF-8 text to measure, or whose lines to classify."),
         value(Section.TASK, "--prompt TEXT", "A text to continue greedily."),
+        switch(Section.TASK, "--chat", "Put the prompt into the model's chat template."),
         value(Section.TASK, "--max-new-tokens N", "The most tokens to add. Default: 20.", int),
         value(
             Section.TASK,
@@ -275,8 +287,10 @@ def verify(**options: Any) -> None:
             "The tokens in each window of --text. Default: 1024, or the positions if fewer.",
             int,
         ),
-        value(Section.MODEL, "--tokenizer PATH_OR_ID", "In place of the checkpoint's own."),
+        shared.TOKENIZER,
+        shared.STEP,
         shared.CONFIG,
+        *shared.READING_A_SOURCE,
         shared.SALVAGE,
         shared.ALLOW_MISMATCH,
         *shared.READING_A_CHECKPOINT,
@@ -284,20 +298,21 @@ def verify(**options: Any) -> None:
     ],
 )
 def run(**options: Any) -> None:
-    """Run a checkpoint's shards on the CPU, to measure or to write text.
+    """Run a model or a checkpoint on the CPU, to measure or to write text.
 
-    Exit status: 0 if it ran, 1 if float16 overflows, 2 for bad input.
+    With --text, a folder of checkpoints gives a row for each.
+    Exit status: 0 if it ran, 1 if float16 overflows or a weight is not finite, 2 for bad input.
     """
-    result = examine("run", options, shows_progress=True)
-    sys.exit(1 if result.overflow else 0)
+    examine("run", options, shows_progress=True)
 
 
 @command(
     CHECKING,
-    examples=["checkpoint", "checkpoint --values"],
+    examples=["checkpoint", "checkpoint --values", "RUN_FOLDER --values"],
     parameters=[
         DescribedArgument("path_or_id", "A Hugging Face model or a PopXL checkpoint."),
         switch(Section.TASK, "--values", "Also read every value, to check a run's health."),
+        shared.STEP,
         shared.CONFIG,
         *shared.READING_A_SOURCE,
         *shared.READING_A_CHECKPOINT,
@@ -308,10 +323,10 @@ def run(**options: Any) -> None:
 def inspect(**options: Any) -> None:
     """Say what a model or checkpoint is, from its headers.
 
+    A folder of checkpoints gives a row for each.
     With --values, the exit status is 1 if a value is not finite, or the checkpoint is not sound in another way.
     """
-    result = examine("inspect", options)
-    sys.exit(1 if result.faults else 0)
+    examine("inspect", options, shows_progress=True)
 
 
 @command(
@@ -321,6 +336,7 @@ def inspect(**options: Any) -> None:
         DescribedArgument("a", "A Hugging Face model or a PopXL checkpoint."),
         DescribedArgument("b", "Another, in any form."),
         value(Section.TASK, "--tolerance X", "Count a tensor as equal if its relative change is at most X.", float),
+        shared.STEP,
         shared.CONFIG,
         *shared.READING_A_SOURCE,
         *shared.READING_A_CHECKPOINT,
@@ -333,8 +349,7 @@ def diff(**options: Any) -> None:
 
     Exit status: 0 if they are equal in the narrower dtype, 1 if not, 2 for bad input.
     """
-    result = examine("diff", options)
-    sys.exit(0 if result.equal else 1)
+    examine("diff", options)
 
 
 @command(
@@ -362,11 +377,14 @@ def init(**options: Any) -> None:
     MAKING,
     examples=["MODEL wider --tp 8"],
     parameters=[
-        shared.SOURCE,
+        DescribedArgument("source", shared.ANY_MODEL),
         shared.OUT,
         value(Section.CUT, "--tp N", "The degree that is to divide the new head count.", int, required=True),
+        shared.STEP,
         shared.CONFIG,
         *shared.READING_A_SOURCE,
+        *shared.READING_A_CHECKPOINT,
+        shared.SALVAGE,
         shared.WIDE_DTYPE,
         shared.FORMAT,
         *shared.WRITING,
@@ -384,10 +402,13 @@ def widen(**options: Any) -> None:
     MAKING,
     examples=["MODEL rescaled"],
     parameters=[
-        shared.SOURCE,
+        DescribedArgument("source", shared.ANY_MODEL),
         shared.OUT,
+        shared.STEP,
         shared.CONFIG,
         *shared.READING_A_SOURCE,
+        *shared.READING_A_CHECKPOINT,
+        shared.SALVAGE,
         shared.WIDE_DTYPE,
         shared.FORMAT,
         *shared.WRITING,

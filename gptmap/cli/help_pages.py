@@ -7,6 +7,8 @@ from typing import Any, Mapping, Sequence
 
 import click
 
+from gptmap.cli.process import show_json_error
+
 PATH = click.Path(readable=False)  # for the shell's completion; it checks nothing, since a Hub id may stand there
 
 
@@ -18,9 +20,10 @@ class Section(Enum):
     MODEL = "The model"
     CUT = "The cut"
     APPLICATION = "The application"
-    UNRECORDED = "A checkpoint without gptmap.json"
     OPTIMIZER = "The optimizer's settings"
     OUTPUT = "The output"
+    UNRECORDED = "A checkpoint without gptmap.json"
+    RARE = "Rarely needed"
 
 
 class GroupedOption(click.Option):
@@ -59,6 +62,15 @@ class CommandWithExamples(click.Command):
         super().__init__(name, **settings)
         self.heading, self.examples = heading, examples
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        wants_json = "--json" in args and any(parameter.name == "json" for parameter in self.params)
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            if wants_json:
+                show_json_error(error.format_message())
+            raise
+
     def format_help_text(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Examples"):
             for example in self.examples:
@@ -73,9 +85,11 @@ class CommandWithExamples(click.Command):
         for parameter in self.get_params(ctx):
             if row := parameter.get_help_record(ctx):
                 sections[getattr(parameter, "section", Section.OUTPUT).value].append(row)
+        last_sections = {section.value: sections.pop(section.value) for section in (Section.UNRECORDED, Section.RARE)}
         _write_sections(formatter, sections)
         if any(parameter.name == "layout" for parameter in self.params):
             _write_layouts(formatter)
+        _write_sections(formatter, last_sections)
 
 
 def _write_layouts(formatter: click.HelpFormatter) -> None:

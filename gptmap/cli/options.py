@@ -29,7 +29,8 @@ def _completer(values: Callable[[], Iterable[str]]) -> Callable[[object, object,
 
 DTYPES, EXPORT_DTYPES, GRAPHS = get_args(kinds.Dtype), get_args(kinds.ExportDtype), get_args(kinds.GraphName)
 
-SOURCE = DescribedArgument("source", "A Hub id, a model's folder, one weights file, or a LoRA adapter.")
+SOURCE = DescribedArgument("source", "A Hub id, a model's folder, one weights file, a sharded run, or a LoRA adapter.")
+ANY_MODEL = "A Hugging Face model in any form, or a PopXL checkpoint."
 CHECKPOINT = DescribedArgument("checkpoint", "A PopXL checkpoint or a memory-mapped folder.")
 OUT = DescribedArgument("out", "The folder to create.")
 
@@ -98,46 +99,49 @@ FORMAT = choice(
 
 # Describing the input.
 CONFIG = value(Section.MODEL, "--config PATH_OR_ID", "The model's Hugging Face config, where the input has none.")
+STEP = value(Section.MODEL, "--step N|latest", "Choose this checkpoint, where the input is a folder of several.")
+TOKENIZER = value(Section.MODEL, "--tokenizer PATH_OR_ID", "Use this tokenizer in place of the model's own.")
 READING_A_SOURCE = (
     value(Section.MODEL, "--revision R", "A branch, tag or commit on the Hub."),
-    value(Section.MODEL, "--prefix TEXT", "Take the model whose tensors lie under this name, out of several."),
-    value(Section.MODEL, "--ignore GLOB", "Drop tensors of these names. It may be repeated.", multiple=True),
+    value(Section.RARE, "--prefix TEXT", "Take the model whose tensors lie under this name, out of several."),
+    value(Section.RARE, "--ignore GLOB", "Drop tensors of these names. It may be repeated.", multiple=True),
     value(Section.MODEL, "--adapter PATH_OR_ID", "Merge this PEFT LoRA adapter."),
 )
 INPUT_PRESET_HELP = "The preset that saved it. Default: the one that fits its shapes."
 INPUT_GRAPH_HELP = "The two-dimensional graph that the checkpoint is for, where its files do not show that."
 INPUT_DEGREES = (
-    value(Section.UNRECORDED, "--from-tp N", "The degree of memory-mapped files.", int),
-    value(Section.UNRECORDED, "--from-tp2 N", "Their second degree.", int),
+    value(Section.RARE, "--from-tp N", "The degree of memory-mapped files.", int),
+    value(Section.RARE, "--from-tp2 N", "Their second degree.", int),
 )
 READING_A_CHECKPOINT = (
     value(Section.UNRECORDED, "--app-config FILE", "In place of --config, the YAML file of the application."),
     value(Section.UNRECORDED, "--preset NAME", INPUT_PRESET_HELP),
     *INPUT_DEGREES,
-    choice(Section.UNRECORDED, "--graph", GRAPHS, INPUT_GRAPH_HELP),
+    choice(Section.RARE, "--graph", GRAPHS, INPUT_GRAPH_HELP),
 )
 
 # Taking what is refused by default.
-SALVAGE = switch(Section.MODEL, "--salvage", "Take a checkpoint that is stale, mixed or larger than its config.")
+SALVAGE = switch(Section.RARE, "--salvage", "Take a checkpoint that is stale, mixed or larger than its config.")
 ALLOW_MISMATCH = switch(
-    Section.APPLICATION, "--allow-config-mismatch", "Say that your graph is adapted to what the stock one lacks."
+    Section.RARE, "--allow-config-mismatch", "Say that your graph is adapted to what the stock one lacks."
 )
 PATCHED_SCRIPT = switch(
-    Section.APPLICATION, "--patched-script", "Say that your script has its optimizer in its session's state."
+    Section.RARE, "--patched-script", "Say that your script has its optimizer in its session's state."
 )
-ALLOW_OVERFLOW = switch(Section.APPLICATION, "--allow-overflow", "Do not check that the activations fit float16.")
+ALLOW_OVERFLOW = switch(Section.RARE, "--allow-overflow", "Do not check that the activations fit float16.")
 
 # Running.
 NO_SYNC = switch(
     Section.OUTPUT, "--no-sync", "Do not wait for the disk: faster, but a power cut may damage the output."
 )
 JOBS = value(Section.OUTPUT, "--jobs N", "Threads. Default: one for each core, up to 16.", int)
-JSON = switch(Section.OUTPUT, "--json", "Print JSON.")
+JSON = switch(Section.OUTPUT, "--json", "Print one JSON object, and nothing else.")
 WRITING = (
+    JSON,
     switch(Section.OUTPUT, "--overwrite", "Replace OUT if it is one checkpoint, or empty."),
     switch(Section.OUTPUT, "--dry-run", "Check, print what would be written, and write nothing."),
     switch(Section.OUTPUT, "--resume", "Continue an interrupted run."),
     NO_SYNC,
     JOBS,
-    switch(Section.OUTPUT, "--mpi", "Share the work among the processes that mpiexec started."),
+    switch(Section.RARE, "--mpi", "Share the work among the processes that mpiexec started."),
 )

@@ -18,7 +18,7 @@ from gptmap.report import columns, fold_layers, in_first_layer
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
-    from gptmap import Conversion, Inspection, Launch, Run, Verification
+    from gptmap import Conversion, Inspection, Launch, Run, Series, Verification
     from gptmap.api.health import VariableHealth
     from gptmap.api.plan import Degree, Plan
     from gptmap.graphs.stages import Float16Peak
@@ -38,6 +38,8 @@ LEGEND = {
     "drift": "how far the padding has moved, at most, from what a conversion writes",
 }
 AFFIXES = re.compile(r"^(fwd|optim)\.|\.(first|second)_order$")  # which a table's title makes plain
+STOPPED_AT_ONCE = "The model stopped at once: its first token was an end token. A chat model may need --chat."
+SHORTEST_BAR, LONGEST_BAR = 4, 32
 FOLD_ABOVE, MOST_FAULTS = 40, 20
 
 
@@ -60,6 +62,7 @@ def as_text(result: Any) -> str:
         "Launch": launch,
         "Plan": plan,
         "Run": run,
+        "Series": series,
         "Verification": verification,
     }
     return printers[type(result).__name__](result)
@@ -67,7 +70,7 @@ def as_text(result: Any) -> str:
 
 def as_json(result: DataclassInstance) -> str:
     """JSON has no NaN or infinity, so they become null."""
-    finite = json.loads(json.dumps(asdict(result)), parse_constant=lambda _: None)
+    finite = json.loads(json.dumps(asdict(result), default=str), parse_constant=lambda _: None)
     return json.dumps(finite, indent=2)
 
 
@@ -190,13 +193,47 @@ def run(result: Run) -> str:
         rows.append(("largest value in float16", _largest(result.float16_peaks)))
     paragraphs = [[result.description], columns(rows)]
     if result.text is not None:
-        paragraphs.append([result.text])
+        paragraphs.append([STOPPED_AT_ONCE if result.stopped_at_once else result.text])
     if result.scores:
         lines = [(number, *(f"{score:.4f}" for score in own.values())) for number, own in enumerate(result.scores, 1)]
         paragraphs.append(columns([("line", *result.scores[0]), *lines]))
     if result.overflow:
         paragraphs.append([labelled("fault", result.overflow)])
     return without_controls("\n\n".join("\n".join(lines) for lines in paragraphs))
+
+
+def series(result: Series) -> str:
+    """Return a row for each checkpoint, and then what is wrong with any of them."""
+    losses = [entry.loss for entry in result.checkpoints if getattr(entry, "loss", None) is not None]
+    rows = [("step", "checkpoint", *(("loss", "", "") if losses else ("health",)))]
+    problems = []
+    for entry in result.checkpoints:
+        name = entry.path.name
+        if hasattr(entry, "error"):
+            cells = ["not finite" if entry.not_finite else "unreadable"]
+            problems.append(labelled(name, entry.error))
+        elif hasattr(entry, "faults"):
+            cells = ["FAULTY" if entry.faults else "whole" if entry.values is None else "healthy"]
+            problems += [labelled(name, fault) for fault in entry.faults[:1]]
+        else:
+            verdict = "overflows" if entry.overflow else "best" if entry.step == result.best_step else ""
+            cells = (
+                ["no loss", "", verdict]
+                if entry.loss is None
+                else [f"{entry.loss:.4f}", _bar(entry.loss, losses), verdict]
+            )
+            problems += [labelled(name, entry.overflow)] if entry.overflow else []
+        rows.append((str(entry.step), name, *cells, "", "")[: len(rows[0])])
+    if any(row[2] == "whole" for row in rows):
+        problems.append("whole: the names and shapes fit. Add --values to read the weights too.")
+    return printable("\n\n".join("\n".join(lines) for lines in (columns(rows), problems) if lines))
+
+
+def _bar(loss: float, losses: Sequence[float]) -> str:
+    """The bars span the range of the losses, so that small differences show."""
+    spread = max(losses) - min(losses)
+    share = (loss - min(losses)) / spread if spread else 0
+    return "█" * round(SHORTEST_BAR + share * (LONGEST_BAR - SHORTEST_BAR))
 
 
 def plan(result: Plan) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import gc
+import json
 import logging
 import os
 import shlex
@@ -11,16 +12,16 @@ import sys
 import traceback
 import warnings
 from contextlib import contextmanager, suppress
-from typing import Any, Iterator, TextIO
+from typing import Any, Iterator, NamedTuple, NoReturn, TextIO
 
 import gptmap
 from gptmap.cli import printing
-from gptmap.errors import GptmapError, GptmapWarning, Speller, os_errors, spelled_by
+from gptmap.errors import GptmapError, GptmapWarning, NotFiniteError, Speller, os_errors, spelled_by
 from gptmap.execution.ranks import CTRL_C, MpiGroup, exit_follows, held
 from gptmap.kinds import Arguments
 from gptmap.report import Progress, progress_bar
 
-SCRIPT_FAILED = 1
+CHECK_FAILED = SCRIPT_FAILED = 1
 BAD_INPUT = 2
 INTERRUPTED = 130
 
@@ -76,27 +77,56 @@ def prepare_process() -> None:
         os.environ.setdefault("TQDM_DISABLE", "1")
 
 
+class Voice(NamedTuple):
+    """How a command reports what goes wrong."""
+
+    speaks: bool = True  # of several MPI ranks, only one does
+    as_json: bool = False
+    interrupted: str = "interrupted."
+    status_if_not_finite: int = BAD_INPUT
+
+    def refuse(self, message: object) -> None:
+        if self.speaks:
+            _say("error", message)
+        if self.speaks and self.as_json:
+            show_json_error(message)
+
+
+def show_json_error(message: object) -> None:
+    write_line(sys.stdout, json.dumps({"error": str(message)}, indent=2))
+
+
 def convert(function: str, options: Arguments) -> None:
     """Run a public function that writes a folder."""
-    mpi, dry_run = options["mpi"], options["dry_run"]
+    mpi = options["mpi"]
+    dry_run = options["dry_run"]
     with held(CTRL_C if mpi else ()):
-        with messages():
+        with messages(Voice(as_json=options["json"])):
             speaks = not mpi or MpiGroup().leads
-        interrupted = "interrupted; nothing was committed. Run again with --resume to continue."
-        with messages(speaks, interrupted), _progress_bar(speaks and not dry_run) as progress:
+        voice = Voice(
+            speaks, options["json"], "interrupted; nothing was committed. Run again with --resume to continue."
+        )
+        with messages(voice), _progress_bar(speaks and not dry_run) as progress:
             result = _call(function, {**options, "progress": progress})
-    if speaks and dry_run:
-        show(printing.conversion(result))
-    elif speaks:
-        announce(printing.conversion(result))
+    if speaks:
+        text = printing.as_json(result) if options["json"] else str(result)
+        (show if dry_run else announce)(text)
 
 
-def examine(function: str, options: Arguments, shows_progress: bool = False) -> Any:
-    """Run a public function that only reads, print its result, and return it."""
-    with messages(), _progress_bar(shows_progress, counts_bytes=False) as progress:
+def examine(function: str, options: Arguments, shows_progress: bool = False) -> NoReturn:
+    """Run a public function that only reads, print its result, and exit with the status that the result gives."""
+    voice = Voice(as_json=options["json"], status_if_not_finite=CHECK_FAILED)
+    with messages(voice), _progress_bar(shows_progress, counts_bytes=False) as progress:
         result = _call(function, {**options, "progress": progress})
     show(printing.as_json(result) if options["json"] else str(result))
-    return result
+    raise SystemExit(max(map(_status_of, getattr(result, "checkpoints", [result]))))
+
+
+def _status_of(result: Any) -> int:
+    if hasattr(result, "error"):  # a checkpoint of a run that has no result
+        return CHECK_FAILED if result.not_finite else BAD_INPUT
+    faults = getattr(result, "faults", ())
+    return 0 if result and not faults else CHECK_FAILED
 
 
 def run_script(options: Arguments) -> None:
@@ -109,7 +139,7 @@ def run_script(options: Arguments) -> None:
         else:
             usual_display(message, category, *details, **others)
 
-    with warnings.catch_warnings(), spelled_by(FlagSpeller()), _as_exit_status():
+    with warnings.catch_warnings(), spelled_by(FlagSpeller()), _as_exit_status(Voice()):
         warnings.showwarning = show_warning
         try:
             result = _call("launch", options)
@@ -150,32 +180,30 @@ def _say(label: str, message: object) -> None:
 
 
 @contextmanager
-def messages(speaks: bool = True, interrupted: str = "interrupted.") -> Iterator[None]:
+def messages(voice: Voice = Voice()) -> Iterator[None]:
     """Print the block's warnings, and turn its errors into a message and an exit status."""
 
     def show_warning(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
-        if speaks and (issubclass(category, GptmapWarning) or sys.stderr.isatty()):
+        if voice.speaks and (issubclass(category, GptmapWarning) or sys.stderr.isatty()):
             _say("warning", message)
 
     with warnings.catch_warnings(), _logs_on_a_terminal_only(), spelled_by(FlagSpeller()):
         warnings.simplefilter("default", GptmapWarning)
         warnings.showwarning = show_warning
-        with _as_exit_status(speaks, interrupted), os_errors():
+        with _as_exit_status(voice), os_errors():
             yield
 
 
 @contextmanager
-def _as_exit_status(speaks: bool = True, interrupted: str = "interrupted.") -> Iterator[None]:
+def _as_exit_status(voice: Voice) -> Iterator[None]:
     """Turn a refusal or Ctrl-C into a message and an exit status."""
     try:
         yield
     except GptmapError as error:
-        if speaks:
-            _say("error", error)
-        raise SystemExit(BAD_INPUT) from None
+        voice.refuse(error)
+        raise SystemExit(voice.status_if_not_finite if isinstance(error, NotFiniteError) else BAD_INPUT) from None
     except KeyboardInterrupt:
-        if speaks:
-            _say("error", interrupted)
+        voice.refuse(voice.interrupted)
         raise SystemExit(INTERRUPTED) from None
 
 
@@ -186,7 +214,8 @@ def reporting_bugs() -> Iterator[None]:
         yield
     except Exception as error:
         write_line(sys.stderr, traceback.format_exc())
-        _say("error", f"gptmap did not expect this {type(error).__name__}. Please report it, with the lines above.")
+        voice = Voice(as_json="--json" in sys.argv)
+        voice.refuse(f"gptmap did not expect this {type(error).__name__}. Please report it, with the lines above.")
         raise SystemExit(BAD_INPUT) from None
 
 

@@ -131,6 +131,7 @@ def _status_of(result: Any) -> int:
 
 def run_script(options: Arguments) -> None:
     """Run `launch`. The script keeps its own logs and warnings, and its exception ends the process as under Python."""
+    exit_follows(False)  # training goes on after a mapped folder is written, and must still obey signals
     usual_display = warnings.showwarning
 
     def show_warning(message: Warning | str, category: type[Warning], *details: Any, **others: Any) -> None:

@@ -31,10 +31,10 @@ T = TypeVar("T")
 POLL_SECONDS = 0.002
 
 
-def exit_follows() -> None:
-    """Say that the process ends with its conversion: once that is done, no signal may change the exit status."""
+def exit_follows(does: bool = True) -> None:
+    """Say whether the process ends with its conversion. If so, a later signal must not change the exit status."""
     global _exits_when_done
-    _exits_when_done = True
+    _exits_when_done = does
 
 
 @contextmanager

@@ -24,7 +24,7 @@ from support import (
     variables,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:The QKV bias", "ignore:The export is approximate")
+pytestmark = pytest.mark.filterwarnings("ignore:The QKV bias", "ignore:The result is approximate")
 FORMS = {
     "corrected-2x2-dp2": {"tp": 2, "tp2": 2, "dp": 2, "graph": "corrected"},
     "stock-2x2-dp2": {"tp": 2, "tp2": 2, "dp": 2, "graph": "stock"},

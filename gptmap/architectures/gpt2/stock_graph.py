@@ -332,7 +332,7 @@ def _warn_if_queries_differ(entries: Sequence[Matrix]) -> None:
     spreads = [float(np.ptp(_thirds(layer)[:, 0], axis=0).max()) for layer in entries]
     if max(spreads):
         warn(
-            "The export is approximate: training the stock graph has pulled the query parts of qkv_bias's entries "
+            "The result is approximate: training the stock graph has pulled the query parts of qkv_bias's entries "
             "apart, which no GPT-2 expresses, so their mean is taken. "
             f"The largest difference is {max(spreads):.3g}, in layer {spreads.index(max(spreads))}."
         )

@@ -76,6 +76,14 @@ def warn(message: str) -> None:
 
 
 @contextmanager
+def without_warnings() -> Iterator[None]:
+    """Silence gptmap's warnings in a block that repeats work which has given them already."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", GptmapWarning)
+        yield
+
+
+@contextmanager
 def os_errors() -> Iterator[None]:
     """Report what the operating system refuses (disk space, a permission, memory, a thread) as a GptmapError."""
     try:

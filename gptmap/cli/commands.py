@@ -224,7 +224,11 @@ def reshard(**options: Any) -> None:
         shared.ALLOW_OVERFLOW,
         *shared.INPUT_DEGREES,
         choice(Section.RARE, "--from-graph", shared.GRAPHS, shared.INPUT_GRAPH_HELP),
-        switch(Section.OUTPUT, "--overwrite", "Replace the export's folder if it is one checkpoint, or empty."),
+        switch(
+            Section.OUTPUT,
+            "--overwrite",
+            "Replace an earlier export, and let the script save over earlier checkpoints.",
+        ),
         switch(
             Section.OUTPUT,
             "--dry-run",

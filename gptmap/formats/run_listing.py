@@ -45,12 +45,13 @@ def _inner_folders(folder: Path) -> list[Path]:
 
 def _numbered_in(folder: Path) -> list[Saved]:
     """A folder without weights counts too if it is named like the others, since it is then a save that has failed."""
-    numbered = [Saved(step, inner) for inner in _inner_folders(folder) if (step := _step_in(inner.name)) is not None]
+    numbered = [Saved(step, inner) for inner in _inner_folders(folder) if (step := step_in(inner.name)) is not None]
     forms = {_without_numbers(saved.path.name) for saved in numbered if _has_weights(saved.path)}
     return [saved for saved in numbered if _without_numbers(saved.path.name) in forms]
 
 
-def _step_in(name: str) -> int | None:
+def step_in(name: str) -> int | None:
+    """Return the step that a checkpoint's name states, if it states one."""
     matches = (pattern.search(name) for pattern in STEP_IN_NAME)
     return next((int(match[1]) for match in matches if match), None)
 

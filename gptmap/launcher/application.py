@@ -33,6 +33,7 @@ class Job(NamedTuple):
     counts_steps: bool = True  # if not, it trains for whole epochs, and always starts at step 0
     needs_tokenizer: bool = True
     reads_prompts: bool = False
+    generates: bool = False  # its loop feeds one batch at a time to several IPUs
     globs_load: bool = False  # it reads checkpoint.load as a pattern
     labels: tuple[str, ...] = ()  # the classes that the published script trains a new head for
 

@@ -36,6 +36,7 @@ APPLICATION = ExampleApplication(
             yaml="inference.yml",
             layout="bloom-lm",
             mends=(prompt_format, end_of_input),
+            generates=True,
             reads_prompts=True,
         ),
     ),

@@ -7,7 +7,7 @@ from typing import Any, Callable
 from gptmap.architectures.gptneox.mapping import MODEL_TYPE
 from gptmap.errors import GptmapError
 from gptmap.launcher.application import Changes, ExampleApplication, Job
-from gptmap.launcher.mends import as_template, check_has_several_shards, end_of_input
+from gptmap.launcher.mends import as_template, end_of_input
 
 MAKE_PIPELINE = "api.pipeline:DollyPipeline.__init__"
 PIPELINE_FILE = "api/pipeline.py"
@@ -67,8 +67,8 @@ APPLICATION = ExampleApplication(
             yaml="inference.yml",
             layout="gptneox-lm",
             mends=(plain_prompts, end_token, sequence_length, end_of_input),
+            generates=True,
             reads_prompts=True,
         ),
     ),
-    check=lambda config, model: check_has_several_shards(config, "Dolly"),
 )

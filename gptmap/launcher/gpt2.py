@@ -100,6 +100,7 @@ APPLICATION = ExampleApplication(
             yaml="inference.yml",
             layout="gpt2-generation",
             mends=(no_comparison,),
+            generates=True,
         ),
     ),
 )

@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import Any, Callable
 
 from gptmap.architectures.gptj.mapping import MODEL_TYPE
+from gptmap.errors import GptmapError
 from gptmap.launcher.application import Changes, ExampleApplication, Job
 from gptmap.launcher.mends import SESSION, adam_epsilon, no_comparison
+from gptmap.model.config import ModelConfig
 
 COUNTER = "mean_accum_counter"
 
@@ -43,6 +45,11 @@ def _reduce_without_counter(reduce: Callable[..., None], config: Any, norm: Any,
     reduce(config, norm, type(gradients).from_dict(own))
 
 
+def _check(config: Any, model: ModelConfig) -> None:
+    if config.execution.tensor_parallel * config.execution.data_parallel == 1:
+        raise GptmapError("Graphcore's GPT-J scripts fail on a single IPU. Use a degree of 2 or more.")
+
+
 APPLICATION = ExampleApplication(
     "GPT-J",
     MODEL_TYPE,
@@ -64,6 +71,8 @@ APPLICATION = ExampleApplication(
             yaml="inference.yml",
             layout="gptj-lm",
             mends=(no_comparison,),
+            generates=True,
         ),
     ),
+    check=_check,
 )

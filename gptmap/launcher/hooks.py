@@ -40,7 +40,7 @@ class Hooks:
         self._preflight = preflight
         self._sessions = sessions
         self._preset = preset_file, "release", preset_name
-        self._stand_in = ModelStandIn(sessions.fill)
+        self._stand_in = ModelStandIn(sessions.fill_for_script)
         self._installed = ExitStack()
         self._is_checking = False
 
@@ -104,6 +104,8 @@ class Hooks:
 
     def _build(self, build: Callable[..., Any], config: Any, *arguments: Any, **options: Any) -> Any:
         self._check(config)  # the script may have changed its config, or made its own
+        if self._preflight.mapped:
+            self._preflight.mapped.fill()
         return build(config, *arguments, **options)
 
     def _check(self, config: Any) -> None:

@@ -31,7 +31,7 @@ from gptmap.kinds import (
 from gptmap.launcher.application import APPLICATION_EPSILON, Changes, UnknownCodeError, name_of, summary_of
 from gptmap.launcher.hooks import Hooks, require_sdk
 from gptmap.launcher.instances import say
-from gptmap.launcher.outputs import Outputs
+from gptmap.launcher.outputs import Outputs, absolute
 from gptmap.launcher.preflight import Preflight
 from gptmap.launcher.preset import build_preset
 from gptmap.launcher.script import Script, recognise_script
@@ -112,7 +112,7 @@ def launch(
         salvage: Take a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
         allow_config_mismatch: Accept a config that only an adapted graph computes.
         allow_overflow: Do not check that the activations fit float16.
-        overwrite: Replace `export` if it is one checkpoint, or empty.
+        overwrite: Replace `export` if it is one checkpoint or empty, and let the script save over earlier checkpoints.
         dry_run: Make every check that needs no Poplar SDK, and do not run the script.
         jobs: How many threads convert the weights. Default: one for each core, up to 16.
 
@@ -134,10 +134,11 @@ def launch(
             yaml = as_yaml(preset_name, build_preset(recognised, start, options_of(Target, arguments), preset))
             preset_file = scratch / "preset.yml"
             preset_file.write_text(yaml, "utf-8")
-            changes = _unchanged(recognised, start, prompt_format)
+            changes = _facts_for_mends(recognised, start, prompt_format)
             mends = _choose_mends(changes, [skip_mend] if isinstance(skip_mend, str) else skip_mend)
 
-        outputs = options_of(Outputs, arguments, launched=start)
+        # The script may change the working directory.
+        outputs = options_of(Outputs, arguments, launched=start, export=export and absolute(export))
         preflight = options_of(
             Preflight, arguments, script=recognised, launched=start, changes=changes, outputs=outputs, scratch=scratch
         )
@@ -183,6 +184,8 @@ def _check_options(script: Script, arguments: Arguments) -> None:
     for for_training in ("export", "optimizer"):
         if arguments[for_training] is not None and not script.job.trains:
             raise GptmapError(f"{name} does not train, so leave out {option(for_training)}.")
+    if arguments["export"] == "":
+        raise GptmapError("The export's path is empty.")
     prompt_format = arguments["prompt_format"]
     if prompt_format is not None and not script.job.reads_prompts:
         raise GptmapError(f"{name} reads no prompts, so leave out {option('prompt_format')}.")
@@ -206,7 +209,7 @@ def _checked_start(script: Script, arguments: Arguments) -> Start:
     return start
 
 
-def _unchanged(script: Script, start: Start, prompt_format: str | None) -> Changes:
+def _facts_for_mends(script: Script, start: Start, prompt_format: str | None) -> Changes:
     """Return the facts that the mends need, with no change registered yet."""
     adam = start.adam_settings(script.layout) if script.job.trains else {}
     epsilon = adam.get("eps", APPLICATION_EPSILON)
@@ -243,5 +246,5 @@ def _run(hooks: Hooks, sessions: Sessions, mends: dict[str, str], is_random: boo
         hooks.run_script()
         return sessions.finish()
     except BaseException as error:
-        sessions.rescue(error)
+        sessions.save_unsaved(error)
         raise

@@ -10,7 +10,7 @@ from gptmap.errors import GptmapError
 from gptmap.ipu.session import ADAPTATION
 from gptmap.launcher.application import Changes, ExampleApplication, Job
 from gptmap.launcher.llama_graph import LlamaAdaptation, patch_attention
-from gptmap.launcher.mends import as_template, check_has_several_shards, end_of_input
+from gptmap.launcher.mends import as_template, end_of_input
 from gptmap.model.config import ModelConfig
 
 PIPELINE = "api.pipeline:LlamaPipeline"
@@ -75,7 +75,6 @@ def empty_answer(changes: Changes) -> bool:
 
 
 def _check(config: Any, model: ModelConfig) -> None:
-    check_has_several_shards(config, "Llama")
     has_grouped_heads = config.model.attention.kv_heads != config.model.attention.heads
     if config.execution.micro_batch_size > 1 and (has_grouped_heads or config.execution.use_cache):
         raise GptmapError(
@@ -97,6 +96,7 @@ APPLICATION = ExampleApplication(
             yaml="inference.yml",
             layout="llama-lm",
             mends=(adapt_graph, plain_prompts, pad_token, empty_answer, end_of_input),
+            generates=True,
             reads_prompts=True,
         ),
     ),

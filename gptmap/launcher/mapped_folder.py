@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gptmap.api.overwrite import output_of
 from gptmap.api.popxl_source import PopxlSource
-from gptmap.errors import GptmapError, option
+from gptmap.errors import GptmapError, option, without_warnings
 from gptmap.ipu.checkpoint import plan_checkpoint
 from gptmap.ipu.sharding import Sharding
 from gptmap.ipu.target import Target
@@ -22,14 +22,18 @@ class MappedFolder:
     A session maps whatever files it finds there, without checking them, and trains them in place.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, model: Model, sharding: Sharding, target: Target, jobs: int | None) -> None:
         self.path = path
-        self._is_the_model = False
-
-    def check(self, start: Start, sharding: Sharding) -> None:
-        """Refuse a folder that filling would overwrite, or whose files are not this session's variables."""
+        self.holds_model = False
+        self._model = model
         self._sharding = sharding
+        self._target = target
+        self._jobs = jobs
+
+    def check(self, start: Start) -> None:
+        """Refuse a folder that filling would overwrite, or whose files are not this session's variables."""
         if not any(self.path.glob("*.npy")):
+            self._write(dry_run=True)
             return
         source = start.source
         folder = source.origin.folder if isinstance(source, PopxlSource) and source.state.is_mapped_folder else None
@@ -38,10 +42,10 @@ class MappedFolder:
                 f"The memmap_dir {self.path} already holds weights, and filling the session would overwrite them.\n"
                 f"Name a new folder. To go on with this one as it is, pass {option('model', str(self.path))}."
             )
-        self._is_the_model = True
+        self.holds_model = True
         state = source.state
         _, stored = state.fit_to_model(source.known_config(), with_optimizer=True)
-        needed = replace(sharding, moments=stored.moments and ("float32", "float32"))
+        needed = replace(self._sharding, moments=stored.moments and ("float32", "float32"))
         has_other_graph = stored.graph != needed.graph and not state.graph_is_assumed
         if has_other_graph or stored.mesh != needed.mesh or stored.variables() != needed.variables():
             graph = f", for the {needed.graph} graph" if has_other_graph else ""
@@ -50,17 +54,24 @@ class MappedFolder:
                 "with its own sequence length. Name a new memmap_dir, and gptmap converts the model into it."
             )
 
-    def fill(self, model: Model, target: Target, dry_run: bool, jobs: int | None) -> None:
-        """Write the model into a new folder, before the script builds its graph on those files."""
+    def fill(self) -> None:
+        """Write the model into a new folder. This must come before the script builds its graph on those files."""
         wait_for_all_instances()  # the others must have seen the folder empty
-        if is_first_instance() and not self._is_the_model:
-            output = output_of({"out": self.path, "dry_run": dry_run, "jobs": jobs, "overwrite": _is_empty(self.path)})
-            # The model has been checked against this session already.
-            target = replace(target, memmap=True, allow_overflow=True, allow_config_mismatch=True)
-            with output.planning():
-                plan = plan_checkpoint(model, self._sharding.layout, target)
-            output.write(plan)
+        if is_first_instance() and not self.holds_model:
+            self._write(dry_run=False)
+        self.holds_model = True
         wait_for_all_instances()
+
+    def _write(self, dry_run: bool) -> None:
+        output = output_of(
+            {"out": self.path, "dry_run": dry_run, "jobs": self._jobs, "overwrite": _is_empty(self.path)}
+        )
+        # The model has been checked against this session already, and has given its warnings.
+        target = replace(self._target, memmap=True, allow_overflow=True, allow_config_mismatch=True)
+        with without_warnings():
+            with output.planning():
+                plan = plan_checkpoint(self._model, self._sharding.layout, target)
+            output.write(plan)
 
     def check_is_mapped_by(self, found: Sharding) -> None:
         """Refuse a session that was built otherwise than its config promised."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from typing import Any, Callable, Mapping, Sequence
 
-from gptmap.errors import GptmapError
 from gptmap.ipu.sharding import MOMENTS, OPTIM, STEP
 from gptmap.launcher.application import APPLICATION_EPSILON, Changes
 
@@ -100,8 +99,3 @@ def as_template(prompt_format: str, field: str) -> str:
     """Turn a prompt format into a template for `str.format`, whose only field has this name."""
     escaped = prompt_format.replace("{", "{{").replace("}", "}}")
     return escaped.replace("{{prompt}}", f"{{{field}}}")
-
-
-def check_has_several_shards(config: Any, title: str) -> None:
-    if config.execution.tensor_parallel == 1:
-        raise GptmapError(f"Graphcore's {title} pipeline fails at degree 1. Use a degree of 2 or more.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import os
 import shutil
@@ -17,6 +18,8 @@ from gptmap.api.to_hf import Export, to_hf
 from gptmap.api.to_ipu import is_fresh
 from gptmap.errors import GptmapError, command, option
 from gptmap.execution.output import check_free_space
+from gptmap.formats.run_listing import step_in
+from gptmap.huggingface.configs import CONFIG
 from gptmap.huggingface.optimizer_reader import is_sharded
 from gptmap.huggingface.tokenizer_files import companions_in
 from gptmap.ipu.checkpoint import DATALOADER, MODEL, SESSION_INFO
@@ -57,18 +60,42 @@ class Outputs:
                 f"{command('launch')} can describe only local checkpoints. Give checkpoint.save a folder."
             )
         if save:
-            _check_writable(_absolute(save), "checkpoint.save")
-            check_free_space(_absolute(save), sum(spec.nbytes for spec in sharding.variables().values()))
+            _check_writable(absolute(save), "checkpoint.save")
+            check_free_space(absolute(save), sum(spec.nbytes for spec in sharding.variables().values()))
         if self.export is not None:
             self._check_export(model, sharding, adam)
             for name, folder in (("checkpoint.save", save), ("memmap_dir", mapped)):
-                if folder and _absolute(self.export) in (_absolute(folder), *_absolute(folder).parents):
+                if folder and absolute(self.export) in (absolute(folder), *absolute(folder).parents):
                     raise GptmapError(f"The script's {name} would be in the export's folder. Choose another path.")
+
+    def check_no_save_is_overwritten(self, config: Any, model: Model, first_step: int) -> None:
+        """Refuse a save path under which the script would write over an earlier checkpoint, and later delete it."""
+        if not config.checkpoint.save:
+            return
+        save = absolute(config.checkpoint.save)
+        # The pretraining scripts put the step before any suffix, and the others into or after the whole name.
+        numbered = [
+            *save.parent.glob(f"{glob.escape(save.stem)}_train_step_*{glob.escape(save.suffix)}"),
+            *save.parent.glob(f"{glob.escape(save.name)}_train_step_*"),
+        ]
+        at_risk = [folder for folder in numbered if (step_in(folder.name) or 0) >= first_step]
+        if any((save / name).exists() for name in (MODEL, CONFIG)):
+            at_risk.append(save)
+        for folder in at_risk:
+            if model.origin.folder and folder.samefile(model.origin.folder):
+                raise GptmapError(
+                    f"The script would save over {folder}, which it starts from. Give it another checkpoint.save."
+                )
+        if at_risk and not self.overwrite:
+            raise GptmapError(
+                f"The script would save over {at_risk[0]}. "
+                f"Give it another checkpoint.save, or pass {option('overwrite', True)}."
+            )
 
     def _check_export(self, model: Model, sharding: Sharding, adam: Mapping[str, Any]) -> None:
         """Plan the export for the starting weights, as if they had been trained for one step."""
         assert self.export is not None
-        _check_writable(_absolute(self.export).parent, "The export's parent folder")
+        _check_writable(absolute(self.export).parent, "The export's parent folder")
         state = model.adam or model.with_fresh_adam().adam
         assert state
         model = replace(model, adam=replace(state, steps={key: step + 1 for key, step in state.steps.items()}))
@@ -103,13 +130,13 @@ class Outputs:
         """Return new folders for a rescue: beside the script's saves, and beside the export."""
         places = []
         for neighbour in filter(None, (config.checkpoint.save, self.export)):
-            stem = f"{_absolute(neighbour)}_rescued_step_{step}"
+            stem = f"{absolute(neighbour)}_rescued_step_{step}"
             names = (f"{stem}_again_{number}" if number else stem for number in count())
             places.append(Path(next(name for name in names if not os.path.lexists(name))))
         return places
 
 
-def _absolute(path: PathLike) -> Path:
+def absolute(path: PathLike) -> Path:
     return Path(os.path.realpath(os.path.expanduser(path)))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import glob
+import math
 import os
 import shutil
 from dataclasses import dataclass, field, replace
@@ -31,6 +32,7 @@ from gptmap.launcher.outputs import REMOTE, Outputs
 from gptmap.launcher.script import Script
 from gptmap.launcher.start import Start
 from gptmap.model.logical import Model
+from gptmap.report import listed
 
 
 @dataclass
@@ -50,12 +52,13 @@ class Preflight:
     changes: Changes
     outputs: Outputs
     scratch: Path
-    dry_run: bool = False
     allow_config_mismatch: bool = False
     allow_overflow: bool = False
     jobs: int | None = None
 
     app_config: Any = field(default=None, init=False)
+    start: Start = field(init=False)
+    found: FoundConfig = field(init=False)
     first_step: int = field(default=0, init=False)
     mapped: MappedFolder | None = field(default=None, init=False)
     _tokenizer: Any = field(default=None, init=False)
@@ -106,6 +109,8 @@ class Preflight:
     def _check_application(self) -> None:
         """Refuse the settings with which the application fails, or computes something else in silence."""
         config = self.app_config
+        if self.script.job.generates and self.script.is_published:
+            self._check_generation()
         try:
             config.validate()
             if self.script.job.trains and not config.model.eval:
@@ -114,11 +119,24 @@ class Preflight:
             raise GptmapError(f"The application refuses its settings: {error}") from error
         self.script.application.check(config, self.changes.model)
         length = self.settings.get("sequence_length")
+        parts = getattr(config.execution, "attention_serialisation", 1)
+        if length % parts:
+            raise GptmapError(
+                f"execution.attention_serialisation is {parts}, which does not divide the sequence length, {length}."
+            )
         positions = self.changes.model.sizes.get("positions")
         if self.script.job.trains:  # training can give values to positions that the model lacks
             positions = self.settings.get("positions")
         if positions and length > positions:
             raise GptmapError(f"model.sequence_length is {length}, which is beyond the model's {positions} positions.")
+
+    def _check_generation(self) -> None:
+        mesh = self.settings.mesh
+        if mesh.tp * mesh.tp2 == 1:
+            raise GptmapError(f"Graphcore's {self.script.path.name} fails at degree 1. Use a degree of 2 or more.")
+        for setting in ("data_parallel", "device_iterations"):
+            if getattr(self.app_config.execution, setting, 1) != 1:
+                raise GptmapError(f"Graphcore's {self.script.path.name} fails unless execution.{setting} is 1.")
 
     def _paths_to_load(self) -> list[str]:
         load = getattr(getattr(self.app_config, "checkpoint", None), "load", None)
@@ -144,21 +162,41 @@ class Preflight:
             raise GptmapError(
                 "The model has no score head, so the script would validate a random one. Fine-tune it first."
             )
+        if self.script.is_published and model.config.classes < len(job.labels):
+            raise GptmapError(
+                f"The script trains for {len(job.labels)} classes, and the model has {model.config.classes}."
+            )
         self.found = self._lasting_description(model)
         self._load_tokenizer()
         if job.trains:
             self._check_training(model, sharding)
         if path := self._mapped_path():
-            self.mapped = MappedFolder(Path(path))
-            self.mapped.check(self.start, sharding)
+            self.mapped = MappedFolder(Path(path), model, sharding, self._target(), self.jobs)
+            self.mapped.check(self.start)
         # Reading the weights takes longest, so it comes last.
         for plan in plans:
             Executor(self.jobs).check(plan.steps, plan.probe)
-        if self.mapped:
-            self.mapped.fill(model, self._target(), self.dry_run, self.jobs)
+        self._announce()
+
+    def _announce(self) -> None:
+        """Say what the script will do, where its command line may not make that plain."""
+        job = self.script.job
+        if loaded := self._paths_to_load():
+            what = "The weights and the optimizer come" if job.trains else "The weights come"
+            say(f"{what} from {listed(loaded)}, which the script loads, and not from the launched model.")
+        if job.trains and self.mapped:
+            say(f"The script trains the files in {self.mapped.path} in place.")
         if job.trains and job.counts_steps:
-            last_step = self.app_config.training.steps
-            say(f"The script trains from step {self.first_step} to step {last_step}, both included.")
+            first, last = (
+                run * self.app_config.execution.device_iterations for run in (self.first_step, self._last_step)
+            )
+            say(f"The script trains from step {first} to step {last}, both included.")
+
+    @property
+    def _last_step(self) -> int:
+        """A session counts its runs, each of which makes `device_iterations` updates. This is the last one's number."""
+        runs: float = self.app_config.training.steps / self.app_config.execution.device_iterations
+        return math.ceil(runs)
 
     def _target(self) -> Target:
         layout = self.script.layout
@@ -221,14 +259,17 @@ class Preflight:
             if run_epsilon not in (None, self.changes.epsilon):
                 warn(f"The run had an Adam epsilon of {run_epsilon}, and goes on with {self.changes.epsilon}.")
         self.first_step = self._first_step(model) if self.script.job.counts_steps else 0
-        last_step = self.app_config.training.steps
-        if last_step < self.first_step:
+        if self._last_step < self.first_step:
+            step = self.first_step * self.app_config.execution.device_iterations
             raise GptmapError(
-                f"The run goes on at step {self.first_step}, but training.steps is {last_step}.\n"
-                f"That is the number of the last step, so give one of at least {self.first_step}."
+                f"The run goes on at step {step}, but training.steps is {self.app_config.training.steps}.\n"
+                f"That is the number of the last step, so give one of at least {step}."
             )
+        if self.first_step and sharding.moments and not model.adam:
+            warn("The checkpoint has no optimizer state, so Adam starts afresh in the middle of the run.")
         described = replace(model, config=self.found.config, companions=self.found.companions)
         self.outputs.check(self.app_config, described, sharding, self.adam_settings(), self._mapped_path())
+        self.outputs.check_no_save_is_overwritten(self.app_config, model, self.first_step)
 
     def _first_step(self, model: Model) -> int:
         info = self.start.session_info(self.script.layout) if self._paths_to_load() else {}

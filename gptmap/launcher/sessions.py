@@ -12,7 +12,7 @@ from typing import Any, Callable, Iterator
 
 from gptmap.api.load_into import SessionPlan, checked_against
 from gptmap.api.popxl_source import PopxlSource
-from gptmap.errors import GptmapError, command, option
+from gptmap.errors import GptmapError, command, option, without_warnings
 from gptmap.huggingface.configs import FoundConfig
 from gptmap.ipu.checkpoint import DATALOADER
 from gptmap.ipu.manifest import MANIFEST, manifest_bytes
@@ -52,13 +52,13 @@ class Sessions:
     """The wrappers of `TaskSession`'s methods, and the training session that they have seen.
 
     Attributes:
-        trained: The last training session that has run.
+        trained: The training sessions that have run. The last one is exported.
         checkpoints: The folders that have been saved, some of which the script may have deleted again.
     """
 
     def __init__(self, preflight: Preflight) -> None:
         self._preflight = preflight
-        self.trained: Any = None
+        self.trained: list[Any] = []
         self.checkpoints: list[Path] = []
         self.has_any = False
 
@@ -96,7 +96,8 @@ class Sessions:
         trains = any(variable.name.endswith(MOMENTS) for variable in ir_of(others, options).main_graph.variables)
         if trains:
             self._check_keeps_training(variables, fetches=options.get("weights_to_host_on_exit", True))
-        plan = preflight.plan(preflight.start, variables, trains)
+        with without_warnings():
+            plan = preflight.plan(preflight.start, variables, trains)
         settings = preflight.settings
         sharding = checked_against(
             settings, fit_to_model(variables.found, variables.specs, plan.model.config, WHERE), plan.model.config
@@ -109,7 +110,7 @@ class Sessions:
         self.has_any = True
         sharding = replace(sharding, dp=settings.get("dp", 1))
         setattr(session, RECORD, SessionRecord(variables, sharding, trains, settings.get("sequence_length")))
-        self._fill(session, preflight.start, plan, is_mapped=bool(preflight.mapped))
+        self._fill(session, preflight.start, plan, is_mapped=bool(preflight.mapped and preflight.mapped.holds_model))
         if trains:
             session.session_state["steps"] = preflight.first_step
 
@@ -147,6 +148,12 @@ class Sessions:
         if record.holds is not start:
             self._fill(session, start, self._preflight.plan(start, record.variables, record.trains))
 
+    def fill_for_script(self, session: Any) -> None:
+        """Fill a session where the script would map its model. A run that goes on also resumes its data."""
+        self.fill(session)
+        if self._preflight.first_step:
+            self._resume(session, self._preflight.start)
+
     def _write(self, write: Callable[..., None], session: Any, tensors: Any) -> None:
         if tensors:
             record_of(session).holds = None
@@ -161,14 +168,19 @@ class Sessions:
         if not _is_in_folder(start, checkpoint_dir):
             start = start.from_checkpoint(checkpoint_dir)
         self.fill(session, start)
+        self._resume(session, start)
+
+    def _resume(self, session: Any, start: Start) -> None:
+        """Give a training session the step and the data loader's position that a checkpoint records."""
         record = record_of(session)
-        if record.trains:
-            progress = start.session_info(record.sharding.layout)
-            progress.pop("lr_schedule", None)  # the script's present settings win
-            session.session_state.update(progress)
-            position = start.run_file(DATALOADER, record.sharding.layout)
-            if position and session.dataloader:
-                session.dataloader.resume(filename=str(position))
+        if not record.trains:
+            return
+        progress = start.session_info(record.sharding.layout)
+        progress.pop("lr_schedule", None)  # the script's present settings win
+        session.session_state.update(progress)
+        position = start.run_file(DATALOADER, record.sharding.layout)
+        if position and session.dataloader:
+            session.dataloader.resume(filename=str(position))
 
     def _load_from_session(self, _: object, session: Any, src: Any, *others: Any, **options: Any) -> None:
         self.fill(session, self._preflight.start.from_checkpoint(src))
@@ -185,7 +197,7 @@ class Sessions:
             except Exception:
                 session.session_state["steps"] = step
                 raise
-            self.trained = session
+            self.trained = [*(other for other in self.trained if other is not session), session]
             record.has_unsaved_steps = True
         return outputs
 
@@ -237,43 +249,37 @@ class Sessions:
         return AdamState({}, {}, steps, groups=groups, is_mixed=len(set(steps.values())) != record.step_counts)
 
     def finish(self) -> Path | None:
-        """After a script has ended well, export its weights, or save them if the script has not. Return the export."""
+        """After a script has ended well, export its model and save whatever else it has trained. Return the export."""
         outputs = self._preflight.outputs
-        session = self.trained
-        if session is None:
-            if outputs.export is not None:
-                raise GptmapError("The script has made no training step, so there is nothing to export.")
-            return None
-        if session.is_attached:
-            session.__exit__(None, None, None)
-        if outputs.export is None:
-            self.rescue()
-        elif is_first_instance():
-            path = outputs.write_export(session, self._preflight.adam_settings())
-            say(f"Exported the model to {path}")
-            return path
-        return None
-
-    def rescue(self, error: BaseException | None = None) -> None:
-        """Save whatever the script has trained since its last save, unless the run is a trial."""
-        session = self.trained
-        if session is None:
-            return
-        with ctrl_c_deferred():
+        if outputs.export is not None and not self.trained:
+            raise GptmapError("The script has made no training step, so there is nothing to export.")
+        for session in self.trained:
             if session.is_attached:
-                _fetch_after_failure(session)
-                session.__exit__(type(error), error, None)
-            if not is_first_instance():
-                return
-            if not record_of(session).has_unsaved_steps:
-                if error:
+                session.__exit__(None, None, None)
+        path = None
+        if outputs.export is not None and is_first_instance():
+            path = outputs.write_export(self.trained[-1], self._preflight.adam_settings())
+            self.trained.pop()
+            say(f"Exported the model to {path}")
+        self.save_unsaved()
+        return path
+
+    def save_unsaved(self, error: BaseException | None = None) -> None:
+        """Save whatever the script has trained since its last save. A trial has no place to save to."""
+        with ctrl_c_deferred():
+            for session in self.trained:
+                if session.is_attached:
+                    _fetch_after_failure(session)
+                    session.__exit__(type(error), error, None)
+                if is_first_instance() and record_of(session).has_unsaved_steps:
+                    self._write_rescue(session)
+                elif error and self.checkpoints:
                     say(f"The trained weights are in {self.checkpoints[-1]}")
-            elif is_left_unfetched(session):
-                say("The steps since the last save are lost, since their weights were not fetched.")
-            else:
-                self._write_rescue(session)
 
     def _write_rescue(self, session: Any) -> None:
+        if is_left_unfetched(session):
+            say("The steps since the last save are lost, since their weights were not fetched.")
+            return
         for folder in self._preflight.outputs.rescue_places(self._preflight.app_config, session.session_state["steps"]):
             try:
                 write_rescue(session, folder, self._documents(session))

@@ -19,7 +19,7 @@ from gptmap.huggingface.state_dict import HfStateDict
 from gptmap.huggingface.tokenizer import read_tokenizer, with_counted_tokens
 from gptmap.ipu.checkpoint import SESSION_INFO, is_popxl
 from gptmap.ipu.sharding import Sharding
-from gptmap.kinds import ConfigLike, PathLike, TorchLike
+from gptmap.kinds import ConfigLike, PathLike, TorchLike, TransformersConfig
 from gptmap.model.config import ModelConfig
 from gptmap.model.table import Layout
 from gptmap.presets import PRESETS
@@ -129,7 +129,7 @@ def open_start(model: object, options: SourceOptions, checkpoint_options: Checkp
 def _is_untrained(model: object) -> bool:
     """A folder whose weights are missing does not count, since random weights must never come by accident."""
     if not isinstance(model, (str, os.PathLike)):
-        return isinstance(model, Mapping) and "model_type" in model
+        return isinstance(model, TransformersConfig) or (isinstance(model, Mapping) and "model_type" in model)
     if os.path.exists(model):
         return os.path.basename(model) == "config.json"
     return model in PRESETS

@@ -56,6 +56,7 @@ APPLICATION = ExampleApplication(
             yaml="inference.yml",
             layout="t5-lm",
             mends=(optional_load, padded_length),
+            generates=True,
             globs_load=True,
         ),
     ),

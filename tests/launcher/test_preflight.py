@@ -84,6 +84,7 @@ def test_an_inference_script_has_no_export(refused):
     [
         ("llama", "", 1, "degree 1"),
         ("dolly", "", 1, "degree 1"),
+        ("dolly", "--data_parallel 2", 2, "data_parallel is 1"),
         ("llama", "--micro_batch_size 2", 2, "one prompt at a time"),
         ("llama", "--use_cache true --precision float16", 2, "key-value cache"),
     ],
@@ -144,3 +145,35 @@ def test_bloom_maps_a_folder_with_the_sequence_length_that_it_was_written_for(pr
     refused(
         "sequence length", app.launch, "run_inference.py", "--memmap_dir", "mapped", model="mapped", sequence_length=8
     )
+
+
+def test_gptj_needs_two_ipus(refused):
+    app = Application("gptj")
+    refused("single IPU", app.train, tp=1, trial=True)
+    refused("degree 1", app.launch, "run_validation.py", tp=1)
+    app.train("--data_parallel", 2, tp=1, trial=True)
+
+
+def test_no_earlier_checkpoint_is_saved_over(refused):
+    app = Application("gpt2")
+    (saved,) = app.train("--save", "run").checkpoints
+    refused("would save over .*run_train_step_1", app.train, "--save", "run")
+    refused("which it starts from", app.train, "--save", "run", model=saved, optimizer="fresh", overwrite=True)
+    refused("which it starts from", app.launch, "run_mnli_finetuning.py", "--save", app.model, overwrite=True)
+    app.train("--save", "run", "--load", saved, "--training.steps", 2)
+
+
+def test_steps_are_counted_in_updates_with_several_device_iterations(refused, capsys):
+    app = Application("gpt2")
+    (saved,) = app.train("--save", "run", "--training.steps", 3).checkpoints  # after four updates
+    refused("goes on at step 4", app.train, "--device_iterations", 2, "--training.steps", 2, model=saved, trial=True)
+    app.train("--device_iterations", 2, "--training.steps", 7, model=saved, trial=True, dry_run=True)
+    assert "from step 4 to step 8" in capsys.readouterr().err
+
+
+def test_a_script_that_fails_before_it_builds_leaves_no_mapped_folder():
+    app = Application("gpt3")
+    app.edit("run_pretraining.py", "    session = ", "    raise ValueError('No data.')\n    session = ")
+    with pytest.raises(ValueError, match="No data"):
+        app.train("--memmap_dir", "mapped", trial=True)
+    assert not Path("mapped").exists()

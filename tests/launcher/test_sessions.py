@@ -11,7 +11,7 @@ import gptmap
 from gptmap import GptmapError
 
 from launching import CONFIGS, TRAINING_SCRIPTS, Application, assert_trained, holds
-from support import variables, write_model
+from support import cli, variables, write_model
 
 
 def interrupt():
@@ -31,7 +31,7 @@ def test_a_save_describes_itself_and_resumes_at_another_degree(name, probe):
     assert probe.seen["position"] == "after 2 batches"
 
 
-@pytest.mark.filterwarnings("ignore:The session has no optimizer variables")
+@pytest.mark.filterwarnings("ignore:The session has no optimizer variables", "ignore:The checkpoint has no optimizer")
 @pytest.mark.parametrize(("saving", "loading"), [("optimizer-state", ()), ((), "optimizer-state")])
 def test_load_takes_a_save_from_with_or_without_the_mends(saving, loading):
     app = Application("gpt2")
@@ -61,7 +61,7 @@ def test_a_checkpoint_that_lacks_a_weight_is_refused(probe):
 def test_each_checkpoint_of_a_pattern_is_validated(probe):
     app = Application("t5")
     for steps in (0, 1):
-        app.train("--training.steps", steps, "--save", "run")
+        app.train("--training.steps", steps, "--save", "run", overwrite=True)
     app.launch("run_validation.py", "--load", "run_train_step_*")
     first, second = (gptmap.HostSession.from_arrays(arrays) for arrays in probe.seen["validated"])
     assert holds(first, gptmap.to_hf("run_train_step_0", "first").path)
@@ -73,7 +73,7 @@ def test_a_save_over_an_older_one_leaves_none_of_its_files():
     app = Application("gpt2")
     app.train("--save", "run")
     bare = write_model(Path("bare"), CONFIGS["gpt2"])
-    (saved,) = app.train("--save", "run", model=bare, skip_mend="optimizer-state").checkpoints
+    (saved,) = app.train("--save", "run", model=bare, skip_mend="optimizer-state", overwrite=True).checkpoints
     assert not gptmap.inspect(saved).has_optimizer
     assert not (saved / "vocab.json").exists()
 
@@ -196,3 +196,33 @@ def test_a_trainers_run_goes_in_with_its_optimizer_and_resumes_afterwards(name, 
     resumed = trainer("back", "again")
     resumed.train("back")
     assert {int(state["step"]) for state in resumed.optimizer.state.values()} == {8}
+
+
+def test_a_checkpoint_as_the_model_resumes_its_data_unless_the_optimizer_is_fresh(probe):
+    app = Application("gptj")
+    (saved,) = app.train("--save", "run").checkpoints
+    app.train(model=saved, optimizer="fresh", trial=True)
+    assert "position" not in probe.seen
+    app.train("--training.steps", 2, model=saved, trial=True)
+    assert probe.seen["position"] == "after 2 batches"
+
+
+def test_a_second_training_session_and_a_change_of_directory_lose_nothing():
+    app = Application("gptj")
+    twice = "    train(config, finetuning(config), pretrained)()\n"
+    app.edit(
+        "run_finetuning.py",
+        twice,
+        f"{twice}    import os\n    os.chdir('popxl')\n    config.training.steps = 2\n{twice}",
+    )
+    start, here = app.model.resolve(), Path.cwd()
+    (first,) = app.train(model=start, export="tuned").checkpoints
+    assert_trained(first, start, steps=2)
+    assert_trained(here / "tuned", start, steps=3)
+
+
+def test_signals_are_obeyed_after_a_mapped_folder_is_written(probe, monkeypatch):
+    monkeypatch.setattr("gptmap.execution.ranks._exits_when_done", True)  # as the command line has it
+    probe.trouble[1] = interrupt
+    script = Application("gpt3").folder / "run_pretraining.py"
+    assert cli("launch", script, "--model", "model", "--tp", 2, "--trial", "--", "--memmap_dir", "mapped").status == 130

@@ -12,7 +12,7 @@ import traceback
 import warnings
 from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import Iterator, Sequence
+from typing import Iterable, Iterator, Sequence
 
 EXTRA_OF = {"torch": "torch", "omegaconf": "train", "mpi4py": "mpi"}
 # Python and torch raise a plain RuntimeError for these.
@@ -146,3 +146,10 @@ def require(job: str, *modules: str) -> None:
             f"{job} needs {' and '.join(missing)}.\n"
             f"Install the extra gptmap[{extra}]: in a clone, pip install '.[{extra}]'"
         )
+
+
+def listed(items: Iterable[object], most: int = 6) -> str:
+    """Return the first few items, for a message."""
+    texts = [str(item) for item in items]
+    rest = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + rest

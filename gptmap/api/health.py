@@ -7,6 +7,7 @@ from typing import Iterator, Mapping, NamedTuple
 
 import numpy as np
 
+from gptmap.errors import listed
 from gptmap.execution.executor import Executor
 from gptmap.execution.steps import Step
 from gptmap.formats.stored import FLOATS, ArraySpec, LazyArray
@@ -15,7 +16,6 @@ from gptmap.ipu.sharding import MOMENTS, OPTIM, STEP
 from gptmap.ipu.split import constant_steps, offset_steps
 from gptmap.model.dims import matrix_shape
 from gptmap.model.table import Role, Weight
-from gptmap.report import listed
 from gptmap.tensors.computed import mean_row
 from gptmap.tensors.matrix import ArrayMatrix, Matrix
 from gptmap.tensors.statistics import ValueCounts, summarise

@@ -19,7 +19,7 @@ from gptmap.model.dims import matrix_shape
 from gptmap.model.logical import Model, Origin
 from gptmap.model.mismatches import check_arithmetic
 from gptmap.model.table import Layout, Role
-from gptmap.report import Progress
+from gptmap.progress import Progress
 from gptmap.tensors.computed import DEFAULT_SEED, RandomArray, check_seed
 from gptmap.tensors.matrix import ArrayMatrix, ConstantMatrix, Matrix
 

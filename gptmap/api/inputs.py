@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Union, cast
 
 from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, open_popxl
-from gptmap.errors import GptmapError, option
+from gptmap.errors import GptmapError, listed, option
 from gptmap.formats.run_listing import Saved, list_checkpoints
 from gptmap.formats.sharded import find_shards
 from gptmap.huggingface.hub import LocalFolder
@@ -20,7 +20,6 @@ from gptmap.ipu.checkpoint import is_popxl
 from gptmap.kinds import Arguments, StepChoice, TorchLike, options_of
 from gptmap.model.logical import Model
 from gptmap.model.mismatches import check_possible
-from gptmap.report import listed
 
 Opened = Union[HfStateDict, PopxlSource]
 

@@ -25,7 +25,8 @@ from gptmap.kinds import ConfigLike, Globs, GraphName, PathLike, StepChoice, Tor
 from gptmap.model.config import HeadTie, ModelConfig
 from gptmap.model.dims import Axis, Mesh
 from gptmap.model.table import Layout
-from gptmap.report import Progress, Report, Result, reporting
+from gptmap.progress import Progress, reporting
+from gptmap.report import Report, Result
 
 
 @os_errors()

@@ -18,7 +18,7 @@ from gptmap.ipu.checkpoint import DATALOADER, MODEL, SESSION_INFO, family_of_fil
 from gptmap.ipu.manifest import MANIFEST
 from gptmap.ipu.recognition import as_in_first_layer, first_layer_names, recognise_layout
 from gptmap.kinds import Arguments, options_of
-from gptmap.report import in_first_layer
+from gptmap.layer_names import in_first_layer
 
 POPXL_FILES = (MANIFEST, SESSION_INFO, DATALOADER)
 HF_FILES = (CONFIG, TRAINER_STATE, *OPTIMIZER_FILES, *SCHEDULER_FILES, ARGUMENTS)

@@ -30,7 +30,7 @@ from gptmap.kinds import (
 )
 from gptmap.model.logical import Model
 from gptmap.model.table import Role
-from gptmap.report import Progress
+from gptmap.progress import Progress
 from gptmap.tensors.computed import centred
 
 HEADROOM = 4  # a real text gives larger values than the probe's few tokens

@@ -27,7 +27,7 @@ from gptmap.kinds import (
 )
 from gptmap.model.logical import Model
 from gptmap.model.table import Layout
-from gptmap.report import Progress
+from gptmap.progress import Progress
 
 
 def reshard(

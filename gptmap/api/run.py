@@ -34,7 +34,8 @@ from gptmap.kinds import ConfigLike, Globs, GraphName, PathLike, StepChoice, Tok
 from gptmap.model.logical import Model
 from gptmap.model.mismatches import Severity, check_arithmetic
 from gptmap.model.table import Task
-from gptmap.report import Progress, Result, reporting
+from gptmap.progress import Progress, reporting
+from gptmap.report import Result
 
 WINDOW_TOKENS, NEW_TOKEN_COUNT = 1024, 20
 HEAD_TOKENS = 256  # the logits of this many are held at a time

@@ -9,7 +9,8 @@ from typing import Any, Callable, Sequence
 
 from gptmap.errors import GptmapError, NotFiniteError, os_errors
 from gptmap.formats.run_listing import Saved
-from gptmap.report import Progress, Result
+from gptmap.progress import Progress
+from gptmap.report import Result
 
 PARTS = 1000  # into which the progress of one checkpoint is divided
 

@@ -37,7 +37,7 @@ from gptmap.kinds import (
     options_of,
 )
 from gptmap.model.logical import Model
-from gptmap.report import Progress
+from gptmap.progress import Progress
 
 
 def to_hf(

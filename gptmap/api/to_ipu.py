@@ -29,7 +29,7 @@ from gptmap.kinds import (
 from gptmap.model.logical import Model
 from gptmap.model.mismatches import check_arithmetic
 from gptmap.model.table import Layout
-from gptmap.report import Progress
+from gptmap.progress import Progress
 
 FRESH = "fresh"
 

@@ -25,7 +25,7 @@ from gptmap.kinds import (
     dtype_name,
 )
 from gptmap.model.logical import Model
-from gptmap.report import Progress
+from gptmap.progress import Progress
 
 
 def widen(

@@ -7,7 +7,8 @@ from bisect import bisect_right
 from typing import TYPE_CHECKING, Iterable, Mapping, Sequence
 
 from gptmap.errors import printable
-from gptmap.report import LAYER_NUMBER, columns, fold_layers
+from gptmap.layer_names import LAYER_NUMBER, fold_layers
+from gptmap.report import columns
 
 if TYPE_CHECKING:
     from gptmap.api.difference import Difference, TensorChange

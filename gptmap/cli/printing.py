@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, Callable, Iterable, Sequence
 
 from gptmap.cli import heat_map
 from gptmap.errors import printable, without_controls
-from gptmap.report import columns, fold_layers, in_first_layer
+from gptmap.layer_names import fold_layers, in_first_layer
+from gptmap.report import columns
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance

@@ -19,7 +19,7 @@ from gptmap.cli import printing
 from gptmap.errors import GptmapError, GptmapWarning, NotFiniteError, Speller, os_errors, spelled_by
 from gptmap.execution.ranks import CTRL_C, MpiGroup, exit_follows, held
 from gptmap.kinds import Arguments
-from gptmap.report import Progress, progress_bar
+from gptmap.progress import Progress, progress_bar
 
 CHECK_FAILED = SCRIPT_FAILED = 1
 BAD_INPUT = 2

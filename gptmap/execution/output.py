@@ -20,7 +20,8 @@ from gptmap.execution.writer import Fingerprint, Journal, Share, ShareWriter
 from gptmap.formats.source_file import SourceFile
 from gptmap.kinds import Arguments, PathLike
 from gptmap.model.logical import Origin
-from gptmap.report import Progress, Result, reporting
+from gptmap.progress import Progress, reporting
+from gptmap.report import Result
 
 
 @dataclass(frozen=True)

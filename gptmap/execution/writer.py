@@ -22,7 +22,7 @@ from gptmap.execution.staging import Staging, background_flushes
 from gptmap.execution.steps import FolderPlan, ReadingCheck, Step
 from gptmap.formats.stored import ArraySpec, file_crc32
 from gptmap.kinds import Arguments
-from gptmap.report import Progress
+from gptmap.progress import Progress
 from gptmap.version import __version__
 
 ENTRY = re.compile(r"^([0-9a-f]{8}) (\S+)\n", re.MULTILINE)  # a torn last line does not match

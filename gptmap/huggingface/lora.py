@@ -27,10 +27,11 @@ from gptmap.huggingface.weight_files import (
     has_weights,
     read_contents,
 )
+from gptmap.layer_names import in_first_layer
 from gptmap.model.config import ModelType
 from gptmap.model.logical import Origin
 from gptmap.model.table import Role
-from gptmap.report import Report, in_first_layer
+from gptmap.report import Report
 from gptmap.tensors.computed import LowRankSum, ScaledSum
 
 SETTINGS = "adapter_config.json"

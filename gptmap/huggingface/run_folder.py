@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Collection, Dict, Iterable, Mapping, NamedTuple, get_args
 
 from gptmap.architectures import edits_of
-from gptmap.errors import GptmapError, option, warn
+from gptmap.errors import GptmapError, listed, option, warn
 from gptmap.execution.steps import FolderPlan
 from gptmap.formats.documents import json_bytes
 from gptmap.formats.inert_pickle import PickledInstance, Placeholder, read_attributes
@@ -45,7 +45,7 @@ from gptmap.kinds import ExportDtype
 from gptmap.model.config import ModelConfig
 from gptmap.model.logical import Model, Origin
 from gptmap.model.table import Role
-from gptmap.report import Report, listed
+from gptmap.report import Report
 
 ARGUMENTS = "training_args.bin"
 KINDS = ("linear", "cosine", "constant", "constant_with_warmup")

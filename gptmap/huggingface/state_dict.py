@@ -19,11 +19,12 @@ from gptmap.formats.stored import FLOATS, ArraySpec, LazyArray, MemoryArray
 from gptmap.huggingface.tensor_names import SelectedTensors
 from gptmap.huggingface.tokenizer import as_tokenizer_shows, special_ids, with_counted_tokens
 from gptmap.huggingface.weight_files import Saved, are_equal
+from gptmap.layer_names import count_layers
 from gptmap.model.config import HeadTie, ModelConfig
 from gptmap.model.dims import Sizes
 from gptmap.model.logical import Model, Origin
 from gptmap.model.table import Layout, Role, Task, Weight
-from gptmap.report import Report, count_layers
+from gptmap.report import Report
 from gptmap.tensors.matrix import ArrayMatrix, Matrix, concat, same_values
 
 FOREIGN_SCORE = "score.weight"  # transformers' name for a classifier's head, in a family whose table has none

@@ -10,13 +10,13 @@ from itertools import takewhile
 from typing import Iterable, Mapping, NamedTuple, Sequence
 
 from gptmap import limits
-from gptmap.errors import GptmapError, option, warn
+from gptmap.errors import GptmapError, listed, option, warn
 from gptmap.formats.inert_pickle import Placeholder
 from gptmap.formats.stored import LazyArray, as_stored
 from gptmap.huggingface.weight_files import FileContents, Saved, SavedEntry, entries_of, is_tensor, whole_object
 from gptmap.kinds import Globs
+from gptmap.layer_names import LAYER_NUMBER
 from gptmap.model.config import ModelType
-from gptmap.report import LAYER_NUMBER, listed
 
 WRAPPERS = ("model", "state_dict", "model_state_dict", "module")
 # What torch.compile, FSDP and activation checkpointing put into the names of the modules that they wrap.

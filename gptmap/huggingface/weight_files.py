@@ -11,7 +11,7 @@ from typing import Callable, Collection, Iterator, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from gptmap import limits
-from gptmap.errors import GptmapError, warn
+from gptmap.errors import GptmapError, listed, warn
 from gptmap.formats.diagnosis import CONVERT_MEGATRON, USE_TRANSFORMERS, foreign_folder, weights_format
 from gptmap.formats.documents import read_json
 from gptmap.formats.inert_pickle import Placeholder
@@ -24,7 +24,6 @@ from gptmap.formats.torch_reader import TorchContents, read_torch
 from gptmap.huggingface.configs import CONFIG
 from gptmap.huggingface.hub import Folder, Location
 from gptmap.model.logical import Origin
-from gptmap.report import listed
 from gptmap.tensors.matrix import ArrayMatrix, same_values
 
 INDEX = ".index.json"

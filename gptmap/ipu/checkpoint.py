@@ -23,12 +23,13 @@ from gptmap.ipu.split import for_graph, variable_steps
 from gptmap.ipu.state import State
 from gptmap.ipu.target import Target, retarget
 from gptmap.kinds import PathLike
+from gptmap.layer_names import in_first_layer
 from gptmap.model.config import ModelConfig, ModelType
 from gptmap.model.dims import ROOMY_SIZES, TOKENS, Dim, Mesh
 from gptmap.model.logical import Model, Origin
 from gptmap.model.mismatches import check_arithmetic
 from gptmap.model.table import Layout, Task
-from gptmap.report import Report, in_first_layer
+from gptmap.report import Report
 from gptmap.tensors.computed import DEFAULT_SEED
 
 FLOAT_OF_SIZE = {2: "float16", 4: "float32"}

@@ -27,10 +27,11 @@ from gptmap.ipu.sharding import (
     Sharding,
     check_feasible,
 )
+from gptmap.layer_names import count_layers, in_first_layer
 from gptmap.model.config import ModelConfig, ModelType
 from gptmap.model.dims import LOGITS, ROOMY_SIZES, Axis, Dim, Mesh, Sizes, counted
 from gptmap.model.table import Layout
-from gptmap.report import Report, count_layers, in_first_layer
+from gptmap.report import Report
 
 T = TypeVar("T")
 Vote = TypeVar("Vote", bound=Hashable)

@@ -10,13 +10,13 @@ from typing import Iterable, Iterator
 
 import numpy as np
 
+from gptmap.errors import listed
 from gptmap.ipu.join import Joiner
 from gptmap.ipu.sharding import Sharding
 from gptmap.ipu.state import State
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Cut, counted
 from gptmap.model.table import Role
-from gptmap.report import listed
 from gptmap.tensors.computed import mean_row
 from gptmap.tensors.kernels import tolerating_non_finite
 from gptmap.tensors.matrix import Matrix

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from gptmap.api.load_into import SessionLoader, SessionPlan
-from gptmap.errors import GptmapError, command, option, warn
+from gptmap.errors import GptmapError, command, listed, option, warn
 from gptmap.execution.executor import Executor
 from gptmap.execution.output import private_mode
 from gptmap.huggingface.configs import FoundConfig
@@ -32,7 +32,6 @@ from gptmap.launcher.outputs import REMOTE, Outputs
 from gptmap.launcher.script import Script
 from gptmap.launcher.start import Start
 from gptmap.model.logical import Model
-from gptmap.report import listed
 
 
 @dataclass

@@ -11,7 +11,7 @@ from gptmap.api.popxl_source import CheckpointOptions, open_popxl
 from gptmap.architectures.gpt2 import mapping as gpt2
 from gptmap.architectures.gpt2.config import NEW_TOKENS
 from gptmap.architectures.gptj import mapping as gptj
-from gptmap.errors import GptmapError
+from gptmap.errors import GptmapError, listed
 from gptmap.huggingface import live
 from gptmap.huggingface.encoding import load_codec
 from gptmap.huggingface.source import SourceOptions, open_source
@@ -22,7 +22,6 @@ from gptmap.ipu.target import retarget
 from gptmap.model.config import ModelConfig
 from gptmap.model.logical import Model
 from gptmap.model.table import Task
-from gptmap.report import listed
 from gptmap.training.components import build_model
 from gptmap.training.recipes import Recipe
 

@@ -11,14 +11,13 @@ from pathlib import Path
 from typing import Any, Sequence, cast
 
 from gptmap import limits
-from gptmap.errors import GptmapError
+from gptmap.errors import GptmapError, listed
 from gptmap.formats.diagnosis import damaged
 from gptmap.formats.safetensors import read_metadata, read_safetensors
 from gptmap.formats.sharded.grid import Box, Chunk, GridArray, tile_exactly
 from gptmap.formats.sharded.shards import Shards, check_ranks_differ, missing_file
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import ArraySpec, LazyArray
-from gptmap.report import listed
 
 FILE = re.compile(r"shard-(?P<rank>[0-9]{1,9})-model-[0-9]+-of-(?P<count>[0-9]+)\.safetensors")
 

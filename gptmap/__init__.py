@@ -9,25 +9,29 @@ from gptmap.version import __version__
 
 if TYPE_CHECKING:
     from gptmap.api.diff import diff
-    from gptmap.api.difference import Difference
     from gptmap.api.host_session import HostSession
     from gptmap.api.init import init
-    from gptmap.api.inspect import Inspection, inspect
+    from gptmap.api.inspect import inspect
     from gptmap.api.load_into import load_into
-    from gptmap.api.plan import Plan, plan
+    from gptmap.api.plan import plan
     from gptmap.api.rescale import rescale
     from gptmap.api.reshard import reshard
-    from gptmap.api.run import Run, run
-    from gptmap.api.series import Series
+    from gptmap.api.run import run
     from gptmap.api.to_hf import to_hf
     from gptmap.api.to_ipu import to_ipu
     from gptmap.api.to_state_dict import to_state_dict
     from gptmap.api.verify import verify
     from gptmap.api.widen import widen
-    from gptmap.execution.output import Conversion
     from gptmap.ipu.session import Session
-    from gptmap.launcher.launch import Launch, launch
-    from gptmap.verification.result import Verification
+    from gptmap.launcher.launch import launch
+    from gptmap.results.conversion import Conversion
+    from gptmap.results.difference import Difference
+    from gptmap.results.inspection import Inspection
+    from gptmap.results.launch import Launch
+    from gptmap.results.plan import Plan
+    from gptmap.results.run import Run
+    from gptmap.results.series import Series
+    from gptmap.results.verification import Verification
 
 __all__ = [
     "Conversion",
@@ -63,16 +67,16 @@ __all__ = [
 
 # Imported at first use, so that the command line's help does not wait for numpy.
 _HOMES = {
-    "Conversion": "execution.output",
-    "Difference": "api.difference",
+    "Conversion": "results.conversion",
+    "Difference": "results.difference",
     "HostSession": "api.host_session",
-    "Inspection": "api.inspect",
-    "Launch": "launcher.launch",
-    "Plan": "api.plan",
-    "Run": "api.run",
-    "Series": "api.series",
+    "Inspection": "results.inspection",
+    "Launch": "results.launch",
+    "Plan": "results.plan",
+    "Run": "results.run",
+    "Series": "results.series",
     "Session": "ipu.session",
-    "Verification": "verification.result",
+    "Verification": "results.verification",
     "diff": "api.diff",
     "init": "api.init",
     "inspect": "api.inspect",

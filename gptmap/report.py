@@ -3,33 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from importlib import import_module
-from typing import Any, ClassVar, Sequence
+from typing import Sequence
 
-from gptmap.errors import MismatchError, MissingKeysError, printable
+from gptmap.errors import MismatchError, MissingKeysError
 from gptmap.layer_names import fold_layers
 
 FOLD_ABOVE = 12
 MOST_LINES = 40
-REPR_CHARACTERS = 200
-
-
-class Result:
-    """What a public function returns. It prints as its command does, in a notebook too, and its `repr` is one line."""
-
-    _SHOWN: ClassVar[tuple[str, ...]]  # the attributes that `repr` has
-
-    def __str__(self) -> str:
-        # Looked up only now, since the command line's code is no concern of a program that prints nothing.
-        return str(import_module("gptmap.cli.printing").as_text(self))
-
-    def __repr__(self) -> str:
-        values = ", ".join(f"{name}={getattr(self, name)!r}" for name in self._SHOWN if getattr(self, name) is not None)
-        line = f"{type(self).__name__}({values})"
-        return line if len(line) <= REPR_CHARACTERS else f"{line[: REPR_CHARACTERS - 4]}...)"
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))
 
 
 @dataclass
@@ -63,10 +43,3 @@ def _section(title: str, entries: Sequence[str]) -> list[str]:
     if len(lines) > MOST_LINES:
         lines[MOST_LINES:] = [f"and {len(lines) - MOST_LINES} more"]
     return [f"{title} ({len(entries)}):", *(f"  {line}" for line in lines)]
-
-
-def columns(rows: Sequence[Sequence[object]]) -> list[str]:
-    """Return a table's lines. A cell stays on one line, whatever it holds."""
-    cells = [[printable(str(cell)).replace("\n", "\\n") for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in cells]

@@ -95,10 +95,10 @@ def described(heading, value):
 
 def result_parts():
     """The types that results hold, which are not imported by name."""
-    from gptmap.api.difference import TensorChange
-    from gptmap.api.health import VariableHealth
-    from gptmap.api.plan import Degree
-    from gptmap.api.series import FailedCheckpoint
+    from gptmap.results.difference import TensorChange
+    from gptmap.results.inspection import VariableHealth
+    from gptmap.results.plan import Degree
+    from gptmap.results.series import FailedCheckpoint
 
     return {
         "Plan": [Degree],

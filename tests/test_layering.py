@@ -15,8 +15,8 @@ FAMILIES = [application.name for application in APPLICATIONS]
 PACKAGE = ROOT / "gptmap"
 FILES = sorted(PACKAGE.rglob("*.py"))
 RANKS = [
-    {"errors", "version"},
-    {"compiled", "kinds", "limits", "report"},
+    {"errors", "layer_names", "progress", "version"},
+    {"compiled", "kinds", "limits", "report", "results"},
     {"formats"},
     {"tensors"},
     {"graphs"},
@@ -99,9 +99,8 @@ def test_the_proof_knows_no_table_and_no_geometry():
 
 def test_only_the_command_line_spells_a_flag():
     flag = re.compile(r"(?<![\w-])--[a-z]")
-    library = [
-        file for file in FILES if parts(file)[0] not in ("cli", "compiled", "launcher")
-    ]  # the last has the scripts' flags
+    # Results print as their commands do, the kernel has compiler flags, and the launcher has those of the scripts.
+    library = [file for file in FILES if parts(file)[0] not in ("cli", "results", "compiled", "launcher")]
     assert [file for file in library if flag.search(file.read_text("utf-8"))] == []
 
 

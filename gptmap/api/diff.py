@@ -7,15 +7,7 @@ import os
 from dataclasses import replace
 from typing import Mapping, Union, cast
 
-from gptmap.api.difference import (
-    Difference,
-    DiffSide,
-    compare_sides,
-    folded,
-    side_of_model,
-    side_of_source,
-    with_entries,
-)
+from gptmap.api.difference import DiffSide, compare_sides, folded, side_of_model, side_of_source, with_entries
 from gptmap.api.inputs import at_step
 from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, open_popxl
 from gptmap.architectures import edits_of
@@ -32,6 +24,7 @@ from gptmap.ipu.sharding import STOCK
 from gptmap.kinds import ConfigLike, Globs, GraphName, PathLike, StepChoice, TorchLike, options_of
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Mesh
+from gptmap.results.difference import Difference
 from gptmap.tensors.kernels import tolerating_non_finite
 from gptmap.tensors.matrix import Matrix
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Iterator, Mapping, NamedTuple
 
@@ -22,67 +22,13 @@ from gptmap.model.config import HeadTie, ModelConfig, ModelType
 from gptmap.model.dims import Mesh
 from gptmap.model.logical import Model
 from gptmap.model.table import Layout, Role, Task
-from gptmap.report import Result
+from gptmap.results.difference import Difference, TensorChange
 from gptmap.tensors.kernels import tolerating_non_finite
 from gptmap.tensors.matrix import ArrayMatrix, Matrix, concat
 from gptmap.tensors.statistics import MatrixDistance, compare
 
 LAST_BIT = {"float16": 2.0**-10, "bfloat16": 2.0**-7}  # as a share of the value
 SMALLEST_NORMAL_HALF = 2.0**-14
-
-
-@dataclass(frozen=True)
-class TensorChange:
-    """How one tensor differs between two models.
-
-    Attributes:
-        name: Its Hugging Face name.
-        relative: ‖B - A‖ / ‖A‖, after both are cast to `dtype`. If the shapes differ, it is of the part that both
-            have. It is infinite if only A is all zeros, and NaN if they differ and either is not finite.
-        equal: Whether shapes and values are the same.
-        dtype: The narrower of the two sides' dtypes.
-        shapes: A's and B's, as matrices, if they differ.
-        finite: False if `relative` is NaN. JSON has null both for that and for an infinite one.
-    """
-
-    name: str
-    relative: float
-    equal: bool
-    dtype: str
-    shapes: tuple[tuple[int, int], tuple[int, int]] | None = None
-    finite: bool = True
-
-    def is_within(self, tolerance: float | None) -> bool:
-        """Whether it is equal, or has one shape and at most this relative change."""
-        return self.equal or (tolerance is not None and not self.shapes and self.relative <= tolerance)
-
-
-@dataclass(frozen=True, repr=False)
-class Difference(Result):
-    """What `diff` found. It is true if the models are equal.
-
-    Attributes:
-        equal: Whether both sides have the same tensors, each is equal or within the tolerance, and no setting differs.
-        tensors: Those that both sides have, in the model's order.
-        only_in_a: The names that B lacks.
-        only_in_b: The names that A lacks.
-        tolerance: The largest relative change that counted as equal, if one was given.
-        settings: A sentence for each setting that changes the result and differs, and for tokenizers that differ.
-        relative: ‖B - A‖ / ‖A‖ for the whole model, as if all the tensors that both have were one.
-    """
-
-    _SHOWN = "equal", "tolerance", "settings"
-
-    equal: bool
-    tensors: tuple[TensorChange, ...]
-    only_in_a: tuple[str, ...]
-    only_in_b: tuple[str, ...]
-    tolerance: float | None
-    settings: tuple[str, ...] = ()
-    relative: float = 0.0
-
-    def __bool__(self) -> bool:
-        return self.equal
 
 
 class TypedMatrix(NamedTuple):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Iterator, Mapping, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from gptmap.ipu.sharding import MOMENTS, OPTIM, STEP
 from gptmap.ipu.split import constant_steps, offset_steps
 from gptmap.model.dims import matrix_shape
 from gptmap.model.table import Role, Weight
+from gptmap.results.inspection import VariableHealth
 from gptmap.tensors.computed import mean_row
 from gptmap.tensors.matrix import ArrayMatrix, Matrix
 from gptmap.tensors.statistics import ValueCounts, summarise
@@ -60,38 +61,6 @@ class WeightPadding(NamedTuple):
 
 def _row_distances(rows: Matrix, expected: np.ndarray | np.float32) -> np.ndarray:
     return np.concatenate([np.abs(band - expected).max(axis=1) for band in rows.bands("float32")])
-
-
-@dataclass(frozen=True)
-class VariableHealth:
-    """The values of one variable. None stands for what does not apply to it.
-
-    Attributes:
-        name: As the checkpoint or the model's file has it.
-        kind: "weight", "first moment", "second moment" or "step".
-        nans: How many values are NaN.
-        infinities: How many are infinite.
-        largest: The largest finite magnitude.
-        headroom: How many times that fits into float16's largest value. None if it is zero.
-        negative: How many values of a second moment or a step count are below zero, which Adam never makes.
-        dead: How many values of a second moment are zero after training, because they never had a gradient.
-        padding_drift: How far the padding is, at most, from what a conversion would write there.
-    """
-
-    name: str
-    kind: str
-    nans: int
-    infinities: int
-    largest: float
-    headroom: float | None
-    negative: int | None = None
-    dead: int | None = None
-    padding_drift: float | None = None
-
-    @property
-    def is_faulty(self) -> bool:
-        """Whether a value is not finite, or is negative where it cannot be."""
-        return bool(self.nans or self.infinities or self.negative)
 
 
 class Health(NamedTuple):

@@ -7,7 +7,6 @@ from dataclasses import replace
 from gptmap.api.overwrite import output_of
 from gptmap.api.to_ipu import FRESH, is_fresh
 from gptmap.errors import GptmapError, option
-from gptmap.execution.output import Conversion
 from gptmap.huggingface.configs import FoundConfig, read_named_model_or_config
 from gptmap.huggingface.tokenizer import with_counted_tokens
 from gptmap.ipu.app_config import read_preset
@@ -20,6 +19,7 @@ from gptmap.model.logical import Model, Origin
 from gptmap.model.mismatches import check_arithmetic
 from gptmap.model.table import Layout, Role
 from gptmap.progress import Progress
+from gptmap.results.conversion import Conversion
 from gptmap.tensors.computed import DEFAULT_SEED, RandomArray, check_seed
 from gptmap.tensors.matrix import ArrayMatrix, ConstantMatrix, Matrix
 

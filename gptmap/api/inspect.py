@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
-from gptmap.api.health import Health, VariableHealth, health_of_state, health_of_tensors
+from gptmap.api.health import health_of_state, health_of_tensors
 from gptmap.api.inputs import at_step, checkpoints_of_run, open_with
 from gptmap.api.popxl_source import PopxlSource
-from gptmap.api.series import Series, for_each_checkpoint
+from gptmap.api.series import for_each_checkpoint
 from gptmap.errors import GptmapError, os_errors, warn
 from gptmap.formats.documents import read_json
 from gptmap.huggingface.state_dict import HfStateDict, check_body, check_ties
@@ -26,7 +26,9 @@ from gptmap.model.config import HeadTie, ModelConfig
 from gptmap.model.dims import Axis, Mesh
 from gptmap.model.table import Layout
 from gptmap.progress import Progress, reporting
-from gptmap.report import Report, Result
+from gptmap.report import Report
+from gptmap.results.inspection import Inspection
+from gptmap.results.series import Series
 
 
 @os_errors()
@@ -97,71 +99,6 @@ def inspect(
     return examine(*at_step(step, path_or_id))
 
 
-@dataclass(frozen=True, repr=False)
-class Inspection(Result):
-    """What a model or a checkpoint is. None stands for what does not apply, or is not recorded.
-
-    Attributes:
-        kind: "popxl" or "huggingface".
-        architecture: The family's model_type.
-        layout: The checkpoint's layout, or the one that a Hugging Face model gets by default.
-        dtype: Of the weights. None for torch files on the Hub that were not fetched.
-        layers: How many there are; in each stack, if the model has two.
-        hidden_size: The width of the residual stream.
-        heads: The number of attention heads.
-        vocab_size: The number of tokens, without padding.
-        parameters: The number of weights, without padding.
-        bytes: The size of all arrays, if their dtypes are known.
-        has_optimizer: Whether optimizer state is there too.
-        tp: The tensor-parallel degree.
-        tp2: The second degree.
-        steps: The training steps that have been made.
-        quantize_group: The size of the 4-bit groups.
-        quantize_dim: The dimension that they lie along.
-        bytes_per_ipu: Of a Hugging Face model's weights in float16, at each degree that fits.
-        attention_tp: How many ways attention is cut.
-        dp: The data-parallel degree.
-        graph: Which two-dimensional graph the checkpoint is for.
-        sequence_length: The session's, if variables depend on it.
-        values: The health of each variable, if the values were read.
-        faults: A sentence for each thing that makes other commands refuse it, such as a value that is not finite, a
-            negative second moment, a wrong offset, or files that are stale or of two saves.
-        step: The number in its folder's name, if it is part of a `Series`.
-        path: Its folder, if it is part of a `Series`.
-    """
-
-    _SHOWN = "kind", "architecture", "layout", "tp", "dtype", "layers"
-
-    kind: str
-    architecture: str
-    layout: str
-    dtype: str | None
-    layers: int
-    hidden_size: int
-    heads: int | None
-    vocab_size: int | None
-    parameters: int | None
-    bytes: int | None
-    has_optimizer: bool
-    tp: int | None = None
-    tp2: int | None = None
-    steps: int | None = None
-    quantize_group: int | None = None
-    quantize_dim: int | None = None
-    bytes_per_ipu: dict[int, int] = field(default_factory=dict)
-    attention_tp: int | None = None
-    dp: int | None = None
-    graph: str | None = None
-    sequence_length: int | None = None
-    values: tuple[VariableHealth, ...] | None = None
-    faults: tuple[str, ...] = ()
-    step: int | None = None
-    path: Path | None = None
-
-    def _with(self, health: Health) -> Inspection:
-        return replace(self, values=health.variables, faults=health.faults)
-
-
 def _inspect_hugging_face(source: HfStateDict, values: bool, jobs: int | None) -> Inspection:
     check_body(source)
     config, model_type, layout = source.config, source.config.model_type, source.config.default_layout
@@ -190,7 +127,7 @@ def _inspect_hugging_face(source: HfStateDict, values: bool, jobs: int | None) -
     if not health.faults:
         health = health._replace(faults=_tie_faults(source))
     source.origin.check_unchanged()
-    return inspection._with(health)
+    return replace(inspection, values=health.variables, faults=health.faults)
 
 
 def _tie_faults(source: HfStateDict) -> tuple[str, ...]:
@@ -214,7 +151,7 @@ def _inspect_popxl(source: PopxlSource, values: bool, jobs: int | None) -> Inspe
         faults = source.faults(config, sharding)
     health = health_of_state(Joiner(state, config.sizes if config else None, sharding), jobs)
     state.origin.check_unchanged()
-    return inspection._with(health._replace(faults=(*health.faults, *faults)))
+    return replace(inspection, values=health.variables, faults=(*health.faults, *faults))
 
 
 def _checked(source: PopxlSource, with_optimizer: bool) -> tuple[ModelConfig | None, Sharding]:

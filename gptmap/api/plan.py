@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Mapping, cast
 
@@ -38,7 +38,7 @@ from gptmap.model.dims import Axis
 from gptmap.model.mismatches import Severity, check_possible
 from gptmap.model.table import Role, Task
 from gptmap.presets import PRESETS
-from gptmap.report import Result
+from gptmap.results.plan import Degree, Plan
 
 LARGEST_POD = 64
 MOMENT_BYTES = 2 * 4  # two of float32 for each weight
@@ -142,56 +142,6 @@ def _is_config(source: object) -> bool:
         return (path / CONFIG).is_file() and not has_weights(LocalFolder(path)) and not find_shards(path)
     is_json = path.suffix.lower() == ".json" and "index" not in path.name and path.name != "adapter_config.json"
     return is_json if path.exists() else source in PRESETS
-
-
-@dataclass(frozen=True)
-class Degree:
-    """A model on one mesh of IPUs.
-
-    Attributes:
-        tp: The tensor-parallel degree.
-        tp2: The second degree, which is 1 outside the two-dimensional layouts.
-        attention_tp: How many ways attention is cut. It is less than `tp` where `tp` does not divide the heads.
-        padded_vocab: The rows of the word embedding, padding included.
-        padding_rows: How many of those are padding.
-        vocab_size: The `vocab_size` that the application must be given.
-        weight_bytes_per_ipu: The weights that each IPU holds.
-        optimizer_bytes_per_ipu: Adam's state for them. None if the application does not train.
-    """
-
-    tp: int
-    tp2: int
-    attention_tp: int
-    padded_vocab: int
-    padding_rows: int
-    vocab_size: int
-    weight_bytes_per_ipu: int
-    optimizer_bytes_per_ipu: int | None
-
-
-@dataclass(frozen=True, repr=False)
-class Plan(Result):
-    """How a model can be run. It gives sizes: only the compiler knows what fits an IPU's memory.
-
-    Attributes:
-        architecture: The config's model_type.
-        layout: The layout that the sizes are for.
-        dtype: The dtype that they are for.
-        degrees: Each degree that fits, or only the one that was asked for.
-        obstacles: What the stock graph cannot compute, or computes only with a further setting.
-        yaml: An entry for the application's YAML file, if one was asked for.
-        may_overflow: Whether a conversion will first check that the activations fit float16, and so may refuse.
-    """
-
-    _SHOWN = "architecture", "layout", "dtype"
-
-    architecture: str
-    layout: str
-    dtype: str
-    degrees: tuple[Degree, ...]
-    obstacles: tuple[str, ...]
-    yaml: str | None = None
-    may_overflow: bool = False
 
 
 def _make_plan(source: HfStateDict, target: Target, training: bool, with_yaml: bool, name: str | None) -> Plan:

@@ -12,9 +12,7 @@ from gptmap.api.to_hf import Export
 from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError, option
 from gptmap.execution.executor import Executor
-from gptmap.execution.output import Conversion
 from gptmap.graphs.operations import COARSE_LOGIT, LARGEST_FLOAT16, WINNING_LOGIT
-from gptmap.graphs.stages import Float16Peak
 from gptmap.ipu.probe import Probe
 from gptmap.ipu.session import Session
 from gptmap.kinds import (
@@ -31,6 +29,8 @@ from gptmap.kinds import (
 from gptmap.model.logical import Model
 from gptmap.model.table import Role
 from gptmap.progress import Progress
+from gptmap.results.conversion import Conversion
+from gptmap.results.peaks import Float16Peak
 from gptmap.tensors.computed import centred
 
 HEADROOM = 4  # a real text gives larger values than the probe's few tokens

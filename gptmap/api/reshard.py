@@ -8,7 +8,6 @@ from gptmap.api.inputs import at_step
 from gptmap.api.overwrite import output_of
 from gptmap.api.popxl_source import PopxlLike, input_options, open_popxl
 from gptmap.errors import GptmapError, option, warn
-from gptmap.execution.output import Conversion
 from gptmap.formats.documents import read_json
 from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import SESSION_INFO, has_manifest, plan_checkpoint
@@ -28,6 +27,7 @@ from gptmap.kinds import (
 from gptmap.model.logical import Model
 from gptmap.model.table import Layout
 from gptmap.progress import Progress
+from gptmap.results.conversion import Conversion
 
 
 def reshard(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Iterable, Iterator, List, Mapping, NamedTuple, Sequence, Union, cast
 
@@ -13,13 +12,13 @@ import numpy as np
 from gptmap import limits
 from gptmap.api.inputs import at_step, checkpoints_of_run, open_with
 from gptmap.api.popxl_source import PopxlLike, PopxlSource
-from gptmap.api.series import Series, for_each_checkpoint
+from gptmap.api.series import for_each_checkpoint
 from gptmap.errors import GptmapError, NotFiniteError, command, option, os_errors, warn
 from gptmap.execution.executor import Executor
 from gptmap.formats.documents import read_text, read_text_parts
 from gptmap.formats.stored import FLOATS, LazyArray, MemoryArray
 from gptmap.graphs.operations import activation, token_losses
-from gptmap.graphs.stages import Float16Peak, Graph, Stage
+from gptmap.graphs.stages import Graph, Stage
 from gptmap.graphs.variables import SUFFIXES, as_float32, spans
 from gptmap.huggingface.encoding import load_codec
 from gptmap.huggingface.generation import GenerationSettings
@@ -35,7 +34,9 @@ from gptmap.model.logical import Model
 from gptmap.model.mismatches import Severity, check_arithmetic
 from gptmap.model.table import Task
 from gptmap.progress import Progress, reporting
-from gptmap.report import Result
+from gptmap.results.peaks import Float16Peak
+from gptmap.results.run import Run
+from gptmap.results.series import Series
 
 WINDOW_TOKENS, NEW_TOKEN_COUNT = 1024, 20
 HEAD_TOKENS = 256  # the logits of this many are held at a time
@@ -45,42 +46,6 @@ RESIDENT_BYTES = 2**29  # of weights that are kept in float32, so that a small m
 
 
 Texts = Union[Path, List[str]]
-
-
-@dataclass(frozen=True, repr=False)
-class Run(Result):
-    """What `run` measured or generated. It is false if a float16 checkpoint overflows.
-
-    Attributes:
-        description: The layout, degrees and dtype that were run.
-        tokens: How many tokens the text or the prompt has.
-        loss: The mean cross-entropy of each token of the text that is not the first of its window.
-        perplexity: e to the power of the loss.
-        text: The continuation of the prompt.
-        scores: For each line of a classifier's input, the probability of each label. One output is given as it is.
-        float16_peaks: The largest values that the graph holds in float16. Empty for a float32 checkpoint.
-        overflow: Where those pass float16's range, if they do.
-        stopped_at_once: Whether the first new token was an end token, so that there is no text.
-        step: The number in its folder's name, if it is part of a `Series`.
-        path: Its folder, if it is part of a `Series`.
-    """
-
-    _SHOWN = "tokens", "loss", "text"
-
-    description: str
-    tokens: int
-    loss: float | None = None
-    perplexity: float | None = None
-    text: str | None = None
-    scores: tuple[Mapping[str, float], ...] | None = None
-    float16_peaks: tuple[Float16Peak, ...] = ()
-    overflow: str | None = None
-    stopped_at_once: bool = False
-    step: int | None = None
-    path: Path | None = None
-
-    def __bool__(self) -> bool:
-        return self.overflow is None
 
 
 @os_errors()

@@ -3,51 +3,16 @@
 from __future__ import annotations
 
 import gc
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Callable, Sequence
 
 from gptmap.errors import GptmapError, NotFiniteError, os_errors
 from gptmap.formats.run_listing import Saved
 from gptmap.progress import Progress
-from gptmap.report import Result
+from gptmap.results.series import FailedCheckpoint, Series
 
 PARTS = 1000  # into which the progress of one checkpoint is divided
-
-
-@dataclass(frozen=True)
-class FailedCheckpoint:
-    """A checkpoint of a run for which there is no result.
-
-    Attributes:
-        step: The number in its folder's name.
-        path: Its folder.
-        error: Why there is no result.
-        not_finite: Whether its weights or its outputs are NaN or infinite. Otherwise it could not be read.
-    """
-
-    step: int
-    path: Path
-    error: str
-    not_finite: bool
-
-
-@dataclass(frozen=True, repr=False)
-class Series(Result):
-    """What `inspect` or `run` found for each checkpoint of a training run.
-
-    Attributes:
-        path: The run's folder.
-        checkpoints: An `Inspection` or a `Run` for each checkpoint, in the order of their steps, with its `step` and
-            its `path`. Where there is no result, the entry is a `FailedCheckpoint`.
-        best_step: The step with the lowest loss, among those that have a loss and do not overflow.
-    """
-
-    _SHOWN = "path", "best_step"
-
-    path: Path
-    checkpoints: tuple[Any, ...]
-    best_step: int | None = None
 
 
 def for_each_checkpoint(

@@ -11,7 +11,6 @@ from gptmap.api.overwrite import output_of
 from gptmap.api.popxl_source import PopxlLike, PopxlSource
 from gptmap.api.to_ipu import check_not_adapted
 from gptmap.errors import GptmapError, command, option, warn
-from gptmap.execution.output import Conversion
 from gptmap.execution.steps import FolderPlan
 from gptmap.huggingface.configs import CONFIG, FoundConfig, read_config
 from gptmap.huggingface.folder_writer import check_folder_options, plan_folder
@@ -38,6 +37,7 @@ from gptmap.kinds import (
 )
 from gptmap.model.logical import Model
 from gptmap.progress import Progress
+from gptmap.results.conversion import Conversion
 
 
 def to_hf(

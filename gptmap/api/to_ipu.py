@@ -5,7 +5,6 @@ from __future__ import annotations
 from gptmap.api.inputs import at_step
 from gptmap.api.overwrite import output_of
 from gptmap.errors import GptmapError, command, option
-from gptmap.execution.output import Conversion
 from gptmap.huggingface.optimizer_reader import with_optimizer
 from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import HfStateDict, assemble_model, check_no_head_is_lost
@@ -30,6 +29,7 @@ from gptmap.model.logical import Model
 from gptmap.model.mismatches import check_arithmetic
 from gptmap.model.table import Layout
 from gptmap.progress import Progress
+from gptmap.results.conversion import Conversion
 
 FRESH = "fresh"
 

@@ -36,7 +36,8 @@ from gptmap.model.config import ModelConfig
 from gptmap.model.dims import TOKENS
 from gptmap.model.mismatches import ConfigMismatch, Severity, check_arithmetic, check_cache
 from gptmap.model.table import Layout, Task
-from gptmap.verification.result import Findings, Verification
+from gptmap.results.verification import Verification
+from gptmap.verification.findings import Findings
 from gptmap.verification.tokens import choose_tokens
 
 

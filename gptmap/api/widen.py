@@ -11,7 +11,6 @@ from gptmap.api.overwrite import output_of
 from gptmap.api.to_hf import Export
 from gptmap.architectures import MODEL_TYPES, edits_of
 from gptmap.errors import GptmapError, option
-from gptmap.execution.output import Conversion
 from gptmap.ipu.session import Session
 from gptmap.kinds import (
     ConfigLike,
@@ -26,6 +25,7 @@ from gptmap.kinds import (
 )
 from gptmap.model.logical import Model
 from gptmap.progress import Progress
+from gptmap.results.conversion import Conversion
 
 
 def widen(

@@ -15,11 +15,12 @@ from contextlib import contextmanager, suppress
 from typing import Any, Iterator, NamedTuple, NoReturn, TextIO
 
 import gptmap
-from gptmap.cli import printing
 from gptmap.errors import GptmapError, GptmapWarning, NotFiniteError, Speller, os_errors, spelled_by
 from gptmap.execution.ranks import CTRL_C, MpiGroup, exit_follows, held
 from gptmap.kinds import Arguments
 from gptmap.progress import Progress, progress_bar
+from gptmap.results.result import as_json
+from gptmap.results.text import labelled
 
 CHECK_FAILED = SCRIPT_FAILED = 1
 BAD_INPUT = 2
@@ -109,7 +110,7 @@ def convert(function: str, options: Arguments) -> None:
         with messages(voice), _progress_bar(speaks and not dry_run) as progress:
             result = _call(function, {**options, "progress": progress})
     if speaks:
-        text = printing.as_json(result) if options["json"] else str(result)
+        text = as_json(result) if options["json"] else str(result)
         (show if dry_run else announce)(text)
 
 
@@ -118,7 +119,7 @@ def examine(function: str, options: Arguments, shows_progress: bool = False) -> 
     voice = Voice(as_json=options["json"], status_if_not_finite=CHECK_FAILED)
     with messages(voice), _progress_bar(shows_progress, counts_bytes=False) as progress:
         result = _call(function, {**options, "progress": progress})
-    show(printing.as_json(result) if options["json"] else str(result))
+    show(as_json(result) if options["json"] else str(result))
     raise SystemExit(max(map(_status_of, getattr(result, "checkpoints", [result]))))
 
 
@@ -177,7 +178,7 @@ def announce(text: str) -> None:
 
 
 def _say(label: str, message: object) -> None:
-    write_line(sys.stderr, printing.labelled(label, str(message)))
+    write_line(sys.stderr, labelled(label, str(message)))
 
 
 @contextmanager

@@ -16,48 +16,12 @@ from gptmap.execution.executor import Executor
 from gptmap.execution.ranks import CTRL_C, ENDING, MpiGroup, ProcessGroup, held
 from gptmap.execution.staging import Staging
 from gptmap.execution.steps import FolderPlan
-from gptmap.execution.writer import Fingerprint, Journal, Share, ShareWriter
+from gptmap.execution.writer import Fingerprint, Journal, ShareWriter
 from gptmap.formats.source_file import SourceFile
 from gptmap.kinds import Arguments, PathLike
 from gptmap.model.logical import Origin
 from gptmap.progress import Progress, reporting
-from gptmap.report import Result
-
-
-@dataclass(frozen=True)
-class PlanRow:
-    """One array of the output: the source's name for it, its own, and how it is split."""
-
-    source: str
-    target: str
-    shape: tuple[int, ...]
-    dtype: str
-    split: str
-
-
-@dataclass(frozen=True, repr=False)
-class Conversion(Result):
-    """A folder that was written or, in a dry run, would be.
-
-    Attributes:
-        path: The folder, with symbolic links resolved.
-        description: Its form, in a few words.
-        plan: A row for each array in it.
-        bytes: The size of those arrays.
-        shares: What each process wrote in this run: less than the plan if it resumed, and nothing in a dry run.
-        dry_run: Whether writing was left out.
-        scripts: The scripts of Graphcore's application that take this checkpoint. None for a Hugging Face model.
-    """
-
-    _SHOWN = "description", "bytes", "path"
-
-    path: Path
-    description: str
-    plan: tuple[PlanRow, ...]
-    bytes: int
-    shares: tuple[Share, ...]
-    dry_run: bool
-    scripts: tuple[str, ...] | None = None
+from gptmap.results.conversion import Conversion, PlanRow, Share
 
 
 @dataclass

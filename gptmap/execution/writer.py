@@ -9,7 +9,6 @@ import re
 import shutil
 import threading
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from numbers import Number
 from pathlib import Path
 from typing import BinaryIO, Iterable, Mapping, NamedTuple, Sequence
@@ -23,6 +22,7 @@ from gptmap.execution.steps import FolderPlan, ReadingCheck, Step
 from gptmap.formats.stored import ArraySpec, file_crc32
 from gptmap.kinds import Arguments
 from gptmap.progress import Progress
+from gptmap.results.conversion import Share
 from gptmap.version import __version__
 
 ENTRY = re.compile(r"^([0-9a-f]{8}) (\S+)\n", re.MULTILINE)  # a torn last line does not match
@@ -180,14 +180,6 @@ def _write_checksummed(file: BinaryIO, array: np.ndarray, checksum: int) -> int:
         checksum = crc32(piece, checksum)
         file.write(piece)
     return checksum
-
-
-@dataclass(frozen=True)
-class Share:
-    """What one process wrote in this run."""
-
-    variables: int
-    bytes: int
 
 
 class ShareWriter:

@@ -15,6 +15,7 @@ from gptmap.formats.stored import LazyArray, postponed_checks
 from gptmap.graphs.operations import COARSE_LOGIT, LARGEST_FLOAT16, WINNING_LOGIT, Peaks, Replicas
 from gptmap.graphs.placements import Columns, Placement, Rows
 from gptmap.graphs.variables import GraphVariables
+from gptmap.results.peaks import Float16Peak
 
 ConfigT = TypeVar("ConfigT")
 SourceWeights = Callable[[str], np.ndarray]  # the source's tensors in float32, by transformers' names
@@ -44,21 +45,6 @@ class TransformersModel(Protocol):
     ) -> np.ndarray: ...
 
     def norm(self, name: str, weights: SourceWeights, x: np.ndarray, stack: str = "") -> np.ndarray: ...
-
-
-@dataclass(frozen=True)
-class Float16Peak:
-    """The largest magnitude at one place that a float16 graph holds in float16.
-
-    Attributes:
-        place: What the graph computes there, such as "residual" or "query-key product".
-        layer: The layer's number, or None outside the layers.
-        value: The magnitude. Float16 overflows above 65504.
-    """
-
-    place: str
-    layer: int | None
-    value: float
 
 
 def is_coarse(peak: Float16Peak) -> bool:

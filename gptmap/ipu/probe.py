@@ -22,7 +22,8 @@ from gptmap.model.logical import Model
 from gptmap.model.table import Role
 
 if TYPE_CHECKING:
-    from gptmap.graphs.stages import Float16Peak, Graph
+    from gptmap.graphs.stages import Graph
+    from gptmap.results.peaks import Float16Peak
 
 PROBE_TOKENS = 32
 MARGIN = 1.5  # a real text has been seen to give values this much larger than the probe's

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Sequence
 
@@ -37,7 +36,7 @@ from gptmap.launcher.preset import build_preset
 from gptmap.launcher.script import Script, recognise_script
 from gptmap.launcher.sessions import Sessions
 from gptmap.launcher.start import Start, open_start
-from gptmap.report import Result
+from gptmap.results.launch import Launch
 
 PRESET_NAME = "gptmap"
 
@@ -152,31 +151,6 @@ def launch(
                 exported = _run(hooks, sessions, mends, isinstance(start.source, FoundConfig))
     checkpoints = tuple(folder for folder in dict.fromkeys(sessions.checkpoints) if folder.exists())
     return Launch(recognised.application.title, recognised.path, yaml, mends, dry_run, checkpoints, exported)
-
-
-@dataclass(frozen=True, repr=False)
-class Launch(Result):
-    """A script that has run or, in a dry run, has passed every check.
-
-    Attributes:
-        application: The name of Graphcore's application.
-        script: The script's path.
-        preset: The preset that it was given, as YAML. Its own arguments win over this.
-        mends: What each mend does, by its name.
-        dry_run: Whether running the script was left out.
-        checkpoints: The checkpoints that it saved and has kept.
-        export: The Hugging Face folder, if one was written.
-    """
-
-    _SHOWN = "application", "dry_run", "export"
-
-    application: str
-    script: Path
-    preset: str
-    mends: dict[str, str]
-    dry_run: bool
-    checkpoints: tuple[Path, ...]
-    export: Path | None
 
 
 def _check_options(script: Script, arguments: Arguments) -> None:

@@ -12,9 +12,11 @@ import torch
 from gptmap.errors import option
 from gptmap.formats.stored import LazyArray, postponed_checks
 from gptmap.graphs.operations import token_losses
-from gptmap.graphs.stages import Float16Peak, Graph, HeadUse, Stage, TokenChoice
+from gptmap.graphs.stages import Graph, HeadUse, Stage, TokenChoice
+from gptmap.results.peaks import Float16Peak
+from gptmap.results.verification import Verification
+from gptmap.verification.findings import Findings
 from gptmap.verification.moments import OptimizerState, SourceOptimizer, TrainedVariable
-from gptmap.verification.result import Findings, Verification
 from gptmap.verification.side_by_side import TOLERANCE, SideBySide
 from gptmap.verification.tokens import Tokens
 

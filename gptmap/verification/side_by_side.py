@@ -15,10 +15,11 @@ from torch import Tensor
 from gptmap.formats.stored import LazyArray, MemoryArray
 from gptmap.graphs.operations import Peaks
 from gptmap.graphs.placements import Placement
-from gptmap.graphs.stages import Float16Peak, Stage, StageReading
+from gptmap.graphs.stages import Stage, StageReading
 from gptmap.graphs.variables import GraphVariables, ShardedVariable
+from gptmap.results.peaks import Float16Peak
 from gptmap.verification.elements import ElementCheck, Slack, constant_fault, finite_fault
-from gptmap.verification.result import Findings
+from gptmap.verification.findings import Findings
 from gptmap.verification.weights import HeldWeights
 
 TOLERANCE = 2e-3  # docs/verification.md has the measured errors on both sides of it

@@ -7,8 +7,8 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from gptmap.graphs.stages import HeadUse, TokenChoice
+from gptmap.verification.findings import Findings
 from gptmap.verification.proof import Logits, check_head
-from gptmap.verification.result import Findings
 
 IDS = torch.tensor([1, 0, 2, 1])
 EXACT = torch.tensor([[0.0, 1, 2], [3, 1, 0], [0, 2, 1], [1, 0, 4]]) - 200

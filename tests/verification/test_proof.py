@@ -12,9 +12,9 @@ from gptmap.architectures.gptj import mapping as gptj
 from gptmap.formats.stored import ArraySpec, MemoryArray
 from gptmap.graphs.stages import HeadUse, Stage, StageReading
 from gptmap.ipu.probe import overflow_advice
+from gptmap.verification.findings import Findings
 from gptmap.verification.moments import OptimizerState
 from gptmap.verification.proof import CheckpointUnderTest, prove
-from gptmap.verification.result import Findings
 
 from families import GPT2
 from spoiling import Converted, setting

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from gptmap.graphs.stages import Float16Peak
-from gptmap.report import Result
+from gptmap.errors import printable
+from gptmap.results.peaks import Float16Peak, describe_largest
+from gptmap.results.result import Result
+from gptmap.results.text import columns, labelled
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,14 +59,39 @@ class Verification(Result):
     def __bool__(self) -> bool:
         return self.passed
 
+    def __str__(self) -> str:
+        figures = {
+            "logit error": (self.logit_error, ".2g"),
+            "top-1 agreement": (self.top1_agreement, ".1%"),
+            "loss, source": (self.source_loss, ".4f"),
+            "loss, checkpoint": (self.checkpoint_loss, ".4f"),
+            "loss, with padding": (self.padded_loss, ".4f"),
+            "rounding's logit error": (self.rounding_logit_error, ".2g"),
+            "rounding's cost in loss": (self.rounding_loss, "+.4f"),
+        }
+        rows = [(name, format(value, spec)) for name, (value, spec) in figures.items() if value is not None]
+        if self.float16_peaks:
+            rows.append(("largest value in float16", describe_largest(self.float16_peaks)))
+        lines = [
+            self.description,
+            f"{self.tokens} tokens: {self.token_source}",
+            "",
+            *_layers(self),
+            "",
+            *([*columns(rows), ""] if rows else []),
+            *(labelled("note", note) for note in self.notes),
+            *(labelled("fault", failure) for failure in self.failures),
+            "PASS" if self.passed else "FAIL",
+        ]
+        return printable("\n".join(lines))
 
-@dataclass
-class Findings:
-    """What the checks have found so far."""
 
-    failures: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    figures: dict[str, float] = field(default_factory=dict)
-    layer_errors: list[float] = field(default_factory=list)
-    first_divergent_layer: int | None = None
-    peaks: list[Float16Peak] = field(default_factory=list)
+def _layers(result: Verification) -> list[str]:
+    rows = [("layer", f"error (limit {result.tolerance:.0e})", "largest value" if result.float16_peaks else "", "")]
+    for number, error in enumerate(result.layer_errors):
+        peaks = [peak for peak in result.float16_peaks if peak.layer == number]
+        diverges = number == result.first_divergent_layer or not error <= result.tolerance
+        rows.append(
+            (str(number), f"{error:.1e}", describe_largest(peaks) if peaks else "", "diverges" if diverges else "")
+        )
+    return columns(rows)

@@ -1,17 +1,16 @@
-"""A `diff` as text: a map of the relative changes, with layers down and weights across, and then the largest."""
+"""What `diff` returns. It prints as a heat map, with a row for each layer and a column for each weight."""
 
 from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from typing import TYPE_CHECKING, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Iterable, Mapping, Sequence
 
 from gptmap.errors import printable
 from gptmap.layer_names import LAYER_NUMBER, fold_layers
-from gptmap.report import columns
-
-if TYPE_CHECKING:
-    from gptmap.api.difference import Difference, TensorChange
+from gptmap.results.result import Result
+from gptmap.results.text import columns
 
 SHADES = "░▒▓█"
 EQUAL, FROM_ZERO, NOT_FINITE = "·", "+", "!"
@@ -20,20 +19,73 @@ CELL_WIDTH, MARGIN = 3, 4
 MOST_LISTED = 8
 
 
-def difference(result: Difference) -> str:
-    changed = [change for change in result.tensors if not change.equal]
-    paragraphs = [
-        *(_map(result.tensors) if changed else ()),
-        _largest(changed),
-        _listed("Of different shapes:", [_with_shapes(change) for change in changed if change.shapes]),
-        _listed("Not finite:", [change.name for change in changed if math.isnan(change.relative)]),
-        _listed("Only in A:", result.only_in_a),
-        _listed("Only in B:", result.only_in_b),
-        ["Other differences:", *(f"  {setting}" for setting in result.settings)] if result.settings else [],
-        [f"The whole model has changed by {result.relative:.1e}, as |B - A| / |A|."] if changed else [],
-        [_verdict(result)],
-    ]
-    return printable("\n\n".join("\n".join(lines) for lines in paragraphs if lines))
+@dataclass(frozen=True)
+class TensorChange:
+    """How one tensor differs between two models.
+
+    Attributes:
+        name: Its Hugging Face name.
+        relative: ‖B - A‖ / ‖A‖, after both are cast to `dtype`. If the shapes differ, it is of the part that both
+            have. It is infinite if only A is all zeros, and NaN if they differ and either is not finite.
+        equal: Whether shapes and values are the same.
+        dtype: The narrower of the two sides' dtypes.
+        shapes: A's and B's, as matrices, if they differ.
+        finite: False if `relative` is NaN. JSON has null both for that and for an infinite one.
+    """
+
+    name: str
+    relative: float
+    equal: bool
+    dtype: str
+    shapes: tuple[tuple[int, int], tuple[int, int]] | None = None
+    finite: bool = True
+
+    def is_within(self, tolerance: float | None) -> bool:
+        """Whether it is equal, or has one shape and at most this relative change."""
+        return self.equal or (tolerance is not None and not self.shapes and self.relative <= tolerance)
+
+
+@dataclass(frozen=True, repr=False)
+class Difference(Result):
+    """What `diff` found. It is true if the models are equal.
+
+    Attributes:
+        equal: Whether both sides have the same tensors, each is equal or within the tolerance, and no setting differs.
+        tensors: Those that both sides have, in the model's order.
+        only_in_a: The names that B lacks.
+        only_in_b: The names that A lacks.
+        tolerance: The largest relative change that counted as equal, if one was given.
+        settings: A sentence for each setting that changes the result and differs, and for tokenizers that differ.
+        relative: ‖B - A‖ / ‖A‖ for the whole model, as if all the tensors that both have were one.
+    """
+
+    _SHOWN = "equal", "tolerance", "settings"
+
+    equal: bool
+    tensors: tuple[TensorChange, ...]
+    only_in_a: tuple[str, ...]
+    only_in_b: tuple[str, ...]
+    tolerance: float | None
+    settings: tuple[str, ...] = ()
+    relative: float = 0.0
+
+    def __bool__(self) -> bool:
+        return self.equal
+
+    def __str__(self) -> str:
+        changed = [change for change in self.tensors if not change.equal]
+        paragraphs = [
+            *(_map(self.tensors) if changed else ()),
+            _largest(changed),
+            _listed("Of different shapes:", [_with_shapes(change) for change in changed if change.shapes]),
+            _listed("Not finite:", [change.name for change in changed if math.isnan(change.relative)]),
+            _listed("Only in A:", self.only_in_a),
+            _listed("Only in B:", self.only_in_b),
+            ["Other differences:", *(f"  {setting}" for setting in self.settings)] if self.settings else [],
+            [f"The whole model has changed by {self.relative:.1e}, as |B - A| / |A|."] if changed else [],
+            [_verdict(self)],
+        ]
+        return printable("\n\n".join("\n".join(lines) for lines in paragraphs if lines))
 
 
 def _verdict(result: Difference) -> str:

@@ -1,0 +1,36 @@
+"""Plain-text tables, labelled messages and sizes. Names come from files, so no text goes through markup."""
+
+from __future__ import annotations
+
+import math
+import shutil
+import sys
+import textwrap
+from typing import TYPE_CHECKING, Sequence
+
+from gptmap.errors import printable
+
+if TYPE_CHECKING:
+    pass
+
+
+def columns(rows: Sequence[Sequence[object]]) -> list[str]:
+    """Return a table's lines. A cell stays on one line, whatever it holds."""
+    cells = [[printable(str(cell)).replace("\n", "\\n") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in cells]
+
+
+def labelled(label: str, message: str) -> str:
+    """Wrapped on a terminal only, so that logs keep a message's lines whole."""
+    lines, indent = message.splitlines(), " " * (len(label) + 2)
+    if sys.stderr.isatty() and sys.stdout.isatty():
+        width = max(40, shutil.get_terminal_size().columns - len(indent))
+        wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+        lines = [part for line in lines for part in wrapper.wrap(line)]
+    return f"{label}: " + f"\n{indent}".join(lines)
+
+
+def size(count: int) -> str:
+    power = min(4, int(math.log10(max(count, 1))) // 3)
+    return f"{count / 1000**power:.1f} {'kMGT'[power - 1]}B" if power else f"{count} B"

@@ -24,7 +24,7 @@ RANKS = [
     {"architectures"},
     {"presets", "execution"},
     {"huggingface", "ipu"},
-    {"verification"},
+    {"verification", "bridge"},
     {"api"},
     {"launcher"},
     {*FAMILIES, "training", "__init__"},

@@ -7,10 +7,10 @@ import os
 from dataclasses import replace
 from typing import Mapping, Union, cast
 
-from gptmap.api.difference import DiffSide, compare_sides, folded, side_of_model, side_of_source, with_entries
-from gptmap.api.inputs import at_step
-from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, open_popxl
 from gptmap.architectures import edits_of
+from gptmap.bridge.comparison import DiffSide, compare_sides, folded, side_of_model, side_of_source, with_entries
+from gptmap.bridge.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, open_popxl
+from gptmap.bridge.runs import at_step
 from gptmap.errors import GptmapError, option, os_errors
 from gptmap.huggingface.configs import FoundConfig, read_config
 from gptmap.huggingface.hub import check_no_revision, local_path, waiting_once

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Callable, NoReturn, TypeVar, Union, cast
 import numpy as np
 
 from gptmap.api.host_session import HostSession
-from gptmap.api.load_into import SessionLoader
-from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, known_to, open_popxl, remember
+from gptmap.bridge.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, known_to, open_popxl, remember
+from gptmap.bridge.session_loader import SessionLoader
 from gptmap.errors import GptmapError, command, os_errors
 from gptmap.huggingface import live
 from gptmap.huggingface.configs import FoundConfig

@@ -2,26 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from gptmap.api.overwrite import output_of
-from gptmap.api.to_ipu import FRESH, is_fresh
+from gptmap.bridge.overwrite import output_of
+from gptmap.bridge.preparation import FRESH, initial_model, is_fresh
 from gptmap.errors import GptmapError, option
-from gptmap.huggingface.configs import FoundConfig, read_named_model_or_config
-from gptmap.huggingface.tokenizer import with_counted_tokens
+from gptmap.huggingface.configs import read_named_model_or_config
 from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import plan_checkpoint
 from gptmap.ipu.target import Target, check_scripts_load
 from gptmap.kinds import ConfigLike, Dtype, GraphName, PadRows, PathLike, options_of
-from gptmap.model.config import HeadTie
-from gptmap.model.dims import matrix_shape
-from gptmap.model.logical import Model, Origin
 from gptmap.model.mismatches import check_arithmetic
-from gptmap.model.table import Layout, Role
 from gptmap.progress import Progress
 from gptmap.results.conversion import Conversion
-from gptmap.tensors.computed import DEFAULT_SEED, RandomArray, check_seed
-from gptmap.tensors.matrix import ArrayMatrix, ConstantMatrix, Matrix
+from gptmap.tensors.computed import DEFAULT_SEED, check_seed
 
 
 def init(
@@ -112,23 +104,3 @@ def init(
         check_scripts_load(model, target, f"without {option('optimizer')}")
         plan = plan_checkpoint(model, chosen_layout, target.with_preset(model.config, chosen_layout))
     return output.write(plan)
-
-
-def initial_model(found: FoundConfig, layout: Layout, seed: int) -> Model:
-    """Make random matrices, unit gains and zero biases. A score head is left to the application's classifier."""
-    config = with_counted_tokens(found.config, found.companions) if layout.classifies else found.config
-    model = Model(config, layout, {}, origin=Origin(found.files), companions=found.companions)
-    is_tied = config.is_tied and config.model_type.conventions.tie is HeadTie.WHILE_EQUAL
-    embedding_key = next(weight.key for weight in model.table if weight.role is Role.WORD_EMBEDDING)
-    weights: dict[str, Matrix] = {}
-    for weight in model.table:
-        shape = matrix_shape(weight.dims, config.sizes)
-        if weight.role in (Role.SCORE, Role.SCORE_BIAS):
-            continue
-        if weight.role is Role.HEAD and is_tied:
-            weights[weight.key] = weights[embedding_key].T
-        elif len(weight.dims) == 2:
-            weights[weight.key] = ArrayMatrix(RandomArray(weight.key, shape, seed))
-        else:
-            weights[weight.key] = ConstantMatrix(shape, 1 if weight.role is Role.GAIN else 0)
-    return replace(model, weights=weights)

@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
-from gptmap.api.health import health_of_state, health_of_tensors
-from gptmap.api.inputs import at_step, checkpoints_of_run, open_with
-from gptmap.api.popxl_source import PopxlSource
-from gptmap.api.series import for_each_checkpoint
+from gptmap.bridge.health import health_of_state, health_of_tensors
+from gptmap.bridge.inputs import open_with
+from gptmap.bridge.popxl_source import PopxlSource
+from gptmap.bridge.runs import at_step, checkpoints_of_run, for_each_checkpoint
 from gptmap.errors import GptmapError, os_errors, warn
 from gptmap.formats.documents import read_json
 from gptmap.huggingface.state_dict import HfStateDict, check_body, check_ties

@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Mapping, cast
 
-from gptmap.api.inputs import at_step, open_with
-from gptmap.api.popxl_source import PopxlLike, PopxlSource
+from gptmap.bridge.inputs import open_with
+from gptmap.bridge.popxl_source import PopxlLike, PopxlSource
+from gptmap.bridge.runs import at_step
 from gptmap.errors import GptmapError, option, os_errors
 from gptmap.formats.sharded import find_shards
 from gptmap.huggingface.configs import CONFIG, read_named_model_or_config

@@ -6,10 +6,11 @@ import math
 from dataclasses import replace
 from typing import NamedTuple, Sequence
 
-from gptmap.api.inputs import as_hugging_face_model, at_step, open_with
-from gptmap.api.overwrite import output_of
-from gptmap.api.to_hf import Export
 from gptmap.architectures import edits_of
+from gptmap.bridge.export import Export
+from gptmap.bridge.inputs import as_hugging_face_model, open_with
+from gptmap.bridge.overwrite import output_of
+from gptmap.bridge.runs import at_step
 from gptmap.errors import GptmapError, option
 from gptmap.execution.executor import Executor
 from gptmap.graphs.operations import COARSE_LOGIT, LARGEST_FLOAT16, WINNING_LOGIT

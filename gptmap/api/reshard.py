@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gptmap.api.inputs import at_step
-from gptmap.api.overwrite import output_of
-from gptmap.api.popxl_source import PopxlLike, input_options, open_popxl
+from gptmap.bridge.overwrite import output_of
+from gptmap.bridge.popxl_source import PopxlLike, input_options, open_popxl
+from gptmap.bridge.preparation import carry_training
+from gptmap.bridge.runs import at_step
 from gptmap.errors import GptmapError, option, warn
-from gptmap.formats.documents import read_json
 from gptmap.ipu.app_config import read_preset
-from gptmap.ipu.checkpoint import SESSION_INFO, has_manifest, plan_checkpoint
+from gptmap.ipu.checkpoint import has_manifest, plan_checkpoint
 from gptmap.ipu.probe import with_epsilon_check
 from gptmap.ipu.sharding import CORRECTED
 from gptmap.ipu.split import check_requantize
@@ -171,17 +171,3 @@ def _check_nothing_is_dropped_unasked(model: Model, layout: Layout, target: Targ
             f"These options need {layout.name}, which is another task than {model.layout.name}, so the {lost} would "
             f"be dropped.\nIf you mean that, pass {option('layout', layout.name)}."
         )
-
-
-def carry_training(model: Model, layout: Layout, is_quantized: bool) -> Model:
-    """A run's state means something only to the same task, on weights that can be trained."""
-    if layout.task is model.layout.task and not is_quantized:
-        return model
-    files = dict(model.training_files)
-    if SESSION_INFO in files and not any(read_json(files[SESSION_INFO]).values()):
-        del files[SESSION_INFO]  # a new checkpoint's: there is nothing to lose
-    dropped = ["the optimizer state", *files] if model.adam else list(files)
-    if dropped:
-        reason = "quantised weights cannot be trained" if is_quantized else f"{layout.name} is another task"
-        warn(f"Dropping {', '.join(dropped)}: {reason}.")
-    return replace(model, adam=None, training_files={})

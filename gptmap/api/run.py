@@ -10,9 +10,9 @@ from typing import Any, Iterable, Iterator, List, Mapping, NamedTuple, Sequence,
 import numpy as np
 
 from gptmap import limits
-from gptmap.api.inputs import at_step, checkpoints_of_run, open_with
-from gptmap.api.popxl_source import PopxlLike, PopxlSource
-from gptmap.api.series import for_each_checkpoint
+from gptmap.bridge.inputs import open_with
+from gptmap.bridge.popxl_source import PopxlLike, PopxlSource
+from gptmap.bridge.runs import at_step, checkpoints_of_run, for_each_checkpoint
 from gptmap.errors import GptmapError, NotFiniteError, command, option, os_errors, warn
 from gptmap.execution.executor import Executor
 from gptmap.formats.documents import read_text, read_text_parts

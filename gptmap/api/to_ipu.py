@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from gptmap.api.inputs import at_step
-from gptmap.api.overwrite import output_of
+from gptmap.bridge.overwrite import output_of
+from gptmap.bridge.preparation import model_for_ipu
+from gptmap.bridge.runs import at_step
 from gptmap.errors import GptmapError, command, option
-from gptmap.huggingface.optimizer_reader import with_optimizer
 from gptmap.huggingface.source import SourceOptions, open_source
-from gptmap.huggingface.state_dict import HfStateDict, assemble_model, check_no_head_is_lost
+from gptmap.huggingface.state_dict import check_no_head_is_lost
 from gptmap.huggingface.tokenizer import warn_of_larger_tokenizer, warn_of_tokenizer_code
 from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import is_popxl, plan_checkpoint
-from gptmap.ipu.sharding import check_trains
 from gptmap.ipu.target import Target, check_scripts_load
 from gptmap.kinds import (
     ConfigLike,
@@ -25,13 +24,9 @@ from gptmap.kinds import (
     TorchLike,
     options_of,
 )
-from gptmap.model.logical import Model
 from gptmap.model.mismatches import check_arithmetic
-from gptmap.model.table import Layout
 from gptmap.progress import Progress
 from gptmap.results.conversion import Conversion
-
-FRESH = "fresh"
 
 
 def to_ipu(
@@ -148,26 +143,3 @@ def to_ipu(
         check_scripts_load(model, target, f"without {option('optimizer')}")
         plan = plan_checkpoint(model, chosen_layout, target.with_preset(model.config, chosen_layout))
     return output.write(plan)
-
-
-def is_fresh(optimizer: object) -> bool:
-    return isinstance(optimizer, str) and optimizer == FRESH
-
-
-def model_for_ipu(source: HfStateDict, layout: Layout, optimizer: TorchLike | None) -> Model:
-    model = assemble_model(source, layout)
-    if optimizer is None:
-        return model
-    check_trains(source.config.model_type)
-    if is_fresh(optimizer):
-        return model.with_fresh_adam()
-    check_not_adapted(source)
-    return with_optimizer(model, source, optimizer)
-
-
-def check_not_adapted(source: HfStateDict) -> None:
-    if source.adapted:
-        raise GptmapError(
-            "An adapter's optimizer has state for the adapter's own matrices, and none for the merged weights.\n"
-            f"Leave out {option('optimizer')}, or pass {option('optimizer', FRESH)}."
-        )

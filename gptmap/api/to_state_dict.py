@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, get_args
 
-from gptmap.api.inputs import at_step
-from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, open_popxl
+from gptmap.bridge.popxl_source import CheckpointOptions, PopxlLike, open_popxl
+from gptmap.bridge.runs import at_step
 from gptmap.errors import os_errors, require
 from gptmap.huggingface import live
 from gptmap.ipu.probe import with_epsilon_check

@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Iterator, Mapping
 
-from gptmap.api.inputs import at_step
-from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, known_to, open_popxl
-from gptmap.api.to_ipu import check_not_adapted, is_fresh
+from gptmap.bridge.popxl_source import CheckpointOptions, PopxlLike, known_to, open_popxl
+from gptmap.bridge.preparation import check_not_adapted, is_fresh
+from gptmap.bridge.runs import at_step
 from gptmap.errors import GptmapError, os_errors, require
 from gptmap.formats.documents import read_json
 from gptmap.formats.stored import LazyArray

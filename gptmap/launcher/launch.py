@@ -6,9 +6,9 @@ import tempfile
 from pathlib import Path
 from typing import Sequence
 
-from gptmap.api.inputs import at_step
-from gptmap.api.popxl_source import input_options
-from gptmap.api.to_ipu import is_fresh
+from gptmap.bridge.popxl_source import input_options
+from gptmap.bridge.preparation import is_fresh
+from gptmap.bridge.runs import at_step
 from gptmap.errors import GptmapError, option, os_errors
 from gptmap.huggingface.configs import FoundConfig
 from gptmap.huggingface.source import SourceOptions

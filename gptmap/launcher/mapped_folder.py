@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from gptmap.api.overwrite import output_of
-from gptmap.api.popxl_source import PopxlSource
+from gptmap.bridge.overwrite import output_of
+from gptmap.bridge.popxl_source import PopxlSource
 from gptmap.errors import GptmapError, option, without_warnings
 from gptmap.ipu.checkpoint import plan_checkpoint
 from gptmap.ipu.sharding import Sharding

@@ -13,9 +13,10 @@ from typing import Any, Mapping
 
 import numpy as np
 
-from gptmap.api.overwrite import output_of
-from gptmap.api.to_hf import Export, to_hf
-from gptmap.api.to_ipu import is_fresh
+from gptmap.api.to_hf import to_hf
+from gptmap.bridge.export import Export
+from gptmap.bridge.overwrite import output_of
+from gptmap.bridge.preparation import is_fresh
 from gptmap.errors import GptmapError, command, option
 from gptmap.execution.output import check_free_space
 from gptmap.formats.run_listing import step_in

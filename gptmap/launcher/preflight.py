@@ -12,7 +12,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from gptmap.api.load_into import SessionLoader, SessionPlan
+from gptmap.bridge.session_loader import SessionLoader, SessionPlan
 from gptmap.errors import GptmapError, command, listed, option, warn
 from gptmap.execution.executor import Executor
 from gptmap.execution.output import private_mode

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
-from gptmap.api.load_into import SessionPlan, checked_against
-from gptmap.api.popxl_source import PopxlSource
+from gptmap.bridge.popxl_source import PopxlSource
+from gptmap.bridge.session_loader import SessionPlan, checked_against
 from gptmap.errors import GptmapError, command, option, without_warnings
 from gptmap.huggingface.configs import FoundConfig
 from gptmap.ipu.checkpoint import DATALOADER

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Mapping, Union, cast
 
-from gptmap.api.load_into import SessionLoader, SessionPlan
-from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, open_popxl
-from gptmap.api.to_ipu import is_fresh, model_for_ipu
+from gptmap.bridge.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, open_popxl
+from gptmap.bridge.preparation import is_fresh, model_for_ipu
+from gptmap.bridge.session_loader import SessionLoader, SessionPlan
 from gptmap.errors import GptmapError, option
 from gptmap.formats.documents import read_json
 from gptmap.huggingface.configs import FoundConfig, read_named_model_or_config

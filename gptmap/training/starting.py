@@ -7,10 +7,10 @@ from typing import Iterable, Mapping, Sequence
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from gptmap.api.popxl_source import CheckpointOptions, open_popxl
 from gptmap.architectures.gpt2 import mapping as gpt2
 from gptmap.architectures.gpt2.config import NEW_TOKENS
 from gptmap.architectures.gptj import mapping as gptj
+from gptmap.bridge.popxl_source import CheckpointOptions, open_popxl
 from gptmap.errors import GptmapError, listed
 from gptmap.huggingface import live
 from gptmap.huggingface.encoding import load_codec

@@ -14,7 +14,7 @@ import pytest
 
 import gptmap
 from gptmap import GptmapError
-from gptmap.api.overwrite import output_of
+from gptmap.bridge.overwrite import output_of
 from gptmap.execution.steps import FolderPlan
 from gptmap.execution.writer import Fingerprint
 

@@ -1,52 +1,50 @@
-"""Opening any form of a model, and choosing a checkpoint from the folder of a training run."""
+"""A training run's folder: choosing one of its checkpoints, or examining them all."""
 
 from __future__ import annotations
 
+import gc
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Union, cast
+from typing import Any, Callable, Sequence
 
-from gptmap.api.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, open_popxl
-from gptmap.errors import GptmapError, listed, option
+from gptmap.errors import GptmapError, NotFiniteError, listed, option, os_errors
 from gptmap.formats.run_listing import Saved, list_checkpoints
 from gptmap.formats.sharded import find_shards
 from gptmap.huggingface.hub import LocalFolder
 from gptmap.huggingface.lora import has_adapter
-from gptmap.huggingface.source import SourceOptions, open_source
-from gptmap.huggingface.state_dict import HfStateDict, assemble_model, fullest_layout, without_score_bias
 from gptmap.huggingface.weight_files import has_weights
 from gptmap.ipu.checkpoint import is_popxl
-from gptmap.kinds import Arguments, StepChoice, TorchLike, options_of
-from gptmap.model.logical import Model
-from gptmap.model.mismatches import check_possible
+from gptmap.kinds import StepChoice
+from gptmap.progress import Progress
+from gptmap.results.series import FailedCheckpoint, Series
 
-Opened = Union[HfStateDict, PopxlSource]
-
-
-def open_model(model: object, source_options: SourceOptions, checkpoint_options: CheckpointOptions) -> Opened:
-    """Open a Hugging Face model or a PopXL checkpoint, and refuse the options that are for the other kind."""
-    if is_popxl(model):
-        source_options.refuse_for_popxl()
-        return open_popxl(cast(PopxlLike, model), checkpoint_options)
-    checkpoint_options.refuse_for_hugging_face()
-    return open_source(cast(TorchLike, model), source_options)
+PARTS = 1000  # into which the progress of one checkpoint is divided
 
 
-def open_with(model: object, arguments: Arguments, headers_only: bool = False) -> Opened:
-    """Open a model with a public function's arguments."""
-    source_options = options_of(SourceOptions, arguments, headers_only=headers_only)
-    return open_model(model, source_options, options_of(CheckpointOptions, arguments))
+def for_each_checkpoint(
+    folder: Path, run: Sequence[Saved], examine: Callable[[Path, Progress], Any], progress: Progress | None
+) -> Series:
+    """Examine one checkpoint after another. One that fails does not stop the others."""
+    results = []
+    report = progress or (lambda done, total: None)
+    for number, saved in enumerate(run):
 
+        def report_part(done: int, total: int, number: int = number) -> None:
+            report(number * PARTS + done * PARTS // max(1, total), len(run) * PARTS)
 
-def as_hugging_face_model(opened: Opened) -> Model:
-    """Return the whole model with the heads that it has, in a form that transformers' classes can hold."""
-    if isinstance(opened, PopxlSource):
-        opened.check_possible()
-        return without_score_bias(opened.read()[0], "float32")
-    layout = fullest_layout(opened)
-    check_possible(opened.config.mismatches(layout))
-    return assemble_model(opened, layout)
+        report_part(0, 1)
+        try:
+            with os_errors():
+                results.append(replace(examine(saved.path, report_part), step=saved.step, path=saved.path))
+        except GptmapError as error:
+            results.append(FailedCheckpoint(saved.step, saved.path, str(error), isinstance(error, NotFiniteError)))
+        gc.collect()  # a graph refers to itself, and would keep its weights until the next collection
+    report(len(run) * PARTS, len(run) * PARTS)
+    measured = [result for result in results if getattr(result, "loss", None) is not None and not result.overflow]
+    best = min(measured, key=lambda result: result.loss, default=None)
+    return Series(folder, tuple(results), best.step if best else None)
 
 
 def checkpoints_of_run(model: object) -> list[Saved]:

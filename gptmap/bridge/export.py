@@ -1,0 +1,126 @@
+"""Planning a Hugging Face folder: its weights, its tokenizer and its optimizer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Mapping, Sequence
+
+from gptmap.errors import GptmapError, command, option, warn
+from gptmap.execution.steps import FolderPlan
+from gptmap.huggingface.configs import CONFIG, FoundConfig, read_config
+from gptmap.huggingface.folder_writer import check_folder_options, plan_folder
+from gptmap.huggingface.optimizer_reader import SavedAdam, is_sharded, open_optimizer
+from gptmap.huggingface.optimizer_writer import Hyperparameters, plan_usual_optimizer, trained_with
+from gptmap.huggingface.run_folder import dtype_of_run, plan_like, with_vocabulary_of
+from gptmap.huggingface.state_dict import without_score_bias
+from gptmap.huggingface.tokenizer import warn_of_larger_tokenizer, with_exported_tokenizer
+from gptmap.huggingface.tokenizer_files import has_vocabulary
+from gptmap.kinds import PathLike, TokenizerLike
+from gptmap.model.logical import Model
+
+
+@dataclass
+class Export:
+    """What a Hugging Face folder is to hold. The fields are the options of `to_hf` that have the same names."""
+
+    dtype: str | None = None
+    format: str = "safetensors"
+    tokenizer: TokenizerLike | None = None
+    labels: str | Sequence[str] | None = None
+    optimizer: bool = False
+    like: PathLike | None = None
+    lr: float | None = None
+    betas: Sequence[float] | None = None
+    eps: float | None = None
+    weight_decay: float | None = None
+    salvage: bool = False
+
+    def __post_init__(self) -> None:
+        self.has_optimizer = self.optimizer or self.like is not None
+        self._hyperparameters = Hyperparameters(self.lr, self.betas, self.eps, self.weight_decay)
+        check_folder_options(self.dtype, self.format)
+        _check_hyperparameters(self._hyperparameters, self.has_optimizer)
+        if self.like is not None and is_sharded(self.like):
+            raise GptmapError(
+                f"{self.like} is a sharded checkpoint, and {option('like')} cannot write that form.\n"
+                f"Use {command('to_hf')} {option('optimizer', True)}, which writes Adam's state into one optimizer.pt."
+            )
+        self._run = None if self.like is None else open_optimizer(self.like)
+
+    @property
+    def config_of_run(self) -> FoundConfig | None:
+        """The config in the folder that `like` names, if it has one."""
+        folder = self._run.folder if self._run else None
+        return read_config(folder) if folder and (folder / CONFIG).is_file() else None
+
+    def plan(self, model: Model, own_dtype: str, of_preset: Mapping[str, Any]) -> FolderPlan:
+        """Plan the folder. `own_dtype` is the input's, and `of_preset` has the Adam settings that trained it."""
+        run = self._run
+        dtype = self.dtype or _default_dtype(own_dtype, self.has_optimizer, run)
+        model = with_vocabulary_of(model, run) if run else model
+        model = without_score_bias(_with_labels(model, self.labels), dtype)
+        model = model.with_check(partial(_warn_of_tokenizer, model, is_named=self.tokenizer is not None))
+        plan = self.plan_weights(model, dtype)
+        if self.has_optimizer:
+            plan = plan.extended(_plan_optimizer(model, run, self._hyperparameters, of_preset))
+        return plan
+
+    def plan_weights(self, model: Model, dtype: str) -> FolderPlan:
+        """Plan the weights, the config and the tokenizer."""
+        model, companions = with_exported_tokenizer(model, self.salvage)
+        return plan_folder(model, dtype, "bin" if _saves_torch_files(self._run) else self.format, companions)
+
+
+def _plan_optimizer(
+    model: Model, run: SavedAdam | None, chosen: Hyperparameters, of_preset: Mapping[str, Any]
+) -> FolderPlan:
+    """Plan the optimizer's files. The moments mean something only with the betas of the preset that made them."""
+    if run is None:
+        return plan_usual_optimizer(trained_with(model, of_preset) if of_preset else model, chosen)
+    if chosen.betas is None:
+        chosen = replace(chosen, betas=of_preset.get("betas"))
+    return plan_like(model, run, chosen)
+
+
+def _default_dtype(checkpoint_dtype: str, has_optimizer: bool, run: SavedAdam | None) -> str:
+    """Choose the export's dtype. torch casts Adam's moments to it, and in float16 the second moments become zero."""
+    if not has_optimizer:
+        return checkpoint_dtype
+    return (dtype_of_run(run) if run else None) or "float32"
+
+
+def _check_hyperparameters(hyperparameters: Hyperparameters, has_optimizer: bool) -> None:
+    given = ", ".join(map(option, hyperparameters.given()))
+    if given and not has_optimizer:
+        raise GptmapError(f"{given} can only go into the optimizer's file, and so need {option('optimizer', True)}.")
+
+
+def _warn_of_tokenizer(model: Model, is_named: bool) -> None:
+    if not has_vocabulary(model.companions):
+        warn(
+            "The export has no tokenizer, and transformers would make up an empty one. Add the model's own with "
+            f"{option('tokenizer')}, or with {option('config')} and the checkpoint that the run began from."
+        )
+    elif is_named:
+        warn_of_larger_tokenizer(model)
+
+
+def _saves_torch_files(run: SavedAdam | None) -> bool:
+    """A Trainer that saves torch files may be too old to resume from any other."""
+    folder = run.folder if run else None
+    return bool(folder and any(folder.glob("pytorch_model*.bin")) and not any(folder.glob("*.safetensors")))
+
+
+def _with_labels(model: Model, labels: str | Sequence[str] | None) -> Model:
+    if labels is None:
+        return model
+    if not model.layout.classifies:
+        raise GptmapError(f"{option('labels')} names a classifier's classes, and {model.layout.name} has none.")
+    names = [name.strip() for name in labels.split(",")] if isinstance(labels, str) else list(map(str, labels))
+    if len(names) != model.config.classes or len(set(names)) != len(names) or not all(names):
+        raise GptmapError(
+            f"The score head has {model.config.classes} classes, so {option('labels')} needs that many different "
+            f"names. It has {names}."
+        )
+    return replace(model, config=model.config.with_labels(names))

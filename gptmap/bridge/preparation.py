@@ -1,0 +1,80 @@
+"""Making the model that goes to the IPU, with its optimizer state: from a source, a checkpoint or a seed."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gptmap.errors import GptmapError, option, warn
+from gptmap.formats.documents import read_json
+from gptmap.huggingface.configs import FoundConfig
+from gptmap.huggingface.optimizer_reader import with_optimizer
+from gptmap.huggingface.state_dict import HfStateDict, assemble_model
+from gptmap.huggingface.tokenizer import with_counted_tokens
+from gptmap.ipu.checkpoint import SESSION_INFO
+from gptmap.ipu.sharding import check_trains
+from gptmap.kinds import TorchLike
+from gptmap.model.config import HeadTie
+from gptmap.model.dims import matrix_shape
+from gptmap.model.logical import Model, Origin
+from gptmap.model.table import Layout, Role
+from gptmap.tensors.computed import RandomArray
+from gptmap.tensors.matrix import ArrayMatrix, ConstantMatrix, Matrix
+
+FRESH = "fresh"
+
+
+def is_fresh(optimizer: object) -> bool:
+    return isinstance(optimizer, str) and optimizer == FRESH
+
+
+def model_for_ipu(source: HfStateDict, layout: Layout, optimizer: TorchLike | None) -> Model:
+    model = assemble_model(source, layout)
+    if optimizer is None:
+        return model
+    check_trains(source.config.model_type)
+    if is_fresh(optimizer):
+        return model.with_fresh_adam()
+    check_not_adapted(source)
+    return with_optimizer(model, source, optimizer)
+
+
+def check_not_adapted(source: HfStateDict) -> None:
+    if source.adapted:
+        raise GptmapError(
+            "An adapter's optimizer has state for the adapter's own matrices, and none for the merged weights.\n"
+            f"Leave out {option('optimizer')}, or pass {option('optimizer', FRESH)}."
+        )
+
+
+def initial_model(found: FoundConfig, layout: Layout, seed: int) -> Model:
+    """Make random matrices, unit gains and zero biases. A score head is left to the application's classifier."""
+    config = with_counted_tokens(found.config, found.companions) if layout.classifies else found.config
+    model = Model(config, layout, {}, origin=Origin(found.files), companions=found.companions)
+    is_tied = config.is_tied and config.model_type.conventions.tie is HeadTie.WHILE_EQUAL
+    embedding_key = next(weight.key for weight in model.table if weight.role is Role.WORD_EMBEDDING)
+    weights: dict[str, Matrix] = {}
+    for weight in model.table:
+        shape = matrix_shape(weight.dims, config.sizes)
+        if weight.role in (Role.SCORE, Role.SCORE_BIAS):
+            continue
+        if weight.role is Role.HEAD and is_tied:
+            weights[weight.key] = weights[embedding_key].T
+        elif len(weight.dims) == 2:
+            weights[weight.key] = ArrayMatrix(RandomArray(weight.key, shape, seed))
+        else:
+            weights[weight.key] = ConstantMatrix(shape, 1 if weight.role is Role.GAIN else 0)
+    return replace(model, weights=weights)
+
+
+def carry_training(model: Model, layout: Layout, is_quantized: bool) -> Model:
+    """A run's state means something only to the same task, on weights that can be trained."""
+    if layout.task is model.layout.task and not is_quantized:
+        return model
+    files = dict(model.training_files)
+    if SESSION_INFO in files and not any(read_json(files[SESSION_INFO]).values()):
+        del files[SESSION_INFO]  # a new checkpoint's: there is nothing to lose
+    dropped = ["the optimizer state", *files] if model.adam else list(files)
+    if dropped:
+        reason = "quantised weights cannot be trained" if is_quantized else f"{layout.name} is another task"
+        warn(f"Dropping {', '.join(dropped)}: {reason}.")
+    return replace(model, adam=None, training_files={})

@@ -18,7 +18,7 @@ from gptmap.bridge.export import Export
 from gptmap.bridge.overwrite import output_of
 from gptmap.bridge.preparation import is_fresh
 from gptmap.errors import GptmapError, command, option
-from gptmap.execution.output import check_free_space
+from gptmap.execution.destination import check_free_space
 from gptmap.formats.run_listing import step_in
 from gptmap.huggingface.configs import CONFIG
 from gptmap.huggingface.optimizer_reader import is_sharded

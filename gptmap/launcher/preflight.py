@@ -14,8 +14,8 @@ from typing import Any
 
 from gptmap.bridge.session_loader import SessionLoader, SessionPlan
 from gptmap.errors import GptmapError, command, listed, option, warn
+from gptmap.execution.destination import private_mode
 from gptmap.execution.executor import Executor
-from gptmap.execution.output import private_mode
 from gptmap.huggingface.configs import FoundConfig
 from gptmap.huggingface.encoding import load_codec
 from gptmap.huggingface.tokenizer import count_tokens

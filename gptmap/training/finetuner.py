@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Callable, Iterator, Mapping, Sequence
 import torch
 
 from gptmap.errors import GptmapError, os_errors
-from gptmap.execution.output import check_free_space, private_mode
+from gptmap.execution.destination import check_free_space, private_mode
 from gptmap.model.logical import Origin
 from gptmap.model.table import Task
 from gptmap.training import data, starting

@@ -1,0 +1,100 @@
+"""The place of an output: whether it may be replaced, whether it has room, and who may read it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Callable
+
+from gptmap.errors import GptmapError, option
+from gptmap.model.logical import Origin
+
+
+@dataclass(frozen=True)
+class Destination:
+    """The folder that an output is to become."""
+
+    path: Path
+    overwrite: bool
+    why_no_checkpoint: Callable[[Path], str]  # returns "" for a folder that may be replaced
+
+    def check(self, origin: Origin) -> None:
+        """Refuse a path at which writing would destroy the input, or anything else of the user's."""
+        _check_apart(self.path, origin)
+        self._check_replaceable()
+
+    def _check_replaceable(self) -> None:
+        """Refuse a path that holds anything but a checkpoint, or that the user has not asked to replace."""
+        if not os.path.lexists(self.path):
+            return
+        if not self.path.is_dir():
+            raise GptmapError(f"The output {self.path} exists and is a file. Choose another path.")
+        if os.path.ismount(self.path):
+            raise GptmapError(
+                f"The output {self.path} is a mount point, which cannot be replaced. Name a folder in it."
+            )
+        obstacle, overwrite = self.why_no_checkpoint(self.path), option("overwrite", True)
+        if obstacle:
+            raise GptmapError(
+                f"The output {self.path} exists and {obstacle}.\n"
+                f"Choose another path: {overwrite} replaces only a checkpoint or an empty folder."
+            )
+        if not self.overwrite:
+            raise GptmapError(f"The output {self.path} exists. Pass {overwrite} to replace it.")
+
+
+def check_free_space(destination: Path, needed: int) -> None:
+    existing = next(folder for folder in destination.parents if folder.exists())
+    try:
+        disk = shutil.disk_usage(existing)
+    except OSError:
+        return
+    if disk.total and needed > disk.free:  # a mount that does not know its size gives zeros
+        raise GptmapError(
+            f"Not enough free space for {destination}: "
+            f"it needs {needed / 1e6:,.1f} MB, and the disk has {disk.free / 1e6:,.1f} MB."
+        )
+
+
+def private_mode(destination: Path, origin: Origin) -> int:
+    """The widest permissions that open the output's folder to nobody who cannot enter its inputs' or the old one.
+
+    Files are not asked, since `save_pretrained` makes its own private whatever their folder is.
+    """
+    files = [file.path for file in origin.files]
+    folders = {destination, *(file.parent for file in files), *(file.resolve().parent for file in files)}
+    mode, group = 0o777, _group_of_new(destination)
+    for folder in filter(Path.is_dir, folders | {origin.folder or destination}):
+        status = folder.stat()
+        # Members of another group were strangers to that folder.
+        group_bits = 0o070 if status.st_gid == group else (status.st_mode & 0o007) << 3
+        mode &= 0o700 | (status.st_mode & (group_bits | 0o007))
+    return mode
+
+
+def _group_of_new(path: Path) -> int:
+    parent = next(folder for folder in path.parents if folder.exists()).stat()
+    return parent.st_gid if parent.st_mode & stat.S_ISGID else os.getegid()
+
+
+def _check_apart(destination: Path, origin: Origin) -> None:
+    folder = origin.folder.resolve() if origin.folder else None
+    if folder and (destination == folder or folder in destination.parents):
+        relation = "is" if destination == folder else "lies inside"
+        raise GptmapError(f"The output {destination} {relation} the input. Choose another path.")
+    if file := input_within(destination, origin):
+        raise GptmapError(f"The output {destination} holds the input {file.name}. Choose another path.")
+
+
+def input_within(folder: Path, origin: Origin) -> Path | None:
+    if not folder.exists():
+        return None
+    for file in (source.path for source in origin.files):
+        # A symbolic link and its target both count: the Hub's cache is made of them.
+        for place in (file.resolve(), file.parent.resolve() / file.name):
+            if folder == place or folder in place.parents:
+                return file
+    return None

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from gptmap.huggingface.assembly import assemble_model
 from gptmap.huggingface.source import SourceOptions, open_source
-from gptmap.huggingface.state_dict import assemble_model
 
 from families import FAMILIES, seeded, weights
 from support import assert_same, write_config

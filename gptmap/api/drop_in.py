@@ -12,8 +12,9 @@ from gptmap.bridge.session_loader import SessionLoader
 from gptmap.errors import GptmapError, command, os_errors
 from gptmap.huggingface import live
 from gptmap.huggingface.configs import FoundConfig
+from gptmap.huggingface.key_check import check_keys
 from gptmap.huggingface.source import open_source
-from gptmap.huggingface.state_dict import HfStateDict, check_keys, own_layout
+from gptmap.huggingface.state_dict import HfStateDict, own_layout
 from gptmap.ipu.app_config import AppConfig
 from gptmap.ipu.checkpoint import has_manifest, is_popxl
 from gptmap.ipu.session import (

@@ -13,7 +13,8 @@ from gptmap.bridge.popxl_source import PopxlSource
 from gptmap.bridge.runs import at_step, checkpoints_of_run, for_each_checkpoint
 from gptmap.errors import GptmapError, os_errors, warn
 from gptmap.formats.documents import read_json
-from gptmap.huggingface.state_dict import HfStateDict, check_body, check_ties
+from gptmap.huggingface.key_check import check_body, check_ties
+from gptmap.huggingface.state_dict import HfStateDict
 from gptmap.ipu.checkpoint import SESSION_INFO
 from gptmap.ipu.join import Joiner
 from gptmap.ipu.recognition import compare_variables

@@ -14,8 +14,9 @@ from gptmap.errors import GptmapError, option, os_errors
 from gptmap.formats.sharded import find_shards
 from gptmap.huggingface.configs import CONFIG, read_named_model_or_config
 from gptmap.huggingface.hub import LocalFolder
+from gptmap.huggingface.key_check import check_body
 from gptmap.huggingface.source import SourceOptions, open_source
-from gptmap.huggingface.state_dict import HfStateDict, check_body
+from gptmap.huggingface.state_dict import HfStateDict
 from gptmap.huggingface.weight_files import has_weights
 from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import has_manifest, is_popxl

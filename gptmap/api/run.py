@@ -20,9 +20,10 @@ from gptmap.formats.stored import FLOATS, LazyArray, MemoryArray
 from gptmap.graphs.operations import activation, token_losses
 from gptmap.graphs.stages import Graph, Stage
 from gptmap.graphs.variables import SUFFIXES, as_float32, spans
+from gptmap.huggingface.assembly import assemble_model
 from gptmap.huggingface.encoding import load_codec
 from gptmap.huggingface.generation import GenerationSettings
-from gptmap.huggingface.state_dict import HfStateDict, assemble_model, fullest_layout
+from gptmap.huggingface.state_dict import HfStateDict, fullest_layout
 from gptmap.huggingface.tokenizer import ClassifierMarks, classifier_marks
 from gptmap.ipu.graph import UnwrittenVariable, build_graph
 from gptmap.ipu.probe import overflow_advice

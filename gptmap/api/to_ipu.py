@@ -6,8 +6,8 @@ from gptmap.bridge.overwrite import output_of
 from gptmap.bridge.preparation import model_for_ipu
 from gptmap.bridge.runs import at_step
 from gptmap.errors import GptmapError, command, option
+from gptmap.huggingface.key_check import check_no_head_is_lost
 from gptmap.huggingface.source import SourceOptions, open_source
-from gptmap.huggingface.state_dict import check_no_head_is_lost
 from gptmap.huggingface.tokenizer import warn_of_larger_tokenizer, warn_of_tokenizer_code
 from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import is_popxl, plan_checkpoint

@@ -16,9 +16,10 @@ from gptmap.formats.stored import LazyArray
 from gptmap.huggingface.answers import Answering, differing_answers
 from gptmap.huggingface.configs import FoundConfig
 from gptmap.huggingface.hub import waiting_once
+from gptmap.huggingface.key_check import check_keys, check_ties
 from gptmap.huggingface.optimizer_reader import ParameterState, is_sharded, read_named_adam, zero_state
 from gptmap.huggingface.source import SourceOptions, open_source
-from gptmap.huggingface.state_dict import HfStateDict, check_keys, check_ties
+from gptmap.huggingface.state_dict import HfStateDict
 from gptmap.huggingface.tokenizer_difference import tokenizer_difference
 from gptmap.huggingface.tokenizer_files import preferring
 from gptmap.ipu.app_config import AppConfig, read_preset

@@ -16,7 +16,9 @@ from gptmap.execution.steps import Step
 from gptmap.formats.stored import ArraySpec, LazyArray
 from gptmap.graphs.variables import band_spans
 from gptmap.huggingface.answers import Answering, differing_answers
-from gptmap.huggingface.state_dict import HfStateDict, check_keys, fullest_layout, hf_tensors
+from gptmap.huggingface.assembly import hf_tensors
+from gptmap.huggingface.key_check import check_keys
+from gptmap.huggingface.state_dict import HfStateDict, fullest_layout
 from gptmap.huggingface.tokenizer_difference import tokenizer_difference
 from gptmap.model.config import HeadTie, ModelConfig, ModelType
 from gptmap.model.dims import Mesh

@@ -13,8 +13,8 @@ from gptmap.formats.documents import json_bytes, read_json
 from gptmap.formats.safetensors import SafetensorsContainer
 from gptmap.formats.stored import ArraySpec, Container
 from gptmap.formats.torch_writer import TorchContainer
+from gptmap.huggingface.assembly import head_equals_embedding, may_stay_tied, tensor_steps
 from gptmap.huggingface.configs import CONFIG
-from gptmap.huggingface.state_dict import head_equals_embedding, may_stay_tied, tensor_steps
 from gptmap.huggingface.tokenizer import special_ids, warn_of_tokenizer_code
 from gptmap.huggingface.tokenizer_files import GENERATION
 from gptmap.huggingface.weight_files import INDEX

@@ -9,8 +9,9 @@ from gptmap.errors import GptmapError
 from gptmap.execution.executor import Executor
 from gptmap.execution.steps import Step
 from gptmap.formats.stored import ArraySpec
+from gptmap.huggingface.assembly import head_equals_embedding, tensor_steps
 from gptmap.huggingface.configs import unwrapped
-from gptmap.huggingface.state_dict import HfStateDict, head_equals_embedding, tensor_steps, without_score_bias
+from gptmap.huggingface.state_dict import HfStateDict, without_score_bias
 from gptmap.model.config import HeadTie
 from gptmap.model.logical import Model
 from gptmap.model.table import Task

@@ -21,7 +21,8 @@ from gptmap.formats.sharded import Reader, find_shards, read_shards
 from gptmap.formats.sharded.shards import Shards
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import FLOATS, LazyArray, as_stored
-from gptmap.huggingface.state_dict import HfStateDict, TransposedArray, assemble, own_layout, zeros
+from gptmap.huggingface.assembly import assemble
+from gptmap.huggingface.state_dict import HfStateDict, TransposedArray, own_layout, zeros
 from gptmap.huggingface.tensor_names import names_of
 from gptmap.huggingface.weight_files import is_tensor, read_saved
 from gptmap.kinds import HasStateDict, PathLike, TorchLike

@@ -11,8 +11,8 @@ import numpy as np
 from gptmap.errors import GptmapError, command, option, warn
 from gptmap.execution.steps import FolderPlan
 from gptmap.formats.torch_writer import TorchContainer
+from gptmap.huggingface.assembly import tensor_steps
 from gptmap.huggingface.optimizer_reader import MOMENTS, Grouping, parameters_of
-from gptmap.huggingface.state_dict import tensor_steps
 from gptmap.model.logical import AdamState, Model
 
 OPTIMIZER_FILE = "optimizer.pt"

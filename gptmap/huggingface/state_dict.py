@@ -1,33 +1,25 @@
-"""A Hugging Face state dict: made regular, checked against its table, and turned into the logical model and back."""
+"""An opened Hugging Face model, with its tensors under the usual names and in the usual orientation."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
-from typing import Collection, Iterator, Mapping
+from typing import Mapping
 
 import numpy as np
 
 from gptmap.architectures import edits_of
-from gptmap.errors import GptmapError, option, warn
-from gptmap.execution.steps import Step
+from gptmap.errors import GptmapError, warn
 from gptmap.formats.sharded import ShardsReader, read_shards
 from gptmap.formats.sharded.shards import Shards
 from gptmap.formats.source_file import SourceFile
-from gptmap.formats.stored import FLOATS, ArraySpec, LazyArray, MemoryArray
+from gptmap.formats.stored import LazyArray, MemoryArray
 from gptmap.huggingface.tensor_names import SelectedTensors
 from gptmap.huggingface.tokenizer import as_tokenizer_shows, special_ids, with_counted_tokens
-from gptmap.huggingface.weight_files import Saved, are_equal
-from gptmap.layer_names import count_layers
-from gptmap.model.config import HeadTie, ModelConfig
-from gptmap.model.dims import Sizes
+from gptmap.huggingface.weight_files import Saved
+from gptmap.model.config import ModelConfig
 from gptmap.model.logical import Model, Origin
-from gptmap.model.table import Layout, Role, Task, Weight
-from gptmap.report import Report
-from gptmap.tensors.matrix import ArrayMatrix, Matrix, concat, same_values
-
-FOREIGN_SCORE = "score.weight"  # transformers' name for a classifier's head, in a family whose table has none
+from gptmap.model.table import Layout, Role, Task
 
 
 @dataclass(frozen=True)
@@ -159,25 +151,6 @@ def warn_of_odd_labels(config: ModelConfig) -> None:
         warn(f"id2label does not name the classes 0 to {config.classes - 1}, so exports call them LABEL_0 and so on.")
 
 
-def check_keys(source: HfStateDict, layout: Layout) -> None:
-    if source.head_obstacle and layout.predicts_tokens:
-        raise GptmapError(f"{source.head_obstacle}\n{convert_the_body(source)}")
-    model_type, expected = source.config.model_type, _expected_shapes(source, layout)
-    report = Report(
-        causes=list(_likely_causes(source, layout, expected)),
-        missing=_missing(source, expected),
-        unknown=[*source.extras, *_unexpected(source, layout, expected)],
-    )
-    present = [name for name in source.tensors if name in expected]
-    for name in present:
-        for stored in (source.tensors[name], *source.copies.get(name, ())):
-            report.compare(stored.name, stored.shape, expected[name])
-            if stored.dtype not in FLOATS:
-                report.malformed.append(f"{stored.name} is {stored.dtype}, expected floats: dequantise it first")
-    headline = f"The weights are not those of this {model_type.title} config in {layout.name}."
-    report.raise_any(headline, _advice_on_extras(source))
-
-
 def own_layout(source: HfStateDict) -> Layout:
     """Return the layout that has the heads that the source has tensors for."""
     model_type = source.config.model_type
@@ -196,169 +169,7 @@ def fullest_layout(source: HfStateDict) -> Layout:
     return default if is_language_model and has_tied_head else layout
 
 
-def convert_the_body(source: HfStateDict) -> str:
-    bare = source.config.model_type.layout_for(Task.BARE)
-    return f"The body alone converts, with {option('layout', bare.name)}."
-
-
-def _expected_shapes(source: HfStateDict, layout: Layout) -> dict[str, tuple[int, ...]]:
-    config, model_type = source.config, source.config.model_type
-    expected, head = model_type.table.hf_shapes(layout, config.sizes), model_type.conventions.head
-    if not config.classes:  # a new score head is made later
-        expected.pop(model_type.table.hf_name(Role.SCORE) or "", None)
-    if layout.predicts_tokens and (head in source.tensors or config.tie_word_embeddings is False):
-        expected[head] = expected[model_type.embedding_name]
-    return expected
-
-
-def _likely_causes(source: HfStateDict, layout: Layout, expected: Collection[str]) -> Iterator[str]:
-    stated_layers, layers = source.config.sizes["layers"], count_layers(source.tensors)
-    if layers and layers != stated_layers:
-        yield f"The config has {stated_layers} layers and the weights have {layers}."
-    score = source.config.model_type.table.hf_name(Role.SCORE)
-    if score in source.tensors and score not in expected:
-        yield f"The model is a classifier, and {layout.name} has no place for its score head."
-    if score is None and FOREIGN_SCORE in source.extras.values():
-        yield f"The model is a classifier, and no IPU graph has a {source.config.model_type.title} classifier."
-    if any(0 in tensor.shape for tensor in source.tensors.values()):
-        yield "Empty tensors come from a ZeRO-3 save that was not gathered: run zero_to_fp32.py."
-
-
-def _missing(source: HfStateDict, expected: Collection[str]) -> list[str]:
-    """List the tensors that are missing, spelled as the source spells the others."""
-    model_type = source.config.model_type
-    is_prefixed = any(model_type.conventions.prefix in tensor.name for tensor in source.tensors.values())
-    return [model_type.saved_name(name, is_prefixed) for name in expected if name not in source.tensors]
-
-
-def _unexpected(source: HfStateDict, layout: Layout, expected: Collection[str]) -> list[str]:
-    """A language model may lose its head to a layout that has none."""
-    model_type = source.config.model_type
-    droppable = () if layout.predicts_tokens else model_type.head_names - {model_type.table.hf_name(Role.SCORE)}
-    return [tensor.name for name, tensor in source.tensors.items() if name not in expected and name not in droppable]
-
-
-def _advice_on_extras(source: HfStateDict) -> str:
-    if not source.extras:
-        return ""
-    if FOREIGN_SCORE in source.extras.values():
-        bare = source.config.model_type.layout_for(Task.BARE).name
-        return f"The body alone converts, with {option('ignore', 'score.*')} and {option('layout', bare)}."
-    name = next(iter(source.extras.values()))
-    module, dot, _ = name.partition(".")
-    is_own_module = any(own.startswith(module + dot) for own in source.tensors)
-    is_prefix = module + dot == source.config.model_type.conventions.prefix
-    glob = name if is_own_module or is_prefix or not dot else f"{module}.*"
-    return f"If unknown tensors are no part of the model, drop them, as with {option('ignore', glob)}."
-
-
-def assemble_model(source: HfStateDict, layout: Layout) -> Model:
-    """Return the weights that the layout needs, but for a score head that is still to be made."""
-    check_keys(source, layout)
-    config, tensors, sizes = source.config_for(layout), source.tensors, source.config.sizes
-    if layout.classifies and config.default_layout.classifies and not config.classes:
-        warn("The config is a classifier's, but the weights have no score head. The new one is untrained.")
-    table = config.model_type.table.weights(layout, sizes["layers"])
-    present = [weight for weight in table if weight.hf and weight.hf[0] in tensors]
-    return Model(
-        config,
-        layout,
-        weights={weight.key: assemble(weight, tensors, sizes) for weight in present},
-        names={weight.key: " + ".join(tensors[name].name for name in weight.hf) for weight in present},
-        origin=source.origin,
-        companions=source.companions,
-        checks=(partial(check_ties, source, layout),),
-    )
-
-
-def assemble(weight: Weight, tensors: Mapping[str, LazyArray], sizes: Sizes) -> Matrix:
-    return weight.param.form.assemble([ArrayMatrix(tensors[name]) for name in weight.hf], sizes)
-
-
-def check_no_head_is_lost(source: HfStateDict, layout: Layout) -> None:
-    """Refuse a layout that only the config's class has chosen if it drops a head that is not the embedding again."""
-    model_type, tensors = source.config.model_type, source.tensors
-    if layout.predicts_tokens:
-        return
-    for name in sorted(model_type.head_names - {model_type.table.hf_name(Role.SCORE)}):
-        if name in tensors and not are_equal(tensors[name], tensors[model_type.embedding_name]):
-            with_head = model_type.layout_for(Task.GENERATION).name
-            raise GptmapError(
-                f"The config names {model_type.hf_class(layout)}, and yet the weights have a head of their own, "
-                f"{tensors[name].name}.\nKeep it with {option('layout', with_head)}, "
-                f"or drop it with {option('layout', layout.name)}."
-            )
-
-
-def check_ties(source: HfStateDict, layout: Layout) -> None:
-    """Where a file has one tensor under two names, they must be equal."""
-    for name, copies in source.copies.items():
-        for copy in copies:
-            if not are_equal(copy, source.tensors[name]):
-                raise GptmapError(f"{copy.name} differs from {source.tensors[name].name}, but both name one tensor.")
-    if layout.predicts_tokens:
-        _check_tied_head(source)
-
-
-def _check_tied_head(source: HfStateDict) -> None:
-    model_type = source.config.model_type
-    tie, head = model_type.conventions.tie, source.tensors.get(model_type.conventions.head)
-    must_be_equal = tie is HeadTie.IN_GRAPH or (tie is HeadTie.WHILE_EQUAL and source.config.is_tied)
-    embedding = source.tensors[model_type.embedding_name]
-    if head is None or not must_be_equal or are_equal(head, embedding):
-        return
-    if tie is HeadTie.IN_GRAPH:
-        raise GptmapError(
-            f"{head.name} differs from {embedding.name}, but the IPU's head is tied to the embedding.\n"
-            f"Tie them and fine-tune. {convert_the_body(source)}"
-        )
-    raise GptmapError(
-        f"{head.name} differs from {embedding.name}, but the config says that they are tied.\n"
-        "If the model has a head of its own, set tie_word_embeddings to false."
-    )
-
-
-def hf_tensors(model: Model, matrices: Mapping[str, Matrix]) -> dict[str, Matrix]:
-    """Return the model's weights, or their moments, under transformers' names without the prefix."""
-    tensors: dict[str, Matrix] = {}
-    sizes = model.config.sizes
-    for weight in model.table:
-        if weight.hf:
-            for name, part in zip(weight.hf, weight.param.form.disassemble(matrices[weight.key], sizes)):
-                tensors[name] = concat([tensors[name], part]) if name in tensors else part
-    return tensors
-
-
-def tensor_steps(model: Model, matrices: Mapping[str, Matrix], dtype: str, suffix: str = "") -> dict[str, Step]:
-    """Return a step for each of transformers' parameters, in their order and under the same names."""
-    model_type, tensors = model.config.model_type, hf_tensors(model, matrices)
-    sources = {name: model.names.get(weight.key, weight.key) for weight in model.table for name in weight.hf}
-    steps = {}
-    for name, shape in model_type.table.hf_shapes(model.layout, model.config.sizes).items():
-        saved_name = model_type.saved_name(name, has_head=model.layout.task is not Task.BARE)
-        steps[name] = Step.plain(sources[name], tensors[name], ArraySpec(saved_name + suffix, shape, dtype), "joined")
-    return steps
-
-
-def head_equals_embedding(model: Model) -> bool:
-    """Whether the two have the same values. It reads both, up to their first difference."""
-    head, embedding = model.matrix_of(Role.HEAD), model.matrix_of(Role.WORD_EMBEDDING)
-    return head is not None and embedding is not None and same_values(head.T, embedding)
-
-
-def may_stay_tied(model: Model) -> bool:
-    """Whether the model has a head that is a copy of its embedding, unless training has changed one."""
-    can_be_tied = model.config.model_type.conventions.tie is HeadTie.WHILE_EQUAL
-    return can_be_tied and model.config.is_tied and model.layout.predicts_tokens
-
-
 def without_score_bias(model: Model, dtype: str) -> Model:
     """Return the model as Hugging Face's class can hold it."""
     classifier = edits_of(model.config.model_type).classifier
     return classifier.without_score_bias(model, dtype) if classifier and model.layout.classifies else model
-
-
-def check_body(source: HfStateDict) -> None:
-    """Check the names and shapes of the tensors that every layout needs."""
-    task = Task.CLASSIFICATION if source.config.classes else Task.BARE
-    check_keys(source, source.config.model_type.layout_for(task))

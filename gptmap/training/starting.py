@@ -13,9 +13,9 @@ from gptmap.architectures.gptj import mapping as gptj
 from gptmap.bridge.popxl_source import CheckpointOptions, open_popxl
 from gptmap.errors import GptmapError, listed
 from gptmap.huggingface import live
+from gptmap.huggingface.assembly import assemble_model
 from gptmap.huggingface.encoding import load_codec
 from gptmap.huggingface.source import SourceOptions, open_source
-from gptmap.huggingface.state_dict import assemble_model
 from gptmap.huggingface.tokenizer import companions_at
 from gptmap.ipu.checkpoint import is_popxl
 from gptmap.ipu.target import retarget

@@ -8,7 +8,8 @@ import pytest
 from gptmap import GptmapError, MismatchError
 from gptmap.architectures import parse_config
 from gptmap.formats.stored import MemoryArray
-from gptmap.huggingface.state_dict import HfStateDict, check_keys, fullest_layout, own_layout
+from gptmap.huggingface.key_check import check_keys
+from gptmap.huggingface.state_dict import HfStateDict, fullest_layout, own_layout
 
 from families import CLASSIFIER, GPT2, GPTJ, LLAMA, weights
 

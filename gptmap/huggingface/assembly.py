@@ -1,0 +1,74 @@
+"""Assembling the logical model from transformers' tensors, and taking it apart into them again."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Mapping
+
+from gptmap.errors import warn
+from gptmap.execution.steps import Step
+from gptmap.formats.stored import ArraySpec, LazyArray
+from gptmap.huggingface.key_check import check_keys, check_ties
+from gptmap.huggingface.state_dict import HfStateDict
+from gptmap.model.config import HeadTie
+from gptmap.model.dims import Sizes
+from gptmap.model.logical import Model
+from gptmap.model.table import Layout, Role, Task, Weight
+from gptmap.tensors.matrix import ArrayMatrix, Matrix, concat, same_values
+
+
+def assemble_model(source: HfStateDict, layout: Layout) -> Model:
+    """Return the weights that the layout needs, but for a score head that is still to be made."""
+    check_keys(source, layout)
+    config, tensors, sizes = source.config_for(layout), source.tensors, source.config.sizes
+    if layout.classifies and config.default_layout.classifies and not config.classes:
+        warn("The config is a classifier's, but the weights have no score head. The new one is untrained.")
+    table = config.model_type.table.weights(layout, sizes["layers"])
+    present = [weight for weight in table if weight.hf and weight.hf[0] in tensors]
+    return Model(
+        config,
+        layout,
+        weights={weight.key: assemble(weight, tensors, sizes) for weight in present},
+        names={weight.key: " + ".join(tensors[name].name for name in weight.hf) for weight in present},
+        origin=source.origin,
+        companions=source.companions,
+        checks=(partial(check_ties, source, layout),),
+    )
+
+
+def assemble(weight: Weight, tensors: Mapping[str, LazyArray], sizes: Sizes) -> Matrix:
+    return weight.param.form.assemble([ArrayMatrix(tensors[name]) for name in weight.hf], sizes)
+
+
+def hf_tensors(model: Model, matrices: Mapping[str, Matrix]) -> dict[str, Matrix]:
+    """Return the model's weights, or their moments, under transformers' names without the prefix."""
+    tensors: dict[str, Matrix] = {}
+    sizes = model.config.sizes
+    for weight in model.table:
+        if weight.hf:
+            for name, part in zip(weight.hf, weight.param.form.disassemble(matrices[weight.key], sizes)):
+                tensors[name] = concat([tensors[name], part]) if name in tensors else part
+    return tensors
+
+
+def tensor_steps(model: Model, matrices: Mapping[str, Matrix], dtype: str, suffix: str = "") -> dict[str, Step]:
+    """Return a step for each of transformers' parameters, in their order and under the same names."""
+    model_type, tensors = model.config.model_type, hf_tensors(model, matrices)
+    sources = {name: model.names.get(weight.key, weight.key) for weight in model.table for name in weight.hf}
+    steps = {}
+    for name, shape in model_type.table.hf_shapes(model.layout, model.config.sizes).items():
+        saved_name = model_type.saved_name(name, has_head=model.layout.task is not Task.BARE)
+        steps[name] = Step.plain(sources[name], tensors[name], ArraySpec(saved_name + suffix, shape, dtype), "joined")
+    return steps
+
+
+def head_equals_embedding(model: Model) -> bool:
+    """Whether the two have the same values. It reads both, up to their first difference."""
+    head, embedding = model.matrix_of(Role.HEAD), model.matrix_of(Role.WORD_EMBEDDING)
+    return head is not None and embedding is not None and same_values(head.T, embedding)
+
+
+def may_stay_tied(model: Model) -> bool:
+    """Whether the model has a head that is a copy of its embedding, unless training has changed one."""
+    can_be_tied = model.config.model_type.conventions.tie is HeadTie.WHILE_EQUAL
+    return can_be_tied and model.config.is_tied and model.layout.predicts_tokens

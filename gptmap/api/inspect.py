@@ -109,13 +109,13 @@ def _inspect_hugging_face(source: HfStateDict, values: bool, jobs: int | None) -
         kind="huggingface",
         architecture=model_type.name,
         layout=layout.name,
-        dtype=", ".join(sorted({tensor.dtype for tensor in tensors.values()})) if source.has_headers else None,
+        dtype=", ".join(sorted({tensor.dtype for tensor in tensors.values()})) if source.origin.has_headers else None,
         layers=sizes["layers"],
         hidden_size=sizes["hidden"],
         heads=sizes["heads"],
         vocab_size=config.vocab_size,
         parameters=_parameters(config, layout, counts_head_once=True),
-        bytes=sum(tensor.nbytes for tensor in tensors.values()) if source.has_headers else None,
+        bytes=sum(tensor.nbytes for tensor in tensors.values()) if source.origin.has_headers else None,
         has_optimizer=source.has_optimizer,
         bytes_per_ipu={
             tp: Sharding(model_type, layout, Mesh.of(tp), "float16", sizes).bytes_per_ipu()

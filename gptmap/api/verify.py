@@ -279,7 +279,7 @@ def _notes(source: HfStateDict, held: ModelConfig, sharding: Sharding, optimizer
             yield f"Both sides use the stock graph's {entry.key}, {entry.graph_value}, and not the config's."
     if sharding.layout.has_two_graphs:
         yield f"This checks the {sharding.graph} 2D graph."
-    if source.torch_files:
+    if source.origin.torch_files:
         yield "The source's torch files are read by the converter's own reader, so a misread could fool both."
     if isinstance(optimizer, (str, os.PathLike)) and not is_fresh(optimizer) and not is_sharded(optimizer):
         yield "The optimizer's torch file is read by the converter's own reader, so a misread could fool both."

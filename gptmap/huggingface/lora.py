@@ -276,15 +276,15 @@ def merge_adapter(source: HfStateDict, adapter: Adapter, ignoring: IgnoreGlobs) 
     advice = f"To drop tensors that are no part of the model, pass {option('ignore')}." if report.unknown else ""
     report.raise_any(f"The adapter {adapter.where} does not fit this {model_type.title}.", advice)
 
+    torch_files = source.origin.torch_files + adapter.contents.origin.torch_files
     merged = replace(
         source,
         tensors=merger.tensors,
         copies={name: copies for name, copies in source.copies.items() if name not in changes.names},
         implied=source.implied - changes.names,
         adapted=frozenset(name for name, tensor in merger.tensors.items() if tensor is not source.tensors.get(name)),
-        origin=source.origin.including(*adapter.files),
+        origin=replace(source.origin.including(*adapter.files), torch_files=torch_files),
         companions=preferring(adapter.companions, source.companions),
-        torch_files=source.torch_files + adapter.contents.torch_files,
     )
     if model_type.table.hf_name(Role.SCORE) in changes.replacements:
         return _as_classifier(merged)

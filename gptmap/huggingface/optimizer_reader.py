@@ -82,7 +82,7 @@ def open_optimizer(optimizer: TorchLike, source: HfStateDict | None = None) -> S
         saved = optimizer.state_dict() if isinstance(optimizer, HasStateDict) else optimizer
         return _adam_in(saved, "The optimizer state")
     path = Path(os.path.expanduser(optimizer))
-    read_already = source.torch_files if source else ()
+    read_already = source.origin.torch_files if source else ()
     if not path.is_dir():
         return _read_file(SourceFile(path), read_already)
     if found := _sharded_optimizer(path):

@@ -29,7 +29,7 @@ from gptmap.huggingface.hub import (
 from gptmap.huggingface.lora import Adapter, has_adapter, is_adapter, merge_adapter, read_adapter, split_live_adapter
 from gptmap.huggingface.optimizer_reader import OPTIMIZER_FILES
 from gptmap.huggingface.state_dict import HfStateDict, regularise, sized_by_tensors
-from gptmap.huggingface.tensor_names import IgnoreGlobs, names_of, select
+from gptmap.huggingface.tensor_names import IgnoreGlobs, select
 from gptmap.huggingface.tokenizer import read_tokenizer
 from gptmap.huggingface.tokenizer_files import companions_in, preferring
 from gptmap.huggingface.weight_files import (
@@ -106,16 +106,13 @@ def open_source(source: TorchLike, options: SourceOptions = SourceOptions()) -> 
         contents = FileContents(as_saved(tensors, "The source"), "The state dict", Origin(in_memory=True))
     found = found or _find_config(contents, folder, options)
 
-    selected = select(contents, names_of(found.config.model_type), options.prefix, globs)
+    selected = select(contents, found.config, options.prefix, globs)
     state_dict = replace(
-        regularise(selected, found.config, contents.saved),
+        regularise(selected, contents.saved),
         origin=contents.origin.including(*found.files),
         companions=preferring(companions_in(folder.path if folder else None), found.companions),
-        torch_files=contents.torch_files,
-        shards=contents.shards,
         read_shards=options.read_shards,
         has_optimizer=_has_optimizer(contents, folder),
-        has_headers=contents.has_headers,
     )
     _check_has_last_shard(state_dict)
     if adapter:
@@ -183,26 +180,29 @@ def _read_headers(location: Location, found: FoundConfig | None, options: Source
     files = [SourceFile(folder.fetch(name)) for name in chosen.names]
     contents = read_contents(files, str((chosen.index_file or files[0]).path), options.read_safetensors)
     index = [chosen.index_file] if chosen.index_file else []
-    return replace(contents, origin=Origin((*files, *index), None if location.file else folder.path))
+    return replace(
+        contents, origin=replace(contents.origin.including(*index), folder=None if location.file else folder.path)
+    )
 
 
 def _folder_with_config(folder: Folder, contents: FileContents) -> Folder:
     """Where the user has named the inner folder that holds a Trainer's shards, the config is one level up."""
     outer = LocalFolder(folder.path.absolute().parent)
-    is_inner = contents.shards and INNER_FOLDER.fullmatch(folder.path.absolute().name) and not folder.has(CONFIG)
+    is_inner = contents.origin.shards and INNER_FOLDER.fullmatch(folder.path.absolute().name) and not folder.has(CONFIG)
     return outer if is_inner and outer.has(CONFIG) else folder
 
 
 def _check_has_last_shard(source: HfStateDict) -> None:
     """Where a save records no shapes, a missing last rank would look like a smaller vocabulary."""
     embedding = source.tensors.get(source.config.model_type.embedding_name)
-    if source.shards is None or source.shards.records_shapes or embedding is None:
+    shards = source.origin.shards
+    if shards is None or shards.records_shapes or embedding is None:
         return
     rows = embedding.flat_shape[0]
     if rows < source.config.vocab_size:
         raise GptmapError(
             f"The shards of {embedding.name} have {rows} rows, and the config has {source.config.vocab_size} tokens. "
-            f"A rank after {source.shards.files[-1].path} is probably missing, or one of its files."
+            f"A rank after {shards.files[-1].path} is probably missing, or one of its files."
         )
 
 
@@ -216,7 +216,7 @@ def _fetch_headers(repository: Repository, file_names: Sequence[str], config: Mo
         shapes = config.model_type.table.hf_shapes(config.default_layout, config.sizes)
         specs = [ArraySpec(name, shape, "float32") for name, shape in shapes.items()]
     tensors: Saved = {spec.name: UnfetchedTensor(spec) for spec in specs}
-    return FileContents(tensors, str(repository), Origin(), has_headers=has_headers)
+    return FileContents(tensors, str(repository), Origin(has_headers=has_headers))
 
 
 def _config_of_live(source: object, options: SourceOptions) -> FoundConfig | None:
@@ -244,6 +244,6 @@ def _find_config(contents: FileContents, folder: Folder | None, options: SourceO
 
 def _has_optimizer(contents: FileContents, folder: Folder | None) -> bool:
     is_beside = folder is not None and any(map(folder.has, OPTIMIZER_FILES))
-    if folder and contents.shards:
-        return is_beside or bool(contents.shards.optimizer_roots) or folder.has("optimizer_0")
+    if folder and contents.origin.shards:
+        return is_beside or bool(contents.origin.shards.optimizer_roots) or folder.has("optimizer_0")
     return is_beside or any(contents.saved.get(key) is not None for key in OPTIMIZER_KEYS)

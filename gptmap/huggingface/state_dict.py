@@ -11,10 +11,7 @@ import numpy as np
 from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError, warn
 from gptmap.formats.sharded import ShardsReader, read_shards
-from gptmap.formats.sharded.shards import Shards
-from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import LazyArray, MemoryArray
-from gptmap.huggingface.tensor_names import SelectedTensors
 from gptmap.huggingface.tokenizer import as_tokenizer_shows, special_ids, with_counted_tokens
 from gptmap.huggingface.weight_files import Saved
 from gptmap.model.config import ModelConfig
@@ -26,7 +23,7 @@ from gptmap.model.table import Layout, Role, Task
 class HfStateDict:
     config: ModelConfig
     tensors: Mapping[str, LazyArray]  # by transformers' names, without the family's prefix
-    extras: Mapping[str, str] = field(default_factory=dict)  # as in SelectedTensors
+    extras: Mapping[str, str] = field(default_factory=dict)  # other tensors: their names as stored, and unprefixed
     copies: Mapping[str, tuple[LazyArray, ...]] = field(default_factory=dict)  # must equal the tensor of that name
     flipped: frozenset[str] = frozenset()  # stored transposed
     implied: frozenset[str] = frozenset()  # no parameters of their own: omitted zeros, a tied head
@@ -34,11 +31,8 @@ class HfStateDict:
     head_obstacle: str = ""  # why no layout with a language-model head can hold it
     origin: Origin = field(default_factory=Origin)
     companions: Mapping[str, Path] = field(default_factory=dict)
-    torch_files: tuple[SourceFile, ...] = ()
-    shards: Shards | None = None  # if it is a sharded save
     read_shards: ShardsReader = read_shards  # for its optimizer, which may be in the same save
     has_optimizer: bool = False  # in its file or beside it
-    has_headers: bool = True  # if not, its tensors are only what its config implies
 
     def config_for(self, layout: Layout) -> ModelConfig:
         return with_counted_tokens(self.config, self.companions) if layout.classifies else self.config
@@ -55,8 +49,8 @@ class TransposedArray(LazyArray):
         return self.inner.block(columns, rows).T
 
 
-def regularise(selected: SelectedTensors, config: ModelConfig, saved: Saved) -> HfStateDict:
-    source = _with_copies_apart(HfStateDict(config, selected.tensors, selected.extras))
+def regularise(source: HfStateDict, saved: Saved) -> HfStateDict:
+    source = _with_copies_apart(source)
     source = _in_usual_orientation(source)
     source = _with_omitted_zeros(source, saved)
     return _with_both_halves_of_tie(source)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from itertools import takewhile
@@ -13,10 +12,11 @@ from gptmap import limits
 from gptmap.errors import GptmapError, listed, option, warn
 from gptmap.formats.inert_pickle import Placeholder
 from gptmap.formats.stored import LazyArray, as_stored
+from gptmap.huggingface.state_dict import HfStateDict
 from gptmap.huggingface.weight_files import FileContents, Saved, SavedEntry, entries_of, is_tensor, whole_object
 from gptmap.kinds import Globs
 from gptmap.layer_names import LAYER_NUMBER
-from gptmap.model.config import ModelType
+from gptmap.model.config import ModelConfig, ModelType
 
 WRAPPERS = ("model", "state_dict", "model_state_dict", "module")
 # What torch.compile, FSDP and activation checkpointing put into the names of the modules that they wrap.
@@ -180,25 +180,15 @@ def _first_name(entry: SavedEntry) -> str:
     return peeled(entry.path)[-1].partition(".")[0]
 
 
-@dataclass
-class SelectedTensors:
-    tensors: dict[str, LazyArray] = field(default_factory=dict)  # by the family's names, without its buffers
-    extras: dict[str, str] = field(default_factory=dict)  # the others' names as stored, and without the prefix
-
-    def add_weight(self, name: str, tensor: LazyArray) -> None:
-        if name in self.tensors:
-            raise GptmapError(f"{self.tensors[name].name} and {tensor.name} are both {name}. Keep one of them.")
-        self.tensors[name] = tensor
-
-    def add_extra(self, stored_name: str, short_name: str) -> None:
-        if "lora_" in stored_name:
-            raise GptmapError(
-                f"{stored_name} belongs to an unmerged LoRA adapter. Merge it first, with PEFT's merge_and_unload(), "
-                f"or save the adapter alone and pass it as {option('adapter')}."
-            )
-        if QUANTIZED.search(stored_name):
-            raise GptmapError(f"{stored_name} belongs to GPTQ or bitsandbytes weights. Dequantise them first.")
-        self.extras[stored_name] = short_name
+def _check_is_plain(stored_name: str) -> None:
+    """Refuse a tensor that belongs to an unmerged adapter, or to quantised weights."""
+    if "lora_" in stored_name:
+        raise GptmapError(
+            f"{stored_name} belongs to an unmerged LoRA adapter. Merge it first, with PEFT's merge_and_unload(), "
+            f"or save the adapter alone and pass it as {option('adapter')}."
+        )
+    if QUANTIZED.search(stored_name):
+        raise GptmapError(f"{stored_name} belongs to GPTQ or bitsandbytes weights. Dequantise them first.")
 
 
 class _FoundModel(NamedTuple):
@@ -207,7 +197,9 @@ class _FoundModel(NamedTuple):
     prefix: str  # what all of their paths have before the family's names
 
 
-def select(contents: FileContents, names: TensorNames, prefix: str | None, ignoring: IgnoreGlobs) -> SelectedTensors:
+def select(contents: FileContents, config: ModelConfig, prefix: str | None, ignoring: IgnoreGlobs) -> HfStateDict:
+    """Pick one model's tensors out of a save, and give them the family's own names. Buffers are dropped."""
+    names = names_of(config.model_type)
     scope = "" if prefix else wrapper_scope(contents)
     entries = _entries_in(contents, scope)
     if prefix:
@@ -218,17 +210,22 @@ def select(contents: FileContents, names: TensorNames, prefix: str | None, ignor
     if not prefix and not scope:  # what lies beside an unusual wrapper is the training script's
         entries = [entry for entry in entries if entry.container.startswith(model.container)]
 
-    selected = SelectedTensors()
+    tensors: dict[str, LazyArray] = {}
+    extras = {}
     for entry in entries:
         own_name, spellings = model.names.get(entry.path), shortenings(cleaned(entry.path), model.prefix)
         if ignoring.matches(*spellings, own_name or entry.path):
             continue
         stored_name = shortenings(entry.path, model.container or scope)[-1]
         if own_name and not names.is_buffer(own_name):
-            selected.add_weight(own_name, _as_tensor(stored_name, entry.value, contents.where))
+            tensor = _as_tensor(stored_name, entry.value, contents.where)
+            if own_name in tensors:
+                raise GptmapError(f"{tensors[own_name].name} and {tensor.name} are both {own_name}. Keep one of them.")
+            tensors[own_name] = tensor
         elif not own_name and is_tensor(entry.value):
-            selected.add_extra(stored_name, spellings[-1])
-    return selected
+            _check_is_plain(stored_name)
+            extras[stored_name] = spellings[-1]
+    return HfStateDict(config, tensors, extras, origin=contents.origin)
 
 
 def _entries_in(contents: FileContents, scope: str) -> list[SavedEntry]:

@@ -17,7 +17,6 @@ from gptmap.formats.documents import read_json
 from gptmap.formats.inert_pickle import Placeholder
 from gptmap.formats.run_listing import refuse_run_folder
 from gptmap.formats.sharded import ShardsReader, find_shards
-from gptmap.formats.sharded.shards import Shards
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import ArraySpec, LazyArray
 from gptmap.formats.torch_reader import TorchContents, read_torch
@@ -161,12 +160,11 @@ def _leads_outside(name: str) -> bool:
 
 @dataclass(frozen=True)
 class FileContents:
+    """Everything that one save holds, before the model's own tensors are picked out."""
+
     saved: Saved
-    where: str
+    where: str  # names the save in messages
     origin: Origin
-    torch_files: tuple[SourceFile, ...] = ()
-    has_headers: bool = True  # if not, the tensors are only what a config implies
-    shards: Shards | None = None
 
 
 class SavedEntry(NamedTuple):
@@ -229,7 +227,7 @@ def read_contents(files: Sequence[SourceFile], where: str, read_safetensors: Saf
         limits.enforce(f"The number of tensors in {where}", len(saved), limits.VARIABLES)
     _check_not_foreign(saved, where)
     _warn_of_objects(where, classes)
-    return FileContents(saved, where, Origin(tuple(files)), torch_files)
+    return FileContents(saved, where, Origin(tuple(files), torch_files=torch_files))
 
 
 def read_sharded(folder: Path, read_shards: ShardsReader) -> FileContents | None:
@@ -243,7 +241,7 @@ def read_sharded(folder: Path, read_shards: ShardsReader) -> FileContents | None
         if not saved:
             raise GptmapError(f"{shards.folder} holds no weights.")
     _check_not_foreign(saved, str(shards.folder))
-    return FileContents(saved, str(shards.folder), Origin(shards.files, folder), shards=shards)
+    return FileContents(saved, str(shards.folder), Origin(shards.files, folder, shards=shards))
 
 
 @contextmanager

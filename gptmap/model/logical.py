@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Callable, Mapping, NamedTuple, Protocol, Sequence
 
+from gptmap.formats.sharded.shards import Shards
 from gptmap.formats.source_file import SourceFile
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Mesh
@@ -42,6 +43,9 @@ class Origin:
     files: tuple[SourceFile, ...] = ()
     folder: Path | None = None
     in_memory: bool = False
+    torch_files: tuple[SourceFile, ...] = ()  # those of the weights' files that are in torch's format
+    shards: Shards | None = None  # if it is a sharded save
+    has_headers: bool = True  # if not, its tensors are only what its config implies
 
     def including(self, *files: SourceFile) -> Origin:
         return replace(self, files=(*self.files, *files))

@@ -135,14 +135,14 @@ def _unequal_biases(opened: OpenedSide) -> Mapping[str, Matrix]:
     stock_graph = edits_of(_config(opened).model_type).stock_graph
     if not (isinstance(opened, PopxlSource) and mesh and stock_graph):
         return {}
-    config, sharding = opened.state.fit_to_model(opened.known_config(), with_optimizer=False)
+    config, sharding = opened.fit_to_model(opened.known_config(), with_optimizer=False)
     with tolerating_non_finite():
-        return stock_graph.unequal_biases(join_model(opened.state, config, sharding, keep_entries=True), mesh)
+        return stock_graph.unequal_biases(join_model(opened, config, sharding, keep_entries=True), mesh)
 
 
 def _stock_mesh(opened: OpenedSide) -> Mesh | None:
-    if isinstance(opened, PopxlSource) and opened.state.found.graph == STOCK:
-        return opened.state.found.mesh
+    if isinstance(opened, PopxlSource) and opened.form.graph == STOCK:
+        return opened.form.mesh
     return None
 
 
@@ -217,5 +217,4 @@ def _is_on_hub(source: DiffInput) -> bool:
 
 
 def _lent_config(opened: OpenedSide) -> FoundConfig | None:
-    companions = opened.companions if isinstance(opened, HfStateDict) else opened.state.companions
-    return FoundConfig(opened.config, companions) if opened.config else None
+    return FoundConfig(opened.config, opened.companions) if opened.config else None

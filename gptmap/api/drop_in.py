@@ -166,7 +166,7 @@ def map_variables(
 
 @os_errors()
 def _map(arguments: Arguments, variables: SessionVariables, source: ModelLike) -> dict[PopxlVariable, np.ndarray]:
-    config, session, found = arguments["config"], arguments.get("session"), variables.found
+    config, session, found = arguments["config"], arguments.get("session"), variables.form
     if isinstance(source, ModelStandIn):
         if session:
             source.fill(session)
@@ -238,11 +238,11 @@ def load_to_hf(
     layout, config = own_layout(target), target.config
     check_keys(target, layout)
     source = open_popxl(session, CheckpointOptions(config=FoundConfig(config), graph=graph, salvage=salvage))
-    held = source.state.found.layout
+    held = source.layout
     if layout.classifies and not held.classifies:
         score = [str(config.model_type.table.hf_name(Role.SCORE))]
         Report(missing=score).raise_any(f"The session is {held.name}, and the model is a classifier.")
-    if held.classifies and source.state.held_config(source.known_config()).vocab_size != config.vocab_size:
+    if held.classifies and source.held_config(source.known_config()).vocab_size != config.vocab_size:
         raise GptmapError(
             "The session is a classifier, and the model has no rows for its PAD, SEP and CLS.\n"
             "Build the model with 3 more tokens than the base model, and with pad_token_id = vocab_size - 3."

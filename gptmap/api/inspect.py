@@ -140,36 +140,34 @@ def _tie_faults(source: HfStateDict) -> tuple[str, ...]:
 
 
 def _inspect_popxl(source: PopxlSource, values: bool, jobs: int | None) -> Inspection:
-    state = source.state
     config, sharding = _checked(source, with_optimizer=values)
-    inspection = _description(state, config, sharding)
-    faults = [fault for fault in (stale_fault(state), mixture_fault(state)) if fault]
+    inspection = _description(source, config, sharding)
+    faults = [fault for fault in (stale_fault(source), mixture_fault(source)) if fault]
     if not values:
         for fault in faults:
             warn(fault)
         return inspection
     if config:
         faults = source.faults(config, sharding)
-    health = health_of_state(Joiner(state, config.sizes if config else None, sharding), jobs)
-    state.origin.check_unchanged()
+    health = health_of_state(Joiner(source, config.sizes if config else None, sharding), jobs)
+    source.origin.check_unchanged()
     return replace(inspection, values=health.variables, faults=(*health.faults, *faults))
 
 
 def _checked(source: PopxlSource, with_optimizer: bool) -> tuple[ModelConfig | None, Sharding]:
     """Without a config, the variables can only be held against each other."""
-    state = source.state
     if source.config:
         source.check_possible()
-        return state.fit_to_model(source.config, with_optimizer)
-    sharding, report = state.found if with_optimizer else replace(state.found, moments=None), Report()
-    compare_variables(sharding, state.variables, report)
-    report.raise_any(f"{state.where} is not a whole {sharding.describe()}.")
+        return source.fit_to_model(source.config, with_optimizer)
+    sharding, report = source.form if with_optimizer else replace(source.form, moments=None), Report()
+    compare_variables(sharding, source.variables, report)
+    report.raise_any(f"{source.where} is not a whole {sharding.describe()}.")
     return None, sharding
 
 
 def _description(state: State, config: ModelConfig | None, sharding: Sharding) -> Inspection:
     quantization, layout, sizes = sharding.quantization, sharding.layout, sharding.sizes
-    knows_dp = state.found.shows_dp or (state.manifest and layout.has_two_graphs)
+    knows_dp = state.form.shows_dp or (state.manifest and layout.has_two_graphs)
     return Inspection(
         kind="popxl",
         architecture=sharding.model_type.name,
@@ -181,7 +179,7 @@ def _description(state: State, config: ModelConfig | None, sharding: Sharding) -
         vocab_size=config.vocab_size if config else None,
         parameters=_parameters(config, layout, counts_head_once=False) if config else None,
         bytes=sum(variable.nbytes for variable in state.variables.values()),
-        has_optimizer=bool(state.found.moments),
+        has_optimizer=bool(state.form.moments),
         tp=sharding.mesh.tp,
         tp2=sharding.mesh.tp2 if layout.two_dimensional else None,
         steps=_steps(state),

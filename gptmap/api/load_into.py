@@ -97,8 +97,8 @@ def load_into(
     arguments = dict(locals())
     source, optimizer = at_step(step, source, optimizer)
     variables = SessionVariables.of(session)
-    has_cache = variables.found.model_type.application.has_cache
-    check_cache(has_cache and has_cache(session), variables.found.dtype)
+    has_cache = variables.form.model_type.application.has_cache
+    check_cache(has_cache and has_cache(session), variables.form.dtype)
     length = _session_length(session, sequence_length)
     loader = options_of(
         SessionLoader, arguments, variables=variables, sequence_length=length, adaptation=adaptation_of(session)

@@ -131,9 +131,9 @@ def _config_of_checkpoint(checkpoint: PopxlLike, arguments: Arguments) -> HfStat
         arguments = {**arguments, "app_config": None, "preset": None}
     opened = open_with(checkpoint, arguments)
     assert isinstance(opened, PopxlSource)
-    config, sharding = opened.state.fit_to_model(opened.known_config(), with_optimizer=False)
+    config, sharding = opened.fit_to_model(opened.known_config(), with_optimizer=False)
     config = config.updated(architectures=[config.model_type.hf_class(sharding.layout)])
-    return HfStateDict(config, {}, companions=opened.state.companions)
+    return HfStateDict(config, {}, companions=opened.companions)
 
 
 def _is_config(source: object) -> bool:

@@ -141,10 +141,10 @@ def reshard(
         target = options_of(Target, arguments, app_preset=read_preset(app_config, preset) if describes_output else None)
         source = open_popxl(checkpoint, input_options(arguments, app_config if describes_input else None))
         source.check_config(allow_config_mismatch)
-        old, held_config = source.state.found, source.state.held_config(source.known_config())
+        old, held_config = source.form, source.held_config(source.known_config())
 
         new_layout = target.choose_layout(held_config, old.layout)
-        target = target.with_preset(held_config, new_layout).inheriting(source.state, held_config, new_layout)
+        target = target.with_preset(held_config, new_layout).inheriting(source, held_config, new_layout)
         stock_mesh = target.mesh() if new_layout.has_two_graphs and target.graph != CORRECTED else None
         model, _ = source.read(not drop_optimizer, stock_mesh)
         model = with_epsilon_check(model, source.settings)
@@ -153,7 +153,7 @@ def reshard(
         if model.adam and target.hides_weights_behind_optimizer(new_layout):
             warn("Dropping the optimizer state: the preset has no training section, so its script would load nothing.")
             model = replace(model, adam=None)
-        if source.state.has_unasked_moments:
+        if source.has_unasked_moments:
             way_out = f"on with {option('drop_optimizer', True)}"
             check_scripts_load(model, target, way_out)
         if old.quantization:

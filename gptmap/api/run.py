@@ -154,7 +154,7 @@ class _Subject(NamedTuple):
 def _of_checkpoint(source: PopxlSource, allow_config_mismatch: bool) -> _Subject:
     source.check_config(allow_config_mismatch)
     model, sharding = source.read()
-    return _Subject(model, sharding, source.state.variables, sharding.summary(), source.state.sequence_length)
+    return _Subject(model, sharding, source.variables, sharding.summary(), source.sequence_length)
 
 
 def _of_source(source: HfStateDict) -> _Subject:

@@ -139,7 +139,7 @@ def to_hf(
 def _plan_from_checkpoint(source: PopxlSource, export: Export, allow_config_mismatch: bool) -> FolderPlan:
     source.check_config(allow_config_mismatch)
     if export.has_optimizer:
-        check_trains(source.state.found.model_type)
+        check_trains(source.form.model_type)
     model, sharding = source.read(export.has_optimizer)
     model = with_epsilon_check(model, source.settings)
     return export.plan(model, sharding.dtype, source.settings.adam if source.settings else {})

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Iterator, Mapping
 
-from gptmap.bridge.popxl_source import CheckpointOptions, PopxlLike, known_to, open_popxl
+from gptmap.bridge.popxl_source import CheckpointOptions, PopxlLike, identify_model, known_to, read_state
 from gptmap.bridge.preparation import check_not_adapted, is_fresh
 from gptmap.bridge.runs import at_step
 from gptmap.errors import GptmapError, os_errors, require
@@ -115,27 +115,31 @@ def verify(
     from gptmap.verification.weights import LibraryLoader
 
     loader, options = LibraryLoader(), options_of(CheckpointOptions, arguments, config=None)
+    raw = read_state(checkpoint)
+    remembered = known_to(checkpoint)
     # An application's config serves a source that has none, as it serves the checkpoint.
-    lent = FoundConfig(open_popxl(checkpoint, options).known_config()) if app_config and not config else None
-    lent = lent or known_to(checkpoint)
+    fallback = remembered
+    if app_config and not config:
+        fallback = FoundConfig(identify_model(raw, options, remembered).known_config())
     shards_reader = TorchShardsReader()
     source_options = options_of(
-        SourceOptions, arguments, fallback_config=lent, read_safetensors=loader, read_shards=shards_reader
+        SourceOptions, arguments, fallback_config=fallback, read_safetensors=loader, read_shards=shards_reader
     )
     state_dict = open_source(source, source_options)
-    popxl = open_popxl(checkpoint, replace(options, config=FoundConfig(state_dict.config, state_dict.companions)))
-    state, layout = popxl.state, popxl.state.found.layout
+    options = replace(options, config=FoundConfig(state_dict.config, state_dict.companions))
+    state = identify_model(raw, options, remembered)
+    layout = state.layout
     named = read_preset(app_config, preset) if preset else None
     mismatches = [*state_dict.config.mismatches(layout), *_length_mismatches(state_dict.config, state, named)]
     check_arithmetic(beyond_adaptation(checkpoint, state_dict.config, mismatches), allow_config_mismatch)
-    held, sharding = state.fit_to_model(popxl.known_config(), with_optimizer=False)
+    held, sharding = state.fit_to_model(state.known_config(), with_optimizer=False)
     _check_source(state_dict, layout)
-    popxl.check_graph_is_known()
+    state.check_graph_is_known()
     source_optimizer = None if optimizer is None else SourceOptimizer(*_read_moments(state_dict, layout, optimizer))
     loader.forget()
 
     moments = {name: array for name, array in state.variables.items() if name.startswith(OPTIM)}
-    whole = replace(sharding, moments=state.found.moments)
+    whole = replace(sharding, moments=state.form.moments)
     subject = CheckpointUnderTest(
         graph=build_graph(held, sharding, state.variables, state_dict.tensors),
         optimizer=OptimizerState(moments, whole.variables()),
@@ -159,7 +163,7 @@ def verify(
     if named:
         findings.failures += _preset_faults(named, state_dict, whole)
         findings.failures += _epsilon_faults(named, state, held, sharding)
-    (findings.notes if salvage else findings.failures).extend(popxl.faults(held, sharding))
+    (findings.notes if salvage else findings.failures).extend(state.faults(held, sharding))
     result = prove(subject, state_dict.tensors, source_optimizer, tokens, findings)
     for origin in (state_dict.origin, state.origin):
         origin.check_unchanged()
@@ -168,9 +172,9 @@ def verify(
 
 def _length_mismatches(config: ModelConfig, state: State, preset: AppConfig | None) -> list[ConfigMismatch]:
     """The session's length is a named preset's, or else the state's own. The proof itself needs none."""
-    length = preset and preset.settings(config.model_type, state.found.layout).get("sequence_length")
+    length = preset and preset.settings(config.model_type, state.layout).get("sequence_length")
     length = length or state.sequence_length
-    return config.length_mismatches(length, state.found.dtype) if length else []
+    return config.length_mismatches(length, state.form.dtype) if length else []
 
 
 def _check_source(source: HfStateDict, layout: Layout) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, Mapping, Union, get_args
@@ -31,7 +31,7 @@ from gptmap.ipu.state import State
 from gptmap.kinds import Arguments, ConfigLike, GraphName, PathLike, TokenizerLike, check_choice, options_of
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Mesh
-from gptmap.model.logical import Model, Origin
+from gptmap.model.logical import Model
 from gptmap.model.mismatches import ConfigMismatch, Severity, check_arithmetic, check_possible
 from gptmap.model.table import Layout, Role
 
@@ -78,7 +78,7 @@ def input_options(arguments: Arguments, app_config: PathLike | None = None) -> C
 
 def as_held(config: ModelConfig, state: State) -> ModelConfig:
     """Return the config with the state's vocabulary. A classifier's may be given with its new tokens or without."""
-    classifies = state.found.layout.classifies
+    classifies = state.layout.classifies
     if state.manifest is None:
         return (with_counted_tokens if classifies else as_tokenizer_shows)(config, state.companions)
     recorded = state.manifest.config
@@ -94,24 +94,19 @@ def as_held(config: ModelConfig, state: State) -> ModelConfig:
 
 
 @dataclass(frozen=True)
-class PopxlSource:
+class PopxlSource(State):
     """An opened checkpoint or session, with the config of its model if that is known."""
 
-    state: State
-    config: ModelConfig | None
-    config_is_recorded: bool
-    options: CheckpointOptions
+    config: ModelConfig | None = None
+    config_is_recorded: bool = False
+    options: CheckpointOptions = field(default_factory=CheckpointOptions)
     settings: AppSettings | None = None  # of the preset that saved it, if that is known
     config_is_a_presets: bool = False  # it then has no labels, and only guesses at the special tokens
-
-    @property
-    def origin(self) -> Origin:
-        return self.state.origin
 
     def known_config(self) -> ModelConfig:
         if self.config is None:
             raise GptmapError(
-                f"{self.state.where} has no {MANIFEST}, so its head count and true vocabulary are unknown.\n"
+                f"{self.where} has no {MANIFEST}, so its head count and true vocabulary are unknown.\n"
                 f"Name the model's config with {option('config')}, or the application's with {option('app_config')}."
             )
         return self.config
@@ -120,8 +115,8 @@ class PopxlSource:
         self._check_agrees_with_record()
         check_arithmetic(self.new_mismatches(), allow_mismatch)
         config = self.known_config()
-        if not self.config_is_recorded and self.state.found.layout.classifies and config.default_layout.classifies:
-            warn_of_odd_labels(self.state.held_config(config))
+        if not self.config_is_recorded and self.layout.classifies and config.default_layout.classifies:
+            warn_of_odd_labels(self.held_config(config))
 
     def check_possible(self) -> None:
         """Refuse only what no graph can hold, which is enough for a command that writes nothing."""
@@ -129,43 +124,42 @@ class PopxlSource:
         check_possible(self.new_mismatches())
 
     def _check_agrees_with_record(self) -> None:
-        if self.state.manifest:
-            self.state.manifest.check_arithmetic(self.known_config())
+        if self.manifest:
+            self.manifest.check_arithmetic(self.known_config())
 
     def new_mismatches(self) -> list[ConfigMismatch]:
         """List the mismatches that nobody has accepted yet. Those of a recorded config were accepted with it."""
-        return [] if self.config_is_recorded else self.mismatches(self.state.found.layout)
+        return [] if self.config_is_recorded else self.mismatches(self.layout)
 
     def mismatches(self, layout: Layout) -> list[ConfigMismatch]:
         """List where the model departs from the stock graph, without what an earlier release let into the record."""
-        manifest = self.state.manifest
-        recorded = manifest.config.mismatches(self.state.found.layout) if manifest else []
+        manifest = self.manifest
+        recorded = manifest.config.mismatches(self.layout) if manifest else []
         accepted = [entry for entry in recorded if entry.severity is Severity.REFUSE]
         return [entry for entry in self.known_config().mismatches(layout) if entry not in accepted]
 
     def read(self, with_optimizer: bool = False, stock_mesh: Mesh | None = None) -> tuple[Model, Sharding]:
         """Read the logical model. `stock_mesh` is the destination's mesh, if that is for the stock graph."""
-        config, sharding = self.state.fit_to_model(self.known_config(), with_optimizer)
+        config, sharding = self.fit_to_model(self.known_config(), with_optimizer)
         self.check_graph_is_known()
         for fault in self.faults(config, sharding):
             if not self.options.salvage:
                 raise GptmapError(f"{fault}\nTo take it as it is all the same, pass {option('salvage', True)}.")
             warn(fault)
-        model = join_model(self.state, config, sharding, keep_entries=stock_mesh == sharding.mesh)
-        if model.adam and mixture_fault(self.state):
+        model = join_model(self, config, sharding, keep_entries=stock_mesh == sharding.mesh)
+        if model.adam and mixture_fault(self):
             model = replace(model, adam=replace(model.adam, is_mixed=True))
         return model, sharding
 
     def check_graph_is_known(self) -> None:
-        self.state.check_graph_is_known(self.options.option_prefix + "graph")
+        self.check_graphs_agree(self.options.option_prefix + "graph")
 
     def faults(self, config: ModelConfig, sharding: Sharding) -> list[str]:
         """Why this may not be the model that was trained. The arguments are what `State.fit_to_model` gives."""
-        state = self.state
         # gptmap.json does not vouch for the padding, since a session may have saved over the files beside it.
-        faults = [stale_fault(state), mixture_fault(state), dropped_rows_fault(state, config, sharding)]
-        if state.manifest is None or self.options.tokenizer:
-            faults.append(_dropped_tokens_fault(state, config, sharding))
+        faults = [stale_fault(self), mixture_fault(self), dropped_rows_fault(self, config, sharding)]
+        if self.manifest is None or self.options.tokenizer:
+            faults.append(_dropped_tokens_fault(self, config, sharding))
         return [fault for fault in faults if fault]
 
 
@@ -180,23 +174,34 @@ def remember(session: Any, model: Model) -> None:
         session._found_config = FoundConfig(model.config, model.companions)
 
 
+def read_state(source: PopxlLike) -> RawState:
+    """Read the headers of a checkpoint, or fetch the variables of a live session."""
+    return read_checkpoint(source) if isinstance(source, (str, os.PathLike)) else read_session(source)
+
+
 def open_popxl(source: PopxlLike, options: CheckpointOptions) -> PopxlSource:
-    """Read the headers, and find the model: the given config, else the recorded one, else a preset's."""
+    """Open a checkpoint or a session, and find out which model it holds."""
+    return identify_model(read_state(source), options, known_to(source))
+
+
+def identify_model(raw: RawState, options: CheckpointOptions, remembered: FoundConfig | None) -> PopxlSource:
+    """Find the config of a state's model: the given one, or else the recorded one, or else that of a preset.
+
+    `remembered` is the config that a live session was last filled with, if it knows that.
+    """
     graph_option = options.option_prefix + "graph"
     check_choice(graph_option, options.graph, get_args(GraphName))
     named_tokenizer = {} if options.tokenizer is None else read_tokenizer(options.tokenizer)
     given = None if options.config is None else read_config(options.config)
-    raw = read_checkpoint(source) if isinstance(source, (str, os.PathLike)) else read_session(source)
     if not (given or raw.manifest or options.app_config):
-        given = known_to(source) or options.fallback_config
-
+        given = remembered or options.fallback_config
     # A tokenizer that was named wins over the checkpoint's own, and that over one beside the config.
     beside = given or options.fallback_config
     own_files = preferring(companions_in(raw.origin.folder), beside.companions if beside else {})
     companions = preferring(named_tokenizer, own_files)
-
-    described, mesh = given or raw.manifest, options.mesh()
+    described = given or raw.manifest
     config = described.config if described else None
+    mesh = options.mesh()
     preset = _choose_preset(raw, options, config, companions)
     settings = None
     if preset:
@@ -206,13 +211,18 @@ def open_popxl(source: PopxlLike, options: CheckpointOptions) -> PopxlSource:
         settings.check_model(config)
         if mesh is None and raw.manifest is None:
             mesh = settings.mesh
-
-    is_recorded = given is known_to(source) if given else bool(raw.manifest)
     state = raw.state(config, mesh)
     _check_mesh(state, options.mesh())
     state = state.with_graph(options.graph, graph_option)
     state = replace(state, companions=companions, origin=state.origin.including(*(given.files if given else ())))
-    return PopxlSource(state, config and as_held(config, state), is_recorded, options, settings, described is None)
+    return PopxlSource(
+        **vars(state),
+        config=config and as_held(config, state),
+        config_is_recorded=given is remembered if given else bool(raw.manifest),
+        options=options,
+        settings=settings,
+        config_is_a_presets=described is None,
+    )
 
 
 class PresetFit(IntEnum):
@@ -279,6 +289,6 @@ def _dropped_tokens_fault(state: State, config: ModelConfig, sharding: Sharding)
 
 
 def _check_mesh(state: State, stated: Mesh | None) -> None:
-    found = state.found.mesh
+    found = state.form.mesh
     if stated and (stated.tp, stated.tp2) != (found.tp, found.tp2):
         raise GptmapError(f"{state.where} has tp {found.tp} and tp2 {found.tp2}, not {stated.tp} and {stated.tp2}.")

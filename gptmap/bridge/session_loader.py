@@ -14,7 +14,7 @@ from gptmap.huggingface.state_dict import HfStateDict
 from gptmap.ipu.app_config import AppConfig, AppSettings
 from gptmap.ipu.probe import Probe
 from gptmap.ipu.recognition import check_family, fit_to_model, settle_graph
-from gptmap.ipu.session import WHERE, Adaptation, SessionForm
+from gptmap.ipu.session import WHERE, Adaptation, SessionSpecs
 from gptmap.ipu.sharding import STOCK, Sharding
 from gptmap.ipu.split import check_requantize, for_graph, variable_steps
 from gptmap.ipu.target import retarget
@@ -39,7 +39,7 @@ class SessionPlan(NamedTuple):
 class SessionLoader:
     """Each method gives the steps that fill the session, with every check made that can be made beforehand."""
 
-    variables: SessionForm
+    variables: SessionSpecs
     graph: str | None = None
     pad_rows: str | None = None
     seed: int | None = None
@@ -55,57 +55,57 @@ class SessionLoader:
         check_choice("pad_rows", self.pad_rows, get_args(PadRows))
 
     @property
-    def found(self) -> Sharding:
-        return settle_graph(self.variables.found, self.graph, "graph", WHERE, recorded=None)
+    def form(self) -> Sharding:
+        return settle_graph(self.variables.form, self.graph, "graph", WHERE, recorded=None)
 
     def from_hugging_face(self, source: HfStateDict, optimizer: TorchLike | None) -> SessionPlan:
         self._check_has_place_for(optimizer)
-        check_family(self.found, source.config, WHERE)
-        self._check_computes(source.config, source.config.mismatches(self.found.layout))
-        return self._steps(*self._fitted(model_for_ipu(source, self.found.layout, optimizer)))
+        check_family(self.form, source.config, WHERE)
+        self._check_computes(source.config, source.config.mismatches(self.form.layout))
+        return self._steps(*self._fitted(model_for_ipu(source, self.form.layout, optimizer)))
 
-    def from_scratch(self, found: FoundConfig) -> SessionPlan:
+    def from_scratch(self, described: FoundConfig) -> SessionPlan:
         """Plan random weights, as `init` makes them."""
-        check_family(self.found, found.config, WHERE)
-        self._check_computes(found.config, found.config.mismatches(self.found.layout))
-        model = initial_model(found, self.found.layout, self._seed(found.config))
+        check_family(self.form, described.config, WHERE)
+        self._check_computes(described.config, described.config.mismatches(self.form.layout))
+        model = initial_model(described, self.form.layout, self._seed(described.config))
         return self._steps(*self._fitted(model))._replace(probe=None)
 
     def from_popxl(self, source: PopxlSource, optimizer: TorchLike | None, requantize: bool) -> SessionPlan:
         self._check_has_place_for(optimizer)
         if optimizer is not None and not is_fresh(optimizer):
             raise GptmapError("A torch optimizer's state goes with a Hugging Face source. A checkpoint brings its own.")
-        found = self.found
+        form = self.form
         config = source.known_config()
-        check_family(found, config, WHERE)
+        check_family(form, config, WHERE)
         source.check_possible()
         # The checkpoint may have been written for an adapted graph, which says nothing about this session's.
-        self._check_computes(config, source.mismatches(found.layout))
-        stock_mesh = found.mesh if found.graph == STOCK else None
-        model, _ = source.read(optimizer is None and bool(found.moments), stock_mesh)
-        if source.state.found.moments and not (found.moments or self.infers):
+        self._check_computes(config, source.mismatches(form.layout))
+        stock_mesh = form.mesh if form.graph == STOCK else None
+        model, _ = source.read(optimizer is None and bool(form.moments), stock_mesh)
+        if source.form.moments and not (form.moments or self.infers):
             warn("The session has no optimizer variables, so the checkpoint's optimizer state is not loaded.")
-        model = carry_training(replace(model, training_files={}), found.layout, is_quantized=False)
+        model = carry_training(replace(model, training_files={}), form.layout, is_quantized=False)
         model, sharding, keeps_own_head = self._fitted(model if optimizer is None else model.with_fresh_adam())
         check_requantize(model, sharding, requantize)
         return self._steps(model, sharding, keeps_own_head)
 
     def _settings(self, config: ModelConfig) -> AppSettings | None:
-        return self.application.settings(config.model_type, self.found.layout) if self.application else None
+        return self.application.settings(config.model_type, self.form.layout) if self.application else None
 
     def _check_computes(self, config: ModelConfig, mismatches: list[ConfigMismatch]) -> None:
         settings, length = self._settings(config), self.sequence_length
         if settings:
             settings.check_model(config)
-            check_cache(settings.get("use_cache"), self.found.dtype)
+            check_cache(settings.get("use_cache"), self.form.dtype)
             length = settings.get("sequence_length", length)
-        mismatches = [*mismatches, *config.length_mismatches(length, self.found.dtype)]
+        mismatches = [*mismatches, *config.length_mismatches(length, self.form.dtype)]
         check_arithmetic(
             self.adaptation(config, mismatches) if self.adaptation else mismatches, self.allow_config_mismatch
         )
 
     def _check_has_place_for(self, optimizer: TorchLike | None) -> None:
-        if optimizer is not None and not self.found.moments:
+        if optimizer is not None and not self.form.moments:
             raise GptmapError(
                 "The session's state has no optimizer variables. Build it as NamedTensors(fwd=..., optim=...)."
             )
@@ -117,11 +117,11 @@ class SessionLoader:
 
     def _fitted(self, model: Model) -> tuple[Model, Sharding, bool]:
         """Return the model with the session's heads, its sharding, and whether the session keeps its own score head."""
-        found = self.found if model.adam else replace(self.found, moments=None)
-        keeps_own_head = found.layout.classifies and not model.config.classes
-        classes = found.sizes.get("classes") if keeps_own_head else None
-        model = retarget(model, found.layout, classes, self._seed(model.config))
-        sharding = fit_to_model(found, self.variables.specs, model.config, WHERE)
+        form = self.form if model.adam else replace(self.form, moments=None)
+        keeps_own_head = form.layout.classifies and not model.config.classes
+        classes = form.sizes.get("classes") if keeps_own_head else None
+        model = retarget(model, form.layout, classes, self._seed(model.config))
+        sharding = fit_to_model(form, self.variables.specs, model.config, WHERE)
         if settings := self._settings(model.config):
             sharding = checked_against(settings, sharding, model.config)
         return model, sharding, keeps_own_head

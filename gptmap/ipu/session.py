@@ -127,15 +127,15 @@ def fetch(session: Session) -> None:
     session.get_named_tensors_data()
 
 
-class SessionForm:
+class SessionSpecs:
     """The names, shapes and dtypes of a session's variables, and the sharding that they show."""
 
-    def __init__(self, found: Sharding, specs: Mapping[str, ArraySpec]) -> None:
-        self.found = found
+    def __init__(self, form: Sharding, specs: Mapping[str, ArraySpec]) -> None:
+        self.form = form
         self.specs = specs
 
 
-class SessionVariables(SessionForm):
+class SessionVariables(SessionSpecs):
     """A session's state as a destination. Nothing is read from the device to plan for it."""
 
     def __init__(self, state: NamedTree) -> None:

@@ -29,7 +29,7 @@ PADDING_OUTLIER = 0.5
 
 def stale_fault(state: State) -> str | None:
     """A session reads the unevenly shared weights of a memory-mapped folder when it starts, and never writes them."""
-    found = state.found
+    found = state.form
     if not state.is_mapped_folder or found.dp == 1:
         return None
     copied = {weight.variable.rpartition(".")[2] for weight in found.table if found.is_unevenly_shared(weight)}
@@ -50,7 +50,7 @@ def mixture_fault(state: State) -> str | None:
         return None  # as the optimizer had them that was converted
 
     def counts(*roles: Role) -> set[float]:
-        return {steps[w.variable] for w in state.found.table if w.role in roles and w.variable in steps}
+        return {steps[w.variable] for w in state.form.table if w.role in roles and w.variable in steps}
 
     # These may have joined the run later: a new score head, and the biases of a model that had none.
     latecomers = [counts(Role.SCORE), counts(Role.SCORE_BIAS), counts(Role.BIAS)]

@@ -13,13 +13,14 @@ from gptmap.ipu.recognition import fit_to_model, settle_graph
 from gptmap.ipu.sharding import CORRECTED, OPTIM, STEP, STOCK, Sharding
 from gptmap.model.config import ModelConfig
 from gptmap.model.logical import Origin
+from gptmap.model.table import Layout
 
 
 @dataclass(frozen=True)
 class State:
     where: str
     variables: Mapping[str, LazyArray]  # by their names without `fwd.`
-    found: Sharding  # as the variables themselves show it
+    form: Sharding  # as the variables themselves show it
     origin: Origin
     manifest: Manifest | None = None
     companions: Mapping[str, Path] = field(default_factory=dict)
@@ -29,38 +30,42 @@ class State:
     sequence_length: int | None = None  # the session's, where its variables, its record or the session itself tell it
 
     @property
+    def layout(self) -> Layout:
+        return self.form.layout
+
+    @property
     def has_unasked_moments(self) -> bool:
         """A run maps its moments into the folder, whether or not its script has them in its state."""
         return self.is_mapped_folder and not (self.manifest and self.manifest.has_optimizer)
 
     def with_graph(self, given: str | None, option_name: str) -> State:
         """Decide what the shapes leave open: the graph, and the data-parallel degree."""
-        manifest, shown = self.manifest, self.found.graph
+        manifest, shown = self.manifest, self.form.graph
         if manifest and shown and shown != manifest.graph and not self.is_mapped_folder:
             raise manifest.stale(f"is damaged: it records the {manifest.graph} graph, and the shapes are the {shown}'s")
-        found = settle_graph(self.found, given, option_name, self.where, manifest.graph if manifest else None)
+        found = settle_graph(self.form, given, option_name, self.where, manifest.graph if manifest else None)
         if manifest and not found.shows_dp:
             found = replace(found, dp=manifest.dp)
-        return replace(self, found=found, graph_is_assumed=not (shown or given or manifest))
+        return replace(self, form=found, graph_is_assumed=not (shown or given or manifest))
 
     def held_config(self, config: ModelConfig) -> ModelConfig:
         """Return the config with the heads that this state has."""
-        if not self.found.layout.classifies:
+        if not self.form.layout.classifies:
             return replace(config, classes=0)
-        return replace(config.with_new_tokens(), classes=config.classes or self.found.sizes.get("classes", 0))
+        return replace(config.with_new_tokens(), classes=config.classes or self.form.sizes.get("classes", 0))
 
     def fit_to_model(self, config: ModelConfig, with_optimizer: bool) -> tuple[ModelConfig, Sharding]:
         """Return the model that this state holds, and its sharding."""
-        found = self.found if with_optimizer else replace(self.found, moments=None)
+        found = self.form if with_optimizer else replace(self.form, moments=None)
         config = self.held_config(config)
         sharding = fit_to_model(found, self.variables, config, self.where)
         return config, self.manifest.confirm(config, sharding) if self.manifest else sharding
 
-    def check_graph_is_known(self, option_name: str) -> None:
+    def check_graphs_agree(self, option_name: str) -> None:
         """Both graphs compute the same while the entries are equal. Once they differ, a guess may be another model."""
         if not self.graph_is_assumed:
             return
-        for weight in filter(self.found.has_entries, self.found.table):
+        for weight in filter(self.form.has_entries, self.form.table):
             variable = self.variables[weight.variable]
             entries = variable.block(ALL, ALL)
             if (entries[1:] != entries[0]).any():
@@ -73,7 +78,7 @@ class State:
     def steps(self) -> dict[str, float]:
         """Return the optimizer's step count for each weight's variable."""
         steps = {}
-        for weight in self.found.table:
+        for weight in self.form.table:
             count = self.variables.get(OPTIM + weight.variable + STEP)
             if count is not None and not count.shape and count.dtype in FLOATS:
                 steps[weight.variable] = float(count.read())

@@ -118,7 +118,7 @@ class Target:
 
     def inheriting(self, state: State, config: ModelConfig, layout: Layout) -> Target:
         """Fill what is still open from the checkpoint that is resharded."""
-        old, manifest, mesh = state.found, state.manifest, state.found.mesh
+        old, manifest, mesh = state.form, state.manifest, state.form.mesh
         kept: dict[str, object] = {"tp": mesh.tp, "dtype": old.dtype, "graph": old.graph}
         if takes_sequence_length(config.model_type):
             kept["sequence_length"] = state.sequence_length

@@ -36,17 +36,16 @@ class MappedFolder:
             self._write(dry_run=True)
             return
         source = start.source
-        folder = source.origin.folder if isinstance(source, PopxlSource) and source.state.is_mapped_folder else None
+        folder = source.origin.folder if isinstance(source, PopxlSource) and source.is_mapped_folder else None
         if not (isinstance(source, PopxlSource) and folder and folder.samefile(self.path)) or start.optimizer:
             raise GptmapError(
                 f"The memmap_dir {self.path} already holds weights, and filling the session would overwrite them.\n"
                 f"Name a new folder. To go on with this one as it is, pass {option('model', str(self.path))}."
             )
         self.holds_model = True
-        state = source.state
-        _, stored = state.fit_to_model(source.known_config(), with_optimizer=True)
+        _, stored = source.fit_to_model(source.known_config(), with_optimizer=True)
         needed = replace(self._sharding, moments=stored.moments and ("float32", "float32"))
-        has_other_graph = stored.graph != needed.graph and not state.graph_is_assumed
+        has_other_graph = stored.graph != needed.graph and not source.graph_is_assumed
         if has_other_graph or stored.mesh != needed.mesh or stored.variables() != needed.variables():
             graph = f", for the {needed.graph} graph" if has_other_graph else ""
             raise GptmapError(

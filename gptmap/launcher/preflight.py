@@ -21,7 +21,7 @@ from gptmap.huggingface.encoding import load_codec
 from gptmap.huggingface.tokenizer import count_tokens
 from gptmap.ipu.app_config import AppConfig, AppSettings
 from gptmap.ipu.preset_entry import config_on_the_ipu
-from gptmap.ipu.session import ADAPTATION, SessionForm
+from gptmap.ipu.session import ADAPTATION, SessionSpecs
 from gptmap.ipu.sharding import Sharding, unbuildable_vocab
 from gptmap.ipu.target import Target
 from gptmap.launcher.application import Changes
@@ -78,7 +78,7 @@ class Preflight:
     def settings(self) -> AppSettings:
         return AppConfig(self.app_config).settings(self.script.application.model_type, self.script.layout)
 
-    def plan(self, start: Start, form: SessionForm, trains: bool) -> SessionPlan:
+    def plan(self, start: Start, form: SessionSpecs, trains: bool) -> SessionPlan:
         """Plan how a model fills a session, with every check that reads no weights."""
         loader = SessionLoader(
             form,
@@ -155,7 +155,7 @@ class Preflight:
         starts = [self.launched.from_checkpoint(path) for path in self._paths_to_load()] or [self.launched]
         self.start = starts[0]
         sharding = self._foreseen_sharding()
-        plans = [self.plan(start, SessionForm(sharding, sharding.variables()), job.trains) for start in starts]
+        plans = [self.plan(start, SessionSpecs(sharding, sharding.variables()), job.trains) for start in starts]
         model = plans[0].model
         if sharding.layout.classifies and not (job.trains or self.start.found.config.classes):
             raise GptmapError(

@@ -100,7 +100,7 @@ class Sessions:
             plan = preflight.plan(preflight.start, variables, trains)
         settings = preflight.settings
         sharding = checked_against(
-            settings, fit_to_model(variables.found, variables.specs, plan.model.config, WHERE), plan.model.config
+            settings, fit_to_model(variables.form, variables.specs, plan.model.config, WHERE), plan.model.config
         )
         if preflight.mapped:
             preflight.mapped.check_is_mapped_by(sharding)
@@ -120,7 +120,7 @@ class Sessions:
             raise GptmapError(
                 f"{preflight.script.path.name} trains, but it does not import the module that builds its graph."
             )
-        if preflight.changes.lists_optimizer and not variables.found.moments:
+        if preflight.changes.lists_optimizer and not variables.form.moments:
             raise UnknownCodeError("The naming of Adam's variables")
         if preflight.outputs.export is not None and not fetches:
             raise GptmapError(

@@ -41,18 +41,18 @@ class Start:
         """The model's config and tokenizer files."""
         source = self.source
         if isinstance(source, PopxlSource):
-            return FoundConfig(source.state.held_config(source.known_config()), source.state.companions)
+            return FoundConfig(source.held_config(source.known_config()), source.companions)
         return FoundConfig(source.config, source.companions)
 
     @property
     def sharding(self) -> Sharding | None:
         """The form of the model, if it is a PopXL checkpoint."""
-        return self.source.state.found if isinstance(self.source, PopxlSource) else None
+        return self.source.form if isinstance(self.source, PopxlSource) else None
 
     @property
     def sequence_length(self) -> int | None:
         """That of the session which the model comes from, if it is a PopXL checkpoint that records it."""
-        return self.source.state.sequence_length if isinstance(self.source, PopxlSource) else None
+        return self.source.sequence_length if isinstance(self.source, PopxlSource) else None
 
     def config_for(self, layout: Layout) -> ModelConfig:
         found = self.found
@@ -66,8 +66,8 @@ class Start:
         if isinstance(source, HfStateDict) and self.optimizer is not None:
             adam = model_for_ipu(source, layout, self.optimizer).adam
             return adam.groups[0] if adam and adam.groups else {}
-        if isinstance(source, PopxlSource) and source.state.found.layout.task is layout.task:
-            manifest = source.state.manifest
+        if isinstance(source, PopxlSource) and source.layout.task is layout.task:
+            manifest = source.manifest
             return manifest.groups[0] if manifest and manifest.groups else {}
         return {}
 
@@ -93,8 +93,8 @@ class Start:
     def run_file(self, name: str, layout: Layout) -> Path | None:
         """Return a file that a script saved beside the checkpoint, unless that script had another task."""
         source = self.source
-        if isinstance(source, PopxlSource) and source.state.found.layout.task is layout.task:
-            return source.state.training_files.get(name)
+        if isinstance(source, PopxlSource) and source.layout.task is layout.task:
+            return source.training_files.get(name)
         return None
 
     def session_info(self, layout: Layout) -> dict[str, Any]:

@@ -6,12 +6,10 @@ import math
 import shutil
 import sys
 import textwrap
-from typing import TYPE_CHECKING, Sequence
+from typing import Sequence
 
 from gptmap.errors import printable
 
-if TYPE_CHECKING:
-    pass
 
 
 def columns(rows: Sequence[Sequence[object]]) -> list[str]:

@@ -22,7 +22,7 @@ RANKS = [
     {"graphs"},
     {"model"},
     {"architectures"},
-    {"presets", "execution"},
+    {"classifier", "presets", "execution"},
     {"huggingface", "ipu"},
     {"verification", "bridge"},
     {"api"},

@@ -11,12 +11,13 @@ from gptmap.architectures import edits_of
 from gptmap.bridge.comparison import DiffSide, compare_sides, folded, side_of_model, side_of_source, with_entries
 from gptmap.bridge.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, open_popxl
 from gptmap.bridge.runs import at_step
+from gptmap.classifier import without_score_bias
 from gptmap.errors import GptmapError, option, os_errors
 from gptmap.huggingface.assembly import assemble_model
 from gptmap.huggingface.configs import FoundConfig, read_config
 from gptmap.huggingface.hub import check_no_revision, local_path, waiting_once
 from gptmap.huggingface.source import NoConfigError, SourceOptions, open_source
-from gptmap.huggingface.state_dict import HfStateDict, without_score_bias
+from gptmap.huggingface.state_dict import HfStateDict
 from gptmap.huggingface.tensor_names import IgnoreGlobs, PrefixError
 from gptmap.ipu.checkpoint import NoShapesError, has_headerless_files, has_manifest, is_popxl
 from gptmap.ipu.join import join_model

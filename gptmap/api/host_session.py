@@ -15,11 +15,11 @@ import numpy as np
 
 from gptmap import limits
 from gptmap.architectures import edits_of
+from gptmap.classifier import with_counted_tokens
 from gptmap.errors import GptmapError, option, warn
 from gptmap.execution.executor import Executor
 from gptmap.formats.stored import ArraySpec
 from gptmap.huggingface.configs import FoundConfig, read_named_model_or_config
-from gptmap.huggingface.tokenizer import with_counted_tokens
 from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import DATALOADER, MODEL, SESSION_INFO
 from gptmap.ipu.recognition import recognise, without_fwd

@@ -10,6 +10,7 @@ from typing import Mapping, cast
 from gptmap.bridge.inputs import open_with
 from gptmap.bridge.popxl_source import PopxlLike, PopxlSource
 from gptmap.bridge.runs import at_step
+from gptmap.classifier import config_on_the_ipu
 from gptmap.errors import GptmapError, option, os_errors
 from gptmap.formats.sharded import find_shards
 from gptmap.huggingface.configs import CONFIG, read_named_model_or_config
@@ -20,7 +21,7 @@ from gptmap.huggingface.state_dict import HfStateDict
 from gptmap.huggingface.weight_files import has_weights
 from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import has_manifest, is_popxl
-from gptmap.ipu.preset_entry import as_yaml, at_degree, config_on_the_ipu, preset_entry
+from gptmap.ipu.preset_entry import as_yaml, at_degree, preset_entry
 from gptmap.ipu.session import Session
 from gptmap.ipu.sharding import Sharding, fitting_degrees, needed_vocab
 from gptmap.ipu.target import Target, takes_sequence_length

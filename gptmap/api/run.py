@@ -13,6 +13,7 @@ from gptmap import limits
 from gptmap.bridge.inputs import open_with
 from gptmap.bridge.popxl_source import PopxlLike, PopxlSource
 from gptmap.bridge.runs import at_step, checkpoints_of_run, for_each_checkpoint
+from gptmap.classifier import ClassifierMarks, classifier_marks
 from gptmap.errors import GptmapError, NotFiniteError, command, option, os_errors, warn
 from gptmap.execution.executor import Executor
 from gptmap.formats.documents import read_text, read_text_parts
@@ -24,7 +25,6 @@ from gptmap.huggingface.assembly import assemble_model
 from gptmap.huggingface.encoding import load_codec
 from gptmap.huggingface.generation import GenerationSettings
 from gptmap.huggingface.state_dict import HfStateDict, fullest_layout
-from gptmap.huggingface.tokenizer import ClassifierMarks, classifier_marks
 from gptmap.ipu.graph import UnwrittenVariable, build_graph
 from gptmap.ipu.probe import overflow_advice
 from gptmap.ipu.sharding import OPTIM, Sharding

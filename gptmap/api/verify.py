@@ -13,6 +13,7 @@ from gptmap.bridge.runs import at_step
 from gptmap.errors import GptmapError, os_errors, require
 from gptmap.formats.documents import read_json
 from gptmap.formats.stored import LazyArray
+from gptmap.formats.tokenizer_files import preferring
 from gptmap.huggingface.answers import Answering, differing_answers
 from gptmap.huggingface.configs import FoundConfig
 from gptmap.huggingface.hub import waiting_once
@@ -21,7 +22,6 @@ from gptmap.huggingface.optimizer_reader import ParameterState, is_sharded, read
 from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import HfStateDict
 from gptmap.huggingface.tokenizer_difference import tokenizer_difference
-from gptmap.huggingface.tokenizer_files import preferring
 from gptmap.ipu.app_config import AppConfig, read_preset
 from gptmap.ipu.checkpoint import SESSION_INFO, is_popxl
 from gptmap.ipu.graph import build_graph

@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Mapping, Sequence
 
+from gptmap.classifier import with_exported_tokenizer, with_labels, without_score_bias
 from gptmap.errors import GptmapError, command, option, warn
 from gptmap.execution.steps import FolderPlan
+from gptmap.formats.tokenizer_files import has_vocabulary
 from gptmap.huggingface.configs import CONFIG, FoundConfig, read_config
 from gptmap.huggingface.folder_writer import check_folder_options, plan_folder
 from gptmap.huggingface.optimizer_reader import SavedAdam, is_sharded, open_optimizer
 from gptmap.huggingface.optimizer_writer import Hyperparameters, plan_usual_optimizer, trained_with
 from gptmap.huggingface.run_folder import dtype_of_run, plan_like, with_vocabulary_of
-from gptmap.huggingface.state_dict import without_score_bias
-from gptmap.huggingface.tokenizer import warn_of_larger_tokenizer, with_exported_tokenizer
-from gptmap.huggingface.tokenizer_files import has_vocabulary
+from gptmap.huggingface.tokenizer import warn_of_larger_tokenizer
 from gptmap.kinds import PathLike, TokenizerLike
 from gptmap.model.logical import Model
 
@@ -59,7 +59,7 @@ class Export:
         run = self._run
         dtype = self.dtype or _default_dtype(own_dtype, self.has_optimizer, run)
         model = with_vocabulary_of(model, run) if run else model
-        model = without_score_bias(_with_labels(model, self.labels), dtype)
+        model = without_score_bias(with_labels(model, self.labels), dtype)
         model = model.with_check(partial(_warn_of_tokenizer, model, is_named=self.tokenizer is not None))
         plan = self.plan_weights(model, dtype)
         if self.has_optimizer:
@@ -110,17 +110,3 @@ def _saves_torch_files(run: SavedAdam | None) -> bool:
     """A Trainer that saves torch files may be too old to resume from any other."""
     folder = run.folder if run else None
     return bool(folder and any(folder.glob("pytorch_model*.bin")) and not any(folder.glob("*.safetensors")))
-
-
-def _with_labels(model: Model, labels: str | Sequence[str] | None) -> Model:
-    if labels is None:
-        return model
-    if not model.layout.classifies:
-        raise GptmapError(f"{option('labels')} names a classifier's classes, and {model.layout.name} has none.")
-    names = [name.strip() for name in labels.split(",")] if isinstance(labels, str) else list(map(str, labels))
-    if len(names) != model.config.classes or len(set(names)) != len(names) or not all(names):
-        raise GptmapError(
-            f"The score head has {model.config.classes} classes, so {option('labels')} needs that many different "
-            f"names. It has {names}."
-        )
-    return replace(model, config=model.config.with_labels(names))

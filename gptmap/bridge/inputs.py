@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Union, cast
 
 from gptmap.bridge.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, open_popxl
+from gptmap.classifier import without_score_bias
 from gptmap.huggingface.assembly import assemble_model
 from gptmap.huggingface.source import SourceOptions, open_source
-from gptmap.huggingface.state_dict import HfStateDict, fullest_layout, without_score_bias
+from gptmap.huggingface.state_dict import HfStateDict, fullest_layout
 from gptmap.ipu.checkpoint import is_popxl
 from gptmap.kinds import Arguments, TorchLike, options_of
 from gptmap.model.logical import Model

@@ -9,10 +9,10 @@ from typing import Callable, Collection, Iterator
 
 from gptmap.errors import GptmapError
 from gptmap.execution.output import Output
+from gptmap.formats.tokenizer_files import TEMPLATES, is_companion
 from gptmap.huggingface.configs import CONFIG
 from gptmap.huggingface.optimizer_reader import OPTIMIZER_FILES, TRAINER_STATE
 from gptmap.huggingface.run_folder import ARGUMENTS, COPIED_FILE, SCHEDULER_FILES
-from gptmap.huggingface.tokenizer_files import TEMPLATES, is_companion
 from gptmap.huggingface.weight_files import INDEX, NUMBERED, STANDARD_FILES
 from gptmap.ipu.checkpoint import DATALOADER, MODEL, SESSION_INFO, family_of_files, mapped_variables
 from gptmap.ipu.manifest import MANIFEST

@@ -9,17 +9,12 @@ from pathlib import Path
 from typing import Any, Mapping, Union, get_args
 
 from gptmap import limits
+from gptmap.classifier import warn_of_odd_labels, with_vocabulary_of_state
 from gptmap.errors import GptmapError, option, warn
+from gptmap.formats.tokenizer_files import companions_in, preferring
+from gptmap.formats.tokenizer_json import count_tokens, special_ids
 from gptmap.huggingface.configs import FoundConfig, read_config
-from gptmap.huggingface.state_dict import warn_of_odd_labels
-from gptmap.huggingface.tokenizer import (
-    as_tokenizer_shows,
-    count_tokens,
-    read_tokenizer,
-    special_ids,
-    with_counted_tokens,
-)
-from gptmap.huggingface.tokenizer_files import companions_in, preferring
+from gptmap.huggingface.tokenizer import read_tokenizer
 from gptmap.ipu.app_config import AppConfig, AppSettings, read_preset, read_presets
 from gptmap.ipu.checkpoint import RawState, read_checkpoint
 from gptmap.ipu.join import join_model
@@ -34,8 +29,6 @@ from gptmap.model.dims import Mesh
 from gptmap.model.logical import Model
 from gptmap.model.mismatches import ConfigMismatch, Severity, check_arithmetic, check_possible
 from gptmap.model.table import Layout, Role
-
-NEW_TOKEN_KEYS = ("pad_token_id", "sep_token_id", "cls_token_id")
 
 PopxlLike = Union[PathLike, Session]
 
@@ -76,21 +69,9 @@ def input_options(arguments: Arguments, app_config: PathLike | None = None) -> C
     return options_of(CheckpointOptions, arguments, **own, option_prefix="from_")
 
 
-def as_held(config: ModelConfig, state: State) -> ModelConfig:
-    """Return the config with the state's vocabulary. A classifier's may be given with its new tokens or without."""
-    classifies = state.layout.classifies
-    if state.manifest is None:
-        return (with_counted_tokens if classifies else as_tokenizer_shows)(config, state.companions)
-    recorded = state.manifest.config
-    if not classifies:
-        config = as_tokenizer_shows(config, state.companions)
-        recorded = as_tokenizer_shows(recorded, state.companions)
-    if config.has_new_tokens and config.vocab_size == recorded.vocab_size:
-        return config
-    if recorded.has_new_tokens and config.vocab_size in (recorded.vocab_without_new_tokens, recorded.vocab_size):
-        marks = {key: recorded.other[key] for key in NEW_TOKEN_KEYS if key in recorded.other}
-        return replace(config, owns_last_rows=False).updated(vocab_size=recorded.vocab_size, **marks)
-    return config
+def _matched_to(config: ModelConfig, state: State) -> ModelConfig:
+    recorded = state.manifest.config if state.manifest else None
+    return with_vocabulary_of_state(config, state.layout, recorded, state.companions)
 
 
 @dataclass(frozen=True)
@@ -217,7 +198,7 @@ def identify_model(raw: RawState, options: CheckpointOptions, remembered: FoundC
     state = replace(state, companions=companions, origin=state.origin.including(*(given.files if given else ())))
     return PopxlSource(
         **vars(state),
-        config=config and as_held(config, state),
+        config=config and _matched_to(config, state),
         config_is_recorded=given is remembered if given else bool(raw.manifest),
         options=options,
         settings=settings,
@@ -266,7 +247,7 @@ def _try_preset(
             return PresetFit.NONE
         config = settings.model_config(model_type)
         state = replace(raw.state(config, options.mesh() or settings.mesh), companions=companions)
-        config, sharding = state.fit_to_model(as_held(config, state), with_optimizer=False)
+        config, sharding = state.fit_to_model(_matched_to(config, state), with_optimizer=False)
         check_possible(config.mismatches(sharding.layout))
     except GptmapError:
         return PresetFit.NONE

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from gptmap.classifier import with_counted_tokens
 from gptmap.errors import GptmapError, option, warn
 from gptmap.formats.documents import read_json
 from gptmap.huggingface.assembly import assemble_model
 from gptmap.huggingface.configs import FoundConfig
 from gptmap.huggingface.optimizer_reader import with_optimizer
 from gptmap.huggingface.state_dict import HfStateDict
-from gptmap.huggingface.tokenizer import with_counted_tokens
 from gptmap.ipu.checkpoint import SESSION_INFO
 from gptmap.ipu.sharding import check_trains
 from gptmap.kinds import TorchLike

@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Iterator, Mapping, NamedTuple
 
+from gptmap.classifier import exported_pad_token
+from gptmap.formats.tokenizer_files import GENERATION, has_vocabulary
 from gptmap.huggingface.generation import GenerationSettings
-from gptmap.huggingface.tokenizer import exported_pad_token
-from gptmap.huggingface.tokenizer_files import GENERATION, has_vocabulary
 from gptmap.model.config import ModelConfig
 
 

@@ -12,8 +12,8 @@ from gptmap.architectures import parse_config
 from gptmap.errors import GptmapError, option
 from gptmap.formats.documents import read_json
 from gptmap.formats.source_file import SourceFile
+from gptmap.formats.tokenizer_files import companions_in
 from gptmap.huggingface.hub import Folder, Location, locate, retrying
-from gptmap.huggingface.tokenizer_files import companions_in
 from gptmap.kinds import ConfigLike, TransformersConfig
 from gptmap.model.config import ModelConfig
 from gptmap.presets import PRESETS, get_preset

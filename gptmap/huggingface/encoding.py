@@ -15,10 +15,7 @@ from typing import Any, Iterable, Iterator, Mapping, Sequence
 from gptmap.architectures import BYTE_LEVEL_TOKENIZER
 from gptmap.errors import GptmapError, option
 from gptmap.formats.documents import read_json
-from gptmap.huggingface import older_tokenizers
-from gptmap.huggingface.configs import CONFIG
-from gptmap.huggingface.tokenizer import Documents, read_documents, token_ids
-from gptmap.huggingface.tokenizer_files import (
+from gptmap.formats.tokenizer_files import (
     FAST,
     MERGES,
     SETTINGS,
@@ -27,6 +24,9 @@ from gptmap.huggingface.tokenizer_files import (
     VOCABULARIES,
     chat_templates,
 )
+from gptmap.formats.tokenizer_json import Documents, read_documents, token_ids
+from gptmap.huggingface import older_tokenizers
+from gptmap.huggingface.configs import CONFIG
 from gptmap.model.config import ModelConfig
 
 CONTEXT_CHARACTERS = 2**9  # how far on each side of a cut the tokens are compared

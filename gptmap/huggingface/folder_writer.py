@@ -12,11 +12,12 @@ from gptmap.execution.steps import FolderPlan
 from gptmap.formats.documents import json_bytes, read_json
 from gptmap.formats.safetensors import SafetensorsContainer
 from gptmap.formats.stored import ArraySpec, Container
+from gptmap.formats.tokenizer_files import GENERATION
+from gptmap.formats.tokenizer_json import special_ids
 from gptmap.formats.torch_writer import TorchContainer
 from gptmap.huggingface.assembly import head_equals_embedding, may_stay_tied, tensor_steps
 from gptmap.huggingface.configs import CONFIG
-from gptmap.huggingface.tokenizer import special_ids, warn_of_tokenizer_code
-from gptmap.huggingface.tokenizer_files import GENERATION
+from gptmap.huggingface.tokenizer import warn_of_tokenizer_code
 from gptmap.huggingface.weight_files import INDEX
 from gptmap.kinds import ExportDtype, FileFormat, check_choice
 from gptmap.model.logical import Model

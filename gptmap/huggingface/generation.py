@@ -8,7 +8,7 @@ from typing import Mapping, NamedTuple, cast
 from gptmap import limits
 from gptmap.errors import GptmapError
 from gptmap.formats.documents import read_json
-from gptmap.huggingface.tokenizer_files import GENERATION
+from gptmap.formats.tokenizer_files import GENERATION
 from gptmap.model.config import ModelConfig
 
 # Each of these changes the text unless it is empty or has the value that is given here.

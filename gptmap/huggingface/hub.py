@@ -15,7 +15,7 @@ from typing import Any, Callable, Collection, Iterator, NamedTuple, Protocol, Ty
 from gptmap.errors import GptmapError, option
 from gptmap.formats.safetensors import read_header
 from gptmap.formats.stored import ArraySpec
-from gptmap.huggingface.tokenizer_files import GENERATION, TOKENIZER_FILES, is_companion
+from gptmap.formats.tokenizer_files import GENERATION, TOKENIZER_FILES, is_companion
 from gptmap.kinds import PathLike
 
 USUAL_WEIGHTS = (

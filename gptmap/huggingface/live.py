@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Mapping, cast
 
+from gptmap.classifier import without_score_bias
 from gptmap.errors import GptmapError
 from gptmap.execution.executor import Executor
 from gptmap.execution.steps import Step
 from gptmap.formats.stored import ArraySpec
 from gptmap.huggingface.assembly import head_equals_embedding, tensor_steps
 from gptmap.huggingface.configs import unwrapped
-from gptmap.huggingface.state_dict import HfStateDict, without_score_bias
+from gptmap.huggingface.state_dict import HfStateDict
 from gptmap.model.config import HeadTie
 from gptmap.model.logical import Model
 from gptmap.model.table import Task

@@ -10,15 +10,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Mapping, NamedTuple
 
+from gptmap.classifier import as_adapted_classifier
 from gptmap.errors import GptmapError, option
 from gptmap.formats.documents import read_json
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import FLOATS, LazyArray, as_stored
+from gptmap.formats.tokenizer_files import companions_in, preferring
 from gptmap.huggingface.hub import Folder, Location, locate
 from gptmap.huggingface.lora_modules import ModuleSettings
 from gptmap.huggingface.state_dict import HfStateDict
 from gptmap.huggingface.tensor_names import IgnoreGlobs, TensorNames, cleaned, names_of, shortenings
-from gptmap.huggingface.tokenizer_files import companions_in, preferring
 from gptmap.huggingface.weight_files import (
     FileContents,
     SafetensorsReader,
@@ -287,7 +288,7 @@ def merge_adapter(source: HfStateDict, adapter: Adapter, ignoring: IgnoreGlobs) 
         companions=preferring(adapter.companions, source.companions),
     )
     if model_type.table.hf_name(Role.SCORE) in changes.replacements:
-        return _as_classifier(merged)
+        return _headless(replace(merged, config=as_adapted_classifier(merged.config)))
     return _with_tie_settled(merged, source, changes, adapter)
 
 
@@ -339,13 +340,6 @@ class _LoraMerger:
             else:
                 self.report.unknown.append(tensor.name)
         return not missing
-
-
-def _as_classifier(source: HfStateDict) -> HfStateDict:
-    config = source.config.updated(architectures=[source.config.model_type.classes.classifier])
-    if len(config.labels or ()) == 1:  # some language models' configs have one, which means nothing
-        config = config.with_labels([])
-    return _headless(replace(source, config=config))
 
 
 def _with_tie_settled(merged: HfStateDict, base: HfStateDict, changes: AdapterChanges, adapter: Adapter) -> HfStateDict:

@@ -8,8 +8,8 @@ from __future__ import annotations
 from typing import Any, Iterator
 
 from gptmap.errors import GptmapError
-from gptmap.huggingface.tokenizer import Documents
-from gptmap.huggingface.tokenizer_files import FAST, SETTINGS
+from gptmap.formats.tokenizer_files import FAST, SETTINGS
+from gptmap.formats.tokenizer_json import Documents
 from gptmap.version import installed_release
 
 TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Collection, Dict, Iterable, Mapping, NamedTuple, get_args
 
-from gptmap.architectures import edits_of
+from gptmap.classifier import without_unused_tokens
 from gptmap.errors import GptmapError, listed, option, warn
 from gptmap.execution.steps import FolderPlan
 from gptmap.formats.documents import json_bytes
@@ -16,6 +16,7 @@ from gptmap.formats.inert_pickle import PickledInstance, Placeholder, read_attri
 from gptmap.formats.safetensors import read_safetensors
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import LazyArray
+from gptmap.formats.tokenizer_files import is_companion
 from gptmap.formats.torch_reader import read_torch
 from gptmap.formats.torch_writer import torch_bytes
 from gptmap.huggingface.hub import LocalFolder, Location
@@ -39,7 +40,6 @@ from gptmap.huggingface.optimizer_writer import (
     plan_optimizer,
     plan_usual_optimizer,
 )
-from gptmap.huggingface.tokenizer_files import is_companion
 from gptmap.huggingface.weight_files import STANDARD_FILES, read_contents, weight_files
 from gptmap.kinds import ExportDtype
 from gptmap.model.config import ModelConfig
@@ -106,17 +106,8 @@ def _warm_up(arguments: Mapping[object, object], total: int) -> int:
 
 
 def with_vocabulary_of(model: Model, like: SavedAdam) -> Model:
-    """Drop the tokens that a classifier gained on its way to the IPU, unless training has used them."""
-    classifier = edits_of(model.config.model_type).classifier
-    if classifier is None or not _lacks_new_tokens(like, model.config):
-        return model
-    model = classifier.without_unused_tokens(model)
-    if model.config.has_new_tokens:
-        warn(
-            "Training has used the classifier's new tokens, so the export keeps their rows. To resume, build the "
-            "model and the tokenizer from the export, and not from the run's original."
-        )
-    return model
+    """Give a classifier the vocabulary that the earlier run had, where training allows that."""
+    return without_unused_tokens(model) if _lacks_new_tokens(like, model.config) else model
 
 
 def _lacks_new_tokens(like: SavedAdam, config: ModelConfig) -> bool:

@@ -15,6 +15,7 @@ from gptmap.formats.safetensors import read_safetensors
 from gptmap.formats.sharded import ShardsReader, read_shards
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import ArraySpec
+from gptmap.formats.tokenizer_files import companions_in, preferring
 from gptmap.huggingface.configs import CONFIG, FoundConfig, config_in, config_of, read_config, unwrapped
 from gptmap.huggingface.hub import (
     Folder,
@@ -31,7 +32,6 @@ from gptmap.huggingface.optimizer_reader import OPTIMIZER_FILES
 from gptmap.huggingface.state_dict import HfStateDict, regularise, sized_by_tensors
 from gptmap.huggingface.tensor_names import IgnoreGlobs, select
 from gptmap.huggingface.tokenizer import read_tokenizer
-from gptmap.huggingface.tokenizer_files import companions_in, preferring
 from gptmap.huggingface.weight_files import (
     OPTIMIZER_KEYS,
     STANDARD_FILES,

@@ -8,14 +8,17 @@ from typing import Mapping
 
 import numpy as np
 
-from gptmap.architectures import edits_of
+from gptmap.classifier import (
+    as_tokenizer_shows,
+    with_counted_tokens,
+    with_score_head,
+)
 from gptmap.errors import GptmapError, warn
 from gptmap.formats.sharded import ShardsReader, read_shards
 from gptmap.formats.stored import LazyArray, MemoryArray
-from gptmap.huggingface.tokenizer import as_tokenizer_shows, special_ids, with_counted_tokens
 from gptmap.huggingface.weight_files import Saved
 from gptmap.model.config import ModelConfig
-from gptmap.model.logical import Model, Origin
+from gptmap.model.logical import Origin
 from gptmap.model.table import Layout, Role, Task
 
 
@@ -104,9 +107,7 @@ def sized_by_tensors(source: HfStateDict) -> HfStateDict:
     config, model_type = source.config, source.config.model_type
     vocab, score = _vocabulary(source), model_type.table.hf_name(Role.SCORE)
     if score and score in source.tensors:
-        config = replace(config, classes=_height(source, score) or 1)
-        warn_of_odd_labels(config)
-        config = _with_pad_token(config, vocab, source.companions)
+        config = with_score_head(config, _height(source, score) or 1, vocab, source.companions)
     if vocab != config.vocab_size and model_type.embedding_name not in source.adapted:
         warn(f"The config says vocab_size = {config.vocab_size}, but the embedding has {vocab} rows. Using {vocab}.")
     return replace(source, config=as_tokenizer_shows(config.updated(vocab_size=vocab), source.companions))
@@ -129,22 +130,6 @@ def _vocabulary(source: HfStateDict) -> int:
     return tokens or source.config.vocab_size
 
 
-def _with_pad_token(config: ModelConfig, vocab: int, companions: Mapping[str, Path]) -> ModelConfig:
-    """Find the pad token of a classifier whose config is still its base model's."""
-    if "pad_token_id" not in config.other and config.with_new_tokens().vocab_size == vocab > config.vocab_size:
-        config = config.updated(vocab_size=vocab, pad_token_id=config.vocab_size)
-    if "pad_token_id" in config.other:
-        return config
-    tokenizers_pad = special_ids(companions).get("pad_token_id")
-    return config if tokenizers_pad is None else config.updated(pad_token_id=tokenizers_pad)
-
-
-def warn_of_odd_labels(config: ModelConfig) -> None:
-    labels = config.labels
-    if labels is None or len(labels) not in (0, config.classes):
-        warn(f"id2label does not name the classes 0 to {config.classes - 1}, so exports call them LABEL_0 and so on.")
-
-
 def own_layout(source: HfStateDict) -> Layout:
     """Return the layout that has the heads that the source has tensors for."""
     model_type = source.config.model_type
@@ -161,9 +146,3 @@ def fullest_layout(source: HfStateDict) -> Layout:
     has_tied_head = model_type.head_is_tied or model_type.conventions.head in source.implied
     is_language_model = layout.task is Task.BARE and default.predicts_tokens and not source.head_obstacle
     return default if is_language_model and has_tied_head else layout
-
-
-def without_score_bias(model: Model, dtype: str) -> Model:
-    """Return the model as Hugging Face's class can hold it."""
-    classifier = edits_of(model.config.model_type).classifier
-    return classifier.without_score_bias(model, dtype) if classifier and model.layout.classifies else model

@@ -10,8 +10,8 @@ from typing import Mapping
 
 from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError
+from gptmap.formats.tokenizer_files import TOKENIZER_FILES, chat_templates, has_vocabulary
 from gptmap.huggingface.encoding import TextCodec, load_codec
-from gptmap.huggingface.tokenizer_files import TOKENIZER_FILES, chat_templates, has_vocabulary
 from gptmap.model.config import ModelConfig
 
 SAMPLE = "The Ferry's 2 decks,  at 6:45:\n\tnaïve café ﬁsh, 東京 1851!"  # cases, digits, spaces and other scripts

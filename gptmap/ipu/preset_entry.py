@@ -5,26 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Dict
 
-from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError, option
 from gptmap.ipu.sharding import Sharding, best_attention_degree, needed_vocab
 from gptmap.ipu.target import Target
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Axis
-from gptmap.model.table import Layout
 
 USUAL_LENGTH = 1024
 
 Entry = Dict[str, Any]  # one preset, as nested sections
-
-
-def config_on_the_ipu(config: ModelConfig, layout: Layout) -> ModelConfig:
-    """Return the config of the model that a session holds. A classifier has its new tokens and a score head there."""
-    classifier = edits_of(config.model_type).classifier
-    if not (classifier and layout.classifies):
-        return config
-    classes = config.classes or config.labelled_classes or classifier.default_classes
-    return replace(config.with_new_tokens(), classes=classes)
 
 
 def at_degree(target: Target, config: ModelConfig, tp: int) -> Target:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Mapping
 
+from gptmap.classifier import with_heads_of
 from gptmap.errors import GptmapError, option
 from gptmap.formats.stored import ALL, FLOATS, LazyArray
 from gptmap.ipu.manifest import Manifest
@@ -50,9 +51,7 @@ class State:
 
     def held_config(self, config: ModelConfig) -> ModelConfig:
         """Return the config with the heads that this state has."""
-        if not self.form.layout.classifies:
-            return replace(config, classes=0)
-        return replace(config.with_new_tokens(), classes=config.classes or self.form.sizes.get("classes", 0))
+        return with_heads_of(config, self.layout, self.form.sizes.get("classes", 0))
 
     def fit_to_model(self, config: ModelConfig, with_optimizer: bool) -> tuple[ModelConfig, Sharding]:
         """Return the model that this state holds, and its sharding."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
 from gptmap import limits
-from gptmap.architectures import edits_of
+from gptmap.classifier import for_task_of
 from gptmap.errors import GptmapError, command, option, warn
 from gptmap.ipu.app_config import AppConfig, AppSettings
 from gptmap.ipu.sharding import STOCK, Quantization, Sharding, check_feasible, mapped_layouts, unbuildable_vocab
@@ -220,14 +220,7 @@ def takes_sequence_length(model_type: ModelType) -> bool:
 def retarget(model: Model, layout: Layout, classes: int | None = None, seed: int = DEFAULT_SEED) -> Model:
     """Give the model the heads of this layout. `classes` and `seed` are for a new score head."""
     check_seed(seed)
-    classifier = edits_of(model.config.model_type).classifier
-    if classifier and layout.classifies:
-        model = classifier.from_model(model, classes, seed)
-    elif classes is not None:
-        raise GptmapError(f"{option('classes')} sizes a classifier's head, and {layout.name} has none.")
-    elif model.config.classes:
-        warn(f"{layout.name} has no score head, so the classifier's is dropped.")
-        model = replace(model, config=replace(model.config, classes=0))
+    model = for_task_of(model, layout, classes, seed)
     table = replace(model, layout=layout).table
     absent = [name for weight in table if weight.key not in model.weights for name in weight.hf]
     Report(missing=absent).raise_any(f"{model.layout.name} lacks the head that {layout.name} needs.")

@@ -20,9 +20,9 @@ from gptmap.bridge.preparation import is_fresh
 from gptmap.errors import GptmapError, command, option
 from gptmap.execution.destination import check_free_space
 from gptmap.formats.run_listing import step_in
+from gptmap.formats.tokenizer_files import companions_in
 from gptmap.huggingface.configs import CONFIG
 from gptmap.huggingface.optimizer_reader import is_sharded
-from gptmap.huggingface.tokenizer_files import companions_in
 from gptmap.ipu.checkpoint import DATALOADER, MODEL, SESSION_INFO
 from gptmap.ipu.manifest import MANIFEST
 from gptmap.ipu.sharding import Sharding

@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from gptmap.bridge.session_loader import SessionLoader, SessionPlan
+from gptmap.classifier import config_on_the_ipu
 from gptmap.errors import GptmapError, command, listed, option, warn
 from gptmap.execution.destination import private_mode
 from gptmap.execution.executor import Executor
+from gptmap.formats.tokenizer_json import count_tokens
 from gptmap.huggingface.configs import FoundConfig
 from gptmap.huggingface.encoding import load_codec
-from gptmap.huggingface.tokenizer import count_tokens
 from gptmap.ipu.app_config import AppConfig, AppSettings
-from gptmap.ipu.preset_entry import config_on_the_ipu
 from gptmap.ipu.session import ADAPTATION, SessionSpecs
 from gptmap.ipu.sharding import Sharding, unbuildable_vocab
 from gptmap.ipu.target import Target

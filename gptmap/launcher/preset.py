@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Mapping, cast
 
+from gptmap.classifier import config_on_the_ipu
 from gptmap.errors import GptmapError, option
 from gptmap.ipu.app_config import AppConfig, read_presets
-from gptmap.ipu.preset_entry import Entry, at_degree, config_on_the_ipu, preset_entry, put, usual_length
+from gptmap.ipu.preset_entry import Entry, at_degree, preset_entry, put, usual_length
 from gptmap.ipu.target import Target, takes_sequence_length
 from gptmap.launcher.script import Script
 from gptmap.launcher.start import Start

@@ -10,13 +10,14 @@ from typing import Any, Mapping, Union, cast
 from gptmap.bridge.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, open_popxl
 from gptmap.bridge.preparation import is_fresh, model_for_ipu
 from gptmap.bridge.session_loader import SessionLoader, SessionPlan
+from gptmap.classifier import with_counted_tokens
 from gptmap.errors import GptmapError, option
 from gptmap.formats.documents import read_json
 from gptmap.huggingface.configs import FoundConfig, read_named_model_or_config
 from gptmap.huggingface.optimizer_reader import open_optimizer
 from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import HfStateDict
-from gptmap.huggingface.tokenizer import read_tokenizer, with_counted_tokens
+from gptmap.huggingface.tokenizer import read_tokenizer
 from gptmap.ipu.checkpoint import SESSION_INFO, is_popxl
 from gptmap.ipu.sharding import Sharding
 from gptmap.kinds import ConfigLike, PathLike, TorchLike, TransformersConfig

@@ -11,7 +11,6 @@ from typing import Sequence
 from gptmap.errors import printable
 
 
-
 def columns(rows: Sequence[Sequence[object]]) -> list[str]:
     """Return a table's lines. A cell stays on one line, whatever it holds."""
     cells = [[printable(str(cell)).replace("\n", "\\n") for cell in row] for row in rows]

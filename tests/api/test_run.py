@@ -11,8 +11,8 @@ import torch
 import gptmap
 from gptmap import GptmapError, HostSession
 from gptmap.architectures import parse_config
+from gptmap.formats.tokenizer_files import companions_in
 from gptmap.huggingface.encoding import TextCodec, load_codec
-from gptmap.huggingface.tokenizer_files import companions_in
 
 from families import CLASSIFIER, FAMILIES, GPT2, LLAMA, weights
 from support import cli, live_model, succeeds, write_model, write_tokenizer

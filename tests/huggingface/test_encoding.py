@@ -11,9 +11,9 @@ import transformers
 import gptmap
 from gptmap import GptmapError
 from gptmap.architectures import parse_config
+from gptmap.formats.tokenizer_files import companions_in
 from gptmap.huggingface import encoding
 from gptmap.huggingface.tokenizer import read_tokenizer
-from gptmap.huggingface.tokenizer_files import companions_in
 from gptmap.version import installed_release
 
 from families import GPT2, LLAMA, T5

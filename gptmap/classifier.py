@@ -17,7 +17,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Mapping, NamedTuple, Sequence
 
-from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError, option, warn
 from gptmap.formats.tokenizer_files import FAST, MERGES, VOCAB, has_vocabulary
 from gptmap.formats.tokenizer_json import (
@@ -41,7 +40,7 @@ NEW_TOKEN_KEYS = ("pad_token_id", "sep_token_id", "cls_token_id")
 
 def as_tokenizer_shows(config: ModelConfig, companions: Mapping[str, Path]) -> ModelConfig:
     """Note in the config if its pad token is third from the end, and yet the last rows are not the new tokens."""
-    classifier = edits_of(config.model_type).classifier
+    classifier = config.model_type.application.edits.classifier
     owning = replace(config, owns_last_rows=True)
     if classifier is None or owning.has_new_tokens or not config.has_new_tokens:
         return config
@@ -55,7 +54,7 @@ def as_tokenizer_shows(config: ModelConfig, companions: Mapping[str, Path]) -> M
 
 def with_counted_tokens(config: ModelConfig, companions: Mapping[str, Path]) -> ModelConfig:
     """Return a classifier's config, marked as having the new tokens if its vocabulary is the tokenizer's plus those."""
-    classifier = edits_of(config.model_type).classifier
+    classifier = config.model_type.application.edits.classifier
     if classifier is None or config.has_new_tokens:
         return as_tokenizer_shows(config, companions)
     new_tokens = classifier.new_tokens.values()
@@ -67,7 +66,7 @@ def with_counted_tokens(config: ModelConfig, companions: Mapping[str, Path]) -> 
 
 def config_on_the_ipu(config: ModelConfig, layout: Layout) -> ModelConfig:
     """Return the config of the model that a session holds. A classifier has its new tokens and a score head there."""
-    classifier = edits_of(config.model_type).classifier
+    classifier = config.model_type.application.edits.classifier
     if not (classifier and layout.classifies):
         return config
     classes = config.classes or config.labelled_classes or classifier.default_classes
@@ -130,7 +129,7 @@ def with_vocabulary_of_state(
 
 def for_task_of(model: Model, layout: Layout, classes: int | None, seed: int) -> Model:
     """Add a classifier's tokens and score head if the layout classifies, and otherwise drop any score head."""
-    classifier = edits_of(model.config.model_type).classifier
+    classifier = model.edits.classifier
     if classifier and layout.classifies:
         return classifier.from_model(model, classes, seed)
     if classes is not None:
@@ -142,7 +141,7 @@ def for_task_of(model: Model, layout: Layout, classes: int | None, seed: int) ->
 
 def without_unused_tokens(model: Model) -> Model:
     """Drop the tokens that a classifier gained on its way to the IPU, unless training has used them."""
-    classifier = edits_of(model.config.model_type).classifier
+    classifier = model.edits.classifier
     if classifier is None:
         return model
     model = classifier.without_unused_tokens(model)
@@ -156,7 +155,7 @@ def without_unused_tokens(model: Model) -> Model:
 
 def without_score_bias(model: Model, dtype: str) -> Model:
     """Return the model as Hugging Face's class can hold it."""
-    classifier = edits_of(model.config.model_type).classifier
+    classifier = model.edits.classifier
     return classifier.without_score_bias(model, dtype) if classifier and model.layout.classifies else model
 
 
@@ -176,7 +175,7 @@ def with_labels(model: Model, labels: str | Sequence[str] | None) -> Model:
 
 def with_exported_tokenizer(model: Model, salvage: bool) -> tuple[Model, dict[str, bytes | Path]]:
     """Return the files that go into an export, and the model with the pad token that they have."""
-    config, files, classifier = model.config, model.companions, edits_of(model.config.model_type).classifier
+    config, files, classifier = model.config, model.companions, model.edits.classifier
     if classifier is None or not config.has_new_tokens or not has_vocabulary(files) or _pads_by_itself(config, files):
         return model, dict(files)
     documents, roles = dict(read_documents(files)), dict(classifier.new_tokens)
@@ -211,7 +210,7 @@ class ClassifierMarks(NamedTuple):
 
 def classifier_marks(config: ModelConfig, companions: Mapping[str, Path]) -> ClassifierMarks | None:
     """Return the ids of SEP and CLS, if the classifier reads its score at CLS."""
-    classifier = edits_of(config.model_type).classifier
+    classifier = config.model_type.application.edits.classifier
     if classifier is None or not _pads_as_the_application(config) or _pads_by_itself(config, companions):
         return None
     roles = classifier.new_tokens
@@ -223,7 +222,7 @@ def classifier_marks(config: ModelConfig, companions: Mapping[str, Path]) -> Cla
 
 def exported_pad_token(config: ModelConfig, companions: Mapping[str, Path]) -> object:
     """Return a classifier's pad token as its export has it. The application's PAD takes the tokenizer's next id."""
-    classifier = edits_of(config.model_type).classifier
+    classifier = config.model_type.application.edits.classifier
     if classifier and config.has_new_tokens and _pads_as_the_application(config) and has_vocabulary(companions):
         with suppress(GptmapError, *DAMAGE):
             tokens = list(classifier.new_tokens.values())

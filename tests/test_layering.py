@@ -41,14 +41,34 @@ def parts(file):
 
 
 def imports(file):
-    """Of gptmap's own modules, each as its parts."""
-    for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+    """Yield the parts of each name that a file imports from gptmap, by a statement or by a string."""
+    tree = ast.parse(file.read_text("utf-8"))
+    for node in ast.walk(tree):
         names = []
         if isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             names = [f"{node.module}.{alias.name}" for alias in node.names]
         yield from (tuple(name.split(".")[1:]) for name in names if name.startswith("gptmap."))
+    yield from ((*module, "*") for module in imported_by_string(tree, parts(file)[:-1]))
+
+
+def imported_by_string(tree, package):
+    """Yield the modules that a file's strings name, if it hands import_module a name of gptmap's."""
+    calls = [node for node in ast.walk(tree) if getattr(getattr(node, "func", None), "id", "") == "import_module"]
+    if not any(re.search("gptmap|__name__|__package__", ast.dump(call)) for call in calls):
+        return
+    texts = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    named = {(*base, *text.replace("gptmap.", "").split(".")) for text in texts for base in ((), package)}
+    modules = named.intersection(map(parts, FILES))
+    assert modules, "import_module is given a name that this test cannot follow"
+    yield from modules
+
+
+def test_an_import_by_a_string_is_seen():
+    assert list(imported_by_string(ast.parse('import_module("gptmap.cli.process")'), ())) == [("cli", "process")]
+    with pytest.raises(AssertionError, match="cannot follow"):
+        list(imported_by_string(ast.parse('import_module(f"gptmap.architectures.{name}.graph")'), ()))
 
 
 def may_name_families(file):
@@ -105,8 +125,13 @@ def test_only_the_command_line_spells_a_flag():
 
 
 def module_graph():
-    modules = {parts(file): file for file in FILES}
-    return {name: {used[:-1] for used in imports(file) if used[:-1] in modules} for name, file in modules.items()}
+    """Map each module to those that it imports. A package stands for its __init__."""
+    modules = {tuple(part for part in parts(file) if part != "__init__"): file for file in FILES}
+
+    def module_of(name):
+        return name if name in modules else name[:-1]
+
+    return {name: {module_of(used) for used in imports(file)} - {name} for name, file in modules.items()}
 
 
 def in_circles(graph):

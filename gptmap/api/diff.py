@@ -7,7 +7,6 @@ import os
 from dataclasses import replace
 from typing import Mapping, Union, cast
 
-from gptmap.architectures import edits_of
 from gptmap.bridge.comparison import DiffSide, compare_sides, folded, side_of_model, side_of_source, with_entries
 from gptmap.bridge.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, open_popxl
 from gptmap.bridge.runs import at_step
@@ -133,7 +132,7 @@ def _side(opened: OpenedSide, other: OpenedSide) -> DiffSide:
 def _unequal_biases(opened: OpenedSide) -> Mapping[str, Matrix]:
     """Return the biases of a stock checkpoint whose entries training has pulled apart."""
     mesh = _stock_mesh(opened)
-    stock_graph = edits_of(_config(opened).model_type).stock_graph
+    stock_graph = _config(opened).model_type.application.edits.stock_graph
     if not (isinstance(opened, PopxlSource) and mesh and stock_graph):
         return {}
     config, sharding = opened.fit_to_model(opened.known_config(), with_optimizer=False)

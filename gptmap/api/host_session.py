@@ -14,7 +14,6 @@ from typing import Any, Iterable, Literal, Mapping, Protocol, get_args
 import numpy as np
 
 from gptmap import limits
-from gptmap.architectures import edits_of
 from gptmap.classifier import with_counted_tokens
 from gptmap.errors import GptmapError, option, warn
 from gptmap.execution.executor import Executor
@@ -152,7 +151,7 @@ def _make_blank_variables(
     found: FoundConfig, layout: Layout, target: Target, with_optimizer: bool
 ) -> tuple[Sharding, dict[str, np.ndarray]]:
     """Weights are zero, but for a score head, which the application draws. The names are the state's."""
-    config, classifier = found.config, edits_of(found.config.model_type).classifier
+    config, classifier = found.config, found.config.model_type.application.edits.classifier
     check_possible(config.mismatches(layout))
     model = Model(config, layout, {})
     if classifier and layout.classifies:

@@ -6,7 +6,6 @@ import math
 from dataclasses import replace
 from typing import NamedTuple, Sequence
 
-from gptmap.architectures import edits_of
 from gptmap.bridge.export import Export
 from gptmap.bridge.inputs import as_hugging_face_model, open_with
 from gptmap.bridge.overwrite import output_of
@@ -120,7 +119,7 @@ def _rescaled(model: Model, jobs: int | None) -> tuple[Model, list[str]]:
             f"The model overflows even float32, in the {before.peak.place}. "
             "The training run may have diverged: use an earlier checkpoint."
         )
-    rewrite = edits_of(model.config.model_type).rescale
+    rewrite = model.edits.rescale
     centres_head = model.matrix_of(Role.HEAD) is not None and before.winning_logit * HEADROOM >= COARSE_LOGIT
     if before.fits and not centres_head:
         raise GptmapError(f"The model needs no rescaling: its largest value is {before}. Convert it as it is.")

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from gptmap import limits
-from gptmap.architectures import MODEL_TYPES, edits_of
+from gptmap.architectures import MODEL_TYPES
 from gptmap.bridge.export import Export
 from gptmap.bridge.inputs import as_hugging_face_model, open_with
 from gptmap.bridge.overwrite import output_of
@@ -108,9 +108,9 @@ def widen(
         (source,) = at_step(step, source)
         model = as_hugging_face_model(open_with(source, arguments, headers_only=dry_run))
         model_type = model.config.model_type
-        add_heads = edits_of(model_type).widen
+        add_heads = model_type.application.edits.widen
         if add_heads is None:
-            able = ", ".join(entry.title for entry in MODEL_TYPES if edits_of(entry).widen)
+            able = ", ".join(entry.title for entry in MODEL_TYPES if entry.application.edits.widen)
             raise GptmapError(f"{model_type.title} cannot be widened; {able} can.")
         wider = add_heads(model, degree)
         plan = export.plan_weights(wider, dtype)

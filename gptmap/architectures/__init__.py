@@ -7,7 +7,6 @@ from typing import Mapping
 
 from gptmap.errors import GptmapError
 from gptmap.model.config import ModelConfig, ModelType, parse_as
-from gptmap.model.logical import Edits
 
 # A model type is one module that defines MODEL_TYPE, and one line here.
 MODULES = (
@@ -30,12 +29,6 @@ APPLICATIONS = tuple(dict.fromkeys(model_type.application for model_type in MODE
 
 
 BYTE_LEVEL_TOKENIZER = "GPT2Tokenizer"  # transformers' class for a vocab.json with a merges.txt
-
-
-def edits_of(model_type: ModelType) -> Edits:
-    """The changes to a model that its application's graph needs. Most applications need none."""
-    mapping = import_module(f"{__name__}.{model_type.application.name}.mapping")
-    return getattr(mapping, "EDITS", Edits())
 
 
 def parse_config(raw: Mapping[str, object], where: str, is_recorded: bool = False) -> ModelConfig:

@@ -9,7 +9,6 @@ from typing import Iterator, Mapping, NamedTuple
 
 import numpy as np
 
-from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError
 from gptmap.execution.executor import Executor
 from gptmap.execution.steps import Step
@@ -88,7 +87,7 @@ def side_of_model(model: Model, dtype: str, with_score_bias: bool) -> DiffSide:
 
 def folded(side: DiffSide, model: Model, mesh: Mesh) -> DiffSide:
     """Return the side as a checkpoint for the stock graph on this mesh would hold it, if one can."""
-    stock_graph = edits_of(model.config.model_type).stock_graph
+    stock_graph = model.edits.stock_graph
     sizes = model.config.sizes
     if stock_graph is None or sizes["heads"] % mesh.tp or sizes["hidden"] % mesh.tp2:
         return side

@@ -131,7 +131,7 @@ class GraphInputs:
 
 
 class Graph(ABC, Generic[ConfigT]):
-    """A family's forward pass. Its `graph.py` exports a subclass as `GRAPH`."""
+    """A family's forward pass. Each application has a subclass in its `graph.py`."""
 
     # The start of a state name that only tells the layouts apart. The graph spells the rest.
     prefixes: ClassVar[str] = r"(transformer|lm_head)\."

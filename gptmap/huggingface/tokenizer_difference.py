@@ -8,7 +8,6 @@ import random
 from pathlib import Path
 from typing import Mapping
 
-from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError
 from gptmap.formats.tokenizer_files import TOKENIZER_FILES, chat_templates, has_vocabulary
 from gptmap.huggingface.encoding import TextCodec, load_codec
@@ -43,7 +42,7 @@ def _have_same_file(first: Mapping[str, Path], second: Mapping[str, Path], name:
 
 
 def _vocabulary_difference(first: TextCodec, second: TextCodec, config: ModelConfig) -> str | None:
-    classifier = edits_of(config.model_type).classifier
+    classifier = config.model_type.application.edits.classifier
     added = set(classifier.new_tokens.values()) if classifier else set()
     ours = first.tokenizer.get_vocab()
     theirs = second.tokenizer.get_vocab()

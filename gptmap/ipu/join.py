@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Mapping, NamedTuple
 
-from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError
 from gptmap.formats.stored import ArraySpec
 from gptmap.ipu.sharding import STOCK, Sharding
@@ -35,7 +34,7 @@ def join_model(state: State, config: ModelConfig, sharding: Sharding, keep_entri
         companions=state.companions,
         training_files=state.training_files,
     )
-    stock_graph = edits_of(sharding.model_type).stock_graph
+    stock_graph = model.edits.stock_graph
     if stock_graph is None or sharding.graph != STOCK:
         return model
     if keep_entries:

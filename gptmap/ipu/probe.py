@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Collection, Generator, Sequence
 
 import numpy as np
 
-from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError, command, option, warn
 from gptmap.execution.executor import Executor
 from gptmap.ipu.app_config import AppSettings, NearEpsilon
@@ -134,7 +133,7 @@ def overflow_advice(peaks: Sequence[Float16Peak], model_type: ModelType, margin:
     if overflow is None:
         return None
     advice = f"{overflow}\nConvert with {option('dtype', 'float32')}, and run the session in float32."
-    if edits_of(model_type).rescale or (any(map(is_coarse, peaks)) and not model_type.head_is_tied):
+    if model_type.application.edits.rescale or (any(map(is_coarse, peaks)) and not model_type.head_is_tied):
         advice += f" Or first make a model that computes the same and fits, with {command('rescale')}."
     return advice
 

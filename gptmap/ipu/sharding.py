@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial, reduce
 from typing import Callable, Iterable, NamedTuple, get_args
 
-from gptmap.architectures import APPLICATIONS, MODEL_TYPES, edits_of
+from gptmap.architectures import APPLICATIONS, MODEL_TYPES
 from gptmap.errors import GptmapError, command, option
 from gptmap.formats.stored import ArraySpec
 from gptmap.kinds import Dtype
@@ -270,7 +270,7 @@ def _check_degree(sharding: Sharding) -> None:
     if mesh.tp in fitting_degrees(model_type, sizes, Axis.TP):
         attention = best_attention_degree(model_type, sizes, mesh.tp)
         lines.append(f"Or cut attention fewer ways than the rest, with {option('attention_tp', attention)}.")
-    if edits_of(model_type).widen:
+    if model_type.application.edits.widen:
         lines.append(f"Or give it more heads, with {command('widen')} and {option('tp', mesh.tp)}.")
     raise GptmapError("\n".join(lines))
 

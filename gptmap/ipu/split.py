@@ -8,7 +8,6 @@ from typing import Sequence
 
 import numpy as np
 
-from gptmap.architectures import edits_of
 from gptmap.errors import GptmapError, option
 from gptmap.execution.steps import Step
 from gptmap.formats.stored import LazyArray
@@ -96,7 +95,7 @@ class CodedMatrix(Matrix):
 
 def for_graph(model: Model, sharding: Sharding) -> Model:
     """Return the model as the destination's graph must hold it."""
-    stock_graph = edits_of(sharding.model_type).stock_graph
+    stock_graph = model.edits.stock_graph
     if stock_graph and sharding.graph == STOCK and not model.has_trained_entries:
         return stock_graph.with_entries(model, sharding.mesh)
     return model

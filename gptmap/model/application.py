@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from importlib import import_module
 from typing import Any, Callable, Mapping, NamedTuple
 
+from gptmap.model.edits import Edits
 from gptmap.model.table import Table, Task
 
 
@@ -110,9 +110,11 @@ class Application:
     title: str
     table: Table  # with the Hugging Face forms of the model type that it was written for
     schemas: tuple[YamlSchema, ...]  # a second one is that of a two-dimensional sister application
+    load_graph: Callable[[], Any]  # imports the class of the forward pass, which only some commands need
     training: TrainingScript | None = None  # None if it only infers
     is_rotary: bool = False  # it computes rotary tables in the model's dtype
     has_cache: Callable[[Any], bool] | None = None  # tells whether a live session has a key-value cache
+    edits: Edits[Any] = field(default_factory=Edits)
 
     @property
     def quantizable(self) -> bool:
@@ -120,7 +122,3 @@ class Application:
 
     def schema_for(self, two_dimensional: bool) -> YamlSchema:
         return next((schema for schema in self.schemas if schema.two_dimensional == two_dimensional), self.schemas[0])
-
-    def load_graph(self) -> Any:
-        """Import the forward pass, which no conversion should wait for."""
-        return import_module(f"gptmap.architectures.{self.name}.graph").GRAPH

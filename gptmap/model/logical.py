@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Callable, Mapping, NamedTuple, Protocol, Sequence
+from typing import Callable, Mapping, Sequence
 
 from gptmap.formats.sharded.shards import Shards
 from gptmap.formats.source_file import SourceFile
 from gptmap.model.config import ModelConfig
-from gptmap.model.dims import Mesh
+from gptmap.model.edits import Edits
 from gptmap.model.table import Layout, Role, Weight
 from gptmap.tensors.matrix import ConstantMatrix, Matrix
 
@@ -76,6 +76,10 @@ class Model:
         return [weight for weight in weights if weight.role is not Role.UNUSED]
 
     @property
+    def edits(self) -> Edits[Model]:
+        return self.config.model_type.application.edits
+
+    @property
     def hf_class(self) -> str:
         return self.config.model_type.hf_class(self.layout)
 
@@ -95,56 +99,3 @@ class Model:
     def run_checks(self) -> None:
         for check in self.checks:
             check()
-
-
-class StockGraph(Protocol):
-    """A published graph that holds some vectors as *entries*: one row for each index along `tp2`."""
-
-    def with_entries(self, model: Model, mesh: Mesh) -> Model:
-        """Return a model that computes the same on this graph, whose vectors are entries."""
-
-    def without_entries(self, model: Model, mesh: Mesh) -> Model:
-        """Return the ordinary model that is nearest to what this graph computes with these entries."""
-
-    def fold_sensitivity(self, model: Model, mesh: Mesh) -> Mapping[str, Matrix]:
-        """Bound how far rounding the model moves each element that the fold computes, in units of that rounding.
-
-        The result has only the tensors that are folded, under transformers' names.
-        """
-
-    def unequal_biases(self, model: Model, mesh: Mesh) -> Mapping[str, Matrix]:
-        """Return the vectors whose entries no ordinary model expresses, by transformers' names, with a row for each."""
-
-
-class Classifier(Protocol):
-    """How a language model becomes the IPU's classifier, and that one Hugging Face's."""
-
-    @property
-    def new_tokens(self) -> Mapping[str, str]:
-        """The new tokens by their roles in a tokenizer, in the order of their rows."""
-
-    @property
-    def default_classes(self) -> int: ...
-
-    @property
-    def usual_vocab(self) -> int:
-        """The size of the family's own tokenizer."""
-
-    def from_model(self, model: Model, classes: int | None, seed: int) -> Model:
-        """Add the new tokens and a score head, where the model lacks them."""
-
-    def without_unused_tokens(self, model: Model) -> Model:
-        """Drop the new tokens again if the optimizer's state shows that training has used none of them."""
-
-    def without_score_bias(self, model: Model, dtype: str) -> Model:
-        """Hugging Face's head has no bias."""
-
-
-class Edits(NamedTuple):
-    """The changes to a model that only some applications need."""
-
-    classifier: Classifier | None = None
-    stock_graph: StockGraph | None = None
-    widen: Callable[[Model, int], Model] | None = None  # gives the model heads that this degree divides
-    # Keeps the function, and shrinks the values at each place by at least this factor, where it can.
-    rescale: Callable[[Model, Mapping[str, float]], Model] | None = None

@@ -138,6 +138,3 @@ class BloomGraph(Graph[BloomConfig]):
 
     def _embed_in_transformers(self, weights: SourceWeights, ids: np.ndarray) -> np.ndarray:
         return self.reference.norm("word_embeddings_layernorm", weights, weights(WORDS)[ids])
-
-
-GRAPH = BloomGraph

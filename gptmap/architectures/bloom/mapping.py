@@ -127,7 +127,14 @@ SETTINGS = {
 
 SCHEMAS = (YamlSchema(SETTINGS, two_dimensional=True),)
 
-APPLICATION = Application("bloom", "BLOOM", TABLE, SCHEMAS)
+
+def _load_graph() -> type:
+    from gptmap.architectures.bloom.graph import BloomGraph
+
+    return BloomGraph
+
+
+APPLICATION = Application("bloom", "BLOOM", TABLE, SCHEMAS, _load_graph)
 MODEL_TYPE = ModelType(
     "bloom",
     "BLOOM",

@@ -300,6 +300,3 @@ class GPT2Graph(Graph[GPT2Config]):
 
 def _embed_in_transformers(weights: SourceWeights, ids: np.ndarray) -> np.ndarray:
     return np.asarray(weights("wte.weight")[ids] + weights("wpe.weight")[: len(ids)])
-
-
-GRAPH = GPT2Graph

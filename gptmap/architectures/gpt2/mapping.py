@@ -25,7 +25,8 @@ from gptmap.model.application import (
 )
 from gptmap.model.config import HeadTie, HfClasses, HfConventions, ModelConfig, ModelType
 from gptmap.model.dims import HEADS, HIDDEN, INNER, QKV, Axis, Dim
-from gptmap.model.logical import Edits
+from gptmap.model.edits import Edits
+from gptmap.model.logical import Model
 from gptmap.model.table import (
     ABSENT,
     AsIs,
@@ -208,7 +209,17 @@ SCHEMAS = (
     ),
 )
 
-APPLICATION = Application("gpt2", "GPT-2", TABLE, SCHEMAS, TrainingScript(optimizer_in_state=False))
+
+def _load_graph() -> type:
+    from gptmap.architectures.gpt2.graph import GPT2Graph
+
+    return GPT2Graph
+
+
+EDITS = Edits[Model](classifier=GPT2Classifier(), stock_graph=Stock2DGraph(), widen=widen)
+APPLICATION = Application(
+    "gpt2", "GPT-2", TABLE, SCHEMAS, _load_graph, TrainingScript(optimizer_in_state=False), edits=EDITS
+)
 MODEL_TYPE = ModelType(
     "gpt2",
     "GPT-2",
@@ -217,4 +228,3 @@ MODEL_TYPE = ModelType(
     GPT2Conventions(),
     HfClasses("GPT2LMHeadModel", "GPT2Model", "GPT2ForSequenceClassification"),
 )
-EDITS = Edits(classifier=GPT2Classifier(), stock_graph=Stock2DGraph(), widen=widen)

@@ -114,6 +114,3 @@ class GPTJGraph(Graph[GPTJConfig]):
 
 def _head_in_transformers(weights: SourceWeights, x: np.ndarray) -> np.ndarray:
     return np.asarray(x @ weights("lm_head.weight").T + weights("lm_head.bias"))
-
-
-GRAPH = GPTJGraph

@@ -91,7 +91,16 @@ def _complete_config(fields: dict[str, object]) -> None:
 FINE_TUNING = recipe(rate=5e-6, weight_decay=0.0, loss_scaling=4096, warmup_proportion=0.005995)
 SCHEMAS = (YamlSchema(SETTINGS, complete_config=_complete_config, recipes={Task.GENERATION: FINE_TUNING}),)
 
-APPLICATION = Application("gptj", "GPT-J", TABLE, SCHEMAS, TrainingScript(kept_checkpoints=4), is_rotary=True)
+
+def _load_graph() -> type:
+    from gptmap.architectures.gptj.graph import GPTJGraph
+
+    return GPTJGraph
+
+
+APPLICATION = Application(
+    "gptj", "GPT-J", TABLE, SCHEMAS, _load_graph, TrainingScript(kept_checkpoints=4), is_rotary=True
+)
 MODEL_TYPE = ModelType(
     "gptj", "GPT-J", APPLICATION, GPTJConfig, GPTJConventions(), HfClasses("GPTJForCausalLM", "GPTJModel")
 )

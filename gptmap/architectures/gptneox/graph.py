@@ -70,6 +70,3 @@ class GPTNeoXGraph(Graph[GPTNeoXConfig]):
         inner = self.replicas.column_parallel(f"{scope}.intermediate", x, f"{scope}.intermediate.bias")
         activate = activation(as_graph_has_it(self.config.hidden_act))
         return self.replicas.row_parallel(f"{scope}.output", [activate(part) for part in inner], f"{scope}.bias")
-
-
-GRAPH = GPTNeoXGraph

@@ -11,7 +11,8 @@ from gptmap.architectures.gptneox.config import GPTNeoXConfig
 from gptmap.model.application import ATTENTION_DEGREE, ONE_DEGREE, Application, YamlSchema, YamlSetting, model_settings
 from gptmap.model.config import HfClasses, HfConventions, ModelType
 from gptmap.model.dims import HIDDEN, INNER, Axis, Dim
-from gptmap.model.logical import Edits, Model
+from gptmap.model.edits import Edits
+from gptmap.model.logical import Model
 from gptmap.model.mismatches import ROTARY_BASE
 from gptmap.model.table import (
     AsIs,
@@ -124,8 +125,14 @@ def _rescale(model: Model, excess: Mapping[str, float]) -> Model:
     return model.with_weights(changed)
 
 
-EDITS = Edits(rescale=_rescale)
-APPLICATION = Application("gptneox", "GPT-NeoX", TABLE, SCHEMAS, is_rotary=True)
+def _load_graph() -> type:
+    from gptmap.architectures.gptneox.graph import GPTNeoXGraph
+
+    return GPTNeoXGraph
+
+
+EDITS = Edits[Model](rescale=_rescale)
+APPLICATION = Application("gptneox", "GPT-NeoX", TABLE, SCHEMAS, _load_graph, is_rotary=True, edits=EDITS)
 MODEL_TYPE = ModelType(
     "gpt_neox",
     "GPT-NeoX",

@@ -106,6 +106,3 @@ class LlamaGraph(Graph[LlamaConfig]):
         activate = activation(self.config.hidden_act)
         gated = [self.peaks.see("gated product", activate(gate) * up) for gate, up in zip(gates, ups)]
         return self.replicas.row_parallel(f"{scope}.down_proj", gated)
-
-
-GRAPH = LlamaGraph

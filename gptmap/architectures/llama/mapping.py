@@ -61,7 +61,13 @@ def _has_cache(session: object) -> bool:
     return words is not None and len(words.shape) == 1
 
 
-APPLICATION = Application("llama", "Llama", TABLE, SCHEMAS, is_rotary=True, has_cache=_has_cache)
+def _load_graph() -> type:
+    from gptmap.architectures.llama.graph import LlamaGraph
+
+    return LlamaGraph
+
+
+APPLICATION = Application("llama", "Llama", TABLE, SCHEMAS, _load_graph, is_rotary=True, has_cache=_has_cache)
 MODEL_TYPE = ModelType(
     "llama",
     "Llama",

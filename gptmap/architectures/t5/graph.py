@@ -214,6 +214,3 @@ def _with_first_table(weights: SourceWeights) -> SourceWeights:
         return weights(name)
 
     return look_up
-
-
-GRAPH = T5Graph

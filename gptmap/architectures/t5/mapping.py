@@ -23,7 +23,8 @@ from gptmap.model.application import (
 )
 from gptmap.model.config import HfClasses, HfConventions, ModelConfig, ModelType
 from gptmap.model.dims import HIDDEN, INNER, LOGITS, Axis, Dim
-from gptmap.model.logical import Edits, Model
+from gptmap.model.edits import Edits
+from gptmap.model.logical import Model
 from gptmap.model.table import (
     ABSENT,
     AsIs,
@@ -149,8 +150,14 @@ def _rescale(model: Model, excess: Mapping[str, float]) -> Model:
     return replace(model.with_weights(changed), config=model.config.updated(layer_norm_epsilon=epsilon))
 
 
-EDITS = Edits(rescale=_rescale)
-APPLICATION = Application("t5", "T5", TABLE, SCHEMAS, TrainingScript())
+def _load_graph() -> type:
+    from gptmap.architectures.t5.graph import T5Graph
+
+    return T5Graph
+
+
+EDITS = Edits[Model](rescale=_rescale)
+APPLICATION = Application("t5", "T5", TABLE, SCHEMAS, _load_graph, TrainingScript(), edits=EDITS)
 MODEL_TYPE = ModelType(
     "t5", "T5", APPLICATION, T5Config, T5Conventions(), HfClasses("T5ForConditionalGeneration", "T5Model", since="4.25")
 )

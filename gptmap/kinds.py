@@ -61,7 +61,20 @@ def dtype_name(dtype: Any) -> Any:
     return getattr(dtype, "__name__", str(dtype)).rpartition(".")[2]
 
 
+def checked_arguments(values: Arguments, *takers: type[DataclassInstance], own: str) -> Arguments:
+    """Return a copy of a public function's `locals()`, and raise if one of its arguments would have no effect.
+
+    Each argument must be a field of one of the dataclasses in `takers`, or be named in `own`, which lists those that
+    the function uses itself.
+    """
+    taken = {*own.split(), *(field.name for taker in takers for field in dataclasses.fields(taker))}
+    if unused := sorted(set(values) - taken):
+        raise TypeError(f"Nothing takes the arguments {', '.join(unused)}.")
+    return dict(values)
+
+
 def options_of(kind: type[Options], arguments: Arguments, **others: object) -> Options:
-    """Fill a dataclass from the arguments that have its fields' names, so that no option is forwarded by hand."""
+    """Fill a dataclass from those of the checked arguments that have the names of its fields."""
     fields = {field.name for field in dataclasses.fields(kind)}
-    return kind(**{**{name: value for name, value in arguments.items() if name in fields}, **others})
+    own = {name: value for name, value in arguments.items() if name in fields}
+    return kind(**{**own, **others})

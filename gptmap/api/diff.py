@@ -22,7 +22,7 @@ from gptmap.ipu.checkpoint import NoShapesError, has_headerless_files, has_manif
 from gptmap.ipu.join import join_model
 from gptmap.ipu.session import Session
 from gptmap.ipu.sharding import STOCK
-from gptmap.kinds import ConfigLike, Globs, GraphName, PathLike, StepChoice, TorchLike, options_of
+from gptmap.kinds import ConfigLike, Globs, GraphName, PathLike, StepChoice, TorchLike, checked_arguments, options_of
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Mesh
 from gptmap.results.difference import Difference
@@ -90,7 +90,7 @@ def diff(
     >>> gptmap.diff(start, gptmap.init("demo_model", "other", tp=1, seed=7).path).equal
     False
     """
-    arguments = dict(locals())
+    arguments = checked_arguments(locals(), SourceOptions, CheckpointOptions, own="a b tolerance step jobs")
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise GptmapError(f"{option('tolerance', tolerance)} must be a number, and cannot be negative.")
     a, b = at_step(step, a, b)

@@ -29,7 +29,7 @@ from gptmap.ipu.session import (
     fetch,
 )
 from gptmap.ipu.target import retarget
-from gptmap.kinds import Arguments, GraphName, HasStateDict, PadRows, TorchLike, options_of
+from gptmap.kinds import Arguments, GraphName, HasStateDict, PadRows, TorchLike, checked_arguments, options_of
 from gptmap.model.config import ModelType
 from gptmap.model.mismatches import check_arithmetic
 from gptmap.model.table import Role
@@ -166,6 +166,7 @@ def map_variables(
 
 @os_errors()
 def _map(arguments: Arguments, variables: SessionVariables, source: ModelLike) -> dict[PopxlVariable, np.ndarray]:
+    arguments = checked_arguments(arguments, SessionLoader, own="config session hf_model pretrained")
     config, session, found = arguments["config"], arguments.get("session"), variables.form
     if isinstance(source, ModelStandIn):
         if session:

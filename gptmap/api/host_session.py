@@ -26,7 +26,7 @@ from gptmap.ipu.session import Session
 from gptmap.ipu.sharding import Sharding, needed_vocab, unbuildable_vocab
 from gptmap.ipu.split import constant_steps, offset_steps
 from gptmap.ipu.target import Target
-from gptmap.kinds import ConfigLike, Dtype, GraphName, PathLike, options_of
+from gptmap.kinds import ConfigLike, Dtype, GraphName, PathLike, checked_arguments, options_of
 from gptmap.model.logical import Model
 from gptmap.model.mismatches import check_possible
 from gptmap.model.table import Layout, Role
@@ -242,7 +242,8 @@ class HostSession:
         preset: str | None = None,
         max_checkpoints: int | None = None,
     ) -> None:
-        target = options_of(Target, locals(), app_preset=read_preset(app_config, preset))
+        arguments = checked_arguments(locals(), Target, own="self config optimizer app_config preset max_checkpoints")
+        target = options_of(Target, arguments, app_preset=read_preset(app_config, preset))
         found = read_named_model_or_config(config)
         chosen_layout = target.choose_layout(found.config, found.config.default_layout)
         target = target.with_preset(found.config, chosen_layout).or_else(tp=1)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from gptmap.bridge.overwrite import output_of
 from gptmap.bridge.preparation import FRESH, initial_model, is_fresh
 from gptmap.errors import GptmapError, option
+from gptmap.execution.output import Output
 from gptmap.huggingface.configs import read_named_model_or_config
 from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import plan_checkpoint
 from gptmap.ipu.target import Target, check_scripts_load
-from gptmap.kinds import ConfigLike, Dtype, GraphName, PadRows, PathLike, options_of
+from gptmap.kinds import ConfigLike, Dtype, GraphName, PadRows, PathLike, checked_arguments, options_of
 from gptmap.model.mismatches import check_arithmetic
 from gptmap.progress import Progress
 from gptmap.results.conversion import Conversion
@@ -88,7 +89,7 @@ def init(
     >>> gptmap.inspect(gptmap.init("demo_model", "start", tp=2).path).layers
     2
     """
-    arguments = dict(locals())
+    arguments = checked_arguments(locals(), Output, Target, own="preset_or_config app_config preset optimizer")
     output = output_of(arguments)
     with output.planning():
         check_seed(seed)

@@ -9,11 +9,12 @@ from typing import cast
 
 from gptmap.bridge.health import health_of_state, health_of_tensors
 from gptmap.bridge.inputs import open_with
-from gptmap.bridge.popxl_source import PopxlSource
+from gptmap.bridge.popxl_source import CheckpointOptions, PopxlSource
 from gptmap.bridge.runs import at_step, checkpoints_of_run, for_each_checkpoint
 from gptmap.errors import GptmapError, os_errors, warn
 from gptmap.formats.documents import read_json
 from gptmap.huggingface.key_check import check_body, check_ties
+from gptmap.huggingface.source import SourceOptions
 from gptmap.huggingface.state_dict import HfStateDict
 from gptmap.ipu.checkpoint import SESSION_INFO
 from gptmap.ipu.join import Joiner
@@ -22,7 +23,7 @@ from gptmap.ipu.session import Session
 from gptmap.ipu.sharding import Sharding, fitting_degrees
 from gptmap.ipu.soundness import mixture_fault, stale_fault
 from gptmap.ipu.state import State
-from gptmap.kinds import ConfigLike, Globs, GraphName, PathLike, StepChoice, TorchLike
+from gptmap.kinds import ConfigLike, Globs, GraphName, PathLike, StepChoice, TorchLike, checked_arguments
 from gptmap.model.config import HeadTie, ModelConfig
 from gptmap.model.dims import Axis, Mesh
 from gptmap.model.table import Layout
@@ -86,7 +87,9 @@ def inspect(
     >>> found.kind, found.tp, found.faults
     ('popxl', 2, ())
     """
-    arguments = dict(locals())
+    arguments = checked_arguments(
+        locals(), SourceOptions, CheckpointOptions, own="path_or_id values step jobs progress"
+    )
 
     def examine(model: object, progress: Progress | None = None) -> Inspection:
         opened = open_with(model, arguments, headers_only=not values)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import cast
 
 from gptmap import limits
-from gptmap.bridge.popxl_source import PopxlLike, input_options, open_popxl, remember
+from gptmap.bridge.popxl_source import CheckpointOptions, PopxlLike, input_options, open_popxl, remember
 from gptmap.bridge.runs import at_step
 from gptmap.bridge.session_loader import SessionLoader
 from gptmap.errors import GptmapError, option, os_errors
@@ -20,6 +20,7 @@ from gptmap.kinds import (
     PathLike,
     StepChoice,
     TorchLike,
+    checked_arguments,
     options_of,
 )
 from gptmap.model.mismatches import check_cache
@@ -94,7 +95,13 @@ def load_into(
     >>> gptmap.diff(start, session).equal
     True
     """
-    arguments = dict(locals())
+    arguments = checked_arguments(
+        locals(),
+        SessionLoader,
+        SourceOptions,
+        CheckpointOptions,
+        own="session source optimizer step requantize from_graph jobs",
+    )
     source, optimizer = at_step(step, source, optimizer)
     variables = SessionVariables.of(session)
     has_cache = variables.form.model_type.application.has_cache

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Mapping, cast
 
 from gptmap.bridge.inputs import open_with
-from gptmap.bridge.popxl_source import PopxlLike, PopxlSource
+from gptmap.bridge.popxl_source import CheckpointOptions, PopxlLike, PopxlSource
 from gptmap.bridge.runs import at_step
 from gptmap.classifier import config_on_the_ipu
 from gptmap.errors import GptmapError, option, os_errors
@@ -34,6 +34,7 @@ from gptmap.kinds import (
     StepChoice,
     TorchLike,
     TransformersConfig,
+    checked_arguments,
     options_of,
 )
 from gptmap.model.config import ModelConfig
@@ -109,7 +110,9 @@ def plan(
     >>> [degree.tp for degree in gptmap.plan(model).degrees]
     [1, 2, 4]
     """
-    arguments = dict(locals())
+    arguments = checked_arguments(
+        locals(), Target, SourceOptions, CheckpointOptions, own="source training yaml name step"
+    )
     if (yaml or attention_tp is not None) and tp is None and app_config is None:
         raise GptmapError(f"{option('yaml', True) if yaml else option('attention_tp')} needs {option('tp')}.")
     if name is not None and not yaml:

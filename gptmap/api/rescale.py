@@ -9,10 +9,13 @@ from typing import NamedTuple, Sequence
 from gptmap.bridge.export import Export
 from gptmap.bridge.inputs import as_hugging_face_model, open_with
 from gptmap.bridge.overwrite import output_of
+from gptmap.bridge.popxl_source import CheckpointOptions
 from gptmap.bridge.runs import at_step
 from gptmap.errors import GptmapError, option
 from gptmap.execution.executor import Executor
+from gptmap.execution.output import Output
 from gptmap.graphs.operations import COARSE_LOGIT, LARGEST_FLOAT16, WINNING_LOGIT
+from gptmap.huggingface.source import SourceOptions
 from gptmap.ipu.probe import Probe
 from gptmap.ipu.session import Session
 from gptmap.kinds import (
@@ -24,6 +27,7 @@ from gptmap.kinds import (
     PathLike,
     StepChoice,
     TorchLike,
+    checked_arguments,
     dtype_name,
 )
 from gptmap.model.logical import Model
@@ -101,7 +105,7 @@ def rescale(
             not be written.
     """
     dtype = dtype_name(dtype)
-    arguments = dict(locals())
+    arguments = checked_arguments(locals(), Output, SourceOptions, CheckpointOptions, own="source dtype format step")
     output = output_of(arguments)
     with output.planning():
         export = Export(dtype, format, salvage=salvage)

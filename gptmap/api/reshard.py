@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gptmap.bridge.overwrite import output_of
-from gptmap.bridge.popxl_source import PopxlLike, input_options, open_popxl
+from gptmap.bridge.popxl_source import CheckpointOptions, PopxlLike, input_options, open_popxl
 from gptmap.bridge.preparation import carry_training
 from gptmap.bridge.runs import at_step
 from gptmap.errors import GptmapError, option, warn
+from gptmap.execution.output import Output
 from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import has_manifest, plan_checkpoint
 from gptmap.ipu.probe import with_epsilon_check
@@ -22,6 +23,7 @@ from gptmap.kinds import (
     PadRows,
     PathLike,
     StepChoice,
+    checked_arguments,
     options_of,
 )
 from gptmap.model.logical import Model
@@ -131,7 +133,13 @@ def reshard(
     >>> gptmap.inspect(gptmap.reshard(start, "for-four-ipus", tp=4).path).tp
     4
     """
-    arguments = dict(locals())
+    arguments = checked_arguments(
+        locals(),
+        Output,
+        Target,
+        CheckpointOptions,
+        own="checkpoint requantize drop_optimizer step from_preset from_graph",
+    )
     output = output_of(arguments)
     with output.planning():
         (checkpoint,) = at_step(step, checkpoint)

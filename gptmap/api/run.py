@@ -11,7 +11,7 @@ import numpy as np
 
 from gptmap import limits
 from gptmap.bridge.inputs import open_with
-from gptmap.bridge.popxl_source import PopxlLike, PopxlSource
+from gptmap.bridge.popxl_source import CheckpointOptions, PopxlLike, PopxlSource
 from gptmap.bridge.runs import at_step, checkpoints_of_run, for_each_checkpoint
 from gptmap.classifier import ClassifierMarks, classifier_marks
 from gptmap.errors import GptmapError, NotFiniteError, command, option, os_errors, warn
@@ -24,13 +24,14 @@ from gptmap.graphs.variables import SUFFIXES, as_float32, spans
 from gptmap.huggingface.assembly import assemble_model
 from gptmap.huggingface.encoding import load_codec
 from gptmap.huggingface.generation import GenerationSettings
+from gptmap.huggingface.source import SourceOptions
 from gptmap.huggingface.state_dict import HfStateDict, fullest_layout
 from gptmap.ipu.graph import UnwrittenVariable, build_graph
 from gptmap.ipu.probe import overflow_advice
 from gptmap.ipu.sharding import OPTIM, Sharding
 from gptmap.ipu.split import variable_steps
 from gptmap.ipu.target import Target, retarget
-from gptmap.kinds import ConfigLike, Globs, GraphName, PathLike, StepChoice, TokenizerLike, TorchLike
+from gptmap.kinds import ConfigLike, Globs, GraphName, PathLike, StepChoice, TokenizerLike, TorchLike, checked_arguments
 from gptmap.model.logical import Model
 from gptmap.model.mismatches import Severity, check_arithmetic
 from gptmap.model.table import Task
@@ -109,7 +110,12 @@ def run(
         MismatchError: The variables are not those that the config describes.
         GptmapError: The input or an option is wrong, the layout has no head, or there is no tokenizer.
     """
-    arguments = dict(locals())
+    arguments = checked_arguments(
+        locals(),
+        SourceOptions,
+        CheckpointOptions,
+        own="checkpoint text prompt chat max_new_tokens sequence_length step allow_config_mismatch progress",
+    )
     if (text is None) == (prompt is None):
         raise GptmapError(f"Give either a file to measure with {option('text')}, or a text with {option('prompt')}.")
     if prompt is None and (chat or max_new_tokens is not None):

@@ -7,12 +7,14 @@ from typing import Sequence, cast
 from gptmap.bridge.export import Export
 from gptmap.bridge.inputs import as_hugging_face_model, open_with
 from gptmap.bridge.overwrite import output_of
-from gptmap.bridge.popxl_source import PopxlLike, PopxlSource
+from gptmap.bridge.popxl_source import CheckpointOptions, PopxlLike, PopxlSource
 from gptmap.bridge.preparation import check_not_adapted
 from gptmap.bridge.runs import at_step
 from gptmap.errors import GptmapError, option
+from gptmap.execution.output import Output
 from gptmap.execution.steps import FolderPlan
 from gptmap.huggingface.optimizer_reader import with_optimizer
+from gptmap.huggingface.source import SourceOptions
 from gptmap.huggingface.state_dict import HfStateDict
 from gptmap.ipu.probe import with_epsilon_check
 from gptmap.ipu.sharding import check_trains
@@ -26,6 +28,7 @@ from gptmap.kinds import (
     StepChoice,
     TokenizerLike,
     TorchLike,
+    checked_arguments,
     dtype_name,
     options_of,
 )
@@ -122,7 +125,9 @@ def to_hf(
     ['config.json', 'model.safetensors']
     """
     dtype = dtype_name(dtype)
-    arguments = dict(locals())
+    arguments = checked_arguments(
+        locals(), Output, Export, SourceOptions, CheckpointOptions, own="checkpoint step allow_config_mismatch"
+    )
     output = output_of(arguments)
     with output.planning():
         export = options_of(Export, arguments)

@@ -6,6 +6,7 @@ from gptmap.bridge.overwrite import output_of
 from gptmap.bridge.preparation import model_for_ipu
 from gptmap.bridge.runs import at_step
 from gptmap.errors import GptmapError, command, option
+from gptmap.execution.output import Output
 from gptmap.huggingface.key_check import check_no_head_is_lost
 from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.tokenizer import warn_of_larger_tokenizer, warn_of_tokenizer_code
@@ -22,6 +23,7 @@ from gptmap.kinds import (
     StepChoice,
     TokenizerLike,
     TorchLike,
+    checked_arguments,
     options_of,
 )
 from gptmap.model.mismatches import check_arithmetic
@@ -124,7 +126,9 @@ def to_ipu(
     >>> gptmap.inspect(gptmap.to_ipu(model, "for-four-ipus", tp=4).path).tp
     4
     """
-    arguments = dict(locals())
+    arguments = checked_arguments(
+        locals(), Output, Target, SourceOptions, own="source app_config preset optimizer step"
+    )
     output = output_of(arguments)
     with output.planning():
         target = options_of(Target, arguments, app_preset=read_preset(app_config, preset))

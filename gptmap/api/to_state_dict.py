@@ -16,6 +16,7 @@ from gptmap.kinds import (
     PathLike,
     StepChoice,
     check_choice,
+    checked_arguments,
     dtype_name,
     options_of,
 )
@@ -67,7 +68,10 @@ def to_state_dict(
     >>> {tensor.dtype for tensor in gptmap.to_state_dict(start, dtype="float32").values()}
     {torch.float32}
     """
-    options = options_of(CheckpointOptions, locals())
+    arguments = checked_arguments(
+        locals(), CheckpointOptions, own="session_or_checkpoint dtype step allow_config_mismatch"
+    )
+    options = options_of(CheckpointOptions, arguments)
     require("to_state_dict", "torch")
     dtype = dtype_name(dtype)
     check_choice("dtype", dtype, get_args(ExportDtype))

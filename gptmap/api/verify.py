@@ -32,7 +32,7 @@ from gptmap.ipu.session import beyond_adaptation
 from gptmap.ipu.sharding import OPTIM, Sharding, check_trains
 from gptmap.ipu.state import State
 from gptmap.ipu.target import Target
-from gptmap.kinds import ConfigLike, Globs, GraphName, PathLike, StepChoice, TorchLike, options_of
+from gptmap.kinds import ConfigLike, Globs, GraphName, PathLike, StepChoice, TorchLike, checked_arguments, options_of
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import TOKENS
 from gptmap.model.mismatches import ConfigMismatch, Severity, check_arithmetic, check_cache
@@ -102,7 +102,9 @@ def verify(
     >>> gptmap.verify(start, model).passed
     True
     """
-    arguments = dict(locals())
+    arguments = checked_arguments(
+        locals(), SourceOptions, CheckpointOptions, own="checkpoint source text optimizer step allow_config_mismatch"
+    )
     require("verify", "torch")
     checkpoint, source, optimizer = at_step(step, checkpoint, source, optimizer)
     if is_popxl(source):

@@ -10,8 +10,11 @@ from gptmap.architectures import MODEL_TYPES
 from gptmap.bridge.export import Export
 from gptmap.bridge.inputs import as_hugging_face_model, open_with
 from gptmap.bridge.overwrite import output_of
+from gptmap.bridge.popxl_source import CheckpointOptions
 from gptmap.bridge.runs import at_step
 from gptmap.errors import GptmapError, option
+from gptmap.execution.output import Output
+from gptmap.huggingface.source import SourceOptions
 from gptmap.ipu.session import Session
 from gptmap.kinds import (
     ConfigLike,
@@ -22,6 +25,7 @@ from gptmap.kinds import (
     PathLike,
     StepChoice,
     TorchLike,
+    checked_arguments,
     dtype_name,
 )
 from gptmap.model.logical import Model
@@ -100,7 +104,7 @@ def widen(
     6
     """
     dtype = dtype_name(dtype)
-    arguments = dict(locals())
+    arguments = checked_arguments(locals(), Output, SourceOptions, CheckpointOptions, own="source tp dtype format step")
     output = output_of(arguments)
     with output.planning():
         degree = limits.check_size(option("tp"), tp, limits.HEADS)

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Sequence
 
-from gptmap.bridge.popxl_source import input_options
+from gptmap.bridge.popxl_source import CheckpointOptions, input_options
 from gptmap.bridge.preparation import is_fresh
 from gptmap.bridge.runs import at_step
 from gptmap.errors import GptmapError, option, os_errors
@@ -25,6 +25,7 @@ from gptmap.kinds import (
     StepChoice,
     TokenizerLike,
     TorchLike,
+    checked_arguments,
     options_of,
 )
 from gptmap.launcher.application import APPLICATION_EPSILON, Changes, UnknownCodeError, name_of, summary_of
@@ -122,7 +123,15 @@ def launch(
         GptmapError: The model, an option or the application's code is not as it must be, or the export failed. The
             script's own exceptions pass through unchanged.
     """
-    arguments = dict(locals())
+    arguments = checked_arguments(
+        locals(),
+        Target,
+        SourceOptions,
+        CheckpointOptions,
+        Outputs,
+        Preflight,
+        own="script_arguments model optimizer step prompt_format skip_mend requantize from_graph dry_run",
+    )
     with tempfile.TemporaryDirectory(prefix="gptmap-launch-") as scratch_name:
         scratch = Path(scratch_name)
         with os_errors():

@@ -343,7 +343,7 @@ class ModelType:
 
     @cached_property
     def table(self) -> Table:
-        return self.application.table.for_kin(self.forms, self.added_rows)
+        return self.application.table.with_layer_rows(self.forms, self.added_rows)
 
     @property
     def head_is_tied(self) -> bool:

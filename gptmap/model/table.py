@@ -246,8 +246,11 @@ class Table:
     layouts: tuple[Layout, ...]  # the default comes first; a repeated name is another spelling, read but not written
     session_sizes: Sizes = field(default_factory=dict)  # defaults of the sizes that only a session has
 
-    def for_kin(self, forms: Mapping[str, Form], added_rows: tuple[Param, ...]) -> Table:
-        """Give the layers' rows of these names other forms, and add rows to each layer."""
+    def with_layer_rows(self, forms: Mapping[str, Form], added_rows: tuple[Param, ...]) -> Table:
+        """Return the table of a related model type, which stores some rows of each layer in other forms or adds rows."""
+        in_layers = {row.ipu for entry in self.body if isinstance(entry, Stack) for row in entry.rows}
+        if unknown := sorted(set(forms) - in_layers):
+            raise ValueError(f"Only a layer's rows can have other forms, and no layer has {', '.join(unknown)}.")
 
         def changed(stack: Stack) -> Stack:
             rows = tuple(replace(row, form=forms.get(row.ipu, row.form)) for row in stack.rows)

@@ -6,8 +6,9 @@ import torch
 
 from gptmap.architectures import parse_config
 from gptmap.architectures.bloom.mapping import alibi
+from gptmap.architectures.llama import mapping as llama
 from gptmap.model.dims import Axis
-from gptmap.model.table import Role
+from gptmap.model.table import Linear, Role
 
 from families import BLOOM, FAMILIES, LAYOUTS
 from support import blank_model
@@ -63,3 +64,9 @@ def test_alibi_is_transformers(heads):
 
 def test_blooms_sequence_length_is_its_applications_by_default():
     assert parse_config(BLOOM, "config").model_type.table.session_sizes == {"sequence_length": 2048}
+
+
+@pytest.mark.parametrize("row", ["embeddings.word.weight", "head.weight", "attention.misspelt.weight"])
+def test_a_form_for_a_row_outside_the_layers_raises(row):
+    with pytest.raises(ValueError, match=f"no layer has {row}"):
+        llama.TABLE.with_layer_rows({row: Linear("other.weight")}, ())

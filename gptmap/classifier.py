@@ -175,10 +175,13 @@ def with_labels(model: Model, labels: str | Sequence[str] | None) -> Model:
 
 def with_exported_tokenizer(model: Model, salvage: bool) -> tuple[Model, dict[str, bytes | Path]]:
     """Return the files that go into an export, and the model with the pad token that they have."""
-    config, files, classifier = model.config, model.companions, model.edits.classifier
+    config = model.config
+    files = model.companions
+    classifier = model.edits.classifier
     if classifier is None or not config.has_new_tokens or not has_vocabulary(files) or _pads_by_itself(config, files):
         return model, dict(files)
-    documents, roles = dict(read_documents(files)), dict(classifier.new_tokens)
+    documents = dict(read_documents(files))
+    roles = dict(classifier.new_tokens)
     try:
         new_ids = ids_after_adding(documents, list(roles.values()))
         if not _has_rows_for(new_ids, documents, model, salvage):
@@ -248,7 +251,8 @@ def _reads_at_cls(model: Model, config: ModelConfig) -> bool:
 
 def _has_rows_for(new_ids: Mapping[str, int], documents: Mapping[str, Any], model: Model, salvage: bool) -> bool:
     """A model that does not read CLS gets the tokens only if they are its last three. One that does must get them."""
-    config, is_readable = model.config, FAST in documents or VOCAB in documents
+    config = model.config
+    is_readable = FAST in documents or VOCAB in documents
     if not _reads_at_cls(model, config):
         return is_readable and list(new_ids.values()) == list(range(config.vocab_without_new_tokens, config.vocab_size))
     if is_readable and max(new_ids.values()) < config.vocab_size:

@@ -49,7 +49,9 @@ class MismatchError(GptmapError):
         self, message: str, missing: Sequence[str] = (), unknown: Sequence[str] = (), malformed: Sequence[str] = ()
     ) -> None:
         super().__init__(message)
-        self.missing, self.unknown, self.malformed = tuple(missing), tuple(unknown), tuple(malformed)
+        self.missing = tuple(missing)
+        self.unknown = tuple(unknown)
+        self.malformed = tuple(malformed)
 
 
 class MissingKeysError(MismatchError, KeyError):
@@ -130,7 +132,8 @@ def command(name: str) -> str:
 @contextmanager
 def spelled_by(speller: Speller) -> Iterator[None]:
     global _speller
-    previous, _speller = _speller, speller
+    previous = _speller
+    _speller = speller
     try:
         yield
     finally:

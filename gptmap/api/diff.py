@@ -96,7 +96,8 @@ def diff(
     a, b = at_step(step, a, b)
     checkpoint_options = options_of(CheckpointOptions, arguments, salvage=True)
     first, second = _SideOpener(a, b, checkpoint_options, options_of(SourceOptions, arguments, config=None)).open_both()
-    model_type, other = _config(first).model_type, _config(second).model_type
+    model_type = _config(first).model_type
+    other = _config(second).model_type
     if other.plain_name != model_type.plain_name:
         raise GptmapError(f"One side is a {model_type.title}, and the other a {other.title}.")
     difference = compare_sides(_side(first, second), _side(second, first), tolerance, jobs)
@@ -150,7 +151,8 @@ class _SideOpener:
     """Gives each option to the side that it is meant for."""
 
     def __init__(self, a: DiffInput, b: DiffInput, options: CheckpointOptions, source_options: SourceOptions) -> None:
-        self._inputs, self._checkpoint_options = (a, b), options
+        self._inputs = (a, b)
+        self._checkpoint_options = options
         self._globs = IgnoreGlobs(source_options.ignore)
         self._source_options = replace(source_options, shared_globs=self._globs)
         self._hf_sides = [index for index, side in enumerate(self._inputs) if not is_popxl(side)]
@@ -191,7 +193,8 @@ class _SideOpener:
         return open_popxl(cast(PopxlLike, self._inputs[index]), self._options_for(index, lent))
 
     def _options_for(self, index: int, lent: FoundConfig | None) -> CheckpointOptions:
-        source, other = self._inputs[index], self._inputs[1 - index]
+        source = self._inputs[index]
+        other = self._inputs[1 - index]
         if has_manifest(source):
             return CheckpointOptions(graph=self._checkpoint_options.graph, salvage=True)
         options = replace(self._checkpoint_options, config=self._given, fallback_config=lent)
@@ -200,7 +203,8 @@ class _SideOpener:
         return options
 
     def _open_hugging_face(self, index: int, fallback: FoundConfig | None) -> HfStateDict:
-        source, options = cast(TorchLike, self._inputs[index]), replace(self._source_options, fallback_config=fallback)
+        source = cast(TorchLike, self._inputs[index])
+        options = replace(self._source_options, fallback_config=fallback)
         if index != self._hf_sides[-1]:
             options = replace(options, adapter=None)
         if index not in self._hub_sides[-1:]:

@@ -167,12 +167,15 @@ def map_variables(
 @os_errors()
 def _map(arguments: Arguments, variables: SessionVariables, source: ModelLike) -> dict[PopxlVariable, np.ndarray]:
     arguments = checked_arguments(arguments, SessionLoader, own="config session hf_model pretrained")
-    config, session, found = arguments["config"], arguments.get("session"), variables.form
+    config = arguments["config"]
+    session = arguments.get("session")
+    found = variables.form
     if isinstance(source, ModelStandIn):
         if session:
             source.fill(session)
         return {}
-    application, adaptation = AppConfig(config), _adaptation(config, session)
+    application = AppConfig(config)
+    adaptation = _adaptation(config, session)
     loader = options_of(SessionLoader, arguments, variables=variables, application=application, adaptation=adaptation)
     opened = open_for_application(source, application, found.model_type)
     if isinstance(opened, PopxlSource):
@@ -236,7 +239,8 @@ def load_to_hf(
     if not isinstance(hf_model, HasStateDict):
         raise GptmapError(f"Expected a transformers model to fill, not {type(hf_model).__name__}.")
     target = open_source(hf_model)
-    layout, config = own_layout(target), target.config
+    layout = own_layout(target)
+    config = target.config
     check_keys(target, layout)
     source = open_popxl(session, CheckpointOptions(config=FoundConfig(config), graph=graph, salvage=salvage))
     held = source.layout

@@ -72,7 +72,8 @@ class HostTree:
         return any(name == key or name.startswith(f"{key}.") for name in self._leaves)
 
     def __getitem__(self, key: str | int) -> Any:
-        key, prefix = str(key), f"{key}."
+        prefix = f"{key}."
+        key = str(key)
         if key not in self:
             raise KeyError(key)
         if key in self._leaves:
@@ -119,7 +120,8 @@ class CheckpointRotation:
     """TaskSession keeps only its last few checkpoints. This deletes as it does only if it was told a limit."""
 
     def __init__(self, limit: int, deletes: bool) -> None:
-        self._limit, self._deletes = limit, deletes
+        self._limit = limit
+        self._deletes = deletes
         self._saved: list[tuple[Path, list[Path]]] = []
 
     def check(self, folder: Path) -> None:
@@ -151,7 +153,8 @@ def _make_blank_variables(
     found: FoundConfig, layout: Layout, target: Target, with_optimizer: bool
 ) -> tuple[Sharding, dict[str, np.ndarray]]:
     """Weights are zero, but for a score head, which the application draws. The names are the state's."""
-    config, classifier = found.config, found.config.model_type.application.edits.classifier
+    config = found.config
+    classifier = found.config.model_type.application.edits.classifier
     check_possible(config.mismatches(layout))
     model = Model(config, layout, {})
     if classifier and layout.classifies:
@@ -248,7 +251,9 @@ class HostSession:
         chosen_layout = target.choose_layout(found.config, found.config.default_layout)
         target = target.with_preset(found.config, chosen_layout).or_else(tp=1)
         sharding, arrays = _make_blank_variables(found, chosen_layout, target, optimizer)
-        self._found_config, self._sequence_length, self._summary = found, target.sequence_length, sharding.summary()
+        self._found_config = found
+        self._sequence_length = target.sequence_length
+        self._summary = sharding.summary()
         if obstacle := unbuildable_vocab(sharding):
             raise GptmapError(f"{obstacle}\nHere, pass {option('vocab_size', needed_vocab(sharding))}.")
         grouping = HostGrouping(sharding.entry_assignment() * sharding.dp)
@@ -420,7 +425,8 @@ class HostSession:
             ValueError: A variable has another shape.
         """
         _check_is_text(checkpoint_dir)
-        folder, variables = Path(checkpoint_dir), self.state.to_dict()
+        folder = Path(checkpoint_dir)
+        variables = self.state.to_dict()
         matches = map(Path, glob.glob(os.path.join(checkpoint_dir, MODEL, "*.npz")))
         files = {file.stem: file for file in matches if file.parent == folder / MODEL}
         _report(report_missing, folder, set(files) ^ set(variables))
@@ -447,7 +453,8 @@ class HostSession:
             TypeError: A variable has another dtype.
             ValueError: A variable has another shape.
         """
-        arrays, variables = src.get_named_tensors_data().to_dict(), self.state.to_dict()
+        arrays = src.get_named_tensors_data().to_dict()
+        variables = self.state.to_dict()
         _report(report_missing, "the other session", set(arrays) ^ set(variables))
         self.write_variables_data({variables[name]: array for name, array in arrays.items() if name in variables})
 

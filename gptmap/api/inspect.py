@@ -105,7 +105,9 @@ def inspect(
 
 def _inspect_hugging_face(source: HfStateDict, values: bool, jobs: int | None) -> Inspection:
     check_body(source)
-    config, model_type, layout = source.config, source.config.model_type, source.config.default_layout
+    config = source.config
+    model_type = source.config.model_type
+    layout = source.config.default_layout
     tensors = {tensor.name: tensor for tensor in source.tensors.values()}
     sizes = source.config_for(layout).with_new_tokens().sizes if layout.classifies else config.sizes
     inspection = Inspection(
@@ -162,14 +164,17 @@ def _checked(source: PopxlSource, with_optimizer: bool) -> tuple[ModelConfig | N
     if source.config:
         source.check_possible()
         return source.fit_to_model(source.config, with_optimizer)
-    sharding, report = source.form if with_optimizer else replace(source.form, moments=None), Report()
+    sharding = source.form if with_optimizer else replace(source.form, moments=None)
+    report = Report()
     compare_variables(sharding, source.variables, report)
     report.raise_any(f"{source.where} is not a whole {sharding.describe()}.")
     return None, sharding
 
 
 def _description(state: State, config: ModelConfig | None, sharding: Sharding) -> Inspection:
-    quantization, layout, sizes = sharding.quantization, sharding.layout, sharding.sizes
+    quantization = sharding.quantization
+    layout = sharding.layout
+    sizes = sharding.sizes
     knows_dp = state.form.shows_dp or (state.manifest and layout.has_two_graphs)
     return Inspection(
         kind="popxl",

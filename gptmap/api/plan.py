@@ -151,7 +151,8 @@ def _is_config(source: object) -> bool:
 
 
 def _make_plan(source: HfStateDict, target: Target, training: bool, with_yaml: bool, name: str | None) -> Plan:
-    model_type, default = source.config.model_type, source.config.default_layout
+    model_type = source.config.model_type
+    default = source.config.default_layout
     if training and not model_type.application.training:
         raise GptmapError(f"The {model_type.application.title} application does not train.")
     if training and not default.classifies:
@@ -192,14 +193,16 @@ def _make_plan(source: HfStateDict, target: Target, training: bool, with_yaml: b
 
 def _useful_degrees(config: ModelConfig) -> list[int]:
     """A degree that needs attention cut fewer ways is listed up to the size of a pod."""
-    model_type, sizes = config.model_type, config.sizes
+    model_type = config.model_type
+    sizes = config.sizes
     within_a_pod = (tp for tp in fitting_degrees(model_type, sizes, Axis.TP) if tp <= LARGEST_POD)
     return sorted({*within_a_pod, *fitting_degrees(model_type, sizes)})
 
 
 def _degree_of(sharding: Sharding) -> Degree:
     embedding = next(weight for weight in sharding.table if weight.role is Role.WORD_EMBEDDING)
-    padded_vocab, mesh = sharding.geometry(embedding).rows.padded, sharding.mesh
+    padded_vocab = sharding.geometry(embedding).rows.padded
+    mesh = sharding.mesh
     weights_per_ipu = replace(sharding, dtype="uint8").bytes_per_ipu()  # at one byte each
     return Degree(
         tp=mesh.tp,

@@ -149,7 +149,8 @@ def reshard(
         target = options_of(Target, arguments, app_preset=read_preset(app_config, preset) if describes_output else None)
         source = open_popxl(checkpoint, input_options(arguments, app_config if describes_input else None))
         source.check_config(allow_config_mismatch)
-        old, held_config = source.form, source.held_config(source.known_config())
+        old = source.form
+        held_config = source.held_config(source.known_config())
 
         new_layout = target.choose_layout(held_config, old.layout)
         target = target.with_preset(held_config, new_layout).inheriting(source, held_config, new_layout)

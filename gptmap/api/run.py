@@ -40,7 +40,8 @@ from gptmap.results.peaks import Float16Peak
 from gptmap.results.run import Run
 from gptmap.results.series import Series
 
-WINDOW_TOKENS, NEW_TOKEN_COUNT = 1024, 20
+WINDOW_TOKENS = 1024
+NEW_TOKEN_COUNT = 20
 HEAD_TOKENS = 256  # the logits of this many are held at a time
 PART_CHARACTERS = 2**14  # a long text is encoded this much at a time
 LONGEST_INPUT = 2**14  # for a model that states no length; each token takes a pass over all before it
@@ -233,7 +234,8 @@ class _Runner:
         own_names = self._config.model_type.table.hf_shapes(self.layout, self._config.sizes)
         variables = _partly_resident(subject.variables)
         self._graph: Graph[Any] = build_graph(self._config, self._sharding, variables, own_names)
-        self._codec, self._progress = codec, progress or (lambda done, total: None)
+        self._codec = codec
+        self._progress = progress or (lambda done, total: None)
         session_length = subject.session_length
         meant_for = max(self._config.trained_length or 0, session_length or 0)
         self._longest = min(filter(None, (self._graph.positions, meant_for)), default=LONGEST_INPUT)
@@ -330,7 +332,8 @@ class _Runner:
         if not line.strip():
             raise GptmapError(f"{where} is empty, so there is nothing to classify.")
         first, tab, second = line.partition("\t")
-        ids, pair = self._encode(first, special=False).tolist(), self._encode(second, special=False).tolist()
+        ids = self._encode(first, special=False).tolist()
+        pair = self._encode(second, special=False).tolist()
         if marks and tab:
             ids.append(marks.sep)
         ids += [*pair, marks.cls] if marks else pair
@@ -375,7 +378,8 @@ class _Runner:
 
     def _decoded(self, prompt: list[int], new: list[int]) -> str:
         """Some tokenizers drop the space before a text's first word, so a continuation is decoded with its prompt."""
-        start, whole = self._codec.decode(prompt), self._codec.decode(prompt + new)
+        start = self._codec.decode(prompt)
+        whole = self._codec.decode(prompt + new)
         continues = whole.startswith(start) and not self._graph.has_encoder
         return whole[len(start) :] if continues else self._codec.decode(new)
 
@@ -400,7 +404,8 @@ def _highest(peaks: Sequence[Float16Peak]) -> list[Float16Peak]:
 
 def _partly_resident(variables: Mapping[str, LazyArray]) -> dict[str, LazyArray]:
     """Keep as many weights in memory as fit the allowance. The others are read again for each pass."""
-    resident, room = dict(variables), RESIDENT_BYTES
+    resident = dict(variables)
+    room = RESIDENT_BYTES
     for name, array in variables.items():
         size = 4 * math.prod(array.shape)
         if array.dtype in FLOATS and not name.startswith(OPTIM) and not name.endswith(SUFFIXES) and size <= room:

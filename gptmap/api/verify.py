@@ -116,7 +116,8 @@ def verify(
     from gptmap.verification.reference import ReferenceModel
     from gptmap.verification.weights import LibraryLoader
 
-    loader, options = LibraryLoader(), options_of(CheckpointOptions, arguments, config=None)
+    loader = LibraryLoader()
+    options = options_of(CheckpointOptions, arguments, config=None)
     raw = read_state(checkpoint)
     remembered = known_to(checkpoint)
     # An application's config serves a source that has none, as it serves the checkpoint.

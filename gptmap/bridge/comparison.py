@@ -49,11 +49,13 @@ class DiffSide(NamedTuple):
 
 
 def side_of_source(source: HfStateDict) -> DiffSide:
-    model_type, layout = source.config.model_type, fullest_layout(source)
+    model_type = source.config.model_type
+    layout = fullest_layout(source)
     check_keys(source, layout)
     names = list(model_type.table.hf_shapes(layout, source.config.sizes))
     tensors = {name: _typed(stored) for name, stored in source.tensors.items()}
-    head, embedding = model_type.conventions.head, tensors[model_type.embedding_name]
+    head = model_type.conventions.head
+    embedding = tensors[model_type.embedding_name]
     says_tied = source.config.is_tied and model_type.conventions.tie is HeadTie.WHILE_EQUAL
     is_stored = head in tensors and head not in source.implied
     head_differs = (model_type.head_is_tied or says_tied) and is_stored and not _are_equal(embedding, tensors[head])
@@ -126,7 +128,8 @@ def _differing_settings(a: DiffSide, b: DiffSide) -> Iterator[str]:
 
 
 def compare_sides(a: DiffSide, b: DiffSide, tolerance: float | None, jobs: int | None) -> Difference:
-    names, settings = _saved_names(a.config.model_type, a, b), tuple(_differing_settings(a, b))
+    names = _saved_names(a.config.model_type, a, b)
+    settings = tuple(_differing_settings(a, b))
     changes: dict[str, TensorChange] = {}
     distances: dict[str, MatrixDistance] = {}
     shared = [name for name in a.tensors if name in b.tensors]
@@ -164,7 +167,8 @@ def _change(name: str, a: TypedMatrix, b: TypedMatrix) -> tuple[TensorChange, Ma
         a, b = _repeated(a, b.matrix.shape[0]), _repeated(b, a.matrix.shape[0])
     shapes = None if a.matrix.shape == b.matrix.shape else (a.matrix.shape, b.matrix.shape)
     height, width = map(min, zip(a.matrix.shape, b.matrix.shape))
-    ours, theirs = a.matrix[:height, :width], b.matrix[:height, :width]
+    ours = a.matrix[:height, :width]
+    theirs = b.matrix[:height, :width]
     changes = []
     for dtype in _narrowest_dtypes(a, b):
         comparison = compare(ours, theirs, dtype)

@@ -50,12 +50,14 @@ class WeightPadding(NamedTuple):
 
     def _split(self, matrix: Matrix) -> tuple[Matrix, Matrix | None]:
         """Part the real rows from the padding, with the padded dimension down. Only a config says where it starts."""
-        dims, sizes = self.weight.dims, self.joiner.sizes
+        dims = self.weight.dims
+        sizes = self.joiner.sizes
         if sizes is None or not any(dim.align for dim in dims):
             return matrix, None
         real_rows, real_columns = matrix_shape(dims, sizes)
         if dims[-1].align:
-            matrix, real_rows = matrix.T, real_columns
+            matrix = matrix.T
+            real_rows = real_columns
         return matrix[:real_rows, :], matrix[real_rows:, :] if real_rows < matrix.shape[0] else None
 
 
@@ -75,7 +77,8 @@ def health_of_tensors(tensors: Mapping[str, LazyArray], jobs: int | None) -> Hea
 
 
 def health_of_state(joiner: Joiner, jobs: int | None) -> Health:
-    sharding, variables = joiner.sharding, joiner.state.variables
+    sharding = joiner.sharding
+    variables = joiner.state.variables
     summaries = _summaries({name: variables[name] for name in sharding.variables()}, jobs)
     found = {name: _health(name, variables[name], summary) for name, summary in summaries.items()}
     _add_padding_drift(found, joiner)
@@ -152,7 +155,8 @@ def _fault(health: VariableHealth) -> str:
 
 
 def _faulty_shards(name: str, array: LazyArray, shard_count: int) -> str:
-    height, faulty = array.flat_shape[0] // shard_count, []
+    height = array.flat_shape[0] // shard_count
+    faulty = []
     for shard in range(shard_count):
         summary = summarise(array, slice(shard * height, (shard + 1) * height))
         if _health(name, array, summary).is_faulty:

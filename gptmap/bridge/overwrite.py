@@ -36,7 +36,8 @@ def why_no_checkpoint(folder: Path) -> str:
     """Say what else the folder holds than one PopXL checkpoint or one Hugging Face model, if anything."""
     names = [name for name in _entries(folder) if not name.endswith(".DS_Store")]
     arrays = [name for name in names if name.endswith((".npz", ".npy"))]
-    variables, weights = _variables(arrays), _hf_weights(names)
+    variables = _variables(arrays)
+    weights = _hf_weights(names)
     own = variables or weights
     usual = (() if variables else HF_FILES) + (() if weights and not variables else POPXL_FILES)
     for name in names:
@@ -58,7 +59,8 @@ def _variables(arrays: Collection[str]) -> set[str]:
     """The files that are named as the variables of one layout are. They lie in model/, or else all in the folder."""
     inner = [name for name in arrays if name.startswith(f"{MODEL}/")]
     files = {name.rpartition("/")[2]: name for name in inner or arrays if inner or "/" not in name}
-    is_saved, is_mapped = _saved_variable_test(files), mapped_variables(family_of_files(files), 1)
+    is_saved = _saved_variable_test(files)
+    is_mapped = mapped_variables(family_of_files(files), 1)
     return {name for file, name in files.items() if is_saved(file) or in_first_layer(file) in is_mapped}
 
 

@@ -216,7 +216,8 @@ def _choose_preset(
     raw: RawState, options: CheckpointOptions, config: ModelConfig | None, companions: Mapping[str, Path]
 ) -> AppConfig | None:
     """Take the preset that was named, or else the one that fits the shapes best."""
-    file, option_name = options.app_config, options.option_prefix + "preset"
+    file = options.app_config
+    option_name = options.option_prefix + "preset"
     if file is None or options.preset is not None:
         return read_preset(file, options.preset, option_name)
     presets = read_presets(file)
@@ -227,7 +228,8 @@ def _choose_preset(
     fitting = [name for name, fit in fits.items() if fit is best and fit is not PresetFit.NONE]
     if len(fitting) == 1:
         return presets[fitting[0]]
-    shapes, name_one = f"the shapes of {raw.where}", f"Name one with {option(option_name)}"
+    shapes = f"the shapes of {raw.where}"
+    name_one = f"Name one with {option(option_name)}"
     if fitting:
         raise GptmapError(f"Several presets in {file} fit {shapes}.\n{name_one}: {', '.join(fitting)}.")
     raise GptmapError(f"No preset in {file} fits {shapes}.\n{name_one} to see why: {', '.join(presets)}.")
@@ -260,7 +262,8 @@ def _try_preset(
 
 def _dropped_tokens_fault(state: State, config: ModelConfig, sharding: Sharding) -> str | None:
     embedding = next(weight for weight in sharding.table if weight.role is Role.WORD_EMBEDDING)
-    tokens, vocab = count_tokens(state.companions), config.vocab_size
+    tokens = count_tokens(state.companions)
+    vocab = config.vocab_size
     if min(tokens, sharding.geometry(embedding).rows.padded) <= vocab:
         return None
     return (

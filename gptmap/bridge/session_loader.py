@@ -94,7 +94,8 @@ class SessionLoader:
         return self.application.settings(config.model_type, self.form.layout) if self.application else None
 
     def _check_computes(self, config: ModelConfig, mismatches: list[ConfigMismatch]) -> None:
-        settings, length = self._settings(config), self.sequence_length
+        settings = self._settings(config)
+        length = self.sequence_length
         if settings:
             settings.check_model(config)
             check_cache(settings.get("use_cache"), self.form.dtype)

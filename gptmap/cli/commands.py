@@ -39,7 +39,8 @@ def command(
     heading: str, examples: Sequence[str], parameters: Sequence[click.Parameter]
 ) -> Callable[[Callable[..., None]], None]:
     def register(function: Callable[..., None]) -> None:
-        name, help = function.__name__.replace("_", "-"), function.__doc__
+        name = function.__name__.replace("_", "-")
+        help = function.__doc__
         app.add_command(CommandWithExamples(name, heading, examples, callback=function, params=parameters, help=help))
 
     return register

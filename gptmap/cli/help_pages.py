@@ -60,7 +60,8 @@ class CommandWithExamples(click.Command):
     def __init__(self, name: str, heading: str, examples: Sequence[str], **settings: Any) -> None:
         """`heading` is the one that the command stands under in the list of all."""
         super().__init__(name, **settings)
-        self.heading, self.examples = heading, examples
+        self.heading = heading
+        self.examples = examples
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         wants_json = "--json" in args and any(parameter.name == "json" for parameter in self.params)

@@ -27,7 +27,9 @@ def _completer(values: Callable[[], Iterable[str]]) -> Callable[[object, object,
     return lambda context, option, start: [word for word in values() if word.startswith(start)]
 
 
-DTYPES, EXPORT_DTYPES, GRAPHS = get_args(kinds.Dtype), get_args(kinds.ExportDtype), get_args(kinds.GraphName)
+DTYPES = get_args(kinds.Dtype)
+EXPORT_DTYPES = get_args(kinds.ExportDtype)
+GRAPHS = get_args(kinds.GraphName)
 
 SOURCE = DescribedArgument("source", "A Hub id, a model's folder, one weights file, a sharded run, or a LoRA adapter.")
 ANY_MODEL = "A Hugging Face model in any form, or a PopXL checkpoint."

@@ -27,7 +27,8 @@ def compile_kernel(folder: Path = FOLDER, flags: Sequence[str] = ()) -> Path | N
     import subprocess
     import tempfile
 
-    compiler, library = shlex.split(os.environ.get("CC") or "cc"), folder / library_name()
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    library = folder / library_name()
     try:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             fresh = Path(scratch, library.name)

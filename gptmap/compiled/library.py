@@ -16,7 +16,9 @@ def load(path: Path) -> ctypes.CDLL | None:
         library = ctypes.CDLL(str(path))
     except OSError:  # not built, or built for another system
         return None
-    pointer, size, small = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
+    pointer = ctypes.c_void_p
+    size = ctypes.c_int64
+    small = ctypes.c_int
     library.convert.argtypes = [pointer, size, small, pointer, size, small, size, size, small]
     library.add_rows.argtypes = [pointer, size, size, pointer]
     library.encode.argtypes = [pointer, size, size, pointer, pointer, pointer]

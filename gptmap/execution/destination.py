@@ -36,7 +36,8 @@ class Destination:
             raise GptmapError(
                 f"The output {self.path} is a mount point, which cannot be replaced. Name a folder in it."
             )
-        obstacle, overwrite = self.why_no_checkpoint(self.path), option("overwrite", True)
+        obstacle = self.why_no_checkpoint(self.path)
+        overwrite = option("overwrite", True)
         if obstacle:
             raise GptmapError(
                 f"The output {self.path} exists and {obstacle}.\n"
@@ -66,7 +67,8 @@ def private_mode(destination: Path, origin: Origin) -> int:
     """
     files = [file.path for file in origin.files]
     folders = {destination, *(file.parent for file in files), *(file.resolve().parent for file in files)}
-    mode, group = 0o777, _group_of_new(destination)
+    mode = 0o777
+    group = _group_of_new(destination)
     for folder in filter(Path.is_dir, folders | {origin.folder or destination}):
         status = folder.stat()
         # Members of another group were strangers to that folder.

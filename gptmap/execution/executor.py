@@ -32,7 +32,8 @@ class Executor:
             jobs = limits.check_size(option("jobs"), jobs, limits.JOBS)
         self.jobs = jobs or min(_cores(), MOST_DEFAULT_JOBS)
         self._band_bytes = min(BAND_BYTES, memory_bytes // self.jobs)
-        self._stopping, self._thread = threading.Event(), threading.local()
+        self._stopping = threading.Event()
+        self._thread = threading.local()
 
     def run(self, steps: Sequence[Step], work: Callable[[Step], None], probe: ReadingCheck | None = None) -> None:
         """Do the work for each step: in the probe's order, or else the largest first. A failure stops the rest."""
@@ -66,7 +67,8 @@ class Executor:
         """The next rows of each of the step's targets. The source's checksums hold once the last band has come."""
         height, width = step.matrix.shape
         row_bytes = width * np.dtype(step.band_dtype).itemsize
-        memory, checks = self._memory(row_bytes), PostponedChecks()
+        memory = self._memory(row_bytes)
+        checks = PostponedChecks()
         with checks.collecting():
             matrix = step.matrix.built()
             cuts = band_rows(matrix, row_bytes, memory.nbytes)

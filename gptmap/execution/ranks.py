@@ -110,7 +110,8 @@ def _nothing() -> None:
 
 
 class ProcessGroup:
-    rank, size = 0, 1
+    rank = 0
+    size = 1
 
     @property
     def leads(self) -> bool:
@@ -134,7 +135,8 @@ class ProcessGroup:
 
     def share(self, sizes: Sequence[int]) -> list[int]:
         """Return the rank that takes each item: the largest first, to whichever rank has least."""
-        loads, owners = [0] * self.size, [0] * len(sizes)
+        loads = [0] * self.size
+        owners = [0] * len(sizes)
         for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
             owners[index] = loads.index(min(loads))
             loads[owners[index]] += sizes[index]
@@ -154,7 +156,8 @@ class MpiGroup(ProcessGroup):
         except (ImportError, RuntimeError) as error:
             raise GptmapError("mpi4py found no MPI library. Load your cluster's, or pip install mpich.") from error
         self._world: Intracomm = MPI.COMM_WORLD
-        self.rank, self.size = self._world.Get_rank(), self._world.Get_size()
+        self.rank = self._world.Get_rank()
+        self.size = self._world.Get_size()
 
     def gather(self, value: T) -> list[T]:
         return list(self._world.allgather(value))

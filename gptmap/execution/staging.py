@@ -25,7 +25,8 @@ from gptmap.errors import GptmapError, GptmapWarning, warn
 
 CLAIM = re.compile(r"(?P<token>[0-9a-f]{16})\.(?P<process>[0-9]{1,9})\.(?P<host>.*)\.claim")
 LOCK = re.compile(r"[0-9a-f]{16}\.lock")
-ATTEMPTS, LONGEST_PAUSE_MS = 5, 50
+ATTEMPTS = 5
+LONGEST_PAUSE_MS = 50
 
 THREADS = 8  # they only wait, and flushes that overlap share one commit of the file system's journal
 NOT_OFFERED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
@@ -35,7 +36,8 @@ RUN_FOLDER = re.compile(r"(files|new|old)\.[0-9a-f]{16}")
 # What file systems leave of open files that were deleted, and what Finder leaves. Neither deleted nor an obstacle.
 SYSTEM_FILE = re.compile(r"\.nfs[0-9a-fA-F.]+|\.fuse_hidden[0-9a-f]+|\.DS_Store|\._.*")
 
-AT_FDCWD, RENAME_EXCHANGE = -100, 2
+AT_FDCWD = -100
+RENAME_EXCHANGE = 2
 LONGEST_NAME = 200
 
 
@@ -48,11 +50,14 @@ class Claim:
     """
 
     def __init__(self, folder: Path, mode: int = 0o777) -> None:
-        self.token, self._mode = secrets.token_hex(8), mode
-        self._folder, self._host = folder, re.sub(r"[^A-Za-z0-9.-]", "_", socket.gethostname())
+        self.token = secrets.token_hex(8)
+        self._mode = mode
+        self._folder = folder
+        self._host = re.sub(r"[^A-Za-z0-9.-]", "_", socket.gethostname())
         self._path = folder / f"{self.token}.{os.getpid()}.{self._host}.claim"
         self.lock_path = folder / f"{self.token}.lock"
-        self._locks, self._has_lock = ExitStack(), False
+        self._locks = ExitStack()
+        self._has_lock = False
 
     @property
     def stands(self) -> bool:
@@ -183,7 +188,8 @@ def sort_leftovers(folder: Path) -> Leftovers:
     except FileNotFoundError:
         return found
     for entry in entries:
-        path, is_file = folder / entry.name, entry.is_file(follow_symlinks=False)
+        path = folder / entry.name
+        is_file = entry.is_file(follow_symlinks=False)
         if is_file and _is_own_file(entry.name):
             found.files.append(path)
         elif entry.is_dir(follow_symlinks=False) and RUN_FOLDER.fullmatch(entry.name):
@@ -211,7 +217,9 @@ class Staging:
     def __init__(self, destination: Path, sync: bool = True, mode: int = 0o777) -> None:
         name = os.fsencode(destination.name)
         stem = destination.name if len(name) <= LONGEST_NAME else hashlib.sha256(name).hexdigest()
-        self.destination, self.sync, self._mode = destination, sync, mode
+        self.destination = destination
+        self.sync = sync
+        self._mode = mode
         self.folder = destination.with_name(f".{stem}.gptmap-partial")
         self._claim = Claim(self.folder, mode)
         # Named after the run, so that what an earlier one could not delete is not in the way.

@@ -43,7 +43,8 @@ class Fingerprint(NamedTuple):
     @classmethod
     def of(cls, plan: FolderPlan, request: Arguments) -> Fingerprint:
         """`request` has all arguments that may shape the output. Files count as they were when they were opened."""
-        inodes, files = [], []
+        inodes = []
+        files = []
         for file in plan.origin.files:
             inode, *size_and_times = file.signature
             inodes.append(inode)
@@ -78,7 +79,9 @@ class Journal:
     """The checksum of each finished array. Each rank has its own file, since NFS cannot append atomically."""
 
     def __init__(self, folder: Path, rank: int) -> None:
-        self._folder, self._own, self._lock = folder, folder / f"journal.{rank}", threading.Lock()
+        self._folder = folder
+        self._own = folder / f"journal.{rank}"
+        self._lock = threading.Lock()
         self._fingerprint = folder / "fingerprint"
 
     def begin(self, fingerprint: Fingerprint) -> None:
@@ -100,7 +103,8 @@ class Journal:
 
 class StagedFiles:
     def __init__(self, plan: FolderPlan, folder: Path) -> None:
-        self._plan, self._folder = plan, folder
+        self._plan = plan
+        self._folder = folder
         self._paths = [folder / f"{index}.part" for index in range(len(plan.containers))]
         self._places = {
             name: (path, offset)
@@ -110,7 +114,8 @@ class StagedFiles:
 
     def bytes_needed(self) -> int:
         """Return the disk space that is still to be taken."""
-        containers, documents = self._plan.containers, self._plan.documents.values()
+        containers = self._plan.containers
+        documents = self._plan.documents.values()
         total = sum(container.end for container in containers)
         total += sum(len(content) if isinstance(content, bytes) else content.stat().st_size for content in documents)
         taken = sum(path.stat().st_blocks * 512 for path in self._paths if path.exists())
@@ -176,7 +181,9 @@ def _write_checksummed(file: BinaryIO, array: np.ndarray, checksum: int) -> int:
     data = array.data.cast("B")
     room = WRITE_BYTES - file.tell() % WRITE_BYTES  # aligned pieces get large pages of the file cache
     while data:
-        piece, data, room = data[:room], data[room:], WRITE_BYTES
+        piece = data[:room]
+        data = data[room:]
+        room = WRITE_BYTES
         checksum = crc32(piece, checksum)
         file.write(piece)
     return checksum
@@ -186,12 +193,17 @@ class ShareWriter:
     def __init__(
         self, plan: FolderPlan, steps: Sequence[Step], staging: Staging, journal: Journal, progress: Progress | None
     ) -> None:
-        self.steps, self._staging, self._journal, self._progress = steps, staging, journal, progress
+        self.steps = steps
+        self._staging = staging
+        self._journal = journal
+        self._progress = progress
         self.parts = StagedFiles(plan, staging.folder)
         self.checksums: dict[str, int] = {}
         self._stop_sign = staging.folder / "stop"
         self._written: list[Step] = []
-        self._done, self._total, self._lock = 0, sum(step.nbytes for step in steps), threading.Lock()
+        self._done = 0
+        self._total = sum(step.nbytes for step in steps)
+        self._lock = threading.Lock()
 
     def write(self, executor: Executor, probe: ReadingCheck | None) -> Share:
         """Write each step that an earlier run has not finished. The disk takes large ones while the next are made."""

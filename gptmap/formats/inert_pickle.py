@@ -57,7 +57,8 @@ class InertUnpickler(pickle._Unpickler):
 
     def __init__(self, pickles: PickleBytes, where: str) -> None:
         super().__init__(pickles, encoding="utf-8", errors="replace")
-        self._pickles, self._where = pickles, where
+        self._pickles = pickles
+        self._where = where
         self.names: dict[str, Placeholder] = {}  # every class and function that the pickle has named
         self.dispatch = _Instructions(self)  # type: ignore[misc, assignment]
 

@@ -40,7 +40,8 @@ def read_npz(source: SourceFile) -> LazyArray:
     if member.compress_type == zipfile.ZIP_DEFLATED:
         longest = max(spec.shape, default=0)
         limits.enforce(f"The longest axis of the compressed array in {path}", longest, LONGEST_COMPRESSED_AXIS)
-        source, start = InflatedFile(source, range(start, start + member.compress_size), member.file_size), 0
+        source = InflatedFile(source, range(start, start + member.compress_size), member.file_size)
+        start = 0
     checked = CheckedRange(source, start, member.file_size, member.CRC)
     as_stored = ArraySpec(spec.name, spec.flat_shape[::-1], spec.dtype) if is_fortran else spec
     array: LazyArray = FileArray(as_stored, source, start + member.file_size - spec.nbytes, checked)
@@ -107,7 +108,8 @@ class _FortranArray(LazyArray):
         self._inner = inner
 
     def block(self, rows: slice, columns: slice) -> np.ndarray:
-        row_range, column_range = range(self.flat_shape[0])[rows], range(self.flat_shape[1])[columns]
+        row_range = range(self.flat_shape[0])[rows]
+        column_range = range(self.flat_shape[1])[columns]
         out = np.empty((len(column_range), len(row_range)), self.dtype)
         if out.size:
             leading = self.shape[:-1]
@@ -131,7 +133,8 @@ class NpzContainer(Container):
         header = io.BytesIO()
         fields = {"descr": np.dtype(spec.dtype).str, "fortran_order": False, "shape": spec.shape}
         np.lib.format.write_array_header_1_0(header, fields)
-        self._spec, self._npy_header = spec, header.getvalue()
+        self._spec = spec
+        self._npy_header = header.getvalue()
         self._member = MemberFrame(f"{spec.name}.npy", len(self._npy_header) + spec.nbytes)
         super().__init__(name, [spec], self._member.start + len(self._npy_header))
 

@@ -87,7 +87,9 @@ def _header_text(file: io.RawIOBase, path: Path) -> bytes:
 def _span(name: str, entry: object) -> tuple[int, int]:
     """Where a tensor starts and ends, if that agrees with its shape and dtype."""
     fields = entry if isinstance(entry, dict) else {}
-    shape, span, code = fields.get("shape"), fields.get("data_offsets"), DTYPE_CODE.fullmatch(str(fields.get("dtype")))
+    shape = fields.get("shape")
+    span = fields.get("data_offsets")
+    code = DTYPE_CODE.fullmatch(str(fields.get("dtype")))
     if not (code and _are_sizes(shape) and _are_sizes(span) and len(span) == 2):
         raise ValueError(f"the entry of {name} is malformed")
     bits = int(code["bits"] or 8)

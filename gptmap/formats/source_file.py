@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     import numpy as np
 
 # The bytes that can be copied in the time of one more read, from C and from Python.
-COMPILED_READ_BYTES, PYTHON_READ_BYTES = 3 * 2**10, 2**15
+COMPILED_READ_BYTES = 3 * 2**10
+PYTHON_READ_BYTES = 2**15
 READ_AHEAD_BYTES = 2**17  # Linux may ignore the rest of a longer request
 
 
@@ -37,7 +38,9 @@ class SourceFile:
 
     def __init__(self, path: Path) -> None:
         status = path.stat()
-        self.path, self.size, self.signature = path, status.st_size, _signature(status)
+        self.path = path
+        self.size = status.st_size
+        self.signature = _signature(status)
 
     @contextmanager
     def open(self) -> Iterator[io.RawIOBase]:

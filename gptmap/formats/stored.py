@@ -58,8 +58,11 @@ class CheckedRange:
     """Bytes of a file that must have this CRC, as a zip member's must. They are checked once, if they are used."""
 
     def __init__(self, file: SourceFile, start: int, size: int, crc: int) -> None:
-        self._file, self._end, self._expected = file, start + size, crc
-        self._position, self._checksum = start, 0  # of the bytes before that position
+        self._file = file
+        self._end = start + size
+        self._expected = crc
+        self._position = start
+        self._checksum = 0  # of the bytes before that position
         self._lock = threading.Lock()
 
     def require(self) -> None:
@@ -79,7 +82,8 @@ class CheckedRange:
         with self._lock:
             self._catch_up(file, start)
             fresh = data[self._position - start : self._end - start]
-            self._checksum, self._position = crc32(fresh, self._checksum), self._position + len(fresh)
+            self._checksum = crc32(fresh, self._checksum)
+            self._position = self._position + len(fresh)
 
     def check(self) -> None:
         with self._lock:
@@ -95,7 +99,8 @@ class CheckedRange:
             checksum = _continued(self._checksum, file, self._position, end)
             if checksum is None:
                 raise damaged(self._file.path, "it ends within an array")
-            self._checksum, self._position = checksum, end
+            self._checksum = checksum
+            self._position = end
 
 
 class PostponedChecks:
@@ -216,11 +221,14 @@ class FileArray(LazyArray):
 
     def __init__(self, spec: ArraySpec, file: SourceFile, offset: int = 0, checked: CheckedRange | None = None) -> None:
         super().__init__(spec.name, spec.shape, spec.dtype)
-        self.file, self.offset, self.checked = file, offset, checked
+        self.file = file
+        self.offset = offset
+        self.checked = checked
         self._is_announced = False
 
     def block(self, rows: slice, columns: slice) -> np.ndarray:
-        row_range, column_range = range(self.flat_shape[0])[rows], range(self.flat_shape[1])[columns]
+        row_range = range(self.flat_shape[0])[rows]
+        column_range = range(self.flat_shape[1])[columns]
         out = np.empty((len(row_range), len(column_range)), "float32" if self.dtype == "bfloat16" else self.dtype)
 
         def keep(done: int, tile: np.ndarray) -> None:
@@ -255,8 +263,10 @@ class FileArray(LazyArray):
             return
         if self.checked:
             self.checked.require()
-        dtype, width = array_dtype(self.dtype), self.flat_shape[1]
-        row_bytes, run_bytes = width * dtype.itemsize, len(columns) * dtype.itemsize
+        dtype = array_dtype(self.dtype)
+        width = self.flat_shape[1]
+        row_bytes = width * dtype.itemsize
+        run_bytes = len(columns) * dtype.itemsize
         feeds_checksum = self.checked and self.checked.awaits(self.offset + rows.stop * row_bytes)
         reads_whole_rows = feeds_checksum or not self.file.is_worth_skipping(row_bytes - run_bytes)
         tile_width = width if reads_whole_rows else len(columns)
@@ -264,7 +274,8 @@ class FileArray(LazyArray):
         memory = np.empty((min(step, len(rows)), tile_width * dtype.itemsize), np.uint8)
         with self.file.open() as file:
             for done in range(0, len(rows), step):
-                tile, start = memory[: len(rows) - done], self.offset + rows[done] * row_bytes
+                tile = memory[: len(rows) - done]
+                start = self.offset + rows[done] * row_bytes
                 if reads_whole_rows:
                     self._read_rows(file, start, tile)
                     visit(done, tile.view(dtype)[:, columns.start : columns.stop])
@@ -329,7 +340,8 @@ class Container:
     """
 
     def __init__(self, name: str, arrays: Sequence[ArraySpec], header_bytes: int = 0) -> None:
-        self.name, self.arrays = name, arrays
+        self.name = name
+        self.arrays = arrays
         *starts, self.end = accumulate((spec.nbytes for spec in arrays), initial=header_bytes)
         self.offsets = dict(zip((spec.name for spec in arrays), starts))
 

@@ -49,7 +49,8 @@ def special_ids(companions: Mapping[str, Path]) -> dict[str, int]:
     found = {}
     with suppress(GptmapError, *DAMAGE):
         documents = read_documents(companions)
-        ids, roles = token_ids(documents), token_settings(documents)
+        ids = token_ids(documents)
+        roles = token_settings(documents)
         for role in ("bos_token", "eos_token", "pad_token"):
             text = token_text(roles.get(role))
             if text in ids:
@@ -120,7 +121,8 @@ def special_texts(documents: Documents) -> dict[str, dict[str, Any]]:
 
 def byte_level_tokenizer(documents: Documents, merges_file: Path) -> dict[str, object]:
     """Return the tokenizer.json that vocab.json and merges.txt stand for. Only that file can hold a template."""
-    settings, ids = documents.get(SETTINGS, {}), token_ids(documents)
+    settings = documents.get(SETTINGS, {})
+    ids = token_ids(documents)
     special = {END_OF_TEXT: TOKEN_FLAGS, **special_texts(documents)}
     added = {ids[text]: {**flags, "content": text} for text, flags in special.items() if text in ids}
     byte_level = {"type": "ByteLevel", "add_prefix_space": bool(settings.get("add_prefix_space")), "trim_offsets": True}

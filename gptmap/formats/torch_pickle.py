@@ -107,7 +107,8 @@ class TorchUnpickler(InertUnpickler):
             function, _subclass, inner, _state = arguments
             if not isinstance(function, Placeholder) or not isinstance(inner, tuple):
                 raise UnpicklingError("its pickle describes a tensor subclass wrongly")
-            name, arguments = function.name, inner
+            name = function.name
+            arguments = inner
             self.spend(len(arguments))
         if name in ("collections.OrderedDict", "collections.defaultdict", "collections.Counter"):
             return self._mapping(name, arguments[0] if arguments else None)

@@ -23,7 +23,8 @@ from gptmap.formats.torch_pickle import Storage, TensorView, TorchUnpickler
 from gptmap.formats.zip import InflatedFile, open_archive
 
 SIGNED_LOCAL_HEADER = struct.Struct("<4s22xHH")  # its signature, and the lengths of the name and of the extra field
-ENCRYPTED, UTF8_NAME = 0x1, 0x800
+ENCRYPTED = 0x1
+UTF8_NAME = 0x800
 OLD_VERSION = 1001
 COUNT_BYTES = 8
 
@@ -90,15 +91,18 @@ def _read_old(file: SourceFile, stream: io.RawIOBase) -> TorchFile:
     if set(keys) != set(storages):
         raise damaged(file.path, "it lists other storages than its tensors use")
 
-    places, position = {}, pickles.tell()
+    places = {}
+    position = pickles.tell()
     for key in keys:
-        start, size = position + COUNT_BYTES, _byte_count(storages[key])
+        start = position + COUNT_BYTES
+        size = _byte_count(storages[key])
         if start + size > file.size:
             raise damaged(file.path, "it ends within a storage")
         stream.seek(position)
         if int.from_bytes(stream.read(COUNT_BYTES), "little") != storages[key].count:
             raise damaged(file.path, "a storage's size is not the one that its tensors expect")
-        places[key], position = StorageBytes(file, start, size), start + size
+        places[key] = StorageBytes(file, start, size)
+        position = start + size
     return TorchFile(content, places)
 
 
@@ -116,7 +120,8 @@ class _TorchZip:
             raise damaged(file.path, "two of its members have one name")
 
     def read(self) -> TorchFile:
-        path, folder = self._file.path, self._top_folder()
+        path = self._file.path
+        folder = self._top_folder()
         if f"{folder}constants.pkl" in self._members:
             raise GptmapError(
                 f"{path} is a TorchScript program, and gptmap never runs a checkpoint's code.\n"
@@ -157,7 +162,8 @@ class _TorchZip:
         return bytes(content)
 
     def _locate(self, member: zipfile.ZipInfo) -> StorageBytes:
-        start, path = self._data_start(member), self._file.path
+        start = self._data_start(member)
+        path = self._file.path
         if member.flag_bits & ENCRYPTED or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise GptmapError(
                 f"{path} is corrupt, encrypted, or compressed by another method than deflate.\n"
@@ -165,9 +171,11 @@ class _TorchZip:
             )
         if start + member.compress_size > self._window.stop:
             raise damaged(path, f"it ends within {member.filename}")
-        file, size = self._file, member.file_size
+        file = self._file
+        size = member.file_size
         if member.compress_type == zipfile.ZIP_DEFLATED:
-            file, start = InflatedFile(file, range(start, start + member.compress_size), size), 0
+            file = InflatedFile(file, range(start, start + member.compress_size), size)
+            start = 0
         elif size != member.compress_size:
             raise damaged(path, f"{member.filename} has two sizes")
         return StorageBytes(file, start, size, CheckedRange(file, start, size, member.CRC) if self._has_crcs else None)
@@ -189,7 +197,8 @@ class _StridedAxis(NamedTuple):
 
 
 def lazy_tensor(name: str, view: TensorView, saved: TorchFile) -> LazyArray:
-    spec, storage = ArraySpec(name, view.shape, view.dtype), saved.storages[view.storage.key]
+    spec = ArraySpec(name, view.shape, view.dtype)
+    storage = saved.storages[view.storage.key]
     item_bytes, stored_item_bytes = (storage_dtype(dtype).itemsize for dtype in (view.dtype, view.storage.dtype))
     axes = [_StridedAxis(size, stride * item_bytes) for size, stride in zip(view.shape, view.strides)]
     begin = view.storage.start * stored_item_bytes + view.offset * item_bytes
@@ -251,7 +260,9 @@ class _StridedView(LazyArray):
         big_endian: bool,
     ) -> None:
         super().__init__(spec.name, spec.shape, spec.dtype)
-        self._view, self._storage, self._start = view, storage, start
+        self._view = view
+        self._storage = storage
+        self._start = start
         self._row_axes = [axis for axis in axes[:-1] if axis.size != 1] or [_StridedAxis(1, 0)]
         self._column_stride = axes[-1].stride if axes else 0
         self._file_dtype = storage_dtype(spec.dtype).newbyteorder(">" if big_endian else "<")
@@ -275,7 +286,8 @@ class _StridedView(LazyArray):
             for offset, row_axes in _boxes(self._row_axes, top, top + height):
                 count = math.prod(axis.size for axis in row_axes)
                 axes = [axis for axis in row_axes if axis.size != 1] + [_StridedAxis(width, self._column_stride)]
-                box, values = values[:count].reshape([axis.size for axis in axes]), values[count:]
+                box = values[:count].reshape([axis.size for axis in axes])
+                values = values[count:]
                 self._gather(stream, box, self._start + offset + left * self._column_stride, axes)
 
     def _gather(self, stream: io.RawIOBase, out: np.ndarray, begin: int, axes: list[_StridedAxis]) -> None:
@@ -339,7 +351,8 @@ class _TreeBuilder:
 
     def __init__(self, saved: TorchFile, where: str) -> None:
         self.placeholders: set[str] = set()
-        self._saved, self._where = saved, where
+        self._saved = saved
+        self._where = where
         self._ancestors: set[int] = set()
         self._values = self._tensors = self._name_characters = 0
 

@@ -107,7 +107,9 @@ class _Pickler:
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         identity = _scalar("storage"), _global(STORAGE_TYPES[dtype]), *map(_scalar, (str(key), "cpu", math.prod(shape)))
         storage = _tuple(*identity) + pickle.BINPERSID
-        offset, requires_grad, hooks = _scalar(0), _scalar(False), _call("collections.OrderedDict")
+        offset = _scalar(0)
+        requires_grad = _scalar(False)
+        hooks = _call("collections.OrderedDict")
         view = offset, self._value(tuple(shape)), self._value(strides)
         return _call("torch._utils._rebuild_tensor_v2", storage, *view, requires_grad, hooks)
 

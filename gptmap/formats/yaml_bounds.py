@@ -39,7 +39,8 @@ def check_yaml(content: bytes | str, where: str, most_values: int = limits.YAML_
     anchored: dict[str | None, tuple[int, int]] = {}  # the number of values under each anchor, and their depth
     with yaml_errors(where):
         for event in yaml.parse(content, yaml.SafeLoader):
-            count, depth = 0, 0
+            count = 0
+            depth = 0
             if isinstance(event, yaml.ScalarEvent):
                 limits.enforce(f"The length of a value in {where}", len(event.value), limits.YAML_CHARACTERS)
                 count = 1 + len(event.value) // limits.CHARACTERS_PER_VALUE

@@ -20,7 +20,8 @@ from gptmap.errors import GptmapError
 from gptmap.formats.diagnosis import damaged
 from gptmap.formats.source_file import SourceFile, WholeReadFile
 
-INPUT_BYTES, OUTPUT_BYTES = 2**16, 2**20
+INPUT_BYTES = 2**16
+OUTPUT_BYTES = 2**20
 BOOKMARKS = 32  # each holds the inflater's state, of about 100 kB
 RECENT_MEMBERS = 6  # a thread works on one or two weights at a time, and a quantised weight is three arrays
 
@@ -91,7 +92,9 @@ class InflatedFile(SourceFile):
     _thread = threading.local()
 
     def __init__(self, archive: SourceFile, deflated: range, size: int) -> None:
-        self.path, self.size, self.signature = archive.path, size, archive.signature
+        self.path = archive.path
+        self.size = size
+        self.signature = archive.signature
         self._deflated = deflated
 
     @contextmanager
@@ -117,7 +120,8 @@ class _InflatingStream(io.RawIOBase):
     archive: io.RawIOBase
 
     def __init__(self, deflated: range, size: int) -> None:
-        self._unread, self._position = deflated, 0
+        self._unread = deflated
+        self._position = 0
         self._inflater = zlib.decompressobj(-zlib.MAX_WBITS)
         self._bookmarks = [(self._inflater.copy(), deflated)]
         self._spacing = max(OUTPUT_BYTES, size // BOOKMARKS)
@@ -126,7 +130,8 @@ class _InflatingStream(io.RawIOBase):
         index = min(offset // self._spacing, len(self._bookmarks) - 1)
         if not index * self._spacing <= self._position <= offset:
             inflater, self._unread = self._bookmarks[index]
-            self._inflater, self._position = inflater.copy(), index * self._spacing
+            self._inflater = inflater.copy()
+            self._position = index * self._spacing
         while self._position < offset and self._inflate(offset - self._position):
             pass
         return self._position
@@ -182,7 +187,8 @@ class MemberFrame(NamedTuple):
     def directory_entry(self, checksum: int) -> bytes:
         far_offset = [self.offset] if self.offset >= SEE_ZIP64 else []
         extra = _zip64_field(self.size, self.size, *far_offset)
-        made_by, place = struct.pack("<H", ZIP64_VERSION), struct.pack("<10xL", min(self.offset, SEE_ZIP64))
+        made_by = struct.pack("<H", ZIP64_VERSION)
+        place = struct.pack("<10xL", min(self.offset, SEE_ZIP64))
         return b"PK\1\2" + made_by + self._shared_fields(checksum, extra) + place + self.name.encode() + extra
 
     def _shared_fields(self, checksum: int, extra: bytes) -> bytes:
@@ -192,8 +198,10 @@ class MemberFrame(NamedTuple):
 
 def directory(entries: Sequence[bytes], start: int) -> bytes:
     """Build the zip directory that follows the last member, which ends at `start`."""
-    listed, count = b"".join(entries), len(entries)
-    size, short_count = len(listed), min(count, 0xFFFF)
+    listed = b"".join(entries)
+    count = len(entries)
+    size = len(listed)
+    short_count = min(count, 0xFFFF)
     end64 = struct.pack("<4sQ2H2L4Q", b"PK\6\6", 44, ZIP64_VERSION, ZIP64_VERSION, 0, 0, count, count, size, start)
     locator = struct.pack("<4sLQL", b"PK\6\7", 0, start + size, 1)
     end = struct.pack("<4s4H2LH", b"PK\5\6", 0, 0, short_count, short_count, size, min(start, SEE_ZIP64), 0)

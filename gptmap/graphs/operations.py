@@ -29,7 +29,9 @@ LOWEST_EXPONENT = -50  # smaller weights add nothing to a sum in float32, and wo
 LARGEST_FLOAT16 = 65504
 WINNING_LOGIT = "winning logit"
 COARSE_LOGIT = 512
-FEW_TOKENS, CACHED_ELEMENTS = 32, 2**20  # for so few, moving weights is most of the work, and small bands stay cached
+# With this few tokens, moving the weights is most of the work, so they go in bands that stay in the cache.
+FEW_TOKENS = 32
+CACHED_ELEMENTS = 2**20
 
 LAYER_NUMBER = re.compile(r"^\w+\.\d+\.")
 
@@ -48,7 +50,8 @@ class Peaks:
         return values
 
     def take(self) -> dict[str, float]:
-        largest, self._largest = self._largest, {}
+        largest = self._largest
+        self._largest = {}
         return largest
 
 
@@ -108,7 +111,8 @@ def attend(
 
     Consecutive query heads share a key-value head if there are fewer of those.
     """
-    sharing, outputs = len(query) // len(key), []
+    sharing = len(query) // len(key)
+    outputs = []
     for head, own_query in enumerate(query):  # one at a time, since the scores grow with the square of the tokens
         scores = peaks.see("query-key product", own_query @ key[head // sharing].T)
         scores *= scale
@@ -150,7 +154,8 @@ class Replicas:
         A replica's tables lie side by side. Without a variable of offsets, the host subtracts them.
         """
         matrices = [self._variables.matrix(table) for table in tables]
-        height, width = matrices[0].height, sum(matrix.width for matrix in matrices)
+        height = matrices[0].height
+        width = sum(matrix.width for matrix in matrices)
         shards = matrices[0].replicas // self._blocks
         firsts = (
             self._variables.stored[offsets].read().ravel().tolist() if offsets else range(0, shards * height, height)
@@ -174,7 +179,8 @@ class Replicas:
 
     def column_parallel(self, name: str, x: np.ndarray, bias: str | None = None) -> list[np.ndarray]:
         """Return the output of each shard i, summed over j, with the shard's own entry of the bias."""
-        matrix, blocks = self._variables.matrix(f"{name}.weight"), np.hsplit(x, self._blocks)
+        matrix = self._variables.matrix(f"{name}.weight")
+        blocks = np.hsplit(x, self._blocks)
         outputs = []
         for first in range(0, matrix.replicas, self._blocks):
             products = [self._product(name, block, matrix, first + j) for j, block in enumerate(blocks)]

@@ -30,7 +30,9 @@ class Placement(ABC):
     """A variable, and the source tensors that it holds. `transposed` says that they are stored (out, in)."""
 
     def __init__(self, variable: str, *sources: str, transposed: bool = False) -> None:
-        self.variable, self.sources, self.is_transposed = variable, sources, transposed
+        self.variable = variable
+        self.sources = sources
+        self.is_transposed = transposed
 
     def oriented(self, tensor: Array) -> Array:
         """Return a view of a source tensor as an (in, out) matrix."""
@@ -100,11 +102,13 @@ class Gathered(Placement):
 
     def __init__(self, variable: str, source: str, parts: Sequence[Sequence[int]], run: int) -> None:
         super().__init__(variable, source, transposed=True)
-        self._parts, self._run = parts, run
+        self._parts = parts
+        self._run = run
 
     def pieces(self, i: int, j: int, variable: ShardedVariable, source_width: int) -> list[SourceRectangle]:
         width = variable.width // len(self._parts)
-        step, pieces = math.gcd(width, self._run), []
+        step = math.gcd(width, self._run)
+        pieces = []
         for starts in self._parts:
             for column in range(i * width, (i + 1) * width, step):
                 pieces.append(

@@ -84,7 +84,8 @@ def _by_wavelength(plain: np.ndarray, scaling: Mapping[str, Any]) -> np.ndarray:
 
 
 def _yarn(plain: np.ndarray, base: float, scaling: Mapping[str, Any]) -> tuple[np.ndarray, float]:
-    length, pairs = _original_length(scaling), len(plain)
+    length = _original_length(scaling)
+    pairs = len(plain)
     factor = scaling.get("factor") or scaling["max_position_embeddings"] / length
 
     def pair_that_turns(times: float) -> float:
@@ -93,10 +94,13 @@ def _yarn(plain: np.ndarray, base: float, scaling: Mapping[str, Any]) -> tuple[n
     def gain_for(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(1, factor))
 
-    first, last = pair_that_turns(scaling.get("beta_fast") or 32), pair_that_turns(scaling.get("beta_slow") or 1)
+    first = pair_that_turns(scaling.get("beta_fast") or 32)
+    last = pair_that_turns(scaling.get("beta_slow") or 1)
     if scaling.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * pairs - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, 2 * pairs - 1)
     stretched = np.clip((np.arange(pairs) - first) / (last - first or 1e-3), 0, 1)
     weights = scaling.get("mscale"), scaling.get("mscale_all_dim")
     gain = gain_for(scaling["mscale"]) / gain_for(scaling["mscale_all_dim"]) if all(weights) else gain_for(1)

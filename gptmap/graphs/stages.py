@@ -141,7 +141,8 @@ class Graph(ABC, Generic[ConfigT]):
     reference: TransformersModel
 
     def __init__(self, config: ConfigT, inputs: GraphInputs) -> None:
-        self.config, self.inputs = config, inputs
+        self.config = config
+        self.inputs = inputs
         self.state_names = {re.sub(f"^({self.prefixes})", "", name): name for name in inputs.weights}
         self.variables = self.address({short: inputs.weights[name] for short, name in self.state_names.items()})
         self.peaks = Peaks()

@@ -44,8 +44,11 @@ class ShardedVariable:
     """One matrix for each replica. A vector is a matrix of one row."""
 
     def __init__(self, stored: LazyArray, is_vector: bool) -> None:
-        self.name, self.dtype, self.is_vector = stored.name, stored.dtype, is_vector
-        self.height, self.width = 1 if is_vector else stored.shape[-2], stored.flat_shape[1]
+        self.name = stored.name
+        self.dtype = stored.dtype
+        self.is_vector = is_vector
+        self.height = 1 if is_vector else stored.shape[-2]
+        self.width = stored.flat_shape[1]
         self.replicas = math.prod(stored.shape) // (self.height * self.width)
         self._stored = stored
 
@@ -68,7 +71,8 @@ class GraphVariables:
     """The state by short names. Replica (i, j) has the index i * b + j, where b is `feature_blocks`."""
 
     def __init__(self, stored: Mapping[str, LazyArray], feature_blocks: int) -> None:
-        self.stored, self.feature_blocks = stored, feature_blocks
+        self.stored = stored
+        self.feature_blocks = feature_blocks
 
     def __contains__(self, name: str) -> bool:
         return name in self.stored
@@ -105,8 +109,11 @@ class CodedVariable(ShardedVariable):
     def __init__(self, codes: LazyArray, scale: LazyArray, bias: LazyArray, groups_inputs: bool) -> None:
         self._lines, self._groups, words = codes.shape[-3:]
         self._parts = codes, scale, bias
-        self.name, self.dtype, self.is_vector = codes.name, scale.dtype, False
-        self.group, self.groups_inputs = 4 * words, groups_inputs
+        self.name = codes.name
+        self.dtype = scale.dtype
+        self.is_vector = False
+        self.group = 4 * words
+        self.groups_inputs = groups_inputs
         grouped = self._groups * self.group
         self.height, self.width = (grouped, self._lines) if groups_inputs else (self._lines, grouped)
         self.replicas = codes.flat_shape[0] // (self._lines * self._groups)

@@ -20,7 +20,9 @@ from gptmap.tensors.matrix import ArrayMatrix, Matrix, concat, same_values
 def assemble_model(source: HfStateDict, layout: Layout) -> Model:
     """Return the weights that the layout needs, but for a score head that is still to be made."""
     check_keys(source, layout)
-    config, tensors, sizes = source.config_for(layout), source.tensors, source.config.sizes
+    config = source.config_for(layout)
+    tensors = source.tensors
+    sizes = source.config.sizes
     if layout.classifies and config.default_layout.classifies and not config.classes:
         warn("The config is a classifier's, but the weights have no score head. The new one is untrained.")
     table = config.model_type.table.weights(layout, sizes["layers"])
@@ -53,7 +55,8 @@ def hf_tensors(model: Model, matrices: Mapping[str, Matrix]) -> dict[str, Matrix
 
 def tensor_steps(model: Model, matrices: Mapping[str, Matrix], dtype: str, suffix: str = "") -> dict[str, Step]:
     """Return a step for each of transformers' parameters, in their order and under the same names."""
-    model_type, tensors = model.config.model_type, hf_tensors(model, matrices)
+    model_type = model.config.model_type
+    tensors = hf_tensors(model, matrices)
     sources = {name: model.names.get(weight.key, weight.key) for weight in model.table for name in weight.hf}
     steps = {}
     for name, shape in model_type.table.hf_shapes(model.layout, model.config.sizes).items():
@@ -64,7 +67,8 @@ def tensor_steps(model: Model, matrices: Mapping[str, Matrix], dtype: str, suffi
 
 def head_equals_embedding(model: Model) -> bool:
     """Whether the two have the same values. It reads both, up to their first difference."""
-    head, embedding = model.matrix_of(Role.HEAD), model.matrix_of(Role.WORD_EMBEDDING)
+    head = model.matrix_of(Role.HEAD)
+    embedding = model.matrix_of(Role.WORD_EMBEDDING)
     return head is not None and embedding is not None and same_values(head.T, embedding)
 
 

@@ -18,7 +18,8 @@ from gptmap.kinds import ConfigLike, TransformersConfig
 from gptmap.model.config import ModelConfig
 from gptmap.presets import PRESETS, get_preset
 
-CONFIG, MANIFEST = "config.json", "gptmap.json"
+CONFIG = "config.json"
+MANIFEST = "gptmap.json"
 
 
 @dataclass(frozen=True)

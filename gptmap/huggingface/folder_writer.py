@@ -81,7 +81,8 @@ def _mended_token_ids(fields: Mapping[str, object], model: Model) -> dict[str, o
 
 
 def _weight_files(arrays: Sequence[ArraySpec], file_format: str) -> list[Container]:
-    shards, containers = _shards(arrays), []
+    shards = _shards(arrays)
+    containers = []
     for number, shard in enumerate(shards, start=1):
         numbering = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
         containers.append(_container(f"{STEMS[file_format]}{numbering}.{file_format}", shard))

@@ -154,7 +154,9 @@ class Repository:
     names: Collection[str]
 
     def __init__(self, name: str, revision: str | None = None, cache_dir: str | None = None) -> None:
-        self._name, self._revision, self._cache_dir = name, revision, cache_dir
+        self._name = name
+        self._revision = revision
+        self._cache_dir = cache_dir
         self._failure: Exception | None = None
         self._unlisted: dict[str, bool] | None = None  # what asking for single files has shown, if there is no list
         landmark = self._find_landmark()

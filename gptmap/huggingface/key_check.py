@@ -19,7 +19,8 @@ FOREIGN_SCORE = "score.weight"  # transformers' name for a classifier's head, in
 def check_keys(source: HfStateDict, layout: Layout) -> None:
     if source.head_obstacle and layout.predicts_tokens:
         raise GptmapError(f"{source.head_obstacle}\n{convert_the_body(source)}")
-    model_type, expected = source.config.model_type, _expected_shapes(source, layout)
+    model_type = source.config.model_type
+    expected = _expected_shapes(source, layout)
     report = Report(
         causes=list(_likely_causes(source, layout, expected)),
         missing=_missing(source, expected),
@@ -47,8 +48,10 @@ def convert_the_body(source: HfStateDict) -> str:
 
 
 def _expected_shapes(source: HfStateDict, layout: Layout) -> dict[str, tuple[int, ...]]:
-    config, model_type = source.config, source.config.model_type
-    expected, head = model_type.table.hf_shapes(layout, config.sizes), model_type.conventions.head
+    config = source.config
+    model_type = source.config.model_type
+    expected = model_type.table.hf_shapes(layout, config.sizes)
+    head = model_type.conventions.head
     if not config.classes:  # a new score head is made later
         expected.pop(model_type.table.hf_name(Role.SCORE) or "", None)
     if layout.predicts_tokens and (head in source.tensors or config.tie_word_embeddings is False):
@@ -57,7 +60,8 @@ def _expected_shapes(source: HfStateDict, layout: Layout) -> dict[str, tuple[int
 
 
 def _likely_causes(source: HfStateDict, layout: Layout, expected: Collection[str]) -> Iterator[str]:
-    stated_layers, layers = source.config.sizes["layers"], count_layers(source.tensors)
+    stated_layers = source.config.sizes["layers"]
+    layers = count_layers(source.tensors)
     if layers and layers != stated_layers:
         yield f"The config has {stated_layers} layers and the weights have {layers}."
     score = source.config.model_type.table.hf_name(Role.SCORE)
@@ -99,7 +103,8 @@ def _advice_on_extras(source: HfStateDict) -> str:
 
 def check_no_head_is_lost(source: HfStateDict, layout: Layout) -> None:
     """Refuse a layout that only the config's class has chosen if it drops a head that is not the embedding again."""
-    model_type, tensors = source.config.model_type, source.tensors
+    model_type = source.config.model_type
+    tensors = source.tensors
     if layout.predicts_tokens:
         return
     for name in sorted(model_type.head_names - {model_type.table.hf_name(Role.SCORE)}):
@@ -124,7 +129,8 @@ def check_ties(source: HfStateDict, layout: Layout) -> None:
 
 def _check_tied_head(source: HfStateDict) -> None:
     model_type = source.config.model_type
-    tie, head = model_type.conventions.tie, source.tensors.get(model_type.conventions.head)
+    tie = model_type.conventions.tie
+    head = source.tensors.get(model_type.conventions.head)
     must_be_equal = tie is HeadTie.IN_GRAPH or (tie is HeadTie.WHILE_EQUAL and source.config.is_tied)
     embedding = source.tensors[model_type.embedding_name]
     if head is None or not must_be_equal or are_equal(head, embedding):

@@ -26,7 +26,8 @@ def state_dict(model: Model, dtype: str) -> dict[str, torch.Tensor]:
     import torch
 
     model = without_score_bias(model, dtype)
-    model_type, conventions = model.config.model_type, model.config.model_type.conventions
+    model_type = model.config.model_type
+    conventions = model.config.model_type.conventions
     steps = tensor_steps(model, model.weights, dtype)
     arrays = Executor().to_arrays(list(steps.values()))
     model.origin.check_unchanged()
@@ -50,7 +51,8 @@ def fill(module: torch.nn.Module, target: HfStateDict, model: Model) -> None:
     own_dtypes = {name: str(tensors[0].dtype).rpartition(".")[2] for name, tensors in parameters.items()}
     dtypes = {name: "float16" if dtype == "float16" else "float32" for name, dtype in own_dtypes.items()}
     model_type = model.config.model_type
-    head, embedding = model_type.conventions.head, model_type.embedding_name
+    head = model_type.conventions.head
+    embedding = model_type.embedding_name
     model = without_score_bias(model, dtypes[embedding])
     steps = tensor_steps(model, model.weights, "float32")
 
@@ -84,7 +86,8 @@ def fill(module: torch.nn.Module, target: HfStateDict, model: Model) -> None:
 
 def _parameters(module: torch.nn.Module, target: HfStateDict) -> dict[str, list[torch.Tensor]]:
     """Return the distinct tensors that the module has for each name."""
-    state, parameters = module.state_dict(), {}
+    state = module.state_dict()
+    parameters = {}
     for name, stored in target.tensors.items():
         if name not in target.implied:
             tensors = (state[entry.name].detach() for entry in (stored, *target.copies.get(name, ())))

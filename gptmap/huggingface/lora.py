@@ -55,8 +55,10 @@ INERT_FIELDS = (
 )
 MERGE_YOURSELF = "Merge it with PEFT's merge_and_unload(), and convert the result."
 
-LINEAR_PAIR, EMBEDDING_PAIR = ("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B")
-BIAS, MAGNITUDE = "lora_B.bias", "lora_magnitude_vector"
+LINEAR_PAIR = ("lora_A.weight", "lora_B.weight")
+EMBEDDING_PAIR = ("lora_embedding_A", "lora_embedding_B")
+BIAS = "lora_B.bias"
+MAGNITUDE = "lora_magnitude_vector"
 PEFT_PREFIX = re.compile(r"\Abase_model\.model\.")
 HOLDERS = re.compile(r"(?<=\.)(base_layer|modules_to_save)\.")
 LIVE_HOLDERS = re.compile(r"(?<=\.)(base_layer|original_module)\.")
@@ -76,7 +78,8 @@ class Adapter:
     companions: Mapping[str, Path]
 
     def locate_base(self, cache_dir: str | None) -> Location:
-        base, revision = self.settings.get("base_model_name_or_path"), self.settings.get("revision")
+        base = self.settings.get("base_model_name_or_path")
+        revision = self.settings.get("revision")
         way_out = f"Name the base model as the source, and pass {option('adapter', self.where)}."
         if not base or not isinstance(base, str):
             raise GptmapError(f"The adapter {self.where} names no base model.\n{way_out}")
@@ -97,7 +100,8 @@ class Adapter:
         return rank
 
     def scale(self, module: str) -> float:
-        rank, alpha = self.rank(module), self._for_module("lora_alpha", "alpha_pattern", module)
+        rank = self.rank(module)
+        alpha = self._for_module("lora_alpha", "alpha_pattern", module)
         return alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
 
     @cached_property
@@ -124,7 +128,8 @@ def is_adapter(place: Location) -> bool:
 
 
 def read_adapter(place: Location, read_safetensors: SafetensorsReader) -> Adapter:
-    folder, where = place.folder, str(place.folder)
+    folder = place.folder
+    where = str(place.folder)
     weights = place.file if place.file not in (None, SETTINGS) else next(filter(folder.has, WEIGHTS), None)
     if weights in (None, MLX_WEIGHTS) and MLX_WEIGHTS in folder.names:
         raise GptmapError(
@@ -147,7 +152,8 @@ def split_live_adapter(model: Any) -> tuple[Mapping[str, object], Adapter | None
     """Part a live PeftModel into its base model's state dict and its active adapter, unless that is merged already."""
     from peft import get_peft_model_state_dict
 
-    where, (name, *others) = "of the live model", model.active_adapters
+    where = "of the live model"
+    (name, *others) = model.active_adapters
     layers = [module for module in model.modules() if hasattr(module, "merged_adapters")]
     if others or any(layer.disable_adapters or layer.merged_adapters not in ([], [name]) for layer in layers):
         raise GptmapError(f"The live model has several active adapters, or a disabled one.\n{MERGE_YOURSELF}")
@@ -164,7 +170,8 @@ def split_live_adapter(model: Any) -> tuple[Mapping[str, object], Adapter | None
 
 
 def _check_variant(settings: Mapping[str, object], where: str) -> None:
-    kind, init = settings.get("peft_type"), settings.get("init_lora_weights")
+    kind = settings.get("peft_type")
+    init = settings.get("init_lora_weights")
     if kind != "LORA":
         raise GptmapError(f"The adapter {where} has peft_type {kind}, and gptmap merges only LORA.\n{MERGE_YOURSELF}")
     if init not in PLAIN_INITS:
@@ -206,11 +213,14 @@ class _AdapterKey(NamedTuple):
 
 def sort_changes(adapter: Adapter, model_type: ModelType, ignoring: IgnoreGlobs, report: Report) -> AdapterChanges:
     """Whatever fits nowhere goes into the report."""
-    names, prefix, changes = names_of(model_type), model_type.conventions.prefix, AdapterChanges()
+    names = names_of(model_type)
+    prefix = model_type.conventions.prefix
+    changes = AdapterChanges()
     for stored_name, value in adapter.contents.saved.items():
         name = str(stored_name)
         short_name = _short_name(name)
-        key, tensor = _parse(short_name, names), as_stored(name, value)
+        key = _parse(short_name, names)
+        tensor = as_stored(name, value)
         if ignoring.matches(name, *shortenings(short_name, prefix)) or ".original_module." in name:
             continue
         if key is None or tensor is None:
@@ -269,7 +279,8 @@ def _resolve_copies(changes: AdapterChanges, model_type: ModelType, report: Repo
 
 
 def merge_adapter(source: HfStateDict, adapter: Adapter, ignoring: IgnoreGlobs) -> HfStateDict:
-    report, model_type = Report(), source.config.model_type
+    report = Report()
+    model_type = source.config.model_type
     changes = sort_changes(adapter, model_type, ignoring, report)
     merger = _LoraMerger(model_type, adapter, {**source.tensors, **changes.replacements}, report)
     for name, update in changes.updates.items():
@@ -301,7 +312,8 @@ class _LoraMerger:
 
     def add(self, name: str, update: LoraUpdate) -> None:
         """Add the update to the weight of this name, and to its bias if it has one for that."""
-        base, parts = self.tensors.get(name), update.parts
+        base = self.tensors.get(name)
+        parts = update.parts
         if base is None and name == self.model_type.conventions.head and self.model_type.head_is_tied:
             return  # no layout that has this head is possible now
         if base is None or len(base.shape) != 2:
@@ -310,7 +322,8 @@ class _LoraMerger:
         is_embedding, is_out_in = self._kind_of(name)
         outputs, inputs = base.shape if is_out_in else base.shape[::-1]
         down, up = EMBEDDING_PAIR if is_embedding else LINEAR_PAIR
-        rank, scale = self.adapter.rank(update.module), self.adapter.scale(update.module)
+        rank = self.adapter.rank(update.module)
+        scale = self.adapter.scale(update.module)
         bias = name.rpartition(".")[0] + ".bias"
 
         shapes: dict[str, tuple[float, ...]] = {down: (rank, inputs), up: (outputs, rank)}
@@ -344,8 +357,10 @@ class _LoraMerger:
 
 def _with_tie_settled(merged: HfStateDict, base: HfStateDict, changes: AdapterChanges, adapter: Adapter) -> HfStateDict:
     """The model that was trained has each update in its own half only, whereas PEFT's merge adds both to both."""
-    model_type, settings = base.config.model_type, adapter.settings
-    embedding, head = model_type.embedding_name, model_type.conventions.head
+    model_type = base.config.model_type
+    settings = adapter.settings
+    embedding = model_type.embedding_name
+    head = model_type.conventions.head
     was_tied = embedding in base.tensors and (base.config.is_tied or head in base.implied)
     if not was_tied or changes.names.isdisjoint((embedding, head)):
         return merged

@@ -20,7 +20,8 @@ class ModuleSettings:
     """A pattern that is simply the end of a module's name is looked up, so one for each module takes linear time."""
 
     def __init__(self, settings: Mapping[str, Any], modules: Collection[str], where: str) -> None:
-        self._settings, self._where = settings, where
+        self._settings = settings
+        self._where = where
         self._names = lru_cache(maxsize=None)(self._listed_names)
         endings = {ending for module in modules for ending in _endings(module)}
         self._places: dict[str, dict[str, int]] = {}
@@ -59,7 +60,8 @@ class ModuleSettings:
         return frozenset(map(str, choice)) if isinstance(choice, (list, set, tuple)) else frozenset()
 
     def _is_in_layers(self, module: str) -> bool:
-        layers, stacks = self._settings.get("layers_to_transform"), self._settings.get("layers_pattern")
+        layers = self._settings.get("layers_to_transform")
+        stacks = self._settings.get("layers_pattern")
         if layers is None or layers == []:
             return True
         for stack in stacks if isinstance(stacks, list) and stacks else [stacks or r"\.[^.]*"]:

@@ -122,7 +122,8 @@ def _read_file(file: SourceFile, read_already: Collection[SourceFile]) -> SavedA
 
 
 def _with_trainer_state(adam: SavedAdam, path: Path) -> SavedAdam:
-    file, trainer_state = SourceFile(path), read_json(path, limits.LOG_BYTES)
+    file = SourceFile(path)
+    trainer_state = read_json(path, limits.LOG_BYTES)
     steps = trainer_state.get("global_step")
     if type(steps) is not int or steps < 0:
         raise GptmapError(f"global_step in {path} is {steps!r}; it must be a count of steps.")
@@ -164,7 +165,8 @@ def _adam_in(saved: object, where: str) -> SavedAdam:
             f"{where} is PopTorch's optimizer. Its moments are in ipu_state, under names that only its compiled graph "
             "knows, so they cannot be carried over.\nLeave it out, or start with fresh state."
         )
-    groups, state = state_dict["param_groups"], state_dict["state"]
+    groups = state_dict["param_groups"]
+    state = state_dict["state"]
     if not isinstance(groups, (list, tuple)) or not all(map(_is_group, groups)) or not isinstance(state, Mapping):
         raise GptmapError(f"{where} is not the state dict of torch.optim.Adam or AdamW.")
     _check_variant([group for group in groups if group["params"]])
@@ -242,7 +244,8 @@ def _by_stated_names(saved: SavedAdam, parameters: Parameters, model_type: Model
 
 
 def _parameter_name(stated: str, parameters: Parameters, model_type: ModelType) -> str:
-    conventions, split = model_type.conventions, names_of(model_type).split(stated)
+    conventions = model_type.conventions
+    split = names_of(model_type).split(stated)
     name = conventions.copies.get(split.name, split.name) if split else stated
     is_tied_head = name == conventions.head and name not in parameters
     return model_type.embedding_name if is_tied_head else name
@@ -251,7 +254,8 @@ def _parameter_name(stated: str, parameters: Parameters, model_type: ModelType) 
 def _by_position(saved: SavedAdam, parameters: Parameters, model_type: ModelType) -> Grouping:
     """Return the one usual grouping that has groups of these sizes, and moments of these shapes."""
     groups = [group["params"] for group in saved.groups if group["params"]]
-    keys, sizes = list(chain(*groups)), [len(group) for group in groups]
+    keys = list(chain(*groups))
+    sizes = [len(group) for group in groups]
     if len(set(keys)) < len(keys):
         raise GptmapError("The optimizer's groups list a parameter twice, so their names are ambiguous.")
     orders = model_type.conventions.parameter_orders(list(parameters))
@@ -330,7 +334,8 @@ def parameters_of(config: ModelConfig, layout: Layout) -> dict[str, TorchParamet
 
 def read_named_adam(source: HfStateDict, layout: Layout, optimizer: TorchLike) -> NamedAdam:
     """Return the state of each of the source's parameters. `layout` is the destination's."""
-    parameters, saved = _own_parameters(source, layout), open_optimizer(optimizer, source)
+    parameters = _own_parameters(source, layout)
+    saved = open_optimizer(optimizer, source)
     with as_adam_state():
         grouping = name_parameters(saved, parameters, source.config.model_type)
         states = _states(saved, grouping, parameters, source) if saved.state else {}
@@ -347,7 +352,8 @@ def with_optimizer(model: Model, source: HfStateDict, optimizer: TorchLike) -> M
 
 def _own_parameters(source: HfStateDict, layout: Layout) -> Parameters:
     """Return the parameters that the source was trained with, in the shapes in which it stores them."""
-    config, model_type = source.config, source.config.model_type
+    config = source.config
+    model_type = source.config.model_type
     head = model_type.conventions.head
     parameters = parameters_of(config, own_layout(source))
     if config.is_tied or head in source.implied:
@@ -364,7 +370,8 @@ def _own_parameters(source: HfStateDict, layout: Layout) -> Parameters:
 def _states(
     saved: SavedAdam, grouping: Grouping, parameters: Parameters, source: HfStateDict
 ) -> dict[str, ParameterState]:
-    report, states = Report(), {name: zero_state(name, source.tensors[name].shape) for name in source.implied}
+    report = Report()
+    states = {name: zero_state(name, source.tensors[name].shape) for name in source.implied}
     for key, name in grouping.items():
         if not saved.state.get(key):
             report.missing.append(name)
@@ -394,7 +401,10 @@ def _moment(name: str, value: object) -> LazyArray:
 
 
 def _assembled(states: Mapping[str, ParameterState], model: Model) -> AdamState:
-    first, second, steps, sizes = {}, {}, {}, model.config.sizes
+    first = {}
+    second = {}
+    steps = {}
+    sizes = model.config.sizes
     for weight in model.table:
         if weight.key in model.weights:
             own = {name: states[name] for name in weight.hf}
@@ -406,7 +416,8 @@ def _assembled(states: Mapping[str, ParameterState], model: Model) -> AdamState:
 
 def _shared_step(states: Mapping[str, ParameterState]) -> float:
     """Return the step count that the parameters of one variable share."""
-    names, counts = ", ".join(states), sorted({state.step for state in states.values()})
+    names = ", ".join(states)
+    counts = sorted({state.step for state in states.values()})
     if len(counts) > 1:
         raise GptmapError(f"{names} are one variable on the IPU, but their step counts differ: {counts}.")
     if not 0 <= counts[0] <= LARGEST_STEP:

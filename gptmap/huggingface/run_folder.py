@@ -237,7 +237,8 @@ def _run_documents(like: SavedAdam, steps_made: int) -> dict[str, bytes | Path]:
 
 
 def _state_moved_on(state: Mapping[str, Any], steps_made: int) -> dict[str, object]:
-    old_step, old_epoch = state["global_step"], state.get("epoch")
+    old_step = state["global_step"]
+    old_epoch = state.get("epoch")
     step = old_step + steps_made
     moved = {**state, "global_step": step}
     if isinstance(old_epoch, (int, float)) and 0 < old_epoch <= old_step:
@@ -251,7 +252,8 @@ def _length_of_epoch(state: Mapping[str, Any], steps_per_epoch: int) -> float:
     """Measure an epoch in full steps. With gradient accumulation, its last step may have fewer batches."""
     logged = [entry for entry in state.get("log_history") or () if isinstance(entry, dict)]
     for entry in ({**state, "step": state["global_step"]}, *reversed(logged)):
-        step, epoch = entry.get("step"), entry.get("epoch")
+        step = entry.get("step")
+        epoch = entry.get("epoch")
         if isinstance(step, int) and isinstance(epoch, float) and epoch % 1:
             length = round(step % steps_per_epoch / (epoch % 1), 9)
             if steps_per_epoch - 1 < length <= steps_per_epoch:

@@ -77,15 +77,20 @@ def _in_usual_orientation(source: HfStateDict) -> HfStateDict:
 
 
 def _with_omitted_zeros(source: HfStateDict, saved: Saved) -> HfStateDict:
-    config, model_type = source.config, source.config.model_type
+    config = source.config
+    model_type = source.config.model_type
     omitted = [name for name in model_type.conventions.omitted(saved, config) if name not in source.tensors]
     shapes = model_type.table.hf_shapes(config.default_layout, config.sizes) if omitted else {}
     return _implying(source, {name: zeros(name, shapes[name]) for name in omitted})
 
 
 def _with_both_halves_of_tie(source: HfStateDict) -> HfStateDict:
-    config, tensors, model_type = source.config, source.tensors, source.config.model_type
-    conventions, embedding, head = model_type.conventions, model_type.embedding_name, model_type.conventions.head
+    config = source.config
+    tensors = source.tensors
+    model_type = source.config.model_type
+    conventions = model_type.conventions
+    embedding = model_type.embedding_name
+    head = model_type.conventions.head
     if head in tensors and embedding not in tensors and conventions.embedding_is_head(config):
         return replace(source, tensors={**tensors, embedding: tensors[head]})
     needs_head = head not in tensors and not model_type.head_is_tied
@@ -104,8 +109,10 @@ def zeros(name: str, shape: tuple[int, ...]) -> LazyArray:
 
 def sized_by_tensors(source: HfStateDict) -> HfStateDict:
     """The tensors know the vocabulary and the classes better than the config does."""
-    config, model_type = source.config, source.config.model_type
-    vocab, score = _vocabulary(source), model_type.table.hf_name(Role.SCORE)
+    config = source.config
+    model_type = source.config.model_type
+    vocab = _vocabulary(source)
+    score = model_type.table.hf_name(Role.SCORE)
     if score and score in source.tensors:
         config = with_score_head(config, _height(source, score) or 1, vocab, source.companions)
     if vocab != config.vocab_size and model_type.embedding_name not in source.adapted:
@@ -121,7 +128,8 @@ def _height(source: HfStateDict, name: str) -> int | None:
 
 def _vocabulary(source: HfStateDict) -> int:
     model_type = source.config.model_type
-    tokens, logits = _height(source, model_type.embedding_name), _height(source, model_type.conventions.head)
+    tokens = _height(source, model_type.embedding_name)
+    logits = _height(source, model_type.conventions.head)
     if tokens and logits and tokens != logits:
         raise GptmapError(
             f"The embedding has {tokens} rows and the head has {logits}.\n"
@@ -141,7 +149,8 @@ def own_layout(source: HfStateDict) -> Layout:
 
 def fullest_layout(source: HfStateDict) -> Layout:
     """Return `own_layout`, but with a tied head too if the config calls the model a language model."""
-    layout, default = own_layout(source), source.config.default_layout
+    layout = own_layout(source)
+    default = source.config.default_layout
     model_type = source.config.model_type
     has_tied_head = model_type.head_is_tied or model_type.conventions.head in source.implied
     is_language_model = layout.task is Task.BARE and default.predicts_tokens and not source.head_obstacle

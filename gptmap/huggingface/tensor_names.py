@@ -137,13 +137,15 @@ class PrefixError(GptmapError):
 
 def wrapper_scope(contents: FileContents) -> str:
     """The usual keys that lead to the weights. They win over other entries, such as an average of the weights."""
-    scope, wrapped = "", _wrapped_in(contents.saved)
+    scope = ""
+    wrapped = _wrapped_in(contents.saved)
     while wrapped:
         if len(wrapped) > 1:
             keys = " and ".join(wrapped)
             raise GptmapError(f"{contents.where} holds weights under both {keys}. Choose with {option('prefix')}.")
         key, inner = wrapped.popitem()
-        scope, wrapped = f"{scope}{key}.", _wrapped_in(inner)
+        scope = f"{scope}{key}."
+        wrapped = _wrapped_in(inner)
     return scope
 
 
@@ -161,7 +163,8 @@ def under_prefix(entries: Sequence[SavedEntry], prefix: str, where: str) -> list
     if not isinstance(prefix, str):
         raise GptmapError(f"{option('prefix')} takes one name as text, such as 'student'.")
     start = cleaned(prefix.rstrip(".") + ".")
-    kept, dropped = [], []
+    kept = []
+    dropped = []
     for entry in entries:
         if any(name.startswith(start) for name in peeled(entry.path)):
             kept.append(entry)
@@ -213,7 +216,8 @@ def select(contents: FileContents, config: ModelConfig, prefix: str | None, igno
     tensors: dict[str, LazyArray] = {}
     extras = {}
     for entry in entries:
-        own_name, spellings = model.names.get(entry.path), shortenings(cleaned(entry.path), model.prefix)
+        own_name = model.names.get(entry.path)
+        spellings = shortenings(cleaned(entry.path), model.prefix)
         if ignoring.matches(*spellings, own_name or entry.path):
             continue
         stored_name = shortenings(entry.path, model.container or scope)[-1]

@@ -85,7 +85,8 @@ def _usual_file(folder: Folder) -> str | None:
 
 def _unusual_files(folder: Folder) -> list[str]:
     """Return the only weights file or index, or the only set of numbered shards."""
-    found, foreign = _candidates(folder), foreign_folder(str(folder), folder.names)
+    found = _candidates(folder)
+    foreign = foreign_folder(str(folder), folder.names)
     is_only_beside = found and folder.has(CONFIG) and not folder.has(FOREIGN_CONFIG)  # as an ONNX export may be
     if foreign and not is_only_beside:
         raise GptmapError(foreign)
@@ -117,7 +118,8 @@ def _no_weights(folder: Folder) -> GptmapError:
 
 
 def _check_complete(folder: Folder, shards: Sequence[re.Match[str]]) -> None:
-    count, numbers = int(shards[0]["count"]), {int(shard["number"]) for shard in shards}
+    count = int(shards[0]["count"])
+    numbers = {int(shard["number"]) for shard in shards}
     limits.enforce(f"The number of shards in {folder}", count, limits.VARIABLES)
     if len(numbers) < count:  # by their count, since some programs number them from 0
         folder.check_reached()
@@ -223,7 +225,8 @@ def read_contents(files: Sequence[SourceFile], where: str, read_safetensors: Saf
         for key, value in as_saved(shard.content, str(file.path)).items():
             if key in homes:
                 raise GptmapError(f"{key} is in both {homes[key].path} and {file.path}, so two saves are mixed.")
-            saved[key], homes[key] = value, file
+            saved[key] = value
+            homes[key] = file
         limits.enforce(f"The number of tensors in {where}", len(saved), limits.VARIABLES)
     _check_not_foreign(saved, where)
     _warn_of_objects(where, classes)

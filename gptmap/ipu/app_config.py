@@ -67,7 +67,8 @@ class AppSettings(NamedTuple):
         """Refuse to continue a run with other betas, and warn of another weight decay."""
         if not (self.adam and adam.groups and adam.step):
             return
-        own, run = self.adam, adam.groups[0]
+        own = self.adam
+        run = adam.groups[0]
         if not np.allclose(own["betas"], cast("list[float]", run["betas"]), rtol=1e-6):
             raise GptmapError(
                 f"{self.where} has the betas {own['betas']}, and the optimizer's moments were made with "
@@ -101,7 +102,9 @@ class AppSettings(NamedTuple):
 
     def misfits_of_form(self, sharding: Sharding) -> dict[str, object]:
         """Return the state's own value of each setting that would give a session other variables."""
-        quantization, layout, mesh = sharding.quantization, sharding.layout, sharding.mesh
+        quantization = sharding.quantization
+        layout = sharding.layout
+        mesh = sharding.mesh
         own: dict[str, object] = {
             "dtype": sharding.dtype,
             "tp": mesh.tp,
@@ -197,7 +200,8 @@ class AppConfig(NamedTuple):
 
     def _degree(self, has_two_degrees: bool) -> object:
         """The two-dimensional application's one-dimensional model takes the first of its two degrees."""
-        only, first = self._given(ONE_DEGREE["tp"].path), self._given(TWO_DEGREES["tp"].path)
+        only = self._given(ONE_DEGREE["tp"].path)
+        first = self._given(TWO_DEGREES["tp"].path)
         preferred, other = (first, only) if has_two_degrees else (only, first)
         return other if preferred is None else preferred
 

@@ -34,7 +34,9 @@ from gptmap.tensors.computed import DEFAULT_SEED
 
 FLOAT_OF_SIZE = {2: "float16", 4: "float32"}
 
-MODEL, SESSION_INFO, DATALOADER = "model", "session_info.json", "dataloader.bin"
+MODEL = "model"
+SESSION_INFO = "session_info.json"
+DATALOADER = "dataloader.bin"
 
 
 def mapped_variables(model_type: ModelType, layers: int) -> dict[str, str]:
@@ -71,7 +73,9 @@ def read_headerless(
     assumed = Sharding(config.model_type, layouts[config.model_type], mesh, "float32", sizes)
     check_feasible(assumed)
     sharding = _with_graph(_with_dp(_with_room(_with_dtypes(assumed, lengths), lengths), lengths), lengths)
-    expected, report, variables = sharding.variables(), Report(), {}
+    expected = sharding.variables()
+    report = Report()
+    variables = {}
     for name, file in by_variable.items():
         spec = expected.get(name, ArraySpec(name, (file.size,), "uint8"))  # the strict check names such a stranger
         report.compare(file.path.name, f"{file.size} bytes", f"{spec.nbytes} bytes")
@@ -161,10 +165,12 @@ class RawState:
 
     def state(self, config: ModelConfig | None, mesh: Mesh | None) -> State:
         """`config` and `mesh` give their shapes to headerless files that come without gptmap.json."""
-        folder, variables = self.origin.folder, dict(self.with_headers)
+        folder = self.origin.folder
+        variables = dict(self.with_headers)
         if self._has_variables_without_headers():
             if self.manifest:
-                config, mesh = self.manifest.config, mesh or self.manifest.mesh
+                config = self.manifest.config
+                mesh = mesh or self.manifest.mesh
             if not config or not mesh:
                 raise NoShapesError(
                     f"{self.where} holds headerless .npy files and no {MANIFEST}.\nGive their shapes with "
@@ -212,7 +218,8 @@ def read_checkpoint(checkpoint: PathLike) -> RawState:
     names = list(_variable_file_names(folder))
     limits.enforce(f"The number of variables in {root}", len(names), limits.VARIABLES)
     files = [SourceFile(folder / name) for name in sorted(names)]
-    origin, manifest = Origin(tuple(files), root), None
+    origin = Origin(tuple(files), root)
+    manifest = None
     if (root / MANIFEST).exists():
         origin = origin.including(SourceFile(root / MANIFEST))
         manifest = read_manifest(root / MANIFEST)
@@ -262,7 +269,8 @@ def plan_checkpoint(model: Model, layout: Layout, target: Target) -> FolderPlan:
 
 
 def _variable_files(steps: Sequence[Step], sharding: Sharding, memmap: bool) -> list[Container]:
-    arrays, mapped_file = [array for step in steps for array in step.targets], sharding.layout.mapped_file
+    arrays = [array for step in steps for array in step.targets]
+    mapped_file = sharding.layout.mapped_file
     if memmap and mapped_file:
         file_names = {sharding.state_name(name): mapped_file(name) for name in sharding.variables()}
         return [Container(file_names[array.name], [array]) for array in arrays]

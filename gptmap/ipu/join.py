@@ -70,7 +70,9 @@ class Joiner(NamedTuple):
     def adam(self, table: list[Weight]) -> AdamState | None:
         if not self.sharding.moments:
             return None
-        first, second, steps = {}, {}, {}
+        first = {}
+        second = {}
+        steps = {}
         for weight in table:
             first_spec, second_spec, step_spec = self.sharding.optimizer_specs(weight)
             first[weight.key] = self._unpadded(self.padded_moment(weight, first_spec), weight)
@@ -84,7 +86,8 @@ class Joiner(NamedTuple):
 
     def check_offsets(self, weight: Weight) -> None:
         for name in weight.offsets:
-            variable, expected = self.state.variables[name], self.sharding.offsets(weight)
+            variable = self.state.variables[name]
+            expected = self.sharding.offsets(weight)
             found = variable.read().ravel().tolist()
             if found != expected:
                 raise GptmapError(

@@ -68,7 +68,8 @@ class Manifest(NamedTuple):
         # A run may have trained the session's spare rows, so a config may claim those.
         room = {config.SIZE_KEYS[name]: size for name, size in self.sizes.items() if name in ROOMY_SIZES}
         for key in config.UNSEEN_KEYS:
-            given, recorded = getattr(config, key), getattr(self.config, key)
+            given = getattr(config, key)
+            recorded = getattr(self.config, key)
             if given != recorded and not (key in room and recorded < given <= room[key]):
                 raise GptmapError(f"The config has {key} = {given}, but {self.path} records {recorded}.")
         exact = sharding.resized(**{name: size for name, size in self.sizes.items() if name in sharding.sizes})
@@ -80,7 +81,8 @@ class Manifest(NamedTuple):
 
 
 def manifest_bytes(model: Model, sharding: Sharding, options: Mapping[str, object]) -> bytes:
-    quantization, adam = sharding.quantization, model.adam if sharding.moments else None
+    quantization = sharding.quantization
+    adam = model.adam if sharding.moments else None
     recorded = {
         **options,
         "quantize_group": quantization.group if quantization else 0,
@@ -134,7 +136,8 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def _parse(raw: Mapping[str, Any], path: Path) -> Manifest:
-    options, optimizer = raw["options"], raw["optimizer"] or {"step": 0, "groups": []}
+    options = raw["options"]
+    optimizer = raw["optimizer"] or {"step": 0, "groups": []}
 
     def size(key: str, value: object) -> int:
         return limits.check_size(f"{key} in {path}", value, limits.DIMENSION)
@@ -143,7 +146,8 @@ def _parse(raw: Mapping[str, Any], path: Path) -> Manifest:
     mesh = Mesh(tp, size("tp2", raw["tp2"]), size("attention_tp", options.get("attention_tp", tp)))
     config = parse_config(raw["config"], str(path), is_recorded=True)
     session_sizes = {**config.model_type.table.session_sizes, **config.sizes}
-    graph, groups = options.get("graph", CORRECTED), [_hyperparameters(group) for group in optimizer["groups"]]
+    graph = options.get("graph", CORRECTED)
+    groups = [_hyperparameters(group) for group in optimizer["groups"]]
     if graph not in (CORRECTED, STOCK):
         raise ValueError(f"options.graph must be {CORRECTED} or {STOCK}")
     if len(groups) not in (0, 2):

@@ -175,7 +175,8 @@ def _with_quantization(found: Sharding, specs: Mapping[str, ArraySpec]) -> Shard
 def _with_graph(found: Sharding, specs: Mapping[str, ArraySpec]) -> Sharding:
     if not found.layout.has_two_graphs:
         return found
-    corrected, stock = replace(found, graph=CORRECTED), replace(found, graph=STOCK)
+    corrected = replace(found, graph=CORRECTED)
+    stock = replace(found, graph=STOCK)
     lead = _agreement(stock, specs) - _agreement(corrected, specs)
     if lead == 0:
         return found
@@ -209,7 +210,8 @@ def check_family(found: Sharding, config: ModelConfig, where: str) -> None:
 def fit_to_model(found: Sharding, specs: Mapping[str, ArraySpec], config: ModelConfig, where: str) -> Sharding:
     """The sharding of this model that has exactly these variables. Without `found.moments`, `optim.` is passed over."""
     check_family(found, config, where)
-    wanted, report = config.sizes, Report()
+    wanted = config.sizes
+    report = Report()
     sizes = {**found.model_type.table.session_sizes, **found.sizes, **wanted}
     sharding = replace(found, model_type=config.model_type, sizes=sizes)
     for name, size in found.sizes.items():

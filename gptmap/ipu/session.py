@@ -84,7 +84,8 @@ def read_session(session: Session) -> RawState:
             "Attaching it again would overwrite the trained weights on the device."
         )
     live_variables = without_fwd(session.state.to_dict()) if hasattr(session, "state") else {}
-    origin, length = Origin(in_memory=True), known_length(session)
+    origin = Origin(in_memory=True)
+    length = known_length(session)
     return RawState(WHERE, variables, origin, live_variables=live_variables, sequence_length=length)
 
 
@@ -160,7 +161,8 @@ class SessionVariables(SessionSpecs):
 
         Every value is read once beforehand, so that a bad one leaves the session as it was.
         """
-        executor, written = Executor(jobs), 0
+        executor = Executor(jobs)
+        written = 0
         Executor(jobs, memory_bytes=max(step.nbytes for step in steps)).check(steps, probe)
         origin.check_unchanged()
 

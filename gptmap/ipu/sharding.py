@@ -19,9 +19,12 @@ CODES = "_compressed"
 SUFFIXES = (CODES, "_decompression_scale", "_decompression_bias")
 CODES_PER_WORD = 4
 
-FWD, OPTIM = "fwd.", "optim."
-MOMENTS, STEP = (".first_order", ".second_order"), ".step"
-CORRECTED, STOCK = "corrected", "stock"
+FWD = "fwd."
+OPTIM = "optim."
+MOMENTS = (".first_order", ".second_order")
+STEP = ".step"
+CORRECTED = "corrected"
+STOCK = "stock"
 
 
 class Quantization(NamedTuple):
@@ -119,7 +122,9 @@ class Sharding:
 
     def weight_specs(self, weight: Weight) -> tuple[ArraySpec, ...]:
         """Describe a weight's variables: one, the pieces of one, or the three of a quantised weight."""
-        shape, quantization, pieces = self.host_shape(weight), self.quantization_of(weight), weight.param.pieces
+        shape = self.host_shape(weight)
+        quantization = self.quantization_of(weight)
+        pieces = weight.param.pieces
         if quantization:
             return quantization.specs(weight, shape, self.dtype)
         piece_shape = (*shape[:-1], shape[-1] // len(pieces))
@@ -136,7 +141,8 @@ class Sharding:
         """Describe a weight's two moments and its step count, if the state has them."""
         if not self.moments:
             return []
-        name, shape = OPTIM + weight.variable, self.host_shape(weight)
+        name = OPTIM + weight.variable
+        shape = self.host_shape(weight)
         shape = (shape[0] * self.moment_copies(weight), *shape[1:])
         moments = [ArraySpec(name + kind, shape, dtype) for kind, dtype in zip(MOMENTS, self.moments)]
         return [*moments, ArraySpec(name + STEP, (), "float32")]
@@ -239,7 +245,8 @@ def needed_vocab(sharding: Sharding) -> int:
 
 def unbuildable_vocab(sharding: Sharding) -> str | None:
     """Why the application cannot build its graph for this vocabulary, if it cannot."""
-    vocab, needed = sharding.sizes["vocab"], needed_vocab(sharding)
+    vocab = sharding.sizes["vocab"]
+    needed = needed_vocab(sharding)
     if needed == vocab:
         return None
     return (
@@ -257,7 +264,9 @@ def _list_numbers(numbers: Iterable[int]) -> str:
 
 
 def _check_degree(sharding: Sharding) -> None:
-    model_type, sizes, mesh = sharding.model_type, sharding.sizes, sharding.mesh
+    model_type = sharding.model_type
+    sizes = sharding.sizes
+    mesh = sharding.mesh
     axes = (Axis.TP, Axis.ATTENTION) if mesh.attention_tp == mesh.tp else (Axis.TP,)
     fitting = fitting_degrees(model_type, sizes, *axes)
     if mesh.tp in fitting:
@@ -276,7 +285,8 @@ def _check_degree(sharding: Sharding) -> None:
 
 
 def _check_attention_degree(sharding: Sharding) -> None:
-    model_type, mesh = sharding.model_type, sharding.mesh
+    model_type = sharding.model_type
+    mesh = sharding.mesh
     fitting = divisors(best_attention_degree(model_type, sharding.sizes, mesh.tp))
     if mesh.attention_tp not in fitting:
         heads = " and ".join(counted(sharding.sizes, name) for name in cut_sizes(model_type, Axis.ATTENTION))
@@ -287,7 +297,8 @@ def _check_attention_degree(sharding: Sharding) -> None:
 
 
 def _check_second_degree(sharding: Sharding) -> None:
-    tp2, hidden = sharding.mesh.tp2, sharding.sizes["hidden"]
+    tp2 = sharding.mesh.tp2
+    hidden = sharding.sizes["hidden"]
     if tp2 > 1 and not sharding.layout.two_dimensional:
         layouts = (layout for entry in MODEL_TYPES for layout in entry.table.layouts if layout.two_dimensional)
         names = ", ".join(dict.fromkeys(layout.name for layout in layouts))

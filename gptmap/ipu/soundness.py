@@ -73,7 +73,8 @@ def dropped_rows_fault(state: State, config: ModelConfig, sharding: Sharding) ->
         if dim is None or len(weight.dims) == 1:
             continue
         rows = joiner.padded_weight(weight) if dim is weight.dims[0] else joiner.padded_weight(weight).T
-        real, padded = dim.length(config.sizes), Cut.of(dim, config.sizes, sharding.mesh).padded
+        real = dim.length(config.sizes)
+        padded = Cut.of(dim, config.sizes, sharding.mesh).padded
         if rows.shape[0] > padded and _are_trained(rows[padded:, :], rows[:real, :]):
             size = str(dim.size)
             return (

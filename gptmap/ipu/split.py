@@ -22,7 +22,8 @@ from gptmap.tensors.matrix import ArrayMatrix, ConstantMatrix, DeferredMatrix, M
 
 def split(padded: Matrix, geometry: Geometry, transposed: bool) -> Matrix:
     """Return the shards one under another, as a variable's bytes lie."""
-    rows, columns = geometry.rows, geometry.columns
+    rows = geometry.rows
+    columns = geometry.columns
 
     def shard(row: int, column: int) -> Matrix:
         blocks = [padded[rows.span(0, row), columns.span(block, column)] for block in range(columns.fused)]
@@ -35,7 +36,8 @@ def split(padded: Matrix, geometry: Geometry, transposed: bool) -> Matrix:
 
 def join(variable: Matrix, geometry: Geometry, transposed: bool = False) -> Matrix:
     """Undo `split`."""
-    rows, columns = geometry.rows, geometry.columns
+    rows = geometry.rows
+    columns = geometry.columns
     height = columns.per_shard if transposed else rows.per_shard
     shards = {place: variable[n * height : (n + 1) * height, :] for n, place in enumerate(geometry.replicas)}
 
@@ -116,10 +118,12 @@ def check_requantize(model: Model, sharding: Sharding, requantize: bool) -> None
 
 def variable_steps(model: Model, sharding: Sharding, pad_rows: str | None) -> list[Step]:
     """Steps for the weights that the model has, and for its optimizer state if the sharding has a place for it."""
-    adam, steps = model.adam if sharding.moments else None, []
+    adam = model.adam if sharding.moments else None
+    steps = []
     for weight in sharding.table:
         if weight.role is Role.UNUSED:  # a session starts from uninitialised memory
-            source, matrix = "(zeros)", ConstantMatrix(matrix_shape(weight.dims, sharding.sizes))
+            source = "(zeros)"
+            matrix = ConstantMatrix(matrix_shape(weight.dims, sharding.sizes))
             steps += _weight_steps(source, matrix, weight, sharding)
         elif weight.key in model.weights:
             source = model.names.get(weight.key, "(new)")
@@ -149,12 +153,17 @@ def constant_steps(sharding: Sharding) -> list[Step]:
 
 def _with_mean_tokens(model: Model, weight: Weight, sharding: Sharding, pad_rows: str | None) -> Matrix:
     """A zero logit beats a trained model's real ones, so the padding of the weight that gives them gets their mean."""
-    matrix, layout, geometry = model.weights[weight.key], sharding.layout, sharding.geometry(weight)
+    matrix = model.weights[weight.key]
+    layout = sharding.layout
+    geometry = sharding.geometry(weight)
     if weight.role is Role.WORD_EMBEDDING:
-        by_token, all_tokens = matrix, geometry.rows.padded
+        by_token = matrix
+        all_tokens = geometry.rows.padded
         gives_logits = sharding.model_type.head_is_tied and layout.predicts_tokens
     elif weight.role is Role.HEAD and not any(param.role is Role.HEAD_BIAS for param in layout.head):
-        by_token, all_tokens, gives_logits = matrix.T, geometry.columns.padded, True
+        by_token = matrix.T
+        all_tokens = geometry.columns.padded
+        gives_logits = True
     else:
         return matrix
     if pad_rows == "zero" or not (pad_rows or gives_logits):
@@ -175,7 +184,8 @@ def _description(weight: Weight, sharding: Sharding) -> str:
 
 
 def _weight_steps(source: str, matrix: Matrix, weight: Weight, sharding: Sharding) -> list[Step]:
-    targets, description = sharding.weight_specs(weight), _description(weight, sharding)
+    targets = sharding.weight_specs(weight)
+    description = _description(weight, sharding)
     quantization = sharding.quantization_of(weight)
     if isinstance(matrix, CodedMatrix) and matrix.fits(weight, sharding):
         parts = zip(matrix.moved(weight, sharding), targets)
@@ -184,7 +194,8 @@ def _weight_steps(source: str, matrix: Matrix, weight: Weight, sharding: Shardin
         shards = _shards(matrix, weight, sharding, transposed=quantization.groups_inputs(weight))
         encode = partial(four_bit.encode, source, quantization.group)
         return [Step(source, shards, "float16", targets, f"{description}, 4-bit", encode)]
-    shards, width = _shards(matrix, weight, sharding, weight.param.fill), targets[0].shape[-1]
+    shards = _shards(matrix, weight, sharding, weight.param.fill)
+    width = targets[0].shape[-1]
     if len(targets) == 1:
         return [Step.plain(source, shards, targets[0], description)]
     pieces = (shards[:, index * width : (index + 1) * width] for index in range(len(targets)))

@@ -41,7 +41,8 @@ class State:
 
     def with_graph(self, given: str | None, option_name: str) -> State:
         """Decide what the shapes leave open: the graph, and the data-parallel degree."""
-        manifest, shown = self.manifest, self.form.graph
+        manifest = self.manifest
+        shown = self.form.graph
         if manifest and shown and shown != manifest.graph and not self.is_mapped_folder:
             raise manifest.stale(f"is damaged: it records the {manifest.graph} graph, and the shapes are the {shown}'s")
         found = settle_graph(self.form, given, option_name, self.where, manifest.graph if manifest else None)

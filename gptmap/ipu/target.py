@@ -77,7 +77,8 @@ class Target:
         return layout
 
     def _implied_layout(self, config: ModelConfig, default: Layout) -> Layout:
-        model_type, preset = config.model_type, self.app_preset
+        model_type = config.model_type
+        preset = self.app_preset
         layouts = model_type.table.layouts
         if self.memmap or self.tp2 not in (None, 1) or (preset and preset.is_two_dimensional):
             candidates = layouts if preset else (default, *layouts)
@@ -118,7 +119,9 @@ class Target:
 
     def inheriting(self, state: State, config: ModelConfig, layout: Layout) -> Target:
         """Fill what is still open from the checkpoint that is resharded."""
-        old, manifest, mesh = state.form, state.manifest, state.form.mesh
+        old = state.form
+        manifest = state.manifest
+        mesh = state.form.mesh
         kept: dict[str, object] = {"tp": mesh.tp, "dtype": old.dtype, "graph": old.graph}
         if takes_sequence_length(config.model_type):
             kept["sequence_length"] = state.sequence_length

@@ -21,10 +21,13 @@ from gptmap.ipu.session import ADAPTATION
 from gptmap.model.config import ModelConfig
 from gptmap.model.mismatches import ConfigMismatch, Severity, check_cache, check_possible, scaling_kind
 
-MODULE, HEADS, TABLES = "modelling.attention", "LlamaAttentionHeads", "trig_table_constants"
+MODULE = "modelling.attention"
+HEADS = "LlamaAttentionHeads"
+TABLES = "trig_table_constants"
 MENDED = ("rope_theta", "rope_scaling", "QKV biases", "sequence_length")
 # With the cache, the graph makes its angles from one base for each frequency, and so the first must be 1.
-SCALINGS_WITH_CACHE, SCALINGS = ("default", "llama3"), ("default", "llama3", "linear", "yarn")
+SCALINGS_WITH_CACHE = ("default", "llama3")
+SCALINGS = ("default", "llama3", "linear", "yarn")
 
 
 @os_errors()
@@ -74,7 +77,8 @@ class LlamaAdaptation:
         return self  # a copy of the config is for the same model
 
     def __call__(self, config: ModelConfig, mismatches: list[ConfigMismatch]) -> list[ConfigMismatch]:
-        own, given = self.model.arithmetic(), config.arithmetic()
+        own = self.model.arithmetic()
+        given = config.arithmetic()
         other = [key for key in {**own, **given} if own.get(key) != given.get(key)]
         if other or config.model_type is not self.model.model_type:
             differing = ", ".join(other) or "model_type"
@@ -83,7 +87,8 @@ class LlamaAdaptation:
 
     def check_fits(self, config: Any) -> None:
         """A script may change its config after `adapt`, so this runs again when the graph is built."""
-        model, settings = self.model, AppConfig(config).settings(self.model.model_type)
+        model = self.model
+        settings = AppConfig(config).settings(self.model.model_type)
         settings.check_model(model)
         if not hasattr(config, "execution"):
             raise _unexpected("its config has no execution")
@@ -151,7 +156,8 @@ def _attention_module() -> Any:
 def patch_attention() -> None:
     """Make the application's attention obey the adaptation that a config carries. Other configs are not affected."""
     module = _attention_module()
-    heads_class, stock_tables = getattr(module, HEADS), getattr(module, TABLES)
+    heads_class = getattr(module, HEADS)
+    stock_tables = getattr(module, TABLES)
     stock_init = heads_class.__init__
     if hasattr(stock_init, ADAPTATION):
         return
@@ -171,7 +177,8 @@ def patch_attention() -> None:
     def tables(length: int, size: int, base: Any, dtype: Any) -> Any:
         if not isinstance(base, (_Base, _Bases)):
             return stock_tables(length, size, base, dtype)
-        rotary, popxl = Rotary.of(length, size, base.model.rope_theta, base.model.rotary_scaling), module.popxl
+        rotary = Rotary.of(length, size, base.model.rope_theta, base.model.rotary_scaling)
+        popxl = module.popxl
         return tuple(popxl.constant(table.astype(dtype.as_numpy()), dtype) for table in (rotary.sin, rotary.cos))
 
     setattr(initialise, ADAPTATION, True)

@@ -209,7 +209,8 @@ class ModelConfig:
 
     @property
     def default_layout(self) -> Layout:
-        layouts, classes = self.model_type.table.layouts, self.other.get("architectures")
+        layouts = self.model_type.table.layouts
+        classes = self.other.get("architectures")
         named = map(str, classes) if isinstance(classes, (list, tuple)) else ()
         # A wrapper's class, such as optimum-graphcore's, has its own prefix before transformers' name.
         matching = (layout for name in named for layout in layouts if name.endswith(self.model_type.hf_class(layout)))
@@ -417,7 +418,8 @@ def _resolve_aliases(given: dict[str, object], aliases: Mapping[str, str], where
 
 
 def _read_labels(given: dict[str, object]) -> None:
-    labels, numbers = given.get("id2label"), given.get("label2id")
+    labels = given.get("id2label")
+    numbers = given.get("label2id")
     if isinstance(labels, Mapping):
         given["id2label"] = {str(number): label for number, label in labels.items()}
     elif labels is None and isinstance(numbers, Mapping):
@@ -442,6 +444,7 @@ def _check_kind(what: str, value: object, kind: type) -> None:
 
 
 def check_divides(config: ModelConfig, divisor_key: str, key: str, where: str) -> None:
-    divisor, number = getattr(config, divisor_key), getattr(config, key)
+    divisor = getattr(config, divisor_key)
+    number = getattr(config, key)
     if number % divisor:
         raise GptmapError(f"In {where}, {divisor_key} = {divisor} does not divide {key} = {number}.")

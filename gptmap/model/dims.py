@@ -88,7 +88,8 @@ class Cut(NamedTuple):
 
     @classmethod
     def of(cls, dim: Dim, sizes: Sizes, mesh: Mesh) -> Cut:
-        shards, unit = mesh.shards(dim.axis), dim.align or 1
+        shards = mesh.shards(dim.axis)
+        unit = dim.align or 1
         units_per_part = math.ceil(dim.length(sizes) / (dim.block_count * shards * unit))
         return cls(shards, units_per_part * unit, dim.block_count)
 
@@ -124,7 +125,8 @@ class Geometry:
     @property
     def replicas(self) -> list[tuple[int, int]]:
         """The row shard and the column shard of each replica. The index along `tp` varies slowest."""
-        rows, columns = range(self.rows.shards), range(self.columns.shards)
+        rows = range(self.rows.shards)
+        columns = range(self.columns.shards)
         if self._dims[-1].axis is Axis.TP:
             return [(row, column) for column in columns for row in rows]
         return [(row, column) for row in rows for column in columns]

@@ -96,7 +96,8 @@ def respell_rotary(given: dict[str, object], older_keys: Mapping[str, str], wher
 
     As in transformers, a `rope_scaling` takes the place of all of `rope_parameters`, and either wins over an older key.
     """
-    older, newer = given.pop("rope_scaling", {}), given.pop("rope_parameters", {})
+    older = given.pop("rope_scaling", {})
+    newer = given.pop("rope_parameters", {})
     if not isinstance(older, Mapping) or not isinstance(newer, Mapping):
         raise GptmapError(f"rope_scaling and rope_parameters in {where} must be objects or null.")
     scaling = dict(older or newer)

@@ -69,7 +69,8 @@ class LinearPart(Linear):
 
     def __init__(self, name: str, before: tuple[str, ...], own: tuple[str, ...]) -> None:
         super().__init__(name)
-        self._before, self._own = before, own
+        self._before = before
+        self._own = own
 
     def assemble(self, tensors: Sequence[Matrix], sizes: Sizes) -> Matrix:
         start, width = (sum(sizes[name] for name in names) for names in (self._before, self._own))
@@ -247,7 +248,7 @@ class Table:
     session_sizes: Sizes = field(default_factory=dict)  # defaults of the sizes that only a session has
 
     def with_layer_rows(self, forms: Mapping[str, Form], added_rows: tuple[Param, ...]) -> Table:
-        """Return the table of a related model type, which stores some rows of each layer in other forms or adds rows."""
+        """Return the table of a related model type, which has other forms for some rows of a layer, or more rows."""
         in_layers = {row.ipu for entry in self.body if isinstance(entry, Stack) for row in entry.rows}
         if unknown := sorted(set(forms) - in_layers):
             raise ValueError(f"Only a layer's rows can have other forms, and no layer has {', '.join(unknown)}.")
@@ -282,7 +283,8 @@ class Table:
         for weight in self.weights(layout, sizes["layers"]):
             form = weight.param.form
             for block in form.registered:
-                name, (height, *rest) = weight.hf[block], form.shape(shape_of(weight.dims, sizes))
+                name = weight.hf[block]
+                (height, *rest) = form.shape(shape_of(weight.dims, sizes))
                 shapes[name] = (height + shapes.get(name, (0,))[0], *rest)  # the parts of one tensor add up
         return shapes
 
@@ -301,7 +303,8 @@ class Table:
 
 def _stack_weights(stack: Stack, layout: Layout, layers: int) -> Iterator[Weight]:
     for number in range(layers):
-        scope, hf_scope = stack.ipu.format(n=number), stack.hf.format(n=number)
+        scope = stack.ipu.format(n=number)
+        hf_scope = stack.hf.format(n=number)
         for param in stack.rows:
             if not param.first_layer_only:
                 yield _bind(param, layout, layout.body_prefix, scope, hf_scope)

@@ -13,9 +13,12 @@ from gptmap.results.result import Result
 from gptmap.results.text import columns
 
 SHADES = "░▒▓█"
-EQUAL, FROM_ZERO, NOT_FINITE = "·", "+", "!"
+EQUAL = "·"
+FROM_ZERO = "+"
+NOT_FINITE = "!"
 MEANINGS = {EQUAL: "equal", FROM_ZERO: "zero in A", NOT_FINITE: "not finite"}
-CELL_WIDTH, MARGIN = 3, 4
+CELL_WIDTH = 3
+MARGIN = 4
 MOST_LISTED = 8
 
 
@@ -89,7 +92,8 @@ class Difference(Result):
 
 
 def _verdict(result: Difference) -> str:
-    total, changed = len(result.tensors), sum(not change.equal for change in result.tensors)
+    total = len(result.tensors)
+    changed = sum(not change.equal for change in result.tensors)
     if result.equal and changed:
         return f"EQUAL within {result.tolerance:g}: {changed} of {total} tensors changed, by at most that."
     if result.equal:
@@ -110,7 +114,8 @@ class _ShadeScale:
 
     def __init__(self, changes: Sequence[TensorChange]) -> None:
         sizes = [change.relative for change in changes if _is_measured(change)] or [1.0]
-        low, high = min(sizes), max(sizes)
+        low = min(sizes)
+        high = max(sizes)
         self._edges = [low * (high / low) ** (step / len(SHADES)) for step in range(len(SHADES) + 1)]
 
     def mark(self, change: TensorChange) -> str:
@@ -139,9 +144,12 @@ def _map(changes: Sequence[TensorChange]) -> list[list[str]]:
     stacks: dict[str, dict[int, dict[str, str]]] = {}
     outside_layers = []
     for change in changes:
-        cell, match = scale.mark(change) * CELL_WIDTH, LAYER_NUMBER.match(change.name)
+        cell = scale.mark(change) * CELL_WIDTH
+        match = LAYER_NUMBER.match(change.name)
         if match:
-            stack, layer, weight = match[1], int(match[2]), change.name[match.end() :]
+            stack = match[1]
+            layer = int(match[2])
+            weight = change.name[match.end() :]
             stacks.setdefault(stack, {}).setdefault(layer, {})[weight] = cell
         else:
             outside_layers.append(_row("", [cell, change.name]))

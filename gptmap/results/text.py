@@ -20,7 +20,8 @@ def columns(rows: Sequence[Sequence[object]]) -> list[str]:
 
 def labelled(label: str, message: str) -> str:
     """Wrapped on a terminal only, so that logs keep a message's lines whole."""
-    lines, indent = message.splitlines(), " " * (len(label) + 2)
+    lines = message.splitlines()
+    indent = " " * (len(label) + 2)
     if sys.stderr.isatty() and sys.stdout.isatty():
         width = max(40, shutil.get_terminal_size().columns - len(indent))
         wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)

@@ -17,7 +17,8 @@ BLOCK_ELEMENTS = 2**18
 
 NORM_BLOCK_ELEMENTS = 2**20
 
-SCALE, CUTOFF = 0.02, 2.0
+SCALE = 0.02
+CUTOFF = 2.0
 DEFAULT_SEED = 42
 STRIP_COLUMNS = 256
 
@@ -26,7 +27,9 @@ class ComputedMatrix(Matrix):
     """`compute` gives the block of these rows and columns. It is rounded once, to the dtype that is read."""
 
     def __init__(self, name: str, shape: tuple[int, int], compute: Callable[[slice, slice], np.ndarray]) -> None:
-        self.name, self.shape, self._compute = name, shape, compute
+        self.name = name
+        self.shape = shape
+        self._compute = compute
 
     def copy_to(self, out: np.ndarray, top: int, left: int) -> None:
         height, width = out.shape
@@ -57,7 +60,8 @@ def as_float64(matrix: Matrix) -> np.ndarray:
 
 def vector_times(vector: np.ndarray, matrix: Matrix) -> np.ndarray:
     """`vector @ matrix` in float64, a band at a time."""
-    total, top = np.zeros(matrix.shape[1]), 0
+    total = np.zeros(matrix.shape[1])
+    top = 0
     for band in matrix.bands("float32"):
         total += vector[top : top + len(band)] @ band.astype(np.float64)
         top += len(band)
@@ -65,7 +69,8 @@ def vector_times(vector: np.ndarray, matrix: Matrix) -> np.ndarray:
 
 
 def padded(matrix: Matrix, shape: tuple[int, int], fill: float = 0) -> Matrix:
-    (height, width), (rows, columns) = matrix.shape, shape
+    (height, width) = matrix.shape
+    (rows, columns) = shape
     if rows > height:
         matrix = concat([matrix, ConstantMatrix((rows - height, width), fill)])
     if columns > width:
@@ -118,10 +123,13 @@ class ScaledSum(LazyArray):
 
     def __init__(self, base: LazyArray, update: LazyArray, scale: float) -> None:
         super().__init__(base.name, base.shape, "float32")
-        self.base, self.update, self.scale = base, update, scale
+        self.base = base
+        self.update = update
+        self.scale = scale
 
     def block(self, rows: slice, columns: slice) -> np.ndarray:
-        base, update = _block(self.base, rows, columns), _block(self.update, rows, columns)
+        base = _block(self.base, rows, columns)
+        update = _block(self.update, rows, columns)
         with np.errstate(all="ignore"):  # whoever reads the values refuses those that are not finite
             return np.asarray(base + np.float32(self.scale) * update)
 
@@ -139,8 +147,12 @@ class LowRankSum(LazyArray):
         magnitude: LazyArray | None,
     ) -> None:
         super().__init__(base.name, base.shape, "float32")
-        self.base, self.down, self.up, self.scale = base, down, up, scale
-        self.is_out_in, self.magnitude = is_out_in, magnitude
+        self.base = base
+        self.down = down
+        self.up = up
+        self.scale = scale
+        self.is_out_in = is_out_in
+        self.magnitude = magnitude
 
     def block(self, rows: slice, columns: slice) -> np.ndarray:
         with np.errstate(all="ignore"):  # whoever reads the values refuses those that are not finite
@@ -200,8 +212,10 @@ class RandomArray(LazyArray):
         self._entropy = [seed, zlib.crc32(name.encode())]
 
     def block(self, rows: slice, columns: slice) -> np.ndarray:
-        (top, bottom, _), (left, right, _) = rows.indices(self.shape[0]), columns.indices(self.shape[1])
-        words_per_row, strips = STRIP_COLUMNS // 4, []
+        (top, bottom, _) = rows.indices(self.shape[0])
+        (left, right, _) = columns.indices(self.shape[1])
+        words_per_row = STRIP_COLUMNS // 4
+        strips = []
         for strip in range(left // STRIP_COLUMNS, -(-right // STRIP_COLUMNS)):
             stream = np.random.PCG64([*self._entropy, strip]).advance(top * words_per_row)
             strips.append(stream.random_raw((bottom - top, words_per_row)).view("<u2"))

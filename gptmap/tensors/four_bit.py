@@ -43,7 +43,8 @@ def _round_to_half(values: np.ndarray) -> np.ndarray:
 def _encode_groups(name: str, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     values = cast(groups, "float32")
     across = np.ascontiguousarray(values.T)  # numpy reduces slowly along a short last axis
-    low, high = across.min(axis=0)[:, None], across.max(axis=0)[:, None]
+    low = across.min(axis=0)[:, None]
+    high = across.max(axis=0)[:, None]
     _settle_zeros(values, low)
     scale = np.abs(_round_to_half(_round_to_half(high - low) / np.float32(LARGEST_CODE)))
     if not all_finite(_round_to_half(_round_to_half(scale * LARGEST_CODE) + low)):
@@ -73,10 +74,12 @@ class DecodedArray(LazyArray):
         super().__init__(
             codes.name, (*leading, self._groups * words * 4), "float32" if scale.dtype == "float32" else "float16"
         )
-        self._parts, self._group = (codes, scale, bias), words * 4
+        self._parts = (codes, scale, bias)
+        self._group = words * 4
 
     def block(self, rows: slice, columns: slice) -> np.ndarray:
-        (top, bottom, _), (left, right, _) = rows.indices(self.flat_shape[0]), columns.indices(self.shape[-1])
+        (top, bottom, _) = rows.indices(self.flat_shape[0])
+        (left, right, _) = columns.indices(self.shape[-1])
         groups = slice(left // self._group, -(-right // self._group))
         flat_rows = slice(top * self._groups, bottom * self._groups)
         parts = [part.block(flat_rows, ALL).reshape(bottom - top, self._groups, -1)[:, groups] for part in self._parts]

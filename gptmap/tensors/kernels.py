@@ -66,7 +66,8 @@ def _bad_value(name: str, values: np.ndarray, dtype: str) -> GptmapError:
 def copy_checked(source: np.ndarray, out: np.ndarray) -> bool:
     """Do `out[...] = source` for matrices. False if a value is not finite in `out`'s dtype."""
     if _is_column_major(source):
-        source, out = source.T, out.T
+        source = source.T
+        out = out.T
     if not source.size or _copy_compiled(source, out):
         return True
     height, width = source.shape
@@ -90,7 +91,8 @@ def _is_column_major(matrix: np.ndarray) -> bool:
 
 def _copy_compiled(source: np.ndarray, out: np.ndarray) -> bool:
     """Copy with the kernel. Return False if it cannot take these matrices, or a result is not finite."""
-    source_kind, out_kind = KINDS.get(source.dtype), KINDS.get(out.dtype)
+    source_kind = KINDS.get(source.dtype)
+    out_kind = KINDS.get(out.dtype)
     if not library.kernel or source_kind is None or out_kind is None:
         return False
     if source.shape != out.shape or not out.flags.writeable:
@@ -106,7 +108,8 @@ def _copy_compiled(source: np.ndarray, out: np.ndarray) -> bool:
 
 def sum_of_rows(values: np.ndarray) -> np.ndarray:
     """Add a matrix's rows up in float64, from the first to the last."""
-    total, is_compact = np.zeros(values.shape[1]), values.dtype == np.float16 and values.flags.c_contiguous
+    total = np.zeros(values.shape[1])
+    is_compact = values.dtype == np.float16 and values.flags.c_contiguous
     if library.kernel and is_compact and library.kernel.add_rows(values.ctypes.data, *values.shape, total.ctypes.data):
         return total
     return np.asarray(cast(values, "float32").sum(axis=0, dtype=np.float64))

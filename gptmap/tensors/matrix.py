@@ -145,7 +145,8 @@ class _ArrangedMatrix(Matrix):
 
 class ArrayMatrix(_ArrangedMatrix):
     def __init__(self, stored: LazyArray) -> None:
-        self.stored, self.shape = stored, stored.flat_shape
+        self.stored = stored
+        self.shape = stored.flat_shape
 
     def _collect(self, pieces: list[BlockCopy], out: np.ndarray, top: int, left: int) -> None:
         pieces.append(BlockCopy(self.stored, top, left, out))
@@ -160,7 +161,8 @@ def from_array(name: str, array: np.ndarray) -> Matrix:
 
 class ConstantMatrix(Matrix):
     def __init__(self, shape: tuple[int, int], value: float = 0) -> None:
-        self.shape, self.value = shape, value
+        self.shape = shape
+        self.value = value
 
     def copy_to(self, out: np.ndarray, top: int, left: int) -> None:
         out[...] = self.value
@@ -173,7 +175,8 @@ class DeferredMatrix(_ArrangedMatrix):
     """A matrix that is built at each read, so that a plan stays small and reads no weights."""
 
     def __init__(self, shape: tuple[int, int], build: Callable[[], Matrix]) -> None:
-        self.shape, self.build = shape, build
+        self.shape = shape
+        self.build = build
 
     def built(self) -> Matrix:
         return self.build().built()
@@ -190,7 +193,8 @@ class DeferredMatrix(_ArrangedMatrix):
 
 class _TransposedMatrix(_ArrangedMatrix):
     def __init__(self, inner: Matrix) -> None:
-        self.inner, self.shape = inner, (inner.shape[1], inner.shape[0])
+        self.inner = inner
+        self.shape = (inner.shape[1], inner.shape[0])
 
     def _collect(self, pieces: list[BlockCopy], out: np.ndarray, top: int, left: int) -> None:
         self.inner._collect(pieces, out.T, left, top)
@@ -204,7 +208,10 @@ class _TransposedMatrix(_ArrangedMatrix):
 
 class _MatrixWindow(_ArrangedMatrix):
     def __init__(self, inner: Matrix, top: int, left: int, shape: tuple[int, int]) -> None:
-        self.inner, self.top, self.left, self.shape = inner, top, left, shape
+        self.inner = inner
+        self.top = top
+        self.left = left
+        self.shape = shape
 
     def _collect(self, pieces: list[BlockCopy], out: np.ndarray, top: int, left: int) -> None:
         self.inner._collect(pieces, out, self.top + top, self.left + left)
@@ -228,7 +235,8 @@ class _StackedMatrix(_ArrangedMatrix):
             index = bisect_right(self.starts, top) - 1
             count = self.starts[index + 1] - top
             self.parts[index]._collect(pieces, out[:count], top - self.starts[index], left)
-            out, top = out[count:], top + count
+            out = out[count:]
+            top = top + count
 
     # These are hints, for which the first part stands for all: the others are its like, or padding.
     def lies_along(self, axis: int) -> bool:
@@ -257,8 +265,11 @@ def band_rows(matrix: Matrix, row_bytes: int, memory_bytes: int) -> list[range]:
     """
     if matrix.lies_along(0) and row_bytes >= LONG_ROW_BYTES:
         memory_bytes = min(memory_bytes, CACHED_BAND_BYTES)
-    tallest, height = max(1, memory_bytes // max(1, row_bytes)), matrix.shape[0]
-    ends, bands, top = [*matrix.seams(0), height], [], 0
+    tallest = max(1, memory_bytes // max(1, row_bytes))
+    height = matrix.shape[0]
+    ends = [*matrix.seams(0), height]
+    bands = []
+    top = 0
     while top < height:
         fitting = bisect_right(ends, top + tallest)
         if fitting and ends[fitting - 1] > top:  # whole parts

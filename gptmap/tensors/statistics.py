@@ -15,7 +15,8 @@ TILE_ELEMENTS = 2**17
 DOT_ELEMENTS = 2**13  # for longer products, BLAS starts threads of its own
 ALIGNED_BLOCK_BYTES = 2**23
 # Where one side is transposed, a block's height and its width are each the length of some reads.
-CROSSED_BLOCK_BYTES, CROSSED_BLOCK_WIDTH = 2**24, 2**12
+CROSSED_BLOCK_BYTES = 2**24
+CROSSED_BLOCK_WIDTH = 2**12
 INFINITY_BITS = {np.dtype(np.float16): 0x7C00, BFLOAT16: 0x7F80, np.dtype(np.float32): 0x7F800000}
 
 
@@ -44,7 +45,9 @@ def compare(first: Matrix, second: Matrix, dtype: str) -> MatrixDistance:
     """
     if first.shape != second.shape:
         raise ValueError(f"Cannot compare shapes {first.shape} and {second.shape}.")
-    norm, difference, equal = 0.0, 0.0, True
+    norm = 0.0
+    difference = 0.0
+    equal = True
     comparer = _TileComparer(dtype)
     with postponed_checks(), tolerating_non_finite(), np.errstate(all="ignore"):
         for tiles in _tile_pairs(first.built(), second.built(), "float32" if dtype == "bfloat16" else dtype):
@@ -57,12 +60,16 @@ def compare(first: Matrix, second: Matrix, dtype: str) -> MatrixDistance:
 
 def _tile_pairs(first: Matrix, second: Matrix, dtype: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     if not first.lies_along(0) and not second.lies_along(0):
-        first, second = first.T, second.T
-    (height, width), itemsize = first.shape, np.dtype(dtype).itemsize
+        first = first.T
+        second = second.T
+    (height, width) = first.shape
+    itemsize = np.dtype(dtype).itemsize
     if first.lies_along(0) and second.lies_along(0):
-        block_width, block_bytes = max(1, width), ALIGNED_BLOCK_BYTES
+        block_width = max(1, width)
+        block_bytes = ALIGNED_BLOCK_BYTES
     else:
-        block_width, block_bytes = max(1, min(width, CROSSED_BLOCK_WIDTH)), CROSSED_BLOCK_BYTES
+        block_width = max(1, min(width, CROSSED_BLOCK_WIDTH))
+        block_bytes = CROSSED_BLOCK_BYTES
     block_height = max(1, min(height, block_bytes // (block_width * itemsize)))
     memory = aligned_empty((2, block_height * block_width), np.dtype(dtype))
     for top in range(0, height, block_height):
@@ -107,7 +114,8 @@ def _have_same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
 
 def _squared_norm(values: np.ndarray) -> float:
     whole = len(values) - len(values) % DOT_ELEMENTS
-    rows, rest = values[:whole].reshape(-1, 1, DOT_ELEMENTS), values[whole:]
+    rows = values[:whole].reshape(-1, 1, DOT_ELEMENTS)
+    rest = values[whole:]
     return float((rows @ rows.swapaxes(1, 2)).sum(dtype=np.float64) + rest @ rest)
 
 
@@ -134,7 +142,8 @@ def _summarise_tile(tile: np.ndarray) -> ValueCounts:
     if tile.dtype not in INFINITY_BITS:
         return _summarise_values(tile.astype(np.float64))
     # Finite floats order as their bits do, and numpy is many times faster on integers than on halves.
-    bits, sign = _bits(tile), 1 << (8 * tile.itemsize - 1)
+    bits = _bits(tile)
+    sign = 1 << (8 * tile.itemsize - 1)
     magnitudes = bits & (sign - 1)
     largest = np.array([magnitudes.max(initial=0)], bits.dtype)
     if largest[0] >= INFINITY_BITS[tile.dtype]:
@@ -146,7 +155,8 @@ def _summarise_tile(tile: np.ndarray) -> ValueCounts:
 def _summarise_values(values: np.ndarray) -> ValueCounts:
     with np.errstate(invalid="ignore"):
         largest = float(np.abs(values[np.isfinite(values)]).max(initial=0))
-        nans, infinities = _count(np.isnan(values)), _count(np.isinf(values))
+        nans = _count(np.isnan(values))
+        infinities = _count(np.isinf(values))
         return ValueCounts(nans, infinities, largest, _count(values < 0), _count(values == 0))
 
 

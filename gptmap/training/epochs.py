@@ -21,8 +21,10 @@ if TYPE_CHECKING:
     from torch.optim.lr_scheduler import LRScheduler
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-STUDENT, WEIGHTS = "latest_student.pt", "pytorch_model.bin"
-OPTIMIZER, SCHEDULER = "latest_optimizer.pt", "latest_scheduler.pt"
+STUDENT = "latest_student.pt"
+WEIGHTS = "pytorch_model.bin"
+OPTIMIZER = "latest_optimizer.pt"
+SCHEDULER = "latest_scheduler.pt"
 
 
 @os_errors()

@@ -49,7 +49,8 @@ class Finetuner:
     logger: Logger | None = None
 
     def __post_init__(self) -> None:
-        recipe, schedule = self.recipe, self.recipe.lr_scheduler
+        recipe = self.recipe
+        schedule = self.recipe.lr_scheduler
         steps = recipe.trainer.epochs * math.ceil(len(self.train_examples) / recipe.dataloader.batch_size)
         self.optimizer = initialize_optimizer(self.model, **vars(recipe.optimizer))
         self.scheduler = initialize_scheduler(self.optimizer, schedule.total_steps or steps, schedule.warmup_steps)
@@ -64,7 +65,9 @@ class Finetuner:
         Raises:
             GptmapError: The loss or a weight is not finite, or a folder could not be written.
         """
-        trainer, folders, step = self.recipe.trainer, [], 0
+        trainer = self.recipe.trainer
+        folders = []
+        step = 0
         torch.manual_seed(trainer.seed)
         if trainer.initial_eval:
             self._log({"epoch": 0, "step": 0, **self.evaluate()})
@@ -80,7 +83,8 @@ class Finetuner:
             self._log({"epoch": epoch, "step": step, **figures})
             self._check_finite(epoch, figures["validation_loss"])
             parts = self.model, self.optimizer, self.scheduler
-            run_folder, sync = self.recipe.run_folder, self.recipe.trainer.sync
+            run_folder = self.recipe.run_folder
+            sync = self.recipe.trainer.sync
             folders.append(save_epoch_checkpoint(*parts, run_folder, epoch, self.tokenizer, sync=sync))
         return folders
 
@@ -91,12 +95,15 @@ class Finetuner:
             `validation_loss`, and a classifier's `accuracy`.
         """
         self.model.eval()
-        total, right, count = 0.0, 0, 0
+        total = 0.0
+        right = 0
+        count = 0
         with torch.no_grad():
             for batch in self._batches(self.validation_examples):
                 loss, logits = self._forward(batch)
                 weight = len(logits) if self._classifies else int(batch["attention_mask"][:, 1:].sum())
-                total, count = total + float(loss) * weight, count + weight
+                total = total + float(loss) * weight
+                count = count + weight
                 right += int((logits.argmax(-1) == batch["labels"]).sum()) if self._classifies else 0
         return {"validation_loss": total / count, **({"accuracy": right / count} if self._classifies else {})}
 
@@ -119,14 +126,16 @@ class Finetuner:
         return float(loss.detach())
 
     def _forward(self, batch: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-        ids, mask = batch["input_ids"], batch["attention_mask"]
+        ids = batch["input_ids"]
+        mask = batch["attention_mask"]
         logits = self.model(input_ids=ids, attention_mask=mask, use_cache=False).logits
         if self._classifies:
             return torch.nn.functional.cross_entropy(logits, batch["labels"]), logits
         return shifted_cross_entropy(logits, ids, mask), logits
 
     def _batches(self, examples: Sequence[Example]) -> Iterator[dict[str, torch.Tensor]]:
-        size, pad_id = self.recipe.dataloader.batch_size, self.tokenizer.pad_token_id if self._classifies else 0
+        size = self.recipe.dataloader.batch_size
+        pad_id = self.tokenizer.pad_token_id if self._classifies else 0
         for start in range(0, len(examples), size):
             batch = data.collate(examples[start : start + size], pad_id)
             yield {name: tensor.to(self.model.device) for name, tensor in batch.items()}
@@ -150,12 +159,14 @@ def get_finetuner(recipe: Recipe, logger: Logger | None = None) -> Finetuner:
     Raises:
         GptmapError: The model, the data or a setting is wrong, or the run's folder holds an earlier run.
     """
-    trainer, dataset = recipe.trainer, recipe.dataset
+    trainer = recipe.trainer
+    dataset = recipe.dataset
     if trainer.name not in TASKS:
         raise GptmapError(f"trainer.name is {trainer.name!r}; it must be {' or '.join(TASKS)}.")
     if any(recipe.run_folder.glob("epoch_*")):
         raise GptmapError(f"{recipe.run_folder} holds an earlier run. Set another trainer.run_name.")
-    task, device = TASKS[trainer.name], _device(trainer.device)
+    task = TASKS[trainer.name]
+    device = _device(trainer.device)
     labelled = task is Task.CLASSIFICATION
     records = [data.read_records(file, dataset, labelled) for file in (dataset.train, dataset.validation) if file]
     start = starting.read_start(recipe, task)

@@ -125,7 +125,9 @@ def prepare_finetune_configs(
     with yaml_errors(f"The recipe {path}, or an override,"):
         result = _fill_schema(path, content, overrides)
     _check_ranges(result)
-    model, dataset, trainer = result.model, result.dataset, result.trainer
+    model = result.model
+    dataset = result.dataset
+    trainer = result.trainer
     dataset.tokenizer = dataset.tokenizer or model.source
     dataset.cache_dir = dataset.cache_dir or model.cache_dir
     name = trainer.run_name or f"{Path(model.source).name}-f={path.stem}"
@@ -169,7 +171,8 @@ def _find(recipe: str, folder: Path) -> Path:
 
 
 def _check_ranges(recipe: Recipe) -> None:
-    optimizer, scheduler = recipe.optimizer, recipe.lr_scheduler
+    optimizer = recipe.optimizer
+    scheduler = recipe.lr_scheduler
     rules = {
         "trainer.epochs must be at least 1": recipe.trainer.epochs >= 1,
         "trainer.seed must be from 0 to 2**32 - 1": 0 <= recipe.trainer.seed < 2**32,

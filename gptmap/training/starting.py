@@ -29,7 +29,8 @@ MOST_CLASSES = 2**16
 
 
 def read_start(recipe: Recipe, task: Task) -> Model:
-    source, config = recipe.model.source, recipe.model.config
+    source = recipe.model.source
+    config = recipe.model.config
     if is_popxl(source):
         checkpoint = open_popxl(source, CheckpointOptions(config))
         checkpoint.check_config(allow_mismatch=False)
@@ -80,7 +81,8 @@ def _check_spellings(names: Iterable[str]) -> None:
 
 
 def torch_model(model: Model, task: Task, classes: Mapping[str, int], seed: int, pad_id: int) -> PreTrainedModel:
-    layout, is_new = model.config.model_type.layout_for(task), not model.config.classes
+    layout = model.config.model_type.layout_for(task)
+    is_new = not model.config.classes
     if classes and is_new:
         names = {str(number): name for name, number in classes.items()}
         model = replace(model, config=model.config.updated(id2label=names))
@@ -92,7 +94,8 @@ def torch_model(model: Model, task: Task, classes: Mapping[str, int], seed: int,
 
 def load_tokenizer(recipe: Recipe, model: Model, task: Task) -> PreTrainedTokenizerBase:
     """Load the model's own tokenizer, or the recipe's. A classifier's gains the tokens that the application adds."""
-    name, files = str(recipe.dataset.tokenizer), model.companions
+    name = str(recipe.dataset.tokenizer)
+    files = model.companions
     if name != recipe.model.source:
         files = companions_at(name, recipe.dataset.cache_dir)
     codec = load_codec(files, model.config)

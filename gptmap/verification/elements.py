@@ -18,7 +18,9 @@ from gptmap.verification.reference import as_tensor
 MERGE_SLACK = 2e-6  # relative plus absolute, before the cast: float32 sums depend on their order
 CANCELLATION_SLACK = 1e-14  # what float64 leaves of a sum that should be zero
 # Half a step, and what float16 adds in rounding the scale, the quotient and the decoded sum.
-CODE_STEPS, CODE_OF_VALUE, CODE_ABSOLUTE = 0.55, 2**-10, 1e-6
+CODE_STEPS = 0.55
+CODE_OF_VALUE = 2**-10
+CODE_ABSOLUTE = 1e-6
 LARGEST_CODE = 15
 
 
@@ -44,7 +46,8 @@ def near(found: Tensor, expected: Tensor, is_merged: bool, is_computed: Tensor) 
     """A merged weight has its slack before the cast, and a computed element may differ in its last bit."""
     slack = MERGE_SLACK * (1 + expected.abs()) if is_merged else CANCELLATION_SLACK * is_computed
     low, high = ((expected + sign * slack).to(found.dtype).numpy() for sign in (-1, 1))
-    computed, infinity = is_computed.numpy(), low.dtype.type(np.inf)
+    computed = is_computed.numpy()
+    infinity = low.dtype.type(np.inf)
     with np.errstate(all="ignore"):
         low = np.where(computed, np.nextafter(low, -infinity), low)
         high = np.where(computed, np.nextafter(high, infinity), high)
@@ -55,7 +58,8 @@ def near(found: Tensor, expected: Tensor, is_merged: bool, is_computed: Tensor) 
 def within_step(decoded: Tensor, expected: Tensor, group: int) -> bool:
     """Groups run along the last axis. Each is judged by the step of the source's own values in float16."""
     groups = expected.half().float().reshape(-1, group)
-    low, high = groups.amin(dim=1), groups.amax(dim=1)
+    low = groups.amin(dim=1)
+    high = groups.amax(dim=1)
     allowed = CODE_STEPS * (high - low) / LARGEST_CODE + CODE_OF_VALUE * torch.maximum(-low, high) + CODE_ABSOLUTE
     errors = (decoded.float().reshape(-1, group) - groups).abs_().amax(dim=1)
     return bool((errors <= allowed).all())
@@ -120,8 +124,10 @@ class ElementCheck:
             source_height, source_width = self._matrix(piece.source).shape
             first = max(piece_start, band.columns.start)
             last = min(piece_start + piece.width, piece_start + source_width - piece.left, band.columns.stop)
-            top, left = piece.top + band.rows.start, piece.left + first - piece_start
-            height, width = min(len(band.values), source_height - top), last - first
+            top = piece.top + band.rows.start
+            left = piece.left + first - piece_start
+            height = min(len(band.values), source_height - top)
+            width = last - first
             if height > 0 and width > 0:
                 in_band = _rectangle(0, first - band.columns.start, height, width)
                 yield Tile(piece.source, in_band, _rectangle(top, left, height, width))
@@ -130,11 +136,14 @@ class ElementCheck:
     def _check_values(self, band: Band, tiles: list[Tile]) -> str | None:
         held = as_tensor(band.values)
         for tile in tiles:
-            values, expected = held[tile.in_band], self._matrix(tile.source)[tile.in_source]
+            values = held[tile.in_band]
+            expected = self._matrix(tile.source)[tile.in_source]
             found = values.to(getattr(torch, self.dtype))
-            is_merged, is_computed = tile.source in self.slack.merged, self._computed(tile)
+            is_merged = tile.source in self.slack.merged
+            is_computed = self._computed(tile)
             if is_merged or is_computed.any():
-                agrees, taken = near(found, expected, is_merged, is_computed), values
+                agrees = near(found, expected, is_merged, is_computed)
+                taken = values
             else:
                 taken = expected.to(found.dtype)
                 agrees = same_bits(found, taken)
@@ -164,7 +173,8 @@ class ElementCheck:
     def _describe(self, tile: Tile, found: Tensor, expected: Tensor, agrees: np.ndarray) -> str:
         row, column = np.argwhere(~agrees)[0].tolist()
         values = f"it holds {found[row, column]:.8g} for {expected[row, column].to(found.dtype):.8g}"
-        row, column = row + tile.in_source[0].start, column + tile.in_source[1].start
+        row = row + tile.in_source[0].start
+        column = column + tile.in_source[1].start
         if self.place.is_transposed:
             row, column = column, row
         where = f"element {max(row, column)}" if self.variable.is_vector else f"row {row}, column {column}"
@@ -179,7 +189,8 @@ def _rectangle(top: int, left: int, height: int, width: int) -> tuple[slice, sli
 
 
 def constant_fault(stored: LazyArray, formula: np.ndarray) -> str | None:
-    found, expected = as_tensor(stored.block(ALL, ALL)).flatten(), as_tensor(formula)
+    found = as_tensor(stored.block(ALL, ALL)).flatten()
+    expected = as_tensor(formula)
     agrees = same_bits(found[None], expected.reshape(1, -1))
     if agrees.all():
         return None

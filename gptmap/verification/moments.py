@@ -29,7 +29,8 @@ class OptimizerState:
     def form_fault(self, name: str) -> str | None:
         if name not in self.variables:
             return f"The optimizer state lacks {name}."
-        found, spec = self.variables[name], self.specs[name]
+        found = self.variables[name]
+        spec = self.specs[name]
         if (found.shape, found.dtype) != (spec.shape, spec.dtype):
             return f"{name} is {found}, and the session's is {spec}."
         return None

@@ -53,7 +53,8 @@ def check_head(head: HeadUse, logits: Logits, ids: np.ndarray, session_vocab: in
 
 def _loss(head: HeadUse, logits: np.ndarray, ids: np.ndarray) -> float:
     if head.labels_are_next_tokens:
-        logits, ids = logits[:-1], ids[1:]
+        logits = logits[:-1]
+        ids = ids[1:]
     losses = token_losses(logits, ids)
     counted = losses[ids != 0] if head.loss_skips_zero else losses
     return float(counted.sum() / max(1, len(counted)))
@@ -97,7 +98,8 @@ def prove(
     findings: Findings,
 ) -> Verification:
     """Run every check of the values. `findings` has what was found before any value was read."""
-    graph, ids = subject.graph, tokens.ids
+    graph = subject.graph
+    ids = tokens.ids
     stages = list(graph.stages(ids))
     outputs = SideBySide(ids, graph.variables, graph.peaks, source, subject.dtype, findings)
     with torch.no_grad(), np.errstate(all="ignore"), postponed_checks():

@@ -130,7 +130,8 @@ def _built_empty(model_class: Any, settings: object) -> nn.Module:
 
 class _ReferenceStack:
     def __init__(self, model: nn.Module, names: StackNames, tokens: int) -> None:
-        self._stack, self._attribute = model.get_submodule(names.module), names.layers
+        self._stack = model.get_submodule(names.module)
+        self._attribute = names.layers
         self._prefix = names.module and f"{names.module}."
         self._layers = list(self._stack.get_submodule(names.layers).children())
         self._norms = {name: self._stack.get_submodule(name) for name in names.norms}

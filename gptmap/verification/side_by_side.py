@@ -44,8 +44,12 @@ class SideBySide:
         findings: Findings,
     ) -> None:
         self.exact = self.rounded = self.own = ids
-        self._variables, self._peaks, self._source, self._dtype = variables, peaks, source, dtype
-        self._findings, self._has_diverged = findings, False
+        self._variables = variables
+        self._peaks = peaks
+        self._source = source
+        self._dtype = dtype
+        self._findings = findings
+        self._has_diverged = False
         self._faulty: set[str] = set()  # several stages may use a variable, and its fault is told once
 
     def advance(self, stage: Stage) -> None:
@@ -76,7 +80,9 @@ class SideBySide:
         if not (faults or misplaced or error <= TOLERANCE):
             fault = f"{stage.title} has an error of {error:.1e}, and the limit is {TOLERANCE:.0e}."
             faults.append(f"{fault} {reading.excess}".rstrip())
-        self.exact, self.rounded, self.own = exact, rounded, own
+        self.exact = exact
+        self.rounded = rounded
+        self.own = own
         self._record(stage, error, faults, reading.notes)
 
     def _misplaced(

@@ -41,9 +41,11 @@ def choose_tokens(files: Mapping[str, Path], text: PathLike | None, config: Mode
     if text is not None:
         return _tokens_of_file(files, text, config, most)
     try:
-        ids, obstacle = _encode(files, config, PASSAGE), "no tokenizer fits the model"
+        ids = _encode(files, config, PASSAGE)
+        obstacle = "no tokenizer fits the model"
     except GptmapError:
-        ids, obstacle = None, "the tokenizer cannot be read"
+        ids = None
+        obstacle = "the tokenizer cannot be read"
     if ids is not None and len(ids) > 1 and max(ids) < config.vocab_size:
         return Tokens(np.array(ids[:most]), "a built-in English passage")
     return Tokens(np.random.RandomState(0).randint(config.vocab_size, size=most), f"seeded, as {obstacle}")

@@ -71,7 +71,9 @@ class LibraryTensor(LazyArray):
         self, spec: ArraySpec, source: SourceFile, start: int | None, recent: Callable[[Callable[[], Tensor]], Tensor]
     ) -> None:
         super().__init__(spec.name, spec.shape, spec.dtype)
-        self._source, self._start, self._recent = source, start, recent
+        self._source = source
+        self._start = start
+        self._recent = recent
 
     def block(self, rows: slice, columns: slice) -> np.ndarray:
         return self._recent(self.load).numpy().reshape(self.flat_shape)[rows, columns].copy()

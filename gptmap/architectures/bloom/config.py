@@ -41,7 +41,8 @@ class BloomConfig(ModelConfig):
         return {**super().arithmetic(), "slow_but_exact": self._drops_biases}
 
     def mismatches(self, layout: Layout | None = None) -> list[ConfigMismatch]:
-        key, change = "apply_residual_connection_post_layernorm", "Take each residual from the norm's output"
+        key = "apply_residual_connection_post_layernorm"
+        change = "Take each residual from the norm's output"
         slow = (
             "slow_but_exact is true and pretraining_tp is not 1, so transformers leaves out two biases in each layer; "
             "the graph adds them. Set slow_but_exact to false"

@@ -38,7 +38,9 @@ def _embedding_halves(source: str = WORDS) -> list[Placement]:
 
 
 def _layer_placements(number: int, head_size: int) -> list[Placement]:
-    attention, mlp, source = f"decoder.{number}.attention", f"decoder.{number}.feed_forward", f"h.{number}"
+    attention = f"decoder.{number}.attention"
+    mlp = f"decoder.{number}.feed_forward"
+    source = f"h.{number}"
     return [
         *weight_and_bias(f"{attention}.ln_1", f"{source}.input_layernorm"),
         HeadByHead(f"{attention}.qkv.weight", f"{source}.self_attention.query_key_value.weight", head_size),
@@ -76,7 +78,8 @@ class BloomGraph(Graph[BloomConfig]):
             "The embedding", self._embed, self._embed_in_transformers, [*_embedding_halves(), *EMBEDDING_NORM], offsets
         )
 
-        alibi, mask = self._stored_alibi(), causal_mask(self._sequence_length, MASK_PENALTY)
+        alibi = self._stored_alibi()
+        mask = causal_mask(self._sequence_length, MASK_PENALTY)
         for number in range(self.config.n_layer):
             constants = {f"decoder.{number}.attention.alibi": alibi, f"decoder.{number}.attention.causal_mask": mask}
             stage = self.layer_stage(number, self._layer, _layer_placements(number, self._head_size))
@@ -114,7 +117,8 @@ class BloomGraph(Graph[BloomConfig]):
         return self._norm("embedding.post_embedding_norm", self.replicas.look_up(TABLES, ids, "embedding.offset"))
 
     def _layer(self, number: int, x: np.ndarray) -> np.ndarray:
-        attention, mlp = f"decoder.{number}.attention", f"decoder.{number}.feed_forward"
+        attention = f"decoder.{number}.attention"
+        mlp = f"decoder.{number}.feed_forward"
         adds_to_normed = self.config.apply_residual_connection_post_layernorm
         normed = self._norm(f"{attention}.ln_1", x)
         x = self.replicas.add(normed if adds_to_normed else x, self._attention(attention, normed))
@@ -125,7 +129,8 @@ class BloomGraph(Graph[BloomConfig]):
         """The slopes are not rounded here: float16's rounding of `alibi` is not a fault."""
         shards = self.replicas.column_parallel(f"{scope}.qkv", x, f"{scope}.qkv_bias")
         alibi = (self._slopes()[:, None, None] * np.arange(len(x))).astype(np.float32)
-        mask, heads = causal_mask(len(x), MASK_PENALTY), []
+        mask = causal_mask(len(x), MASK_PENALTY)
+        heads = []
         for fused, own_alibi in zip(shards, np.split(alibi, len(shards))):
             query, key, value = split_heads(fused, 3, self._head_size)
             heads.append(attend(query, key, value, self._head_size**-0.5, [own_alibi, mask], self.peaks))

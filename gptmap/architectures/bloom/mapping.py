@@ -32,7 +32,8 @@ MASKED = -10000.0
 
 def alibi(sizes: Sizes, dtype: str) -> Matrix:
     """Multiply each head's slope by each position. Both are rounded to the dtype first, as in the application."""
-    heads, length = sizes["heads"], sizes["sequence_length"]
+    heads = sizes["heads"]
+    length = sizes["sequence_length"]
     power_of_two = 1 << (heads.bit_length() - 1)
     exponents = [8 * (n + 1) for n in range(power_of_two)] + [4 * (2 * n + 1) for n in range(heads - power_of_two)]
     slopes = np.exp2(-np.array(exponents) / power_of_two).astype(dtype)

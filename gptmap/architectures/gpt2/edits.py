@@ -17,11 +17,15 @@ from gptmap.tensors.computed import ComputedMatrix, as_float64, draw_truncated_n
 from gptmap.tensors.kernels import cast
 from gptmap.tensors.matrix import ConstantMatrix, Matrix, concat, from_array
 
-WORD_EMBEDDING, FINAL_NORM_BIAS = "embeddings.word.weight", "ln_f.bias"
-SCORE_WEIGHT, SCORE_BIAS = "score.weight", "score.bias"
-TOKEN_STREAM, SCORE_STREAM = 0, 1
+WORD_EMBEDDING = "embeddings.word.weight"
+FINAL_NORM_BIAS = "ln_f.bias"
+SCORE_WEIGHT = "score.weight"
+SCORE_BIAS = "score.bias"
+TOKEN_STREAM = 0
+SCORE_STREAM = 1
 # How far a folded bias may be from the real one, in units of the largest of 1 and that bias.
-EXACT_TOLERANCE, ROUNDED_TOLERANCE = 1e-6, 1e-2
+EXACT_TOLERANCE = 1e-6
+ROUNDED_TOLERANCE = 1e-2
 
 WRITE_THE_STREAM = (
     *("embeddings.word.weight", "embeddings.positional.weight"),
@@ -43,7 +47,8 @@ class GPT2Classifier:
     usual_vocab = 50257
 
     def from_model(self, model: Model, classes: int | None, seed: int) -> Model:
-        config, hidden = model.config, model.config.sizes["hidden"]
+        config = model.config
+        hidden = model.config.sizes["hidden"]
         if config.classes and classes not in (None, config.classes):
             raise GptmapError(f"The model has a trained score head of {config.classes} classes, not {classes}.")
         classes = config.classes or classes or config.labelled_classes or self.default_classes
@@ -62,7 +67,8 @@ class GPT2Classifier:
         adam = model.adam
         if adam:
             fresh = AdamState.fresh(added)
-            first, second = _extended(adam.first, fresh.first), _extended(adam.second, fresh.second)
+            first = _extended(adam.first, fresh.first)
+            second = _extended(adam.second, fresh.second)
             adam = replace(adam, first=first, second=second, steps={**fresh.steps, **adam.steps})
         config = replace(config, classes=classes)
         return replace(model, config=config, weights=_extended(model.weights, added), adam=adam)
@@ -87,7 +93,8 @@ class GPT2Classifier:
         bias = as_float64(model.weights[SCORE_BIAS])[0] if SCORE_BIAS in model.weights else np.zeros(1)
         if not bias.any():
             return model
-        score, norm_bias = as_float64(model.weights[SCORE_WEIGHT]), as_float64(model.weights[FINAL_NORM_BIAS])[0]
+        score = as_float64(model.weights[SCORE_WEIGHT])
+        norm_bias = as_float64(model.weights[FINAL_NORM_BIAS])[0]
         shift = np.linalg.lstsq(score.T, bias, rcond=None)[0]
         unit = max(1.0, np.abs(bias).max())
         if np.abs(shift @ score - bias).max() > EXACT_TOLERANCE * unit:
@@ -152,7 +159,8 @@ def _widened(weight: Weight, matrix: Matrix, shape: tuple[int, int], c: float) -
     elif weight.param.ipu in POWERS_OF_C:
         matrix = scaled(weight.key, matrix, c ** POWERS_OF_C[weight.param.ipu])
     elif QKV in weight.dims:
-        old, new = matrix.shape[1] // 3, shape[1] // 3
+        old = matrix.shape[1] // 3
+        new = shape[1] // 3
         thirds = [matrix[:, third * old : (third + 1) * old] for third in range(3)]
         matrix = concat([padded(third, (matrix.shape[0], new)) for third in thirds], axis=1)
     return padded(matrix, shape)

@@ -15,7 +15,8 @@ from gptmap.graphs.placements import Columns, Placement, PooledThirds, Rows, Thi
 from gptmap.graphs.stages import Graph, HeadUse, SourceWeights, StackNames, Stage, StageReading, TokenChoice
 from gptmap.graphs.variables import GraphVariables
 
-WORDS, POSITIONS = "embeddings.word", "embeddings.positional"
+WORDS = "embeddings.word"
+POSITIONS = "embeddings.positional"
 EMBEDDINGS = (Rows(f"{WORDS}.weight", "wte.weight"), Rows(f"{POSITIONS}.weight", "wpe.weight"))
 
 SHORTEST_QUERY_BIAS = 1 / 64  # of the longest
@@ -33,7 +34,8 @@ class BiasNames(NamedTuple):
 
 def _bias_names(number: int, is_2d: bool) -> BiasNames:
     """Return the names of a layer's biases, which the two applications spell differently."""
-    attention, mlp = f"decoder.{number}.attention", f"decoder.{number}.feed_forward"
+    attention = f"decoder.{number}.attention"
+    mlp = f"decoder.{number}.feed_forward"
     if is_2d:
         return BiasNames(
             f"{attention}.heads.qkv_bias", f"{attention}.output_bias", f"{mlp}.intermediate_bias", f"{mlp}.output_bias"
@@ -42,7 +44,9 @@ def _bias_names(number: int, is_2d: bool) -> BiasNames:
 
 
 def _layer_placements(number: int, is_2d: bool, is_stock: bool) -> list[Placement]:
-    attention, mlp, source = f"decoder.{number}.attention", f"decoder.{number}.feed_forward", f"h.{number}"
+    attention = f"decoder.{number}.attention"
+    mlp = f"decoder.{number}.feed_forward"
+    source = f"h.{number}"
     bias = _bias_names(number, is_2d)
     qkv_bias = PooledThirds if is_stock else Thirds
     return [
@@ -61,7 +65,8 @@ def _layer_placements(number: int, is_2d: bool, is_stock: bool) -> list[Placemen
 
 def _read_score_head(variables: GraphVariables) -> StageReading:
     """transformers' classifier has no bias, so an export adds to `ln_f.bias` the shortest shift that gives it."""
-    score, bias = variables.entries("score.weight").astype(float), variables.whole("score.bias").astype(float)
+    score = variables.entries("score.weight").astype(float)
+    bias = variables.whole("score.bias").astype(float)
     if not bias.any() or not np.isfinite(score).all():
         return StageReading()
     shifted = variables.whole("ln_f.bias") + bias @ np.linalg.pinv(score)
@@ -106,7 +111,8 @@ def _read_entries(variables: GraphVariables, number: int, shards: int) -> StageR
 
 def _shift(variables: GraphVariables, output: str, values: np.ndarray) -> np.ndarray:
     """What each block j of the attention's output gains from its entry's own value bias."""
-    matrix, blocks = variables.matrix(output), variables.feature_blocks
+    matrix = variables.matrix(output)
+    blocks = variables.feature_blocks
     shift = np.zeros((blocks, matrix.width))
     for replica in range(matrix.replicas):
         j = replica % blocks
@@ -153,7 +159,8 @@ def _has_short_query(queries: np.ndarray) -> bool:
 
 def _turn_heads(matrix: np.ndarray, queries: np.ndarray, is_live: np.ndarray) -> float:
     """Reflect and scale each live head in place, so that its query bias is (c, ..., c). Return c."""
-    size, lengths = queries.shape[1], np.linalg.norm(queries, axis=1)
+    size = queries.shape[1]
+    lengths = np.linalg.norm(queries, axis=1)
     middle = math.sqrt(lengths[is_live].min() * lengths[is_live].max() / size)
     common = float(np.exp2(np.log2(middle).round()))
     for head in np.flatnonzero(is_live):
@@ -229,8 +236,10 @@ class GPT2Graph(Graph[GPT2Config]):
         return self.replicas.layer_norm(name, x, self.config.layer_norm_epsilon)
 
     def _layer(self, number: int, x: np.ndarray) -> np.ndarray:
-        replicas, biases = self.replicas, _bias_names(number, self._is_2d)
-        attention, mlp = f"decoder.{number}.attention", f"decoder.{number}.feed_forward"
+        replicas = self.replicas
+        biases = _bias_names(number, self._is_2d)
+        attention = f"decoder.{number}.attention"
+        mlp = f"decoder.{number}.feed_forward"
         update = self._attention(number, self._norm(f"{attention}.ln_1", x))
         x = replicas.add(x, update + self.variables.whole(biases.attention))
 

@@ -81,7 +81,8 @@ def _mapped_file(variable: str) -> str:
     return SCOPED_NAME.sub(lambda match: f"{match[2]}{match[1] or 'fwd.'}{match[3]}.npy", variable)
 
 
-BODY, LOSS_OFFSETS = "transformer.", "head.loss.fwd.word_offset"
+BODY = "transformer."
+LOSS_OFFSETS = "head.loss.fwd.word_offset"
 GENERATION = Layout("gpt2-generation", Task.GENERATION, BODY, "lm_head.")
 PRETRAINING = Layout(
     "gpt2-pretraining",
@@ -148,13 +149,15 @@ class GPT2Conventions(HfConventions):
 
     def flipped(self, tensors: Mapping[str, LazyArray], config: ModelConfig) -> Collection[str]:
         """nanoGPT's matrices are nn.Linear's. The square ones cannot show that, and follow the others."""
-        hidden, inner = config.sizes["hidden"], config.sizes["inner"]
+        hidden = config.sizes["hidden"]
+        inner = config.sizes["inner"]
         linear_shapes = {
             "attn.c_attn": (3 * hidden, hidden),
             "mlp.c_fc": (inner, hidden),
             "mlp.c_proj": (hidden, inner),
         }
-        matrices, votes = [], []
+        matrices = []
+        votes = []
         for name, tensor in tensors.items():
             match = LAYER_MATRIX.fullmatch(name)
             if match and len(tensor.shape) == 2:

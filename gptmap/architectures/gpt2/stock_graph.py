@@ -23,9 +23,12 @@ from gptmap.model.logical import Model
 from gptmap.tensors.computed import ComputedMatrix, as_float64, computed_whole, vector_times
 from gptmap.tensors.matrix import ConstantMatrix, DeferredMatrix, Matrix, concat, from_array
 
-QKV_WEIGHT, QKV_BIAS = "attention.heads.qkv.weight", "attention.heads.qkv.bias"
-OUTPUT_WEIGHT, OUTPUT_BIAS = "attention.output.weight", "attention.bias"
-NORM_WEIGHT, NORM_BIAS = "attention.ln_1.weight", "attention.ln_1.bias"
+QKV_WEIGHT = "attention.heads.qkv.weight"
+QKV_BIAS = "attention.heads.qkv.bias"
+OUTPUT_WEIGHT = "attention.output.weight"
+OUTPUT_BIAS = "attention.bias"
+NORM_WEIGHT = "attention.ln_1.weight"
+NORM_BIAS = "attention.ln_1.bias"
 CHANGED = (NORM_BIAS, QKV_WEIGHT, QKV_BIAS, OUTPUT_BIAS)
 WIDEST_RATIO = 64  # of the longest query bias to the shortest; it keeps every scale between 1/12 and 12
 
@@ -43,7 +46,8 @@ class _HeadTurn(NamedTuple):
             heads = slice(columns.start // size, math.ceil(columns.stop / size))
             left = heads.start * size
             values = as_float64(matrix[rows, left : heads.stop * size])
-            by_head, normals = values.reshape(len(values), -1, size), self.normals[heads]
+            by_head = values.reshape(len(values), -1, size)
+            normals = self.normals[heads]
             by_head -= 2 * (by_head * normals).sum(axis=-1, keepdims=True) * normals
             by_head *= self.scales[heads, None]
             return values[:, columns.start - left : columns.stop - left]
@@ -149,7 +153,8 @@ def _magnitudes(matrix: Matrix) -> Matrix:
 
 def _live_heads(weight: Matrix, query_biases: np.ndarray) -> np.ndarray:
     """A head is dead if its queries are always zero, as a widened model's new heads are."""
-    live, size = np.asarray(query_biases.any(axis=1)), query_biases.shape[1]
+    live = np.asarray(query_biases.any(axis=1))
+    size = query_biases.shape[1]
     for head in np.flatnonzero(~live).tolist():
         live[head] = weight[:, head * size : (head + 1) * size].read("float32").any()
     return live
@@ -163,9 +168,12 @@ def _too_short_head(query_bias: np.ndarray, live: np.ndarray) -> int | None:
 
 def _turns(query_biases: np.ndarray, live: np.ndarray) -> tuple[float, _HeadTurn, _HeadTurn]:
     """Return the common bias c, and the turns of the queries and of the keys. A dead head's keys become zero."""
-    normals, scales, common = np.zeros_like(query_biases), np.ones(len(live)), 0.0
+    normals = np.zeros_like(query_biases)
+    scales = np.ones(len(live))
+    common = 0.0
     if query_biases.any():
-        biases, root = query_biases[live], math.sqrt(query_biases.shape[1])
+        biases = query_biases[live]
+        root = math.sqrt(query_biases.shape[1])
         lengths = np.linalg.norm(biases, axis=1)
         middle = math.sqrt(lengths.min() * lengths.max()) / root
         common = 2.0 ** round(math.log2(middle))  # a power of two is exact in float16
@@ -269,7 +277,9 @@ class _FoldedLayer:
     """A layer that is folded when it is first read, unless its head groups have the same bias already."""
 
     def __init__(self, model: Model, number: int, mesh: Mesh) -> None:
-        self._scope, self._number, self._mesh = f"decoder.{number}.", number, mesh
+        self._scope = f"decoder.{number}."
+        self._number = number
+        self._mesh = mesh
         self._model = model
 
     @cached_property
@@ -314,7 +324,8 @@ def _has_trained_moments(model: Model) -> bool:
 
 def _merged_output_bias(weights: Mapping[str, Matrix], scope: str, mesh: Mesh) -> Matrix:
     """Block j of the output bias takes over what entry j's value bias has beyond the mean."""
-    bias, output = weights[scope + OUTPUT_BIAS], weights[scope + OUTPUT_WEIGHT]
+    bias = weights[scope + OUTPUT_BIAS]
+    output = weights[scope + OUTPUT_WEIGHT]
 
     def compute() -> np.ndarray:
         values = _thirds(weights[scope + QKV_BIAS])[:, 2]

@@ -41,11 +41,14 @@ class CodeGenConventions(GPTJConventions):
     def parameter_orders(self, names: Sequence[str]) -> list[list[str]]:
         """transformers 5 registers out_proj before qkv_proj, and transformers 4 after it."""
         places = [place for place, name in enumerate(names) if ".attn." in name]
-        newer, older = list(names), list(names)
+        newer = list(names)
+        older = list(names)
         for first, second in zip(places[::2], places[1::2]):
             out_proj, qkv_proj = sorted((names[first], names[second]))
-            newer[first], newer[second] = out_proj, qkv_proj
-            older[first], older[second] = qkv_proj, out_proj
+            newer[first] = out_proj
+            newer[second] = qkv_proj
+            older[first] = qkv_proj
+            older[second] = out_proj
         return [newer, older]
 
 

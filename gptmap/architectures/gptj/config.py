@@ -45,7 +45,8 @@ class GPTJConfig(GPTConfig):
         return super().mismatches(layout) + self._rotary_mismatches()
 
     def _rotary_mismatches(self) -> list[ConfigMismatch]:
-        head_size, rotated = self.n_embd // self.n_head, self.rotary_dim
+        head_size = self.n_embd // self.n_head
+        rotated = self.rotary_dim
         if rotated is None:
             return [
                 ConfigMismatch("rotary_dim", head_size, Severity.ADAPT, "rotary_dim is null; the graph needs a number")

@@ -31,7 +31,9 @@ def _qkv_placement(variable: str, scope: str, hidden: int, source_names: Collect
 
 
 def _layer_placements(number: int, hidden: int, source_names: Collection[str]) -> list[Placement]:
-    attention, mlp, source = f"decoder.{number}.attention", f"decoder.{number}.feed_forward", f"h.{number}"
+    attention = f"decoder.{number}.attention"
+    mlp = f"decoder.{number}.feed_forward"
+    source = f"h.{number}"
     return [
         *weight_and_bias(f"decoder.{number}.ln_1", f"{source}.ln_1"),
         _qkv_placement(f"{attention}.heads.qkv.weight", f"{source}.attn", hidden, source_names),
@@ -86,7 +88,9 @@ class GPTJGraph(Graph[GPTJConfig]):
         return self.replicas.layer_norm(name, x, self.config.layer_norm_epsilon)
 
     def _layer(self, number: int, x: np.ndarray) -> np.ndarray:
-        replicas, attention, mlp = self.replicas, f"decoder.{number}.attention", f"decoder.{number}.feed_forward"
+        replicas = self.replicas
+        attention = f"decoder.{number}.attention"
+        mlp = f"decoder.{number}.feed_forward"
         normed = self._norm(f"decoder.{number}.ln_1", x)
         heads = [self._attend(shard) for shard in replicas.column_parallel(f"{attention}.heads.qkv", normed)]
         x = replicas.add(x, replicas.row_parallel(f"{attention}.output", heads))
@@ -100,7 +104,8 @@ class GPTJGraph(Graph[GPTJConfig]):
     def _attend(self, fused: np.ndarray) -> np.ndarray:
         query, key, value = split_heads(fused, 3, self._head_size)
         rotary = Rotary.of(len(fused), self._rotary_dim, ROTARY_BASE)
-        query, key = rotary.turn_neighbours(query), rotary.turn_neighbours(key)
+        query = rotary.turn_neighbours(query)
+        key = rotary.turn_neighbours(key)
         return attend(query, key, value, self._head_size**-0.5, [causal_mask(len(fused))], self.peaks)
 
     def _check_padding_bias(self, weights: SourceWeights) -> StageReading:

@@ -17,7 +17,9 @@ FINAL_NORM = weight_and_bias("ln_f", "final_layer_norm")
 
 
 def _layer_placements(number: int, head_size: int) -> list[Placement]:
-    attention, mlp, source = f"decoder.{number}.attention", f"decoder.{number}.feed_forward", f"layers.{number}"
+    attention = f"decoder.{number}.attention"
+    mlp = f"decoder.{number}.feed_forward"
+    source = f"layers.{number}"
     return [
         *weight_and_bias(f"decoder.{number}.ln_1", f"{source}.input_layernorm"),
         HeadByHead(f"{attention}.heads.qkv.weight", f"{source}.attention.query_key_value.weight", head_size),
@@ -62,7 +64,8 @@ class GPTNeoXGraph(Graph[GPTNeoXConfig]):
         heads = []
         for fused in self.replicas.column_parallel(f"{scope}.heads.qkv", x, f"{scope}.heads.qkv.bias"):
             query, key, value = split_heads(fused, 3, self.config.head_size)
-            query, key = rotary.turn_halves(query), rotary.turn_halves(key)
+            query = rotary.turn_halves(query)
+            key = rotary.turn_halves(key)
             heads.append(attend(query, key, value, self.config.head_size**-0.5, [mask], self.peaks))
         return self.replicas.row_parallel(f"{scope}.output", heads, f"{scope}.output_bias")
 

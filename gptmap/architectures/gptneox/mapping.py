@@ -90,7 +90,8 @@ SETTINGS = {
 
 
 def _complete_config(fields: dict[str, object]) -> None:
-    hidden, heads = cast(int, fields["hidden_size"]), cast(int, fields["num_attention_heads"])
+    hidden = cast(int, fields["hidden_size"])
+    heads = cast(int, fields["num_attention_heads"])
     rotated = cast(int, fields.pop("rotary_dim"))
     fields["rotary_pct"] = _rotated_share(rotated, head_size=max(1, hidden // heads))
     fields.update(intermediate_size=4 * hidden, hidden_act="gelu_new")
@@ -111,7 +112,8 @@ def _rescale(model: Model, excess: Mapping[str, float]) -> Model:
 
     In the features that are not rotated, it adds the same to all the scores of a query, and the softmax ignores that.
     """
-    config, changed = cast(GPTNeoXConfig, model.config), {}
+    config = cast(GPTNeoXConfig, model.config)
+    changed = {}
     hidden = config.hidden_size
     is_fixed = np.arange(hidden) % config.head_size >= config.rotary_dim
     for number in range(config.num_hidden_layers):

@@ -70,7 +70,8 @@ class LlamaConfig(ScalableRotaryConfig):
         return self.hidden_size // self.num_attention_heads
 
     def oldest_transformers(self) -> tuple[str, str]:
-        needs, title = [super().oldest_transformers()], self.model_type.title
+        needs = [super().oldest_transformers()]
+        title = self.model_type.title
         if self.rope_theta != ROTARY_BASE:
             needs.append(("4.33", f"a {title} whose rope_theta is {self.rope_theta:g}"))
         if self.num_key_value_heads != self.num_attention_heads:

@@ -17,7 +17,8 @@ FINAL_NORM = (whole("ln_f.weight", "norm.weight"),)
 
 
 def _layer_placements(number: int, config: LlamaConfig, source_names: Collection[str]) -> list[Placement]:
-    scope, source = f"decoder.{number}", f"layers.{number}"
+    scope = f"decoder.{number}"
+    source = f"layers.{number}"
     is_fused = f"{source}.self_attn.qkv_proj.weight" in source_names
     places = [
         whole(f"{scope}.ln_1.weight", f"{source}.input_layernorm.weight"),
@@ -45,8 +46,11 @@ def _separate_inputs(scope: str, source: str) -> list[Placement]:
 
 def _fused_inputs(scope: str, source: str, config: LlamaConfig) -> list[Placement]:
     """Phi-3 has all queries, all keys and all values in one tensor, and the gate before the up projection."""
-    qkv, gate_up = f"{source}.self_attn.qkv_proj.weight", f"{source}.mlp.gate_up_proj.weight"
-    queries, keys, inner = config.hidden_size, config.num_key_value_heads * config.head_size, config.intermediate_size
+    qkv = f"{source}.self_attn.qkv_proj.weight"
+    gate_up = f"{source}.mlp.gate_up_proj.weight"
+    queries = config.hidden_size
+    keys = config.num_key_value_heads * config.head_size
+    inner = config.intermediate_size
     return [
         Gathered(f"{scope}.attention.heads.q.weight", qkv, [[0]], queries),
         Gathered(f"{scope}.attention.heads.kv.weight", qkv, [[queries], [queries + keys]], keys),
@@ -96,7 +100,8 @@ class LlamaGraph(Graph[LlamaConfig]):
         for own_queries, fused in zip(queries, keys_and_values):
             (query,) = split_heads(own_queries, 1, self.config.head_size)
             key, value = split_heads(fused, 2, self.config.head_size)
-            query, key = rotary.turn_halves(query), rotary.turn_halves(key)
+            query = rotary.turn_halves(query)
+            key = rotary.turn_halves(key)
             heads.append(attend(query, key, value, self.config.head_size**-0.5, [mask], self.peaks))
         return self.replicas.row_parallel(f"{scope}.output", heads)
 

@@ -50,7 +50,9 @@ class Phi3Config(MistralConfig):
         return [*super().mismatches(layout), *refused_if(self.partial_rotary_factor != 1, PARTIAL, partial)]
 
 
-QKV, GATE_UP, KEYS = "self_attn.qkv_proj.weight", "mlp.gate_up_proj.weight", "key-value features"
+QKV = "self_attn.qkv_proj.weight"
+GATE_UP = "mlp.gate_up_proj.weight"
+KEYS = "key-value features"
 FORMS = {
     "attention.heads.q.weight": LinearPart(QKV, before=(), own=("hidden",)),
     "attention.heads.kv.weight": LinearPart(QKV, before=("hidden",), own=(KEYS, KEYS)),

@@ -12,7 +12,8 @@ from gptmap.model.dims import Sizes
 from gptmap.model.mismatches import ConfigMismatch, gelu_mismatches, refused_if
 from gptmap.model.table import Layout
 
-SCALES, GATED = "scale_decoder_outputs", "is_gated_act"
+SCALES = "scale_decoder_outputs"
+GATED = "is_gated_act"
 
 
 @dataclass(frozen=True)

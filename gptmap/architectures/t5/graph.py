@@ -28,7 +28,8 @@ FLOAT32_MASK_PENALTY = -1e9
 
 def _layer_placements(stack: str, number: int) -> list[Placement]:
     """Every layer uses the position table of its stack's first."""
-    scope, source = f"{stack}.{number}", f"{stack}.block.{number}.layer"
+    scope = f"{stack}.{number}"
+    source = f"{stack}.block.{number}.layer"
     last = f"{source}.{2 if stack == 'decoder' else 1}"
     query, key, value, output = (f"{source}.0.SelfAttention.{part}.weight" for part in "qkvo")
     gate, up, down = (f"{last}.DenseReluDense.{part}.weight" for part in ("wi_0", "wi_1", "wo"))
@@ -143,14 +144,16 @@ class T5Graph(Graph[T5Config]):
         return self.replicas.add(x, self._feed_forward(f"encoder.{number}", x))
 
     def _decoder_layer(self, number: int, count: int, both: np.ndarray) -> np.ndarray:
-        x, memory = both[:count], both[count:]
+        x = both[:count]
+        memory = both[count:]
         x = self.replicas.add(x, self._self_attention("decoder", number, x))
         x = self.replicas.add(x, self._cross_attention(f"decoder.{number}", x, memory))
         x = self.replicas.add(x, self._feed_forward(f"decoder.{number}", x))
         return np.concatenate([x, memory])
 
     def _self_attention(self, stack: str, number: int, x: np.ndarray) -> np.ndarray:
-        scope, is_causal = f"{stack}.{number}", stack == "decoder"
+        scope = f"{stack}.{number}"
+        is_causal = stack == "decoder"
         shards = self.replicas.column_parallel(f"{scope}.attention.heads.qkv", self._norm(f"{scope}.ln_1", x))
         tables = np.split(self.variables.entries(POSITION_TABLES[stack]), len(shards))
         buckets = self._buckets(len(x), is_causal)
@@ -186,7 +189,8 @@ class T5Graph(Graph[T5Config]):
         return self.replicas.row_parallel(f"{scope}.cross_attention.output", heads)
 
     def _feed_forward(self, scope: str, x: np.ndarray) -> np.ndarray:
-        activate, gated = activation(as_graph_has_it(self.config.dense_act_fn)), []
+        activate = activation(as_graph_has_it(self.config.dense_act_fn))
+        gated = []
         normed = self._norm(f"{scope}.ln_3", x)
         for fused in self.replicas.column_parallel(f"{scope}.feed_forward.intermediate", normed):
             gate, up = np.hsplit(fused, 2)
@@ -199,7 +203,8 @@ class T5Graph(Graph[T5Config]):
     def _decoder_layer_in_transformers(
         self, number: int, count: int, weights: SourceWeights, both: np.ndarray
     ) -> np.ndarray:
-        x, memory = both[:count], both[count:]
+        x = both[:count]
+        memory = both[count:]
         x = self.reference.layer(number, _with_first_table(weights), x, "decoder", memory)
         return np.concatenate([x, memory])
 

@@ -136,9 +136,11 @@ def _rescale(model: Model, excess: Mapping[str, float]) -> Model:
         return 2.0 ** -math.ceil(math.log2(largest))
 
     stream = factor_for("residual", "attention.output", "cross_attention.output", "feed_forward.output")
-    gated, changed = factor_for("gated product", "feed_forward.intermediate"), {}
+    gated = factor_for("gated product", "feed_forward.intermediate")
+    changed = {}
     for weight in model.table:
-        matrix, name = model.weights[weight.key], weight.param.ipu
+        matrix = model.weights[weight.key]
+        name = weight.param.ipu
         if name == "feed_forward.intermediate.weight":
             half = matrix.shape[1] // 2
             changed[weight.key] = concat([matrix[:, :half], scaled(weight.key, matrix[:, half:], gated)], axis=1)

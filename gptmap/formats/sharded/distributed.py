@@ -23,7 +23,8 @@ from gptmap.formats.torch_reader import lazy_tensor, open_torch_file, read_torch
 
 METADATA = ".metadata"
 # The folders that accelerate and Trainer make.
-MODEL_FOLDERS, OPTIMIZER_FOLDERS = "pytorch_model_fsdp_[0-9]*", "optimizer_[0-9]*"
+MODEL_FOLDERS = "pytorch_model_fsdp_[0-9]*"
+OPTIMIZER_FOLDERS = "optimizer_[0-9]*"
 METADATA_CLASSES = re.compile(
     r"torch\.distributed\.checkpoint\.metadata\.(Metadata|MetadataIndex|StorageMeta|TensorProperties"
     r"|(Tensor|Chunk|Bytes)StorageMetadata|_MEM_FORMAT_ENCODING)"

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-DEGREE, GROUP = 4, 64
+DEGREE = 4
+GROUP = 64
 ROW_SHARDED = ("wte", "wpe", "embed_tokens", "c_proj", "out_proj", "o_proj", "fc_out", "down_proj")
 EMBEDDINGS = ("wte", "wpe", "embed_tokens")
 
@@ -83,7 +84,8 @@ def resident():
 
 def report(title, work):
     """The time of one call in this process, and how far resident memory rose during it."""
-    done, samples = threading.Event(), [resident()]
+    done = threading.Event()
+    samples = [resident()]
 
     def sample():
         while not done.wait(0.01):
@@ -100,7 +102,8 @@ def report(title, work):
 def live(folder):
     import gptmap
 
-    model, session = load(folder), gptmap.HostSession(folder, tp=DEGREE)
+    model = load(folder)
+    session = gptmap.HostSession(folder, tp=DEGREE)
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()  # from_pretrained may only have mapped it
     gptmap.load_into(session, model)

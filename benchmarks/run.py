@@ -45,7 +45,9 @@ def measure(command):
 def compare(title, commands, runs=None):
     """A command that starts with None is for a program that was not given."""
     commands = {name: command for name, command in commands.items() if command[0]}
-    samples, shuffler, runs = {name: [] for name in commands}, random.Random(0), runs or settings.runs
+    samples = {name: [] for name in commands}
+    shuffler = random.Random(0)
+    runs = runs or settings.runs
     os.sync()
     for _ in range(runs):
         # In a virtual machine, the cost of fresh memory depends on what ran just before.
@@ -216,7 +218,8 @@ def verify():
 def wide():
     """One of GPT-3 175B's 96 layers, and its embeddings."""
     shape = {"n_layer": 1, "n_embd": 12288, "n_head": 96, "n_positions": 2048}
-    model, mesh = make_model("gpt3-layer", {**get_preset("gpt2_small").config, **shape}), ["--tp", 8, "--tp2", 8]
+    model = make_model("gpt3-layer", {**get_preset("gpt2_small").config, **shape})
+    mesh = ["--tp", 8, "--tp2", 8]
     measure(new("to-ipu", model, "mapped", *mesh, "--memmap"))
     commands = {"to-ipu --memmap": new("to-ipu", model, OUT, *mesh, "--memmap"), "to-hf": new("to-hf", "mapped", OUT)}
     compare("One layer of GPT-3 175B", {**commands, "reshard": new("reshard", "mapped", OUT, "--tp", 4)}, runs=1)

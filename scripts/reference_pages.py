@@ -109,7 +109,8 @@ def result_parts():
 
 
 def python_api():
-    parts, seen = ["# Python API", NOTICE, "Arguments with a default are given by keyword."], {}
+    parts = ["# Python API", NOTICE, "Arguments with a default are given by keyword."]
+    seen = {}
     for module in map(import_module, ["gptmap", *(f"gptmap.{name}" for name in (*FAMILIES, "presets", "training"))]):
         parts += [f"## {module.__name__}", one_line(ast.get_docstring(ast.parse(inspect.getsource(module))))]
         values = {name: getattr(module, name) for name in module.__all__}
@@ -143,7 +144,8 @@ def host_shape(dims, layout, pieces=1):
 
 def variable_rows(model_type, layout):
     for weight in model_type.table.weights(layout, 1):
-        form, pieces = weight.param.form, weight.param.pieces
+        form = weight.param.form
+        pieces = weight.param.pieces
         how = [word for word in ("transposed",) if form.transposed]
         how += ["interleaved by head"] if "Interleaved" in type(form).__name__ else []
         source = ", ".join([*(f"`{name}`" for name in weight.hf), *how]) or "none"
@@ -172,7 +174,8 @@ def variables():
         body = [[name[len(first.body_prefix) :], *rest] for name, *rest in variable_rows(model_type, first)]
         for name in dict.fromkeys(layout.name for layout in model_type.table.layouts):
             layout = model_type.layout_named(name)
-            rows, note = list(variable_rows(model_type, layout)), f"It holds a `{model_type.hf_class(layout)}`."
+            rows = list(variable_rows(model_type, layout))
+            note = f"It holds a `{model_type.hf_class(layout)}`."
             if layout is not first and layout.two_dimensional == first.two_dimensional:
                 rows = [row for row in rows if [row[0][len(layout.body_prefix) :], *row[1:]] not in body]
                 prefix = f"under `{layout.body_prefix}`" if layout.body_prefix else "without a prefix"

@@ -25,7 +25,8 @@ def run_page(page, run_command):
 
     def command(line):
         """It may end in `> FILE`, and in `# status N` if that is not 0."""
-        words, expected = shlex.split(line, comments=True)[1:], re.search(r"# status (\d)", line)
+        words = shlex.split(line, comments=True)[1:]
+        expected = re.search(r"# status (\d)", line)
         file = words[-1] if ">" in words else None
         status, out, err = run_command(words[:-2] if file else words)
         assert status == (int(expected[1]) if expected else 0), line + out + err

@@ -37,7 +37,8 @@ def write_distributed(folder, weights, ranks, adam=None, cuts=None):
         items["optim", "param_groups"] = [{**SETTINGS, "params": list(adam)}]
 
     Path(folder).mkdir(parents=True)
-    entries, storage = {}, {}
+    entries = {}
+    storage = {}
 
     def store(key, offsets, value, rank):
         saved = io.BytesIO()

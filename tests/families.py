@@ -55,7 +55,8 @@ def _layers(prefix, count, layer):
 
 
 def _gpt2(config):
-    h, v = config["n_embd"], config["vocab_size"]
+    h = config["n_embd"]
+    v = config["vocab_size"]
     f = config.get("n_inner", 4 * h)
     layer = {"ln_1": (h,), "attn.c_attn": (h, 3 * h), "attn.c_proj": (h, h)}
     layer.update({"ln_2": (h,), "mlp.c_fc": (h, f), "mlp.c_proj": (f, h)})
@@ -69,7 +70,8 @@ def _gpt2(config):
 
 
 def _gptj(config):
-    h, v = config["n_embd"], config["vocab_size"]
+    h = config["n_embd"]
+    v = config["vocab_size"]
     f = config.get("n_inner", 4 * h)
     layer = _modules("", {"ln_1": (h,), "mlp.fc_in": (f, h), "mlp.fc_out": (h, f)}, bias_axis=0)
     layer.update(_modules("attn.", {f"{name}_proj": (h, h) for name in ("q", "k", "v", "out")}))
@@ -100,7 +102,8 @@ def _interleaved_layer(attention, h, f):
 
 
 def _gptneox(config):
-    h, v = config["hidden_size"], config["vocab_size"]
+    h = config["hidden_size"]
+    v = config["vocab_size"]
     layer = _interleaved_layer("attention", h, config["intermediate_size"])
     return {
         "gpt_neox.embed_in.weight": (v, h),
@@ -111,7 +114,9 @@ def _gptneox(config):
 
 
 def _t5(config):
-    h, f, heads = config["d_model"], config["d_ff"], config["num_heads"]
+    h = config["d_model"]
+    f = config["d_ff"]
+    heads = config["num_heads"]
     inner = heads * config["d_kv"]
     attention = {"q": (inner, h), "k": (inner, h), "v": (inner, h), "o": (h, inner)}
     parts = {"SelfAttention": attention, "EncDecAttention": attention}

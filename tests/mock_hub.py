@@ -22,7 +22,11 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.state, self.gated, self.revisions, self.requests, self.sent = "up", set(), {}, [], []
+        self.state = "up"
+        self.gated = set()
+        self.revisions = {}
+        self.requests = []
+        self.sent = []
         self.closing = threading.Event()
         self.trouble = ()  # a pattern of paths, and their status and headers; without those, they get no answer
         self.hiccups = []  # the statuses of the next answers; None drops the connection
@@ -46,7 +50,8 @@ class MockHub(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, path = self.server, self.path.partition("?")[0]
+        hub = self.server
+        path = self.path.partition("?")[0]
         match = INFO.fullmatch(path) or TREE.fullmatch(path) or FILE.fullmatch(path)
         if not match:
             return self.answer(404)
@@ -60,7 +65,8 @@ class Handler(BaseHTTPRequestHandler):
             return hub.closing.wait()
         if hub.state == "failing":
             return self.answer(500)
-        name, revision = match["name"], match["revision"] or "main"
+        name = match["name"]
+        revision = match["revision"] or "main"
         if name not in hub.revisions:
             return self.answer(401, {"X-Error-Code": "RepoNotFound"})
         if revision not in hub.revisions[name]:

@@ -23,7 +23,8 @@ class Converted:
 
     def __init__(self, config, tensors=None, adapted=False, pad_rows=None, **options):
         skip_unless_computable(config)
-        self.config, self.tensors = config, weights(config) if tensors is None else tensors
+        self.config = config
+        self.tensors = weights(config) if tensors is None else tensors
         self.options = {"config": config, "graph": options.get("graph"), "allow_config_mismatch": adapted}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", gptmap.GptmapWarning)

@@ -82,7 +82,8 @@ def blank_model(config, class_name=None):
 def live_model(config):
     import torch
 
-    model, values = blank_model(config), torch_weights(config)
+    model = blank_model(config)
+    values = torch_weights(config)
     if "embed_out.weight" in values:  # transformers 5 has another name for it
         values["lm_head.weight"] = values["embed_out.weight"]
     if config["model_type"] == "t5":  # transformers 5 ties every new one
@@ -140,11 +141,13 @@ def application(config, tp=4, dtype="float16", vocab=None, **execution):
     attention = SimpleNamespace(heads=config["n_head"])
     embedding = SimpleNamespace(vocab_size=vocab or config["vocab_size"])
     if config["model_type"] == "gptj":
-        attention.rotary_dim, attention.rotary_positional_embeddings_base = config["rotary_dim"], 10000
+        attention.rotary_dim = config["rotary_dim"]
+        attention.rotary_positional_embeddings_base = 10000
     else:
         embedding.max_positional_length = config["n_positions"]
     model = SimpleNamespace(layers=config["n_layer"], hidden_size=config["n_embd"], attention=attention)
-    model.embedding, model.dtype = embedding, SimpleNamespace(as_numpy=lambda: np.dtype(dtype).type)
+    model.embedding = embedding
+    model.dtype = SimpleNamespace(as_numpy=lambda: np.dtype(dtype).type)
     degrees = {} if "tensor_parallel_1" in execution else {"tensor_parallel": tp}
     return SimpleNamespace(model=model, execution=SimpleNamespace(**degrees, **execution))
 
@@ -153,7 +156,9 @@ def cli(*arguments):
     """Run a command in this process. A traceback would be an exception here."""
     from gptmap.cli import app
 
-    out, err, status = io.StringIO(), io.StringIO(), None
+    out = io.StringIO()
+    err = io.StringIO()
+    status = None
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         try:
             app([str(argument) for argument in arguments], prog_name="gptmap")

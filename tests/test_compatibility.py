@@ -60,7 +60,8 @@ def test_every_public_docstring_names_each_argument_and_attribute():
     classes = [value for value in values if inspect.isclass(value)]
     methods = [getattr(owner, name) for owner in classes for name in vars(owner) if not name.startswith("_")]
     for value in [*classes, *filter(inspect.isroutine, [*values, *methods])]:
-        text, names = vars(value).get("__doc__") if inspect.isclass(value) else value.__doc__, []
+        text = vars(value).get("__doc__") if inspect.isclass(value) else value.__doc__
+        names = []
         if dataclasses.is_dataclass(value) or value is gptmap.HostSession or not inspect.isclass(value):
             names = [name for name in inspect.signature(value).parameters if name != "self"]
         assert text, value
@@ -83,7 +84,8 @@ def test_a_stored_checkpoint_of_format_version_1_opens_whole(convert):
     assert {failure.rpartition(".second_order ")[2] for failure in failures} == {
         "holds a negative value, which no mean of squares is."
     }
-    assert (gptmap.inspect(stored).steps, gptmap.inspect(stored).has_optimizer) == (9, True)
+    assert gptmap.inspect(stored).steps == 9
+    assert gptmap.inspect(stored).has_optimizer
     moved = convert(stored, gptmap.reshard, tp=1)
     moment = variables(moved)["optim.lm_head.head.bias.second_order"]
     assert np.array_equal(moment, 4 * weights(STORED_CONFIG)["lm_head.bias"])
@@ -94,10 +96,12 @@ def test_a_stored_checkpoint_of_format_version_2_opens_whole(convert):
     """The stock graph at equal degrees, with the value part of the second entry raised by a half."""
     stored = RUNS / "format-2"
     config = {**GPT2, "n_embd": 8, "n_head": 2, "n_layer": 1, "vocab_size": 19, "n_positions": 8}
-    assert (manifest(stored)["format_version"], gptmap.inspect(stored).graph) == (2, "stock")
+    assert manifest(stored)["format_version"] == 2
+    assert gptmap.inspect(stored).graph == "stock"
     assert files(convert(stored, gptmap.reshard)) == files(stored)
     export = convert(stored, gptmap.to_hf)
-    found, name = exported(export), "transformer.h.0.mlp.c_fc.weight"
+    found = exported(export)
+    name = "transformer.h.0.mlp.c_fc.weight"
     assert np.array_equal(found[name], rounded(weights(config))[name])
     assert found["transformer.h.0.attn.c_attn.bias"][8:].tolist() == [0] * 8 + [0.25] * 8
     assert gptmap.verify(stored, export).passed

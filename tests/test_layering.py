@@ -106,7 +106,8 @@ def test_a_familys_name_would_be_noticed(line):
 def test_the_proof_knows_no_table_and_no_geometry():
     """A forward pass that shared those with the converter would share their mistakes too."""
     graphs = [PACKAGE / "architectures" / family / "graph.py" for family in FAMILIES]
-    waiting, reached = [*graphs, *PACKAGE.glob("graphs/*.py"), *PACKAGE.glob("verification/*.py")], set()
+    waiting = [*graphs, *PACKAGE.glob("graphs/*.py"), *PACKAGE.glob("verification/*.py")]
+    reached = set()
     while waiting:
         for module in set(imports(waiting.pop())) - reached:
             reached.add(module)

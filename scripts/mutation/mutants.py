@@ -35,7 +35,9 @@ def mutants_of(path, source):
 
 
 def _cosmic_rays(source):
-    provider, nodes, tree = OperatorProvider(), list(ast_nodes(get_ast(source))), ast.parse(source)
+    provider = OperatorProvider()
+    nodes = list(ast_nodes(get_ast(source)))
+    tree = ast.parse(source)
     hints = [getattr(node, "annotation", None) or getattr(node, "returns", None) for node in ast.walk(tree)]
     spans = [((hint.lineno, hint.col_offset), (hint.end_lineno, hint.end_col_offset)) for hint in hints if hint]
     for name in provider:
@@ -80,7 +82,8 @@ def _swapped_strings(source):
         for place, node in enumerate(call.args if isinstance(call, ast.Call) else []):
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
                 key = ast.unparse(call.func), place
-                other, last_seen[key] = last_seen.get(key), node
+                other = last_seen.get(key)
+                last_seen[key] = node
                 if other and other.lineno != node.lineno and other.value != node.value:
                     half_done = _replaced(source, node, repr(other.value))
                     yield node.lineno, _replaced(half_done, other, repr(node.value))

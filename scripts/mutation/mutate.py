@@ -39,7 +39,8 @@ ROOT = Path(__file__).resolve().parents[2]
 AREAS = tomllib.loads(Path(__file__).with_name("areas.toml").read_text())
 LIBRARIES = ["torch", "hypothesis", "click", "safetensors.numpy", "safetensors.torch", "yaml"]
 LIBRARIES += [f"transformers.models.{x}.modeling_{x}" for x in ("gpt2", "gptj", "llama", "gpt_neox", "t5", "bloom")]
-MEMORY_LIMIT, TIME_LIMIT = 4 * 2**30, 60
+MEMORY_LIMIT = 4 * 2**30
+TIME_LIMIT = 60
 
 
 def forked(function, *arguments):
@@ -101,7 +102,8 @@ def survey(test_file):
 
 def choose_tests(mutant, tests, kills, seconds):
     """Cheap tests come first, then again those that have killed in this file, and those that take another path."""
-    path, folder = mutant["path"], os.path.dirname(mutant["path"])
+    path = mutant["path"]
+    folder = os.path.dirname(mutant["path"])
 
     def reaches(lines):
         if mutant["on_import"]:  # it may matter to any test of its folder
@@ -133,7 +135,8 @@ def first_failure(names, items):
 
 
 def try_imported_afresh(mutant, names):
-    code, get_code = compile(mutant["source"], os.path.abspath(mutant["path"]), "exec"), SourceFileLoader.get_code
+    code = compile(mutant["source"], os.path.abspath(mutant["path"]), "exec")
+    get_code = SourceFileLoader.get_code
     SourceFileLoader.get_code = lambda self, name: code if self.path == code.co_filename else get_code(self, name)
     return with_tests({name.partition("::")[0] for name in names}, lambda items: first_failure(names, items))
 
@@ -167,7 +170,9 @@ def make_mutants(area):
 
 def run_area(area, scratch, seconds, deadline):
     files = [str(file) for pattern in AREAS[area]["tests"] for file in Path("tests").glob(pattern)]
-    tests, imported, record = {}, set(), scratch / f"{area}.json"
+    tests = {}
+    imported = set()
+    record = scratch / f"{area}.json"
     for file in files:
         version = zlib.crc32(Path(file).read_bytes())
         tests.update(remembered(scratch / f"{Path(file).stem}.{version}.json", lambda file=file: forked(survey, file)))

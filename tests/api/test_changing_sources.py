@@ -57,7 +57,8 @@ BLANK = HostSession(GPT2, tp=4).get_named_tensors_data().to_dict()
 
 def change_at(monkeypatch, moment, change):
     """Before the first values are read, or after the last."""
-    run, calls = Executor.run, []
+    run = Executor.run
+    calls = []
 
     def changing(executor, steps, *rest):
         calls.append(steps)

@@ -44,7 +44,8 @@ def config_of(folder):
 
 
 def trained_optimizer(model):
-    optimizer, ids = torch.optim.AdamW(model.parameters()), torch.arange(8)[None]
+    optimizer = torch.optim.AdamW(model.parameters())
+    ids = torch.arange(8)[None]
     model(ids, labels=ids).loss.backward()
     optimizer.step()
     return optimizer
@@ -73,7 +74,8 @@ def test_reshard_keeps_the_padding(gpt2, gptj, convert, pad_rows):
 
 
 def test_a_mapped_mask_needs_its_length(convert):
-    source, mesh = write_model(Path("bloom"), BLOOM), ("--tp", 2, "--tp2", 2, "--memmap")
+    source = write_model(Path("bloom"), BLOOM)
+    mesh = ("--tp", 2, "--tp2", 2, "--memmap")
     assert_refused("to-ipu", source, *mesh, saying="--sequence-length")
     assert_refused("init", source, *mesh, saying="--sequence-length")
     sizes = "layers: 2, hidden_size: 64, attention: {heads: 4}, embedding: {vocab_size: 128}, sequence_length: 8"
@@ -126,13 +128,15 @@ def test_a_run_comes_back_in_its_own_dtype(convert, dtype, like):
 
 
 def test_a_preset_chooses_the_layout_of_a_reshard_and_verify_holds_to_it(gpt2, convert):
-    trained, inference = convert(gpt2, tp=2, layout="gpt2-pretraining"), preset()
+    trained = convert(gpt2, tp=2, layout="gpt2-pretraining")
+    inference = preset()
     succeeds("reshard", trained, "out", *inference)
     assert gptmap.inspect("out").layout == "gpt2-generation"
     succeeds("verify", "out", gpt2, *inference)
     assert "is for gpt2-generation" in cli("verify", trained, gpt2, *inference).out
     result = cli("verify", convert(gpt2, tp=4), gpt2, *inference)
-    assert (result.status, "execution.tensor_parallel is 2; the checkpoint has 4" in result.out) == (1, True)
+    assert result.status == 1
+    assert "execution.tensor_parallel is 2; the checkpoint has 4" in result.out
 
 
 def test_a_second_degree_alone_drops_no_score_head(convert):
@@ -153,7 +157,8 @@ def test_an_epsilon_may_differ_from_the_presets_only_among_the_usual_values():
 
 @pytest.mark.parametrize(("config", "body"), [(LLAMA, "LlamaModel"), (GPTJ, "GPTJModel")])
 def test_a_head_under_the_body_class_is_not_dropped_unasked(convert, config, body):
-    source, family = write_model(Path("model"), {**config, "architectures": [body]}), config["model_type"]
+    source = write_model(Path("model"), {**config, "architectures": [body]})
+    family = config["model_type"]
     assert_refused("to-ipu", source, "--tp", 2, saying=["lm_head", f"--layout {family}-lm", f"--layout {family}-model"])
     kept = convert(source, tp=2, layout=f"{family}-lm", dtype="float32")
     assert_same(exported(convert(kept, gptmap.to_hf)), weights(config))
@@ -215,7 +220,8 @@ def test_a_new_classifier_whose_tokens_would_have_no_rows_is_refused(convert):
     ],
 )
 def test_a_new_score_head_follows_the_configs_labels(convert, stated, labels):
-    source, options = write_model(Path("model"), {**GPT2, **stated}), {"tp": 2, "layout": "gpt2-classification"}
+    source = write_model(Path("model"), {**GPT2, **stated})
+    options = {"tp": 2, "layout": "gpt2-classification"}
     for function in (gptmap.to_ipu, gptmap.init):
         back = convert(convert(source, function, **options), gptmap.to_hf)
         assert list(config_of(back)["id2label"].values()) == labels

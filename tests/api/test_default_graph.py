@@ -31,7 +31,8 @@ def test_every_destination_is_for_the_stock_graph(gpt2, convert):
 
 @pytest.mark.parametrize("graph", ["stock", "corrected"])
 def test_a_live_session_shows_its_graph(gpt2, convert, graph):
-    checkpoint, session = convert(gpt2, graph=graph, **MESH), HostSession(GPT2, graph=graph, dp=2, **MESH)
+    checkpoint = convert(gpt2, graph=graph, **MESH)
+    session = HostSession(GPT2, graph=graph, dp=2, **MESH)
     gptmap.load_into(session, gpt2)
     assert_same(session_arrays(session), variables(checkpoint))
     config = application(GPT2, dtype="float32", tensor_parallel_1=2, tensor_parallel_2=2)

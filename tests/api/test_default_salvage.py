@@ -65,7 +65,8 @@ def mapped_and_trained(source, convert, dp):
 
 
 def test_a_mapped_folder_that_a_data_parallel_run_has_trained(gpt2, convert):
-    folder, form = mapped_and_trained(gpt2, convert, dp=2), {"layout": "gpt2-pretraining", "optimizer": True}
+    folder = mapped_and_trained(gpt2, convert, dp=2)
+    form = {"layout": "gpt2-pretraining", "optimizer": True}
     assert_same(assert_needs_salvage(folder, gpt2, "stale", **form), weights(GPT2))
 
 
@@ -86,7 +87,8 @@ def test_a_mixture_of_two_saves(gptj, convert, part, older):
     checkpoint = with_steps(convert(gptj, optimizer="fresh", **FLOAT32), lambda name: older if part in name else 8)
     assert_same(assert_needs_salvage(checkpoint, gptj, f"differ: {older}, 8", optimizer=True), weights(GPTJ))
     result = cli("inspect", checkpoint, "--values")
-    assert (result.status, "two saves" in result.out) == (1, True)
+    assert result.status == 1
+    assert "two saves" in result.out
     assert "two saves" in gptmap.inspect("reshard", values=True).faults[0]
 
 
@@ -114,8 +116,10 @@ def saved(config, convert, **options):
     ],
 )
 def test_trained_rows_beyond_the_config(convert, config, grown):
-    larger, folder = {**config, **grown}, write_config(Path("config"), config)
-    found, expected = assert_needs_salvage(saved(larger, convert), folder, "trained rows"), weights(larger)
+    larger = {**config, **grown}
+    folder = write_config(Path("config"), config)
+    found = assert_needs_salvage(saved(larger, convert), folder, "trained rows")
+    expected = weights(larger)
     assert_same(found, {name: expected[name][: len(array)] for name, array in weights(config).items()})
 
 
@@ -135,18 +139,21 @@ def test_further_rows_are_padding_below_a_tenth_of_the_real_rows_spread(gpt2, no
 
 
 def test_padding_of_both_kinds_is_padding(gpt2, convert):
-    checkpoint, name = saved({**GPT2, "vocab_size": 250}, convert), "transformer.embeddings.word.weight"
+    checkpoint = saved({**GPT2, "vocab_size": 250}, convert)
+    name = "transformer.embeddings.word.weight"
     table = variables(checkpoint)[name]
     rows = table.reshape(-1, 64)
     rows += 1
-    rows[131:200], rows[200:] = rows[:131].mean(axis=0), 0
+    rows[131:200] = rows[:131].mean(axis=0)
+    rows[200:] = 0
     put_variable(checkpoint, name, table)
     succeeds("to-hf", checkpoint, "out", "--config", gpt2)
 
 
 def test_the_drop_in_keeps_trained_rows_too():
     larger = {**GPT2, "vocab_size": 200}
-    session, model = HostSession(larger, **FLOAT32), blank_model(GPT2)
+    session = HostSession(larger, **FLOAT32)
+    model = blank_model(GPT2)
     gptmap.load_into(session, weights(larger), config=larger)
     with pytest.raises(GptmapError, match="trained rows"):
         gptmap.gpt2.load_lm_to_hf(session, model)
@@ -188,7 +195,8 @@ def test_rows_that_a_session_has_trained_and_saved_beside_gptmap_json(gpt2, conv
 
 def test_a_weight_that_was_frozen_for_a_while_is_no_mixture(convert):
     model = live_model(GPTJ)
-    optimizer, ids = torch.optim.AdamW(model.parameters()), torch.arange(8)[None]
+    optimizer = torch.optim.AdamW(model.parameters())
+    ids = torch.arange(8)[None]
     for is_trained in (False, True):
         model.transformer.wte.requires_grad_(is_trained)
         model(ids, labels=ids).loss.backward()

@@ -32,7 +32,8 @@ def changed(difference):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_pair_of_kinds(family, convert):
     config = FAMILIES[family]
-    live, files = live_model(config), write_model(Path("model"), config)
+    live = live_model(config)
+    files = write_model(Path("model"), config)
     session = gptmap.HostSession(config, tp=2)
     gptmap.load_into(session, files)
     unrecorded = convert(files, tp=1, dtype="float32")
@@ -120,7 +121,8 @@ def test_tensors_that_one_side_has(gptj, gpt2, convert):
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_value_that_is_not_finite_is_within_no_tolerance(gpt2, convert, value):
-    checkpoint, name = convert(gpt2, tp=2), "transformer.decoder.1.feed_forward.intermediate.weight"
+    checkpoint = convert(gpt2, tp=2)
+    name = "transformer.decoder.1.feed_forward.intermediate.weight"
     array = variables(checkpoint)[name]
     array[1, 2, 3] = value
     put_variable(checkpoint, name, array)
@@ -160,7 +162,9 @@ def test_a_change_stands_in_its_layers_row_under_its_weights_name(gpt2):
         column = next(line for line in lines if line.endswith(f" {weight}")).index("┌")
         return next(line for line in lines if line.split()[:1] == [str(layer)])[column]
 
-    assert (cell(1, "mlp.c_fc.weight"), cell(0, "mlp.c_fc.weight"), cell(0, "ln_2.bias")) == ("█", "·", "░")
+    assert cell(1, "mlp.c_fc.weight") == "█"
+    assert cell(0, "mlp.c_fc.weight") == "·"
+    assert cell(0, "ln_2.bias") == "░"
 
 
 def test_refusals(gpt2, gptj, convert):

@@ -33,7 +33,8 @@ def pair(config, changes):
 )
 def test_a_setting_that_changes_the_result_is_named(config, key, value):
     result = cli("diff", *pair(config, {key: value}))
-    assert (result.status, f"  {key} is" in result.out) == (1, True)
+    assert result.status == 1
+    assert f"  {key} is" in result.out
 
 
 @pytest.mark.parametrize(
@@ -50,7 +51,8 @@ def test_other_settings_and_spellings_do_not_count(config, changes):
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_a_fold_is_no_change(convert, dtype):
-    source, bias = write_model(Path("a"), GPT2), "transformer.h.0.attn.c_attn.bias"
+    source = write_model(Path("a"), GPT2)
+    bias = "transformer.h.0.attn.c_attn.bias"
     mesh = convert(source, tp=2, tp2=2, dtype=dtype)
     assert gptmap.diff(source, mesh).equal
     assert gptmap.diff(mesh, convert(source, tp=4, dtype=dtype)).equal

@@ -24,7 +24,9 @@ def overflowing(config):
         tensors["decoder.block.0.layer.2.DenseReluDense.wi_1.weight"] *= 2e4
     elif config is GPTNEOX:
         biases = tensors["gpt_neox.layers.1.attention.query_key_value.bias"].reshape(4, 3, 16)
-        biases[:, 0, 4:], biases[:, 1, 4:] = 8, 1000  # in features that are not rotated
+        # These are features that are not rotated.
+        biases[:, 0, 4:] = 8
+        biases[:, 1, 4:] = 1000
     else:
         for name in tensors:
             if re.search(r"\.1\.mlp\..*weight", name):
@@ -34,7 +36,8 @@ def overflowing(config):
 
 @pytest.mark.parametrize("config", FAMILIES.values(), ids=FAMILIES)
 def test_every_way_to_float16_is_refused(config, convert):
-    source, words = overflowing(config), ["first in layer 1", "--dtype float32", "--allow-overflow"]
+    source = overflowing(config)
+    words = ["first in layer 1", "--dtype float32", "--allow-overflow"]
     assert_refused("to-ipu", source, "--tp", 2, saying=words + ["gptmap rescale"] * (config in (T5, GPTNEOX)))
     wide = convert(source, tp=2, dtype="float32")
     assert_refused("reshard", wide, "--dtype", "float16", saying=words)
@@ -171,4 +174,5 @@ def test_real_models_are_refused_and_convert_once_rescaled(name, text, convert):
     assert_refused("to-ipu", name, "--tp", 2, saying="gptmap rescale")
     checkpoint = convert(convert(name, gptmap.rescale), tp=2)
     result = gptmap.run(checkpoint, prompt="Translate to German: The house is wonderful.")
-    assert (result.overflow, text in result.text) == (None, True)
+    assert result.overflow is None
+    assert text in result.text

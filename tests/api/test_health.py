@@ -73,7 +73,8 @@ def test_a_hugging_face_model_has_no_shards():
 def test_headroom(run):
     put(run, f"fwd.{QKV}", (2, 0, 0), -16376)
     entry = health(run)[f"fwd.{QKV}"]
-    assert (entry.largest, entry.headroom) == (16376, 4)
+    assert entry.largest == 16376
+    assert entry.headroom == 4
     assert " 4x" in succeeds("inspect", run, "--values").out
 
 

@@ -103,7 +103,8 @@ def test_without_its_file_the_session_state_starts_afresh(session):
 
 
 def test_a_real_pretraining_session_has_total_steps_only_once_its_script_adds_them(gpt2, convert):
-    checkpoint, options = convert(gpt2, tp=1, layout="gpt2-pretraining"), {"layout": "gpt2-pretraining"}
+    checkpoint = convert(gpt2, tp=1, layout="gpt2-pretraining")
+    options = {"layout": "gpt2-pretraining"}
     assert HostSession(GPT2, **options).session_state == {"steps": 0}
     with pytest.raises(ValueError, match="total_steps"):
         HostSession(GPT2, **options).load_checkpoint(str(checkpoint), "error")
@@ -146,7 +147,8 @@ def test_the_data_loader_saves_and_resumes(session):
 
 def test_a_new_state_tree_decides_the_names_and_the_rest_lives_on():
     session = HostSession(GPTJ, tp=2, optimizer=True)
-    whole, step = session.state, session.state.optim.lm_head.ln_f.bias.step
+    whole = session.state
+    step = session.state.optim.lm_head.ln_f.bias.step
     session.write_variable_data(tensor=step, data=7)
     session.state = session.state.fwd
     session.save_checkpoint("saved")

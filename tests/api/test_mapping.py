@@ -88,7 +88,9 @@ def test_default_layout_follows_the_config(convert, config, architecture, layout
     tensors = {name: array for name, array in weights(config).items() if "LM" in architecture or "lm_head" not in name}
     checkpoint = convert(tensors, config={**config, "architectures": [architecture]}, tp=2)
     manifest = json.loads((checkpoint / "gptmap.json").read_text())
-    assert (manifest["layout"], manifest["tp"], manifest["dtype"]) == (layout, 2, "float16")
+    assert manifest["layout"] == layout
+    assert manifest["tp"] == 2
+    assert manifest["dtype"] == "float16"
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -123,7 +125,8 @@ def test_from_pretrained_loads_the_export(convert, monkeypatch, config, file_for
 
 
 def test_export_keeps_the_dtype_unless_told(gpt2, convert):
-    checkpoint, halves = convert(gpt2, tp=2), rounded(weights(GPT2))
+    checkpoint = convert(gpt2, tp=2)
+    halves = rounded(weights(GPT2))
     assert_same(exported(convert(checkpoint, gptmap.to_hf)), halves)
     assert_same(exported(convert(checkpoint, gptmap.to_hf, dtype="float32")), rounded(halves, "float32"))
 

@@ -69,6 +69,8 @@ def test_anything_else_in_it_is_a_refusal(gpt2, form, name):
     own = old_output(form) / name
     own.parent.mkdir(exist_ok=True)
     own.write_bytes(b"mine")
-    before, result = files(Path("out")), cli("to-ipu", gpt2, "out", "--tp", 1, "--overwrite")
-    assert (result.status, files(Path("out"))) == (2, before)
+    before = files(Path("out"))
+    result = cli("to-ipu", gpt2, "out", "--tp", 1, "--overwrite")
+    assert result.status == 2
+    assert files(Path("out")) == before
     assert f"holds {name.partition('.d/')[0]}" in result.err

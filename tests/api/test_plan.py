@@ -131,5 +131,6 @@ def test_no_weight_is_read_and_no_fit_is_promised(gpt2, monkeypatch):
 )
 def test_refusals(gpt2, flags, saying):
     result = cli("plan", gpt2, *flags)
-    assert (result.status, result.out) == (2, "")
+    assert result.status == 2
+    assert result.out == ""
     assert saying in result.err

@@ -28,9 +28,12 @@ def divisors(number):
 @st.composite
 def models(draw, layouts=tuple(LAYOUTS)):
     """A layout, a config, and the degrees of two meshes that fit."""
-    layout, heads = draw(st.sampled_from(layouts)), draw(st.sampled_from([1, 2, 3, 4, 6]))
-    hidden, layers = heads * draw(st.sampled_from([4, 8])), draw(st.integers(1, 2))
-    family, kv_heads = LAYOUTS[layout]["model_type"], draw(divisors(heads))
+    layout = draw(st.sampled_from(layouts))
+    heads = draw(st.sampled_from([1, 2, 3, 4, 6]))
+    hidden = heads * draw(st.sampled_from([4, 8]))
+    layers = draw(st.integers(1, 2))
+    family = LAYOUTS[layout]["model_type"]
+    kv_heads = draw(divisors(heads))
     gpt = {"n_head": heads, "n_embd": hidden, "n_layer": layers, "n_positions": draw(st.integers(2, 70))}
     newer = {"num_attention_heads": heads, "hidden_size": hidden, "num_hidden_layers": layers}
     own = {
@@ -86,7 +89,8 @@ def test_export_returns_the_weights_whatever_the_padding_holds(convert, family, 
     layout, config, mesh, _ = data.draw(models_of(family))
     checkpoint = convert(weights(config), config=config, layout=layout, dtype=dtype, **mesh)
     poison_padding(checkpoint, layout, config, mesh)
-    found, expected = exported(convert(checkpoint, gptmap.to_hf)), rounded(weights(config), dtype)
+    found = exported(convert(checkpoint, gptmap.to_hf))
+    expected = rounded(weights(config), dtype)
     if layout == "gpt2-classification":
         del found["score.weight"]
         found[WTE] = found[WTE][:-3]
@@ -112,7 +116,8 @@ def test_reshard_between_one_and_two_dimensions(convert, model, tp2):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The QKV bias")
         options = {"layout": "gpt2-pretraining-2d", **second, "tp2": tp2, "graph": "corrected"}
-        meshed, fresh = convert(flat, gptmap.reshard, **options), convert(weights(config), config=config, **options)
+        meshed = convert(flat, gptmap.reshard, **options)
+        fresh = convert(weights(config), config=config, **options)
     assert files(meshed) == files(fresh)
     assert files(convert(meshed, gptmap.reshard, layout=layout, **first)) == files(flat)
     assert gptmap.verify(meshed, weights(config), config=config).passed
@@ -134,7 +139,8 @@ def test_every_conversion_computes_what_transformers_does(convert, family, data)
 def test_each_shard_holds_its_own_heads_of_q_k_and_v(convert, model):
     _, config, mesh, _ = model
     tp = mesh["tp"]
-    hidden, tensors = config["n_embd"], weights(config)
+    hidden = config["n_embd"]
+    tensors = weights(config)
     tensors["transformer.h.0.attn.c_attn.bias"] = np.arange(3 * hidden, dtype=np.float32)
     found = variables(convert(tensors, config=config, layout="gpt2-model", tp=tp))["decoder.0.attention.heads.qkv.bias"]
     part = hidden // tp
@@ -145,7 +151,8 @@ def test_each_shard_holds_its_own_heads_of_q_k_and_v(convert, model):
 @given(st.integers(1, 1200), st.integers(1, 1200), st.data())
 def test_lazy_matrices_agree_with_numpy_across_tiles(height, width, data):
     array = np.random.RandomState(height).standard_normal((height, width)).astype(np.float32)
-    top, left = data.draw(st.integers(0, width - 1)), data.draw(st.integers(0, 2 * height - 1))
+    top = data.draw(st.integers(0, width - 1))
+    left = data.draw(st.integers(0, 2 * height - 1))
     lazy = concat([from_array("x", array).T] * 2, axis=1)[top:, left:]
     expected = np.hstack([array.T] * 2)[top:, left:].astype(np.float16)
     bands = [band.copy() for band in lazy.bands("float16", np.empty(2**16, np.uint8))]

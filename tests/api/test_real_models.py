@@ -90,7 +90,8 @@ def test_the_newer_families_come_back_bit_for_bit_and_generate_the_same(name, cl
         original = load_file(hf_hub_download(name, "model.safetensors"))
     except (HfHubHTTPError, LocalEntryNotFoundError) as error:
         pytest.skip(f"The download was refused: {error}")
-    flag, knows_family = {"allow_config_mismatch": "Llama" in class_name}, hasattr(transformers, class_name)
+    flag = {"allow_config_mismatch": "Llama" in class_name}
+    knows_family = hasattr(transformers, class_name)
     first = gptmap.to_ipu(name, "first", dtype="float32", sync=False, **meshes[0], **flag).path
     second = gptmap.reshard(first, "second", sync=False, **meshes[1]).path
     back = gptmap.to_hf(second, "back", sync=False).path
@@ -108,7 +109,8 @@ def test_the_newer_families_come_back_bit_for_bit_and_generate_the_same(name, cl
 def test_inspect_and_dry_run_fetch_no_weights(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
     found = gptmap.inspect(REAL)
-    assert (found.parameters, list(found.bytes_per_ipu)) == (124_439_808, [1, 2, 3, 4, 6, 12])
+    assert found.parameters == 124_439_808
+    assert list(found.bytes_per_ipu) == [1, 2, 3, 4, 6, 12]
     assert len(gptmap.to_ipu(REAL, "out", tp=4, dry_run=True).plan) == 151
     assert list(tmp_path.rglob("config.json"))
     assert not list(tmp_path.rglob("*.safetensors"))

@@ -39,7 +39,8 @@ def test_a_run_moves_to_another_pod_and_back(run, convert):
     moved = convert(run, gptmap.reshard, tp=2, config=GPT2)
     for name in ("session_info.json", "dataloader.bin"):
         assert (moved / name).read_bytes() == (run / name).read_bytes()
-    back, original = variables(convert(moved, gptmap.reshard, tp=4)), variables(run)
+    back = variables(convert(moved, gptmap.reshard, tp=4))
+    original = variables(run)
     for name in original:
         if "embeddings" in name and original[name].ndim == 3:
             rows = 131 if "word" in name else 40

@@ -43,18 +43,21 @@ def test_the_loss_covers_the_whole_text(family, options, resident, convert, monk
     monkeypatch.setattr("gptmap.api.run.PART_CHARACTERS", 11)
     monkeypatch.setattr("gptmap.huggingface.encoding.CONTEXT_CHARACTERS", 4)
     config = {**FAMILIES[family], **BYTES}
-    (source, codec), model = prepared(config), live_model(config)
+    (source, codec) = prepared(config)
+    model = live_model(config)
     windows = [window[None] for window in torch.tensor(codec.encode(TEXT)).split(32)]
     total = sum(model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in windows)
     result = gptmap.run(convert(source, tp=2, dtype="float32", **options), text="text.txt", sequence_length=32)
-    assert (result.tokens, result.float16_peaks) == (len(TEXT), ())
+    assert result.tokens == len(TEXT)
+    assert result.float16_peaks == ()
     assert result.loss == pytest.approx(total / (len(TEXT) - len(windows)), abs=1e-4)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_greedy_text_is_transformers(family, convert):
     config = {**FAMILIES[family], **BYTES}
-    (source, codec), model = prepared(config), live_model(config)
+    (source, codec) = prepared(config)
+    model = live_model(config)
     ids = torch.tensor([codec.encode("A cat")])
     output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=6, pad_token_id=0)[0].tolist()
     checkpoint = convert(source, tp=4, dtype="float32")
@@ -90,7 +93,8 @@ def test_a_classifier_passes_over_padding_at_the_end_and_refuses_an_empty_line(c
 
 def test_a_classifier_scores_each_line(convert):
     config = {**CLASSIFIER, "vocab_size": 260, "pad_token_id": 257}
-    (source, codec), model = prepared(config), live_model(config)
+    (source, codec) = prepared(config)
+    model = live_model(config)
     Path("lines.txt").write_bytes(b"good\r\nso\tbad\r\n")
     inputs = [[*codec.encode("good"), 259], [*codec.encode("so"), 258, *codec.encode("bad"), 259]]
     scores = gptmap.run(convert(source, tp=2, dtype="float32"), text="lines.txt").scores
@@ -105,13 +109,15 @@ def test_an_overflow_is_status_1(convert):
     tensors = weights(config)
     tensors["model.layers.1.mlp.down_proj.weight"] *= 1e5
     result = cli("run", convert(prepared(config, tensors)[0], tp=2, allow_overflow=True), "--text", "text.txt")
-    assert (result.status, "first in layer 1" in result.out) == (1, True)
+    assert result.status == 1
+    assert "first in layer 1" in result.out
 
 
 def test_a_session_runs_and_no_torch_is_needed(convert):
     config = {**GPT2, **BYTES}
     source, _ = prepared(config)
-    session, checkpoint = HostSession(config, tp=2), convert(source, tp=2)
+    session = HostSession(config, tp=2)
+    checkpoint = convert(source, tp=2)
     gptmap.load_into(session, source)
     text = gptmap.run(session, prompt="Hi", config=config, tokenizer=source).text
     without_torch = "import sys; sys.modules['torch'] = None"

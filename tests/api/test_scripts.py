@@ -44,8 +44,10 @@ def attention(monkeypatch):
 
     class LlamaAttentionHeads:
         def __init__(self, config, replica_grouping=None):
-            self.config, self.rotary_pos_emb_base = config, 10000
-            self.q, self.kv = SimpleNamespace(bias=False), SimpleNamespace(bias=False)
+            self.config = config
+            self.rotary_pos_emb_base = 10000
+            self.q = SimpleNamespace(bias=False)
+            self.kv = SimpleNamespace(bias=False)
 
         def sines(self):
             model = self.config.model
@@ -66,7 +68,9 @@ def llama_application(dtype="float16", length=3000, use_cache=False):
 
 
 def test_the_tables_are_exact_and_only_that_config_is_affected(attention):
-    source, config, other = write_model(Path("model"), NEWER), llama_application(), llama_application()
+    source = write_model(Path("model"), NEWER)
+    config = llama_application()
+    other = llama_application()
     gptmap.llama.adapt(config, source)
     gptmap.llama.adapt(config, source)
     sines = attention.LlamaAttentionHeads(copy.deepcopy(config)).sines()
@@ -82,7 +86,9 @@ def test_the_tables_are_exact_and_only_that_config_is_affected(attention):
 
 
 def test_an_adapted_session_needs_no_flag_to_be_verified_or_exported(attention):
-    model, config, session = live_model(NEWER), llama_application(length=64), HostSession(NEWER, tp=2)
+    model = live_model(NEWER)
+    config = llama_application(length=64)
+    session = HostSession(NEWER, tp=2)
     session.ir = SimpleNamespace()
     attention.popxl.gcg = lambda: session
     gptmap.llama.adapt(config, model)
@@ -125,7 +131,8 @@ def test_qwen2_gets_its_biases(attention):
     config = llama_application()
     gptmap.llama.adapt(config, write_model(Path("model"), {**LLAMA, "model_type": "qwen2"}, tensors))
     heads = attention.LlamaAttentionHeads(config)
-    assert (heads.q.bias, heads.kv.bias) == (True, True)
+    assert heads.q.bias
+    assert heads.kv.bias
 
 
 @pytest.mark.parametrize(
@@ -145,7 +152,9 @@ def test_what_adapt_cannot_do(attention, changes, form, words):
 
 
 def test_adapt_checks_the_application_and_the_order_of_the_calls(attention):
-    source, config, host = write_model(Path("model"), NEWER), llama_application(), HostSession(NEWER, tp=2)
+    source = write_model(Path("model"), NEWER)
+    config = llama_application()
+    host = HostSession(NEWER, tp=2)
     gptmap.llama.adapt(config, source)
     with pytest.raises(GptmapError, match="Call adapt first"):
         gptmap.llama.hf_mapping_lm_tp(config, SimpleNamespace(state=host.state), source)
@@ -179,7 +188,8 @@ def test_a_config_does_not_overrule_the_recorded_arithmetic(convert, function, c
 
 @pytest.mark.parametrize("kind", ["path", "checkpoint", "save"])
 def test_a_drop_in_takes_any_source(gptj, convert, kind):
-    source, session = gptj if kind == "path" else convert(gptj, tp=2), HostSession(GPTJ, tp=4)
+    source = gptj if kind == "path" else convert(gptj, tp=2)
+    session = HostSession(GPTJ, tp=4)
     if kind == "save":
         (source / "gptmap.json").unlink()
     session.write_variables_data(gptmap.gptj.hf_mapping_lm_tp(application(GPTJ), session, source))
@@ -189,18 +199,22 @@ def test_a_drop_in_takes_any_source(gptj, convert, kind):
 @pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_bare_configs_preset_serves_plan_init_and_a_session(family, convert):
-    config, preset = FAMILIES[family], {"app_config": "app.yml", "preset": "mine"}
+    config = FAMILIES[family]
+    preset = {"app_config": "app.yml", "preset": "mine"}
     Path("app.yml").write_text(gptmap.plan(config, tp=2, sequence_length=24, yaml=True, name="mine").yaml)
     model = yaml.safe_load(Path("app.yml").read_text())["release"]["mine"]["model"]
     assert model["sequence_length"] == 24
     assert [degree.tp for degree in gptmap.plan(config, **preset).degrees] == [2]
-    fresh, blank = variables(convert(config, gptmap.init, **preset)), session_arrays(HostSession(config, **preset))
+    fresh = variables(convert(config, gptmap.init, **preset))
+    blank = session_arrays(HostSession(config, **preset))
     assert {name: x.shape for name, x in fresh.items()} == {name: x.shape for name, x in blank.items()}
 
 
 def test_a_preset_for_training_and_the_default_length():
     (entry,) = yaml.safe_load(gptmap.plan(GPTJ, tp=2, yaml=True, training=True).yaml)["release"].values()
-    assert (entry["model"]["eval"], entry["model"]["sequence_length"], "training" in entry) == (False, 40, True)
+    assert not entry["model"]["eval"]
+    assert entry["model"]["sequence_length"] == 40
+    assert "training" in entry
     with pytest.raises(GptmapError, match="40 positions"):
         gptmap.plan(GPT2, tp=2, yaml=True, sequence_length=41)
 
@@ -213,9 +227,12 @@ def test_a_long_float16_session_of_a_rotary_family_is_refused():
 
 
 def test_a_session_shows_by_its_ir_what_it_was_built_for(attention):
-    source, config, session = write_model(Path("model"), NEWER), llama_application(), HostSession(NEWER, tp=2)
+    source = write_model(Path("model"), NEWER)
+    config = llama_application()
+    session = HostSession(NEWER, tp=2)
     gptmap.llama.adapt(config, source)
-    session.ir, built = SimpleNamespace(), SimpleNamespace()
+    session.ir = SimpleNamespace()
+    built = SimpleNamespace()
     attention.popxl.gcg = lambda: SimpleNamespace(ir=built)
     attention.LlamaAttentionHeads(config)
     with pytest.raises(GptmapError, match="Call adapt first"):
@@ -235,8 +252,11 @@ def test_a_live_model_in_another_types_class_is_still_its_own_type():
 
 @pytest.mark.hub
 def test_real_smollm2_needs_no_flag(attention):
-    name, config = "HuggingFaceTB/SmolLM2-135M-Instruct", llama_application(length=512)
-    config.model.layers, config.model.hidden_size, config.model.attention.heads = 30, 576, 9
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    config = llama_application(length=512)
+    config.model.layers = 30
+    config.model.hidden_size = 576
+    config.model.attention.heads = 9
     config.execution.tensor_parallel = 3
     gptmap.llama.adapt(config, name)
     assert attention.LlamaAttentionHeads(config).rotary_pos_emb_base == 100000

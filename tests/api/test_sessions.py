@@ -47,7 +47,8 @@ def loaded(config, **options):
 @pytest.mark.parametrize(("tp", "dtype"), [(1, "float32"), (4, "float16")])
 def test_drop_in_gives_what_to_ipu_writes_and_leaves_the_model_alone(convert, function, layout, argument, tp, dtype):
     config = LAYOUTS[layout]
-    model, session = live_model(config), HostSession(config, layout=layout, tp=tp, dtype=dtype)
+    model = live_model(config)
+    session = HostSession(config, layout=layout, tp=tp, dtype=dtype)
     expected = variables(convert(weights(config), config=config, layout=layout, tp=tp, dtype=dtype))
     for source in (model, model if layout == "gptj-lm" else model.transformer):
         mapping = function(config=application(config, tp, dtype), session=session, **{argument: source})
@@ -59,7 +60,8 @@ def test_drop_in_gives_what_to_ipu_writes_and_leaves_the_model_alone(convert, fu
 
 
 def test_classification_drop_in_keeps_the_sessions_head_and_uses_the_applications_seed(convert):
-    session, config = HostSession(GPT2, layout="gpt2-classification", tp=4), application(GPT2, vocab=134)
+    session = HostSession(GPT2, layout="gpt2-classification", tp=4)
+    config = application(GPT2, vocab=134)
     config.model.seed = 7
     mapping = gpt2.hf_mapping_lm_to_class_inference_TP(config, session, live_model(GPT2))
     expected = variables(convert(weights(GPT2), config=GPT2, layout="gpt2-classification", tp=4, seed=7))
@@ -132,7 +134,8 @@ def test_a_session_of_another_model_is_refused_untouched(changes, words):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("optimizer", [False, True])
 def test_export_fills_the_model_in_its_own_dtype(config, dtype, optimizer):
-    session, model = loaded(config, dtype="float32", optimizer=optimizer), blank_model(config).to(dtype)
+    session = loaded(config, dtype="float32", optimizer=optimizer)
+    model = blank_model(config).to(dtype)
     assert gpt2.load_lm_to_hf(session, model) is model
     assert model.dtype == dtype
     assert_same(parameters(model), parameters(live_model(config).to(dtype)))
@@ -145,7 +148,8 @@ def test_export_takes_a_state_without_fwd_and_a_bare_model():
 
 
 def test_a_failed_export_changes_nothing():
-    arrays, model = session_arrays(loaded(GPT2, dtype="float32", layout="gpt2-generation")), blank_model(GPT2).half()
+    arrays = session_arrays(loaded(GPT2, dtype="float32", layout="gpt2-generation"))
+    model = blank_model(GPT2).half()
     before = parameters(model)
     arrays["lm_head.ln_f.bias"][3] = 1e6
     with pytest.raises(GptmapError, match=r"lm_head\.ln_f\.bias.*beyond the range"):
@@ -191,8 +195,10 @@ def test_to_state_dict_gives_copies_that_transformers_loads(convert):
 
 @pytest.mark.parametrize(("value", "words"), [(np.nan, "holds NaN"), (1e6, "beyond the range")])
 def test_a_bad_value_leaves_the_session_as_it_was(value, words):
-    tensors, session = weights(GPT2), HostSession(GPT2, tp=4)
-    tensors["transformer.ln_f.bias"][0], before = value, session_arrays(session)
+    tensors = weights(GPT2)
+    session = HostSession(GPT2, tp=4)
+    tensors["transformer.ln_f.bias"][0] = value
+    before = session_arrays(session)
     with pytest.raises(GptmapError, match=words):
         gptmap.load_into(session, tensors, config=GPT2)
     assert_same(session_arrays(session), before)
@@ -200,7 +206,8 @@ def test_a_bad_value_leaves_the_session_as_it_was(value, words):
 
 def test_load_into_holds_one_variable_at_a_time():
     config = {**GPT2, "n_embd": 256, "n_layer": 12}
-    folder, session = write_model(Path("model"), config), HostSession(config, tp=4, dtype="float32")
+    folder = write_model(Path("model"), config)
+    session = HostSession(config, tp=4, dtype="float32")
     gptmap.load_into(session, folder)  # so that imports are not counted
     tracemalloc.start()
     gptmap.load_into(session, folder)
@@ -247,7 +254,8 @@ def test_host_session_is_as_strict_as_task_session():
 @pytest.mark.parametrize("write", ["load_into", "drop-in"])
 def test_variables_outside_the_state_keep_what_they_have_trained(write):
     """An attached session uploads all that the host has, so the host must have fetched."""
-    device, host = {"moment": "trained"}, {"moment": "as at the start"}
+    device = {"moment": "trained"}
+    host = {"moment": "as at the start"}
 
     class Attached(HostSession):
         def get_named_tensors_data(self):

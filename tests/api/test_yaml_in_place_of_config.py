@@ -99,7 +99,9 @@ def test_reshard_goes_from_one_preset_to_another():
     write_presets(old=preset(LLAMA), new=preset(LLAMA, {"tensor_parallel": 8, "attention_tensor_parallel": 2}))
     succeeds("reshard", "run", "out", *APP, "--from-preset", "old", "--preset", "new")
     found = gptmap.inspect("out")
-    assert (found.tp, found.attention_tp, found.dtype) == (8, 2, "float16")
+    assert found.tp == 8
+    assert found.attention_tp == 2
+    assert found.dtype == "float16"
 
 
 def test_the_name_is_needed_unless_one_preset_fits():

@@ -76,7 +76,8 @@ def biased(convert):
 def test_the_score_bias_is_folded(biased):
     assert "folded" in succeeds("to-hf", biased, "hf", "--config", write_config(Path("base"), GPT2)).err
     model = transformers.AutoModelForSequenceClassification.from_pretrained("hf").eval()
-    assert (model.config.pad_token_id, model.config.vocab_size) == (131, 134)
+    assert model.config.pad_token_id == 131
+    assert model.config.vocab_size == 134
     assert torch.allclose(model(IDS).logits, live_model(CLASSIFIER)(IDS).logits + torch.from_numpy(BIAS), atol=1e-5)
     assert gptmap.verify(biased, "hf").passed
     assert not gptmap.verify(biased, live_model(CLASSIFIER)).passed
@@ -109,7 +110,9 @@ def test_the_exported_tokenizer_has_the_three_tokens(convert, is_resaved):
     folder = convert(convert(source, tp=2, layout="gpt2-classification"), gptmap.to_hf)
     for folder_again in (folder, convert(convert(folder, tp=2), gptmap.to_hf)):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder_again)
-        assert (tokenizer.pad_token_id, tokenizer.sep_token_id, tokenizer.cls_token_id) == (257, 258, 259)
+        assert tokenizer.pad_token_id == 257
+        assert tokenizer.sep_token_id == 258
+        assert tokenizer.cls_token_id == 259
         assert tokenizer("!")["input_ids"] == [0, 259]
         assert dict(tokenizer("!", "#")) == {"input_ids": [0, 258, 2, 259], "attention_mask": [1] * 4}
         assert len(tokenizer) == 260

@@ -78,7 +78,8 @@ OWN = {
 
 def variations(family):
     """Each value by itself, and then seeded mixtures."""
-    choices, chance = {**ANY_FAMILY, **OWN[family]}, random.Random(family)
+    choices = {**ANY_FAMILY, **OWN[family]}
+    chance = random.Random(family)
     yield from ({key: value} for key, values in choices.items() for value in values)
     yield {"slow_but_exact": True, "pretraining_tp": 2}
     for _ in range(20):
@@ -96,8 +97,10 @@ def transformers_logits(folder, class_name):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gptmap_agrees_with_transformers_or_names_the_key(family, monkeypatch):
     monkeypatch.setattr("gptmap.graphs.stages.MOST_TOKENS", 20)
-    base, agreed = FAMILIES[family], 0
-    tensors, class_name = weights(base), LM_CLASSES[base["model_type"]]
+    base = FAMILIES[family]
+    agreed = 0
+    tensors = weights(base)
+    class_name = LM_CLASSES[base["model_type"]]
     for number, changes in enumerate(variations(family)):
         config = {key: value for key, value in {**base, **changes}.items() if value is not DROP}
         source = write_model(Path(f"model-{number}"), config, tensors)
@@ -121,12 +124,14 @@ def test_gptmap_agrees_with_transformers_or_names_the_key(family, monkeypatch):
 
 @pytest.mark.parametrize("key", ["sliding_window", "attention_chunk_size"])
 def test_a_key_that_only_the_cache_obeys_is_a_difference(key):
-    plain, windowed = write_model(Path("plain"), LLAMA), write_model(Path("windowed"), {**LLAMA, key: 4})
+    plain = write_model(Path("plain"), LLAMA)
+    windowed = write_model(Path("windowed"), {**LLAMA, key: 4})
     assert gptmap.diff(plain, windowed).settings == (f"{key} is None in A and 4 in B",)
 
 
 def test_verify_fails_when_the_converter_misreads_a_key(convert, monkeypatch):
-    source, real = write_model(Path("model"), {**LLAMA, "rope_theta": 50.0}), LlamaConfig.respell
+    source = write_model(Path("model"), {**LLAMA, "rope_theta": 50.0})
+    real = LlamaConfig.respell
 
     def forgetful(given, where):
         real(given, where)

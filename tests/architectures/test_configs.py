@@ -104,18 +104,18 @@ def test_what_does_not_matter(convert, base, changes):
 def test_exports_have_the_older_spelling(convert):
     newer = {"rope_theta": 5e5, "rope_type": "linear", "factor": 2.0}
     fields = exported_config(convert, model(LLAMA, rope_parameters=newer), allow_config_mismatch=True)
-    assert (fields["rope_theta"], fields["rope_scaling"]["type"], fields["rope_scaling"]["factor"]) == (
-        5e5,
-        "linear",
-        2,
-    )
+    assert fields["rope_theta"] == 5e5
+    assert fields["rope_scaling"]["type"] == "linear"
+    assert fields["rope_scaling"]["factor"] == 2
     assert "rope_parameters" not in fields
     newer = {"rope_theta": 500, "partial_rotary_factor": 0.5, "rope_type": "default"}
     fields = exported_config(convert, model(GPTNEOX, rope_parameters=newer, rotary_pct=0.25, rope_theta=7))
-    assert (fields["rotary_emb_base"], fields["rotary_pct"]) == (500, 0.5)
+    assert fields["rotary_emb_base"] == 500
+    assert fields["rotary_pct"] == 0.5
     assert not {"rope_parameters", "rope_scaling", "rope_theta"} & set(fields)
     fields = exported_config(convert, model(T5, tie_word_embeddings=True, scale_decoder_outputs=False))
-    assert (fields["tie_word_embeddings"], "scale_decoder_outputs" in fields) == (False, False)
+    assert not fields["tie_word_embeddings"]
+    assert "scale_decoder_outputs" not in fields
 
 
 def test_a_scaled_t5_has_a_body(convert):

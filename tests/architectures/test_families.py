@@ -57,8 +57,10 @@ def test_transformers_computes_the_same_from_the_export(convert, family):
 @pytest.mark.parametrize("family", NEWER)
 @pytest.mark.parametrize("tp", [1, 4])
 def test_sessions_and_drop_in_functions(convert, family, tp):
-    config, module = FAMILIES[family], getattr(gptmap, family)
-    model, session = live_model(config), HostSession(config, tp=tp, dtype="float32")
+    config = FAMILIES[family]
+    module = getattr(gptmap, family)
+    model = live_model(config)
+    session = HostSession(config, tp=tp, dtype="float32")
     expected = variables(converted(convert, config, tp=tp, dtype="float32"))
     if family == "bloom":
         application = SimpleNamespace(execution=SimpleNamespace(tensor_parallel_1=tp, tensor_parallel_2=1))
@@ -82,11 +84,10 @@ def test_sessions_and_drop_in_functions(convert, family, tp):
     [("llama", "LlamaModel"), ("gptneox", "GPTNeoXModel"), ("t5", "T5Model"), ("bloom", "BloomModel")],
 )
 def test_a_bare_model_goes_in_and_comes_back(family, class_name):
-    config, module = FAMILIES[family], getattr(gptmap, family)
-    session, body = (
-        HostSession(config, tp=2, layout=f"{family}-model", dtype="float32"),
-        blank_model(config, class_name),
-    )
+    config = FAMILIES[family]
+    module = getattr(gptmap, family)
+    session = HostSession(config, tp=2, layout=f"{family}-model", dtype="float32")
+    body = blank_model(config, class_name)
     gptmap.load_into(session, body)
     filled = module.load_to_hf(session, blank_model(config, class_name))
     assert all(map(torch.equal, filled.parameters(), body.parameters()))
@@ -120,7 +121,8 @@ def test_the_attention_degree(convert):
         "to-ipu", write_model(Path("t5"), T5), "--tp", 2, "--attention-tp", 1, saying="Leave out --attention-tp"
     )
     checkpoint = convert(source, tp=8, attention_tp=2)
-    assert (gptmap.inspect(checkpoint).tp, gptmap.inspect(checkpoint).attention_tp) == (8, 2)
+    assert gptmap.inspect(checkpoint).tp == 8
+    assert gptmap.inspect(checkpoint).attention_tp == 2
     assert files(convert(checkpoint, gptmap.reshard, tp=4)) == files(convert(source, tp=4))
     assert files(convert(checkpoint, gptmap.reshard)) == files(checkpoint)
     session = HostSession(LLAMA, tp=8, attention_tp=2)
@@ -140,7 +142,8 @@ def test_padding_of_a_head_that_the_graph_cuts_off(convert):
 
 
 def test_t5_and_bloom_can_choose_any_padding_and_need_the_padded_vocabulary(convert):
-    t5, bloom = {**T5, "vocab_size": 129}, {**BLOOM, "vocab_size": 131}
+    t5 = {**T5, "vocab_size": 129}
+    bloom = {**BLOOM, "vocab_size": 131}
     with pytest.warns(GptmapWarning, match="vocab_size to 132"):
         found = variables(converted(convert, t5, tp=4))
     assert (head_rows(found)[129:] == mean_of(weights(t5)["lm_head.weight"])).all()
@@ -185,12 +188,14 @@ def test_t5s_encoder_has_zeros_for_cross_attention(convert):
     arrays = {
         name: np.full_like(x, np.nan) for name, x in session_arrays(HostSession(T5, tp=2, optimizer=True)).items()
     }
-    session, model = HostSession.from_arrays(arrays), live_model(T5)
+    session = HostSession.from_arrays(arrays)
+    model = live_model(T5)
     optimizer = torch.optim.AdamW(model.parameters())
     for parameter in model.parameters():
         optimizer.state[parameter] = {"step": 9, "exp_avg": 2 * parameter.data, "exp_avg_sq": 4 * parameter.data}
     gptmap.load_into(session, model, optimizer=optimizer)
-    found, exact = session_arrays(session), variables(converted(convert, T5, dtype="float32"))
+    found = session_arrays(session)
+    exact = variables(converted(convert, T5, dtype="float32"))
     for name, weight in exact.items():
         moments = name.replace("fwd.", "optim.")
         assert np.array_equal(found[f"{moments}.first_order"], 2 * weight), name
@@ -234,8 +239,10 @@ def test_blooms_second_degree_must_leave_two_halves():
 
 
 def test_blooms_mapped_files(convert):
-    source, options = write_model(Path("bloom"), BLOOM), {"tp": 4, "tp2": 2, "sequence_length": 24}
-    mapped, expected = convert(source, memmap=True, **options), variables(convert(source, **options))
+    source = write_model(Path("bloom"), BLOOM)
+    options = {"tp": 4, "tp2": 2, "sequence_length": 24}
+    mapped = convert(source, memmap=True, **options)
+    expected = variables(convert(source, **options))
     contents = {name: content for name, content in files(mapped).items() if name.endswith(".npy")}
     assert contents == {name.replace("transformer.", "") + ".npy": array.tobytes() for name, array in expected.items()}
     assert_same(variables(convert(mapped, gptmap.reshard)), expected)

@@ -61,7 +61,8 @@ def saved(name, **changes):
 @pytest.mark.parametrize("tp", [2, 4])
 @pytest.mark.parametrize("name", KIN)
 def test_it_passes_verify_and_comes_back_bit_for_bit(name, tp, convert):
-    (model, source), options = saved(name), KIN[name][2]
+    (model, source) = saved(name)
+    options = KIN[name][2]
     adapted = {"allow_config_mismatch": name == "qwen2"}
     assert gptmap.verify(convert(source, tp=tp, **options), source, **adapted).failures == ()
     checkpoint = convert(convert(source, tp=1, dtype="float32", **options), gptmap.reshard, tp=tp, **adapted)
@@ -81,7 +82,8 @@ def test_it_passes_verify_and_comes_back_bit_for_bit(name, tp, convert):
 
 def test_codegen_carries_its_optimizer(convert):
     model, _ = saved("codegen")
-    optimizer, ids = torch.optim.AdamW(model.parameters()), torch.arange(8)[None]
+    optimizer = torch.optim.AdamW(model.parameters())
+    ids = torch.arange(8)[None]
     model(ids, labels=ids).loss.backward()
     optimizer.step()
     assert gptmap.verify(convert(model, tp=8, optimizer=optimizer), model, optimizer=optimizer).failures == ()

@@ -25,10 +25,12 @@ def test_variables_are_graphcores(case):
     found = variables(Path("out"))
     assert sorted(found) == sorted(case["variables"])
     for name, expected in case["variables"].items():
-        array, digest = found[name], expected["sha256"]
+        array = found[name]
+        digest = expected["sha256"]
         assert (list(array.shape), array.dtype.name) == (expected["shape"], expected["dtype"]), name
         if "sha256_new_rows_zeroed" in expected:
-            digest, new_rows = expected["sha256_new_rows_zeroed"], array.reshape(-1, 64)[131:134]
+            digest = expected["sha256_new_rows_zeroed"]
+            new_rows = array.reshape(-1, 64)[131:134]
             assert 0.015 < new_rows.astype(float).std() < 0.02
             assert np.abs(new_rows).max() <= np.float16(0.04)
             new_rows[:] = 0

@@ -32,7 +32,8 @@ from support import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:The QKV bias")
-BIAS, HF_BIAS = "decoder.0.attention.heads.qkv_bias", "transformer.h.0.attn.c_attn.bias"
+BIAS = "decoder.0.attention.heads.qkv_bias"
+HF_BIAS = "transformer.h.0.attn.c_attn.bias"
 HF_WEIGHT = "transformer.h.0.attn.c_attn.weight"
 STOCK = {"tp": 2, "tp2": 2, "graph": "stock", "dtype": "float32"}
 
@@ -54,7 +55,8 @@ def test_a_fold_gives_every_entry_one_power_of_two_for_queries_alone(convert, tp
     entries = variables(checkpoint)[BIAS]
     assert entries.shape == shape
     assert (entries.reshape(-1, 3, 64 // tp) == np.float32([[0.125], [0], [0]])).all()
-    assert (manifest(checkpoint)["options"]["graph"], manifest(checkpoint)["format_version"]) == ("stock", 2)
+    assert manifest(checkpoint)["options"]["graph"] == "stock"
+    assert manifest(checkpoint)["format_version"] == 2
 
 
 def test_the_folded_weights_do_not_depend_on_the_degrees_and_are_not_folded_again(convert, gpt2):
@@ -68,10 +70,12 @@ def test_each_head_is_reflected_and_scaled_as_specified(convert):
     tensors = weights(GPT2)
     _, found = folded(convert, tensors)
     for head in range(4):
-        q, columns = tensors[HF_BIAS][head * 16 : head * 16 + 16].astype(float), slice(head * 16, head * 16 + 16)
+        q = tensors[HF_BIAS][head * 16 : head * 16 + 16].astype(float)
+        columns = slice(head * 16, head * 16 + 16)
         sign = 1 if q.sum() >= 0 else -1
         u = q / np.linalg.norm(q) + sign / 4
-        turn, scale = np.eye(16) - 2 * np.outer(u, u) / (u @ u), -sign * 0.125 * 4 / np.linalg.norm(q)
+        turn = np.eye(16) - 2 * np.outer(u, u) / (u @ u)
+        scale = -sign * 0.125 * 4 / np.linalg.norm(q)
         for third, factor in ((0, scale), (1, 1 / scale)):
             before, after = (t[HF_WEIGHT].reshape(64, 3, 64)[:, third, columns] for t in (tensors, found))
             assert np.allclose(after, before @ turn * factor, atol=1e-7)
@@ -89,7 +93,8 @@ def test_a_short_query_bias_is_lifted(convert, ratio, is_lifted):
 
 def test_a_dead_head_is_left_out(convert):
     tensors = weights(GPT2)
-    tensors[HF_BIAS][16:32], tensors[HF_WEIGHT][:, 16:32] = 0, 0
+    tensors[HF_BIAS][16:32] = 0
+    tensors[HF_WEIGHT][:, 16:32] = 0
     _, found = folded(convert, tensors)
     assert not found[HF_WEIGHT][:, 80:96].any()
     assert np.array_equal(found["transformer.h.0.ln_1.bias"], tensors["transformer.h.0.ln_1.bias"])
@@ -127,10 +132,8 @@ def test_adams_state_does_not_survive_a_fold(gpt2, convert):
 
 def test_moments_stay_where_no_layer_is_folded(convert):
     tensors = {name: x * 0 if name.endswith("c_attn.bias") else x for name, x in weights(GPT2).items()}
-    checkpoint, name = (
-        convert(tensors, config=GPT2, tp=4, tp2=2, optimizer="fresh", graph="corrected", **PATCHED),
-        f"optim.{BIAS}.second_order",
-    )
+    checkpoint = convert(tensors, config=GPT2, tp=4, tp2=2, optimizer="fresh", graph="corrected", **PATCHED)
+    name = f"optim.{BIAS}.second_order"
     moment = np.arange(192, dtype=np.float32).reshape(4, 48)
     put_variable(checkpoint, name, moment)
     found = variables(convert(checkpoint, gptmap.reshard, graph="stock"))[name]
@@ -139,8 +142,10 @@ def test_moments_stay_where_no_layer_is_folded(convert):
 
 @pytest.mark.parametrize("tp", [2, 4])
 def test_sessions_are_folded_by_their_shapes_or_else_by_the_option(convert, gpt2, tp):
-    options, told = {**STOCK, "tp": tp}, {"graph": "stock"} if tp == 2 else {}
-    expected, session = variables(convert(gpt2, **options)), HostSession(GPT2, **options)
+    options = {**STOCK, "tp": tp}
+    told = {"graph": "stock"} if tp == 2 else {}
+    expected = variables(convert(gpt2, **options))
+    session = HostSession(GPT2, **options)
     gptmap.load_into(session, gpt2, **told)
     assert_same(session_arrays(session), expected)
     config = application(GPT2, dtype="float32", tensor_parallel_1=tp, tensor_parallel_2=2)

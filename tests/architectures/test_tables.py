@@ -32,8 +32,10 @@ def role_in(model, name):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_rows_have_the_order_shapes_and_roles_of_transformers_parameters(name):
     config = parse_config(LAYOUTS[name], "config")
-    model_type, sizes = config.model_type, {**config.sizes, "classes": 3}
-    layout, conventions = model_type.layout_named(name), model_type.conventions
+    model_type = config.model_type
+    sizes = {**config.sizes, "classes": 3}
+    layout = model_type.layout_named(name)
+    conventions = model_type.conventions
     model = blank_model(LAYOUTS[name], model_type.hf_class(layout))
     expected = []
     for key, parameter in model.named_parameters():

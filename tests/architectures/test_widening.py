@@ -51,7 +51,9 @@ def test_everything_else_takes_it_as_it_is(gpt2, convert):
 
 
 def test_new_features_are_means_or_zeros(gpt2, convert):
-    found, source, c = exported(convert(gpt2, gptmap.widen, tp=8)), weights(GPT2), np.sqrt(2)
+    found = exported(convert(gpt2, gptmap.widen, tp=8))
+    source = weights(GPT2)
+    c = np.sqrt(2)
     assert np.allclose(found[WTE][:, 64:], c * source[WTE].mean(axis=1, keepdims=True), atol=1e-7)
     fused = found["transformer.h.1.attn.c_attn.weight"].reshape(128, 3, 128)
     assert np.array_equal(fused[:64, :, :64], source["transformer.h.1.attn.c_attn.weight"].reshape(64, 3, 64))

@@ -23,13 +23,12 @@ from support import GPT2, GPTMAP, assert_refused, cli, succeeds, weights, write_
 def test_inspect_a_hugging_face_model(gpt2):
     found = json.loads(succeeds("inspect", gpt2, "--json").out)
     count = sum(array.size for array in weights(GPT2).values())
-    assert (found["kind"], found["dtype"], found["parameters"], found["bytes"]) == (
-        "huggingface",
-        "float32",
-        count,
-        4 * count,
-    )
-    block, embeddings = (12 * 64 * 64 + 7 * 64) // 4 + 6 * 64, (48 + 16) * 64
+    assert found["kind"] == "huggingface"
+    assert found["dtype"] == "float32"
+    assert found["parameters"] == count
+    assert found["bytes"] == 4 * count
+    block = (12 * 64 * 64 + 7 * 64) // 4 + 6 * 64
+    embeddings = (48 + 16) * 64
     assert list(found["bytes_per_ipu"]) == ["1", "2", "4"]
     assert found["bytes_per_ipu"]["4"] == 2 * (2 * block + embeddings + 2 * 64)
 
@@ -39,7 +38,11 @@ def test_inspect_a_checkpoint_that_an_ipu_saved():
     session.add_session_state_info({"steps": 7})
     session.save_checkpoint("saved")
     found = gptmap.inspect("saved")
-    assert (found.layout, found.tp, found.steps, found.has_optimizer, found.heads) == ("gptj-lm", 2, 7, True, None)
+    assert found.layout == "gptj-lm"
+    assert found.tp == 2
+    assert found.steps == 7
+    assert found.has_optimizer
+    assert found.heads is None
     assert "not recorded" in succeeds("inspect", "saved").out
 
 
@@ -88,7 +91,8 @@ def test_a_missing_extra_is_named(module, command, extra):
 
 def test_a_progress_bar_only_on_a_terminal(gpt2):
     controller, terminal = pty.openpty()
-    command, shown = [*GPTMAP, "to-ipu", "gpt2", "out", "--tp", "2", "--overwrite"], b""
+    command = [*GPTMAP, "to-ipu", "gpt2", "out", "--tp", "2", "--overwrite"]
+    shown = b""
     with subprocess.Popen(command, stdout=terminal, stderr=terminal, env={**os.environ, "TERM": "xterm"}):
         os.close(terminal)
         with suppress(OSError):  # how Linux ends a terminal's output
@@ -118,7 +122,8 @@ def test_no_command_is_a_usage_error():
 
 @pytest.mark.parametrize("name", ["plan", "to-ipu", "to-hf", "reshard", "verify", "inspect", "diff", "widen", "init"])
 def test_every_option_reaches_the_function_under_its_own_name(monkeypatch, name):
-    calls, function = [], name.replace("-", "_")
+    calls = []
+    function = name.replace("-", "_")
     signature = inspect.signature(getattr(gptmap, function))
 
     def record(*arguments, **options):
@@ -126,7 +131,8 @@ def test_every_option_reaches_the_function_under_its_own_name(monkeypatch, name)
         raise gptmap.GptmapError("recorded")
 
     monkeypatch.setattr(gptmap, function, record)
-    words, expected = [], {}
+    words = []
+    expected = {}
     for number, parameter in enumerate(app.commands[name].params):
         flag = parameter.opts[0]
         if getattr(parameter, "is_flag", False):

@@ -41,16 +41,19 @@ def test_a_result_prints_as_its_command_does(gpt2, convert):
     for command, result in results.items():
         assert f"{result}\n" == cli(*command).out
     for shown in map(repr, [*results.values(), HostSession(GPT2)]):
-        assert (len(shown) <= 200, "\n" in shown) == (True, False)
+        assert len(shown) <= 200
+        assert "\n" not in shown
 
 
 def test_a_host_session_brings_its_config_and_a_live_tokenizer_is_taken(convert):
     config = {**GPT2, "vocab_size": 257}
-    session, tensors = HostSession(config, tp=2), weights(config)
+    session = HostSession(config, tp=2)
+    tensors = weights(config)
     gptmap.load_into(session, tensors, config={**config, "n_head": 2})
     tokenizer = transformers.GPT2TokenizerFast.from_pretrained(write_tokenizer(write_model(Path("model"), config)))
     export = convert(session, gptmap.to_hf, tokenizer=tokenizer)
-    assert (gptmap.inspect(export).heads, (export / "tokenizer.json").exists()) == (2, True)
+    assert gptmap.inspect(export).heads == 2
+    assert (export / "tokenizer.json").exists()
     assert gptmap.verify(session, tensors).passed
     assert gptmap.diff(session, tensors).equal
     assert gptmap.to_state_dict(session).keys() >= tensors.keys()

@@ -48,7 +48,9 @@ def on_a_terminal(command):
 
 
 def visible_lines(sent):
-    lines, row, column = {}, 0, 0
+    lines = {}
+    row = 0
+    column = 0
     for piece in ESCAPE.split(sent):
         line = lines.get(row, "")
         if piece == "\r":
@@ -67,7 +69,8 @@ def visible_lines(sent):
 
 def test_a_log_file_gets_only_our_messages():
     run = subprocess.run([sys.executable, "-c", NOISY, "noisy"], capture_output=True, text=True, env=ENVIRONMENT)
-    assert (run.returncode, run.stderr) == (0, "warning: our own\n")
+    assert run.returncode == 0
+    assert run.stderr == "warning: our own\n"
 
 
 def test_other_libraries_bars_vanish_from_a_terminal():

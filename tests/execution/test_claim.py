@@ -35,7 +35,8 @@ def test_a_living_run_keeps_others_out_and_a_killed_one_does_not(gpt2, convert, 
         assert files(PARTIAL) == before
         process.kill()
     run = troubled_run(system, *replace, "--resume")
-    assert (run.returncode, run.stderr) == (0, "")
+    assert run.returncode == 0
+    assert run.stderr == ""
     assert "resumed" in run.stdout
     assert files(Path("out")) == files(convert(gpt2, tp=4))
     assert listing() == ["gpt2", "out"]
@@ -55,7 +56,8 @@ def test_without_locks_it_does_until_its_claim_is_deleted(gpt2):
 
 
 def test_a_run_that_is_taken_for_dead_stops_and_leaves_the_folder_to_its_successor(gpt2):
-    successor, left = Claim(PARTIAL), {}
+    successor = Claim(PARTIAL)
+    left = {}
 
     def take_over(done, total):
         next(PARTIAL.glob("*.claim")).unlink()
@@ -73,7 +75,9 @@ def test_a_run_that_is_taken_for_dead_stops_and_leaves_the_folder_to_its_success
 def test_runs_that_start_together_never_hold_the_folder_together(monkeypatch, has_locks):
     if not has_locks:
         monkeypatch.setattr("gptmap.execution.staging._lock", lambda path, locks: False)
-    start, holders, most = threading.Barrier(4), set(), []
+    start = threading.Barrier(4)
+    holders = set()
+    most = []
 
     def contend(_):
         claim = Claim(PARTIAL)

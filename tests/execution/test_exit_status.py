@@ -60,7 +60,8 @@ def replace():
 
 def on_renames(monkeypatch, rename):
     """Have `rename(count, perform)` stand in for each rename from or to the output."""
-    real, seen = Path.rename, []
+    real = Path.rename
+    seen = []
 
     def patched(source, target):
         if "out" not in (source.name, Path(target).name):
@@ -115,7 +116,8 @@ def test_a_signal_during_the_commit(outputs, name, moment):
     nfs = failing("renameat2", errno.EINVAL) if moment == "between" else ""
     run = troubled_run(nfs + SIGNAL_AT.format(name=name, moment=moment), *REPLACE)
     assert "signalled" in run.stdout
-    assert (run.returncode, run.stderr) == (0, "")
+    assert run.returncode == 0
+    assert run.stderr == ""
     assert files(OUT) == outputs.new
     assert listing() == ["gpt2", "out"]
 
@@ -123,7 +125,8 @@ def test_a_signal_during_the_commit(outputs, name, moment):
 def test_signals_as_the_process_exits(outputs):
     trouble = "import atexit\nfor number in (1, 2, 15): atexit.register(os.kill, os.getpid(), number)"
     run = troubled_run(trouble, *REPLACE)
-    assert (run.returncode, run.stderr) == (0, "")
+    assert run.returncode == 0
+    assert run.stderr == ""
     assert files(OUT) == outputs.new
 
 
@@ -131,7 +134,8 @@ def test_a_kill_between_the_renames_is_undone_by_the_next_run(outputs):
     run = troubled_run(
         failing("renameat2", errno.EINVAL) + SIGNAL_AT.format(name="SIGKILL", moment="between"), *REPLACE
     )
-    assert (run.returncode, OUT.exists()) == (-signal.SIGKILL, False)
+    assert run.returncode == -signal.SIGKILL
+    assert not OUT.exists()
     assert "Pass --overwrite" in cli("to-ipu", "gpt2", "out", "--tp", 1).err
     assert files(OUT) == outputs.old
 
@@ -192,7 +196,8 @@ def test_an_old_output_that_cannot_be_moved_back_is_kept_and_named(outputs, two_
     on_renames(monkeypatch, lambda count, perform: fail(errno.EIO) if count > 1 else perform())
     result = cli(*REPLACE)
     (kept,) = PARTIAL.glob("old.*")
-    assert (result.status, files(kept)) == (2, outputs.old)
+    assert result.status == 2
+    assert files(kept) == outputs.old
     assert f"The old output is in {kept.resolve()}" in result.err
 
 
@@ -231,5 +236,6 @@ def test_streams_that_were_closed_before_the_start(outputs):
 
 def test_a_path_that_standard_output_cannot_encode(gpt2):
     run = troubled_run("", "to-ipu", gpt2, "größe", "--tp", 2, env={**os.environ, "PYTHONIOENCODING": "ascii"})
-    assert (run.returncode, run.stderr) == (0, "")
+    assert run.returncode == 0
+    assert run.stderr == ""
     assert r"gr\xf6\xdfe" in run.stdout

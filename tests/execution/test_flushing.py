@@ -75,7 +75,8 @@ def test_an_error_before_the_rename_fails_the_run(gpt2, monkeypatch, kind):
     old = files(gptmap.to_ipu(gpt2, "out", tp=2).path)
     fail_flushes(monkeypatch, lambda status: kind(status.st_mode))
     result = cli("to-ipu", gpt2, "out", "--tp", 4, "--overwrite")
-    assert (result.status, files(Path("out"))) == (2, old)
+    assert result.status == 2
+    assert files(Path("out")) == old
     assert "out: Input/output error" in result.err
     assert listing() == ["gpt2", "out"]
 
@@ -99,5 +100,6 @@ def test_an_error_after_the_rename_warns(gpt2, convert, monkeypatch):
 
 def test_a_file_system_that_cannot_flush(gpt2, convert):
     run = troubled_run(failing("fsync", errno.EINVAL), "to-ipu", gpt2, "out", "--tp", 2)
-    assert (run.returncode, run.stderr) == (0, "")
+    assert run.returncode == 0
+    assert run.stderr == ""
     assert files(Path("out")) == files(convert(gpt2, tp=2))

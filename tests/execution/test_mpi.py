@@ -81,7 +81,8 @@ def mpi(ranks, *arguments, trouble=""):
 
 
 def test_every_rank_does_its_share_of_an_identical_result(gpt2, convert):
-    run, alone = mpi(3, "to-ipu", gpt2, "out", "--tp", 4), convert(gpt2, tp=4)
+    run = mpi(3, "to-ipu", gpt2, "out", "--tp", 4)
+    alone = convert(gpt2, tp=4)
     assert run.returncode == 0, run.stderr
     assert files(Path("out")) == files(alone)
     assert run.stdout.count("Wrote") == 1
@@ -104,7 +105,8 @@ def test_one_failure_ends_all_with_one_message_and_no_output(tp, words):
     tensors["transformer.h.0.mlp.c_proj.weight"][0, 0] = np.nan
     run = mpi(3, "to-ipu", write_model(Path("model"), GPT2, tensors), "out", "--tp", tp)
     assert run.returncode == 2
-    assert (run.stderr.count("error:"), run.stderr.count(words)) == (1, 1)
+    assert run.stderr.count("error:") == 1
+    assert run.stderr.count(words) == 1
     assert [path.name for path in Path().iterdir()] == ["model"]
 
 
@@ -121,7 +123,8 @@ def test_ctrl_c_ends_every_rank_and_the_run_resumes(gpt2, convert, slow, target)
             process.kill()
     assert printed.count("writing") < 5  # of a dozen steps
     assert process.returncode != 0
-    assert (errors.count("interrupted"), errors.count("Traceback")) == (1, 0)
+    assert errors.count("interrupted") == 1
+    assert errors.count("Traceback") == 0
     assert not Path("out").exists()
     assert "resumed" in mpi(2, *arguments, "--resume").stdout
     assert files(Path("out")) == files(convert(gpt2, tp=4))
@@ -144,7 +147,8 @@ def test_signals_after_the_rename_change_no_ranks_status(gpt2, convert):
     gptmap.to_ipu(gpt2, "out", tp=2)
     run = mpi(2, "to-ipu", gpt2, "out", "--tp", 4, "--overwrite", trouble=SIGNALS_AFTER_THE_RENAME)
     assert "signalled" in run.stdout
-    assert (run.returncode, run.stderr) == (0, "")
+    assert run.returncode == 0
+    assert run.stderr == ""
     assert files(Path("out")) == files(convert(gpt2, tp=4))
     assert listing() == ["gpt2", "out"]
 

@@ -25,13 +25,15 @@ from troubled_runs import failing, killed_run, listing, paused_run, troubled_run
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
 def test_a_stopped_run_leaves_the_old_output_whole(gpt2, stop):
     succeeds("to-ipu", gpt2, "out", "--tp", 2)
-    source, old = files(gpt2), files(Path("out"))
+    source = files(gpt2)
+    old = files(Path("out"))
     with paused_run("to-ipu", gpt2, "out", "--tp", 4, "--overwrite") as process:
         process.send_signal(stop)
         _, errors = process.communicate()
     assert process.returncode == (130 if stop == signal.SIGINT else -9)
     assert "Traceback" not in errors
-    assert (files(gpt2), files(Path("out"))) == (source, old)
+    assert files(gpt2) == source
+    assert files(Path("out")) == old
     assert cli("inspect", ".out.gptmap-partial").status == 2
     assert not list(Path(".out.gptmap-partial").rglob("*.np?"))
     succeeds("to-ipu", gpt2, "out", "--tp", 1, "--overwrite")
@@ -75,7 +77,8 @@ def test_a_mount_that_cannot_tell_its_free_space(gpt2, convert):
 
 def test_a_bad_tensor_halfway_leaves_the_old_output_whole(gpt2):
     succeeds("to-ipu", gpt2, "out", "--tp", 2)
-    old, tensors = files(Path("out")), weights(GPT2)
+    old = files(Path("out"))
+    tensors = weights(GPT2)
     tensors["transformer.ln_f.bias"][0] = np.inf
     assert cli("to-ipu", write_model(gpt2, GPT2, tensors), "out", "--tp", 4, "--overwrite").status == 2
     assert files(Path("out")) == old
@@ -151,8 +154,10 @@ def test_resume_tells_apart_files_of_equal_size_and_times(gpt2, monkeypatch):
 @pytest.mark.parametrize("out", ["gpt2", "gpt2/", "gpt2/inner", "link", "."])
 def test_the_input_is_never_the_output(gpt2, out):
     Path("link").symlink_to(gpt2)
-    before, result = files(gpt2), cli("to-ipu", gpt2, out, "--tp", 2, "--overwrite")
-    assert (result.status, files(gpt2)) == (2, before)
+    before = files(gpt2)
+    result = cli("to-ipu", gpt2, out, "--tp", 2, "--overwrite")
+    assert result.status == 2
+    assert files(gpt2) == before
     assert "input" in result.err
 
 
@@ -194,7 +199,8 @@ def test_threads_and_band_size_do_not_change_the_bytes(gptj, convert, monkeypatc
 @pytest.mark.parametrize("function", [gptmap.to_ipu, gptmap.to_hf, gptmap.reshard, gptmap.init, gptmap.widen])
 def test_the_fingerprint_covers_every_option_that_is_not_about_the_running(function):
     running = {"out", "overwrite", "dry_run", "resume", "sync", "jobs", "mpi", "progress"}
-    arguments, plan = dict.fromkeys(inspect.signature(function).parameters), FolderPlan("", [], [])
+    arguments = dict.fromkeys(inspect.signature(function).parameters)
+    plan = FolderPlan("", [], [])
     usual = Fingerprint.of(plan, output_of(arguments).request)
     noticed = {name for name in arguments if Fingerprint.of(plan, output_of({**arguments, name: 7}).request) != usual}
     assert noticed == set(arguments) - running

@@ -60,7 +60,8 @@ def test_locking_refuses_a_folder_with_somebody_elses_file():
 def test_a_second_run_is_refused_and_disturbs_nothing():
     first = locked()
     put(PARTIAL / f"new.{TOKEN}" / "weights", "half")
-    before, second = files(PARTIAL), Staging(first.destination)
+    before = files(PARTIAL)
+    second = Staging(first.destination)
     assert not second.is_locked
     with pytest.raises(GptmapError, match="Another gptmap run is writing"):
         second.lock()
@@ -132,7 +133,9 @@ def test_an_old_output_that_cannot_be_put_back_is_kept_for_the_next_run(monkeypa
 
 
 def test_what_can_be_deleted_goes_though_one_file_cannot(monkeypatch):
-    staging, unlink, refused = locked(), os.unlink, []
+    staging = locked()
+    unlink = os.unlink
+    refused = []
     for name in "abc":
         put(PARTIAL / f"old.{TOKEN}" / name, "old")
 
@@ -147,7 +150,8 @@ def test_what_can_be_deleted_goes_though_one_file_cannot(monkeypatch):
 
 
 def test_a_deletion_that_succeeds_at_the_second_attempt_is_no_failure(monkeypatch):
-    staging, rmtree = locked(), shutil.rmtree
+    staging = locked()
+    rmtree = shutil.rmtree
     put(PARTIAL / f"old.{TOKEN}" / "weights", "old")
     monkeypatch.setattr(shutil, "rmtree", lambda path, ignore_errors=False: (rmtree if ignore_errors else denied)(path))
     staging.remove()
@@ -183,7 +187,8 @@ def test_an_output_is_replaced_where_the_file_system_cannot_swap(monkeypatch):
 @pytest.mark.parametrize("failing", ["old", "out"])
 def test_a_rename_that_fails_leaves_the_old_output_in_place(monkeypatch, failing):
     put(Path("out/weights"), "old")
-    staging, rename = locked(), Path.rename
+    staging = locked()
+    rename = Path.rename
     staging.arrange({"weights": put(PARTIAL / "0.part", "new")})
 
     def fail(path, target):

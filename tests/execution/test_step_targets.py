@@ -32,7 +32,8 @@ def to_bfloat16(values):
 def test_bfloat16_is_torchs_in_memory_and_on_disk(tmp_path, monkeypatch):
     monkeypatch.setattr("gptmap.execution.executor.BAND_BYTES", 700)
     monkeypatch.setattr("gptmap.execution.executor.ENCODED_BYTES", 500)
-    step, expected = to_bfloat16(VALUES), torch.from_numpy(VALUES).T.bfloat16().contiguous()
+    step = to_bfloat16(VALUES)
+    expected = torch.from_numpy(VALUES).T.bfloat16().contiguous()
     array = Executor().to_arrays([step])["x"]
     assert array.dtype == np.uint16
     assert array.tobytes() == expected.view(torch.int16).numpy().tobytes()

@@ -25,7 +25,8 @@ def train(model, optimizer, scheduler):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_training_continues_exactly(dtype):
-    first, second = parts(dtype), parts(dtype)
+    first = parts(dtype)
+    second = parts(dtype)
     train(*first)
     for name, part in zip(("student", "optimizer", "scheduler"), first):
         torch.save(part.state_dict(), f"latest_{name}.pt")

@@ -96,7 +96,8 @@ READERS = {
 @pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
 @pytest.mark.parametrize(("row", "value"), [(0, 2), (15, 2), (15, np.nan), (99, 2)])
 def test_damage_is_found_wherever_it_lies(reader, compression, row, value):
-    values, content = np.ones((100, 50), np.float16), io.BytesIO()
+    values = np.ones((100, 50), np.float16)
+    content = io.BytesIO()
     values[row, 6] = 1234
     np.save(content, values)
     with zipfile.ZipFile(PATH, "w", compression, compresslevel=0) as archive:

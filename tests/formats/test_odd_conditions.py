@@ -26,7 +26,8 @@ def test_a_short_read_is_asked_again():
 
     Path("file").write_bytes(b"0123456789")
     with Both("file") as file:
-        assert (file.read(8), file.read(8)) == (b"01234567", b"89")
+        assert file.read(8) == b"01234567"
+        assert file.read(8) == b"89"
 
 
 def test_a_tensor_with_torchs_negative_bit(convert):
@@ -41,7 +42,8 @@ def test_threads_leave_the_warning_filters_alone():
     before = warnings.filters, list(warnings.filters)
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda number: gptmap.to_ipu("model", f"out-{number}", tp=2, sync=False), range(24)))
-    assert (warnings.filters is before[0], warnings.filters) == (True, before[1])
+    assert warnings.filters is before[0]
+    assert warnings.filters == before[1]
 
 
 def test_a_tokenizers_own_module_is_named(gpt2):

@@ -28,7 +28,8 @@ def checkpoint():
 def damage_bytes(content, rng):
     content = bytearray(content)
     for _ in range(rng.choice([1, 1, 2, 5])):
-        place, length = rng.randrange(len(content)), rng.choice([1, 2, 4, 8])
+        place = rng.randrange(len(content))
+        length = rng.choice([1, 2, 4, 8])
         flipped = bytes([content[place] ^ 1 << rng.randrange(8)])
         noise = bytes(rng.choice([0, 0xFF, rng.randrange(256)]) for _ in range(length))
         replaced, replacement = rng.choice([(1, flipped), (1, flipped), (length, noise), (0, noise), (length, b"")])
@@ -61,7 +62,8 @@ def outcome(path):
 
 
 def outcomes(make):
-    rng, found = random.Random(0), []
+    rng = random.Random(0)
+    found = []
     for _ in range(CASES):
         found.append(outcome(make(rng)))
     print(f"{CASES} cases: {found.count(None)} refused")

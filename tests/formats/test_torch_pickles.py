@@ -17,7 +17,8 @@ from gptmap import GptmapError, limits
 from gptmap.formats.inert_pickle import Placeholder
 
 MARK = "open('marker', 'w').close()"
-MKDIR, MARKER = b"cos\nmkdir\n", plain("marker")
+MKDIR = b"cos\nmkdir\n"
+MARKER = plain("marker")
 
 
 class Calls:

@@ -60,7 +60,8 @@ class Items(list):
 
 
 class Mode(enum.Enum):
-    FIRST, SECOND = 1, 2
+    FIRST = 1
+    SECOND = 2
 
 
 class WithKeywords:
@@ -73,7 +74,9 @@ def noise(*shape):
 
 
 def everything():
-    base, with_attribute, parameter = noise(4, 6, 5), noise(3), torch.nn.Parameter(noise(2, 3))
+    base = noise(4, 6, 5)
+    with_attribute = noise(3)
+    parameter = torch.nn.Parameter(noise(2, 3))
     with_attribute.note = parameter.note = "kept aside"
     model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
     adam = torch.optim.AdamW(model.parameters())
@@ -142,7 +145,8 @@ def test_dtypes_on_untyped_storage(is_zip):
 
 
 def test_a_view_of_a_storage_as_the_oldest_files_have():
-    storage, view = np.arange(4, dtype="<f4").tobytes(), plain(("1", 1, 3))
+    storage = np.arange(4, dtype="<f4").tobytes()
+    view = plain(("1", 1, 3))
     found = read(from_instructions(tensor_instructions(1, (2,), (1,), rest=view), storage=storage))
     assert found.content.read().tolist() == [2, 3]
     with pytest.raises(GptmapError, match="leaves its storage"):
@@ -206,7 +210,8 @@ def test_tensors_are_named_by_their_paths():
     assert [tensor.name for tensor in found] == ["model.a.weight", "model.b", "state.0.7"]
     assert isinstance(found[0], FileArray)
     renamed = as_stored("other", found[0])
-    assert (renamed.name, found[0].name) == ("other", "model.a.weight")
+    assert renamed.name == "other"
+    assert found[0].name == "model.a.weight"
     assert_same(renamed, shared)
 
 

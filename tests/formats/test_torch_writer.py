@@ -72,7 +72,8 @@ def test_other_objects_are_not_written():
 def test_a_file_above_4_gb():
     """The large tensor is a hole in the file, and is not read."""
     specs = [ArraySpec("large", (2**15 + 1, 2**15), "float32"), ArraySpec("last", (3,), "float32")]
-    container, last = TorchContainer("out.bin", specs), torch.arange(3.0)
+    container = TorchContainer("out.bin", specs)
+    last = torch.arange(3.0)
     fill(container, {"large": b"", "last": last.numpy().tobytes()})
     found = read("out.bin").content
     assert found[0].shape == specs[0].shape

@@ -89,7 +89,8 @@ def test_each_limit_from_both_sides(make, limit):
 def test_a_recipe_may_use_aliases_and_interpolations():
     text = "model: {source: &s base}\ndataset: {train: '${model.source}/${model.source}', tokenizer: *s}"
     recipe = prepare_finetune_configs(written(text))
-    assert (recipe.dataset.train, recipe.dataset.tokenizer) == ("base/base", "base")
+    assert recipe.dataset.train == "base/base"
+    assert recipe.dataset.tokenizer == "base"
 
 
 def test_interpolations_cannot_multiply_a_recipe():

@@ -60,7 +60,8 @@ def assert_same(found, wanted):
     """`found` is gptmap's reading of what torch loads as `wanted`."""
     if isinstance(wanted, torch.Tensor):
         assert isinstance(found, LazyArray)
-        assert (found.shape, f"torch.{found.dtype}") == (tuple(wanted.shape), str(wanted.dtype))
+        assert found.shape == tuple(wanted.shape)
+        assert f"torch.{found.dtype}" == str(wanted.dtype)
         assert found.read().dtype == values_of(wanted).dtype
         assert found.read().tobytes() == values_of(wanted).tobytes()
     elif isinstance(wanted, dict):
@@ -73,7 +74,8 @@ def assert_same(found, wanted):
             assert_same(*pair)
     else:
         wanted = wanted.item() if isinstance(wanted, np.generic) else wanted
-        assert (type(found), found) == (type(wanted), wanted)
+        assert type(found) is type(wanted)
+        assert found == wanted
 
 
 def tensors_in(content):

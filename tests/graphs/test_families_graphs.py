@@ -49,7 +49,8 @@ def whole_models_loss(config, result):
 
 @pytest.mark.parametrize(("base", "changes"), STOCK + ADAPTED)
 def test_the_loss_is_the_whole_models(base, changes):
-    config, is_adapted = {**base, **changes}, (base, changes) in ADAPTED
+    config = {**base, **changes}
+    is_adapted = (base, changes) in ADAPTED
     if (
         is_adapted
         and any(key.startswith("rope_") for key in changes)
@@ -72,15 +73,19 @@ def test_an_adapted_graph_needs_the_option():
 
 def test_no_rotary_dim_turns_whole_heads():
     whole, unset = (Converted({**GPTJ, "rotary_dim": size}, adapted=True).verify() for size in (16, None))
-    assert (unset.passed, unset.checkpoint_loss) == (True, whole.checkpoint_loss)
+    assert unset.passed
+    assert unset.checkpoint_loss == whole.checkpoint_loss
 
 
 @pytest.mark.parametrize(
     ("config", "key"), [(GPT2, "activation_function"), (GPTNEOX, "hidden_act"), (T5, "dense_act_fn")]
 )
 def test_the_exact_gelu_is_the_tanh_form_on_both_sides(config, key):
-    exact, tanh = Converted({**config, key: "gelu"}).verify(), Converted(config).verify()
-    assert (exact.passed, exact.source_loss, exact.checkpoint_loss) == (True, tanh.source_loss, tanh.checkpoint_loss)
+    exact = Converted({**config, key: "gelu"}).verify()
+    tanh = Converted(config).verify()
+    assert exact.passed
+    assert exact.source_loss == tanh.source_loss
+    assert exact.checkpoint_loss == tanh.checkpoint_loss
     assert key in exact.notes[0]
 
 
@@ -118,7 +123,8 @@ def test_an_old_transformers_is_refused_with_the_version_that_is_needed(
     is_installed = release_of(transformers.__version__) >= release_of(needed)
     monkeypatch.setattr("transformers.__version__", too_old)
     refusal = cli(*arguments)
-    assert (refusal.status, f"transformers {needed} or later, and {too_old}" in refusal.err) == (2, True)
+    assert refusal.status == 2
+    assert f"transformers {needed} or later, and {too_old}" in refusal.err
     if is_installed:
         monkeypatch.setattr("transformers.__version__", f"{needed}.0")
         assert cli(*arguments).status == 0

@@ -33,7 +33,8 @@ def recorded_graph(name, convert):
     if name == "gpt2-classification":
         return graph_of(RUNS / name, GPT2)
     case = json.loads((DATA / "cases" / f"{name.replace('-stock', '').replace('-corrected', '')}.json").read_text())
-    config, options = case["hf_config"], case["options"]
+    config = case["hf_config"]
+    options = case["options"]
     checkpoint = convert(weights(config), config=config, layout=case["layout"], pad_rows="zero", **options)
     return graph_of(checkpoint, config, options.get("tp2", 1), name.endswith("stock"))
 
@@ -42,7 +43,8 @@ def recorded_graph(name, convert):
 @pytest.mark.parametrize("name", RECORDED)
 def test_the_output_is_graphcores(name, convert):
     with np.load(DATA / "logits" / f"{name}.npz") as recorded:
-        ids, expected = recorded["ids"], recorded["output"]
+        ids = recorded["ids"]
+        expected = recorded["output"]
         decoder = [recorded["decoder_ids"]] if "decoder_ids" in recorded else []
     *stages, last = recorded_graph(name, convert).stages(ids, *decoder)
     if name != "gpt2-model":  # that graph ends before the tied head, which `verify` runs for its figures

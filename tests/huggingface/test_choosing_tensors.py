@@ -49,7 +49,8 @@ def test_bare_keys(family):
 @each_family
 @pytest.mark.parametrize(("outer", "prefix"), [("", "student"), ("module.", "student."), ("nets.", "nets.student")])
 def test_a_prefix_picks_one_of_several(family, outer, prefix):
-    config, own = FAMILIES[family], weights(FAMILIES[family])
+    config = FAMILIES[family]
+    own = weights(FAMILIES[family])
     both = under(outer, {**under("student.", own), **under("student_ema.", negated(own))})
     with pytest.raises(GptmapError, match=rf'(?s)student\..*student_ema\..*prefix="{outer}student"'):
         logical(both, config)
@@ -96,7 +97,8 @@ def test_options_of_the_wrong_kind(choice):
 
 
 def test_every_reader_takes_the_options(convert):
-    own, folder = weights(LLAMA), write_config(Path("run"), LLAMA)
+    own = weights(LLAMA)
+    folder = write_config(Path("run"), LLAMA)
     save_torch({"student": {**own, **VALUE_HEAD, "steps": np.ones(1)}, "teacher": negated(own)}, folder / "last.pt")
     options = ["--prefix", "student", "--ignore", "v_head.*", "--ignore", "steps"]
     clean = convert(write_model(Path("clean"), LLAMA), tp=2)

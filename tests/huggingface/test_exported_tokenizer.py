@@ -30,14 +30,17 @@ def config_of(folder):
 
 def assert_pipeline_scores_as_the_ipu(source, tokenizer):
     """The IPU's classifier scores `text SEP pair CLS` at its last token, with a bias."""
-    checkpoint, bias = gptmap.to_ipu(source, "ipu", **CLASSIFICATION).path, np.float32([0.5, -0.25, 0])
+    checkpoint = gptmap.to_ipu(source, "ipu", **CLASSIFICATION).path
+    bias = np.float32([0.5, -0.25, 0])
     unbiased = gptmap.to_hf(checkpoint, "unbiased", format="bin").path
     put_variable(checkpoint, "head.head.score.bias", bias)
     succeeds("to-hf", checkpoint, "hf", "--tokenizer", tokenizer, "--labels", "yes, no,maybe", "--format", "bin")
 
     body = transformers.GPT2Model.from_pretrained(unbiased)
     encode = transformers.GPT2Tokenizer.from_pretrained(tokenizer)
-    sep, cls, score = len(encode) + 1, len(encode) + 2, variables(checkpoint)["head.head.score.weight"]
+    sep = len(encode) + 1
+    cls = len(encode) + 2
+    score = variables(checkpoint)["head.head.score.weight"]
     expected = []
     for entry in TEXTS:
         pair = [sep, *encode(entry["text_pair"]).input_ids] if "text_pair" in entry else []
@@ -86,7 +89,8 @@ def test_a_classifiers_vocabulary_is_given_with_its_new_tokens_or_without(tokeni
     described = {**config, "vocab_size": given} if way == "--config" else {"release": {"mine": preset}}
     Path("described.json").write_text(json.dumps(described))
     succeeds("to-hf", "ipu", "hf", way, "described.json", *(["--tokenizer", tokenizer] if base == 257 else []))
-    assert (config_of("hf")["vocab_size"], config_of("hf")["pad_token_id"]) == (base + 3, base)
+    assert config_of("hf")["vocab_size"] == base + 3
+    assert config_of("hf")["pad_token_id"] == base
 
 
 def test_special_ids_lie_inside_the_vocabulary(tokenizer, convert):
@@ -144,6 +148,7 @@ def test_a_classifier_whose_own_pad_is_third_from_the_end(convert, has_record):
     (scores,) = gptmap.run(checkpoint, prompt="A cat", config="model").scores
     assert list(scores.values()) == pytest.approx(expected.softmax(0).tolist(), abs=1e-5)
     export = convert(checkpoint, gptmap.to_hf, config="model")
-    assert (config_of(export)["vocab_size"], config_of(export)["pad_token_id"]) == (263, 257)
+    assert config_of(export)["vocab_size"] == 263
+    assert config_of(export)["pad_token_id"] == 257
     assert transformers.AutoTokenizer.from_pretrained(export)("A cat").input_ids == own("A cat").input_ids
     assert gptmap.verify(checkpoint, "model").passed

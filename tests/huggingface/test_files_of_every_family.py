@@ -114,7 +114,8 @@ def test_another_scripts_model_args_are_no_config():
 
 @each_family
 def test_buffers_are_ignored_by_their_exact_names(family):
-    config, buffers = FAMILIES[family], dict.fromkeys(BUFFERS[family], np.ones(3, bool))
+    config = FAMILIES[family]
+    buffers = dict.fromkeys(BUFFERS[family], np.ones(3, bool))
     assert_clean(family, {**weights(config), **buffers}, config=config)
     near_misses = [name + "2" for name in buffers] + ([] if family.startswith("gpt") else ["transformer.h.0.attn.bias"])
     with pytest.raises(gptmap.MismatchError) as caught:
@@ -124,8 +125,10 @@ def test_buffers_are_ignored_by_their_exact_names(family):
 
 @pytest.mark.parametrize("family", ["gpt2", "gptj", "llama", "gptneox", "bloom"])
 def test_a_tied_pair_as_either_half_or_both(family):
-    config, names = FAMILIES[family], [f"{EMBEDDINGS[family]}.weight", f"{HEADS[family]}.weight"]
-    tied, embedding = {**config, "tie_word_embeddings": True}, weights(config)[names[0]]
+    config = FAMILIES[family]
+    names = [f"{EMBEDDINGS[family]}.weight", f"{HEADS[family]}.weight"]
+    tied = {**config, "tie_word_embeddings": True}
+    embedding = weights(config)[names[0]]
     rest = {name: x for name, x in weights(config).items() if name not in names}
     expected = logical({**rest, **dict.fromkeys(names, embedding)}, config)
     for present in (names[:1], names[1:], names):
@@ -138,7 +141,8 @@ def test_a_tied_pair_as_either_half_or_both(family):
 
 
 def test_the_names_of_t5s_embedding():
-    rest, names = weights(T5), ["shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"]
+    rest = weights(T5)
+    names = ["shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"]
     embedding = rest.pop(names[0])
     for present in (names[1:2], names[2:], names[1:], names):
         assert_clean("t5", {**rest, **{name: embedding.copy() for name in present}}, config=T5)
@@ -169,7 +173,8 @@ def test_a_whole_pickled_model(key):
 
 @each_family
 def test_a_weight_that_is_a_placeholder(family):
-    name, state = f"{ATTENTIONS[family]}.weight", torch_weights(FAMILIES[family])
+    name = f"{ATTENTIONS[family]}.weight"
+    state = torch_weights(FAMILIES[family])
     torch.save({**state, name: state[name].to("meta")}, write_config(Path("model"), FAMILIES[family]) / "model.pt")
     assert_refused("to-ipu", "model", "--tp", 2, saying=[name, "no dense tensor"])
 

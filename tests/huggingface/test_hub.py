@@ -16,7 +16,8 @@ from mock_hub import MockHub
 from sources import ATTENTIONS, assert_clean, logical, lora_pair, save_torch, write_adapter, write_shards
 from support import GPTMAP, assert_refused, assert_same, files, write_config, write_model
 
-ID, LORA = "some/model", "some/lora"
+ID = "some/model"
+LORA = "some/lora"
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 each_outage = pytest.mark.parametrize("outage", ["down", "failing", "silent"])
 
@@ -38,7 +39,8 @@ def point_at(monkeypatch, url):
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path_factory):
-    server, home = MockHub(), tmp_path_factory.mktemp("home")
+    server = MockHub()
+    home = tmp_path_factory.mktemp("home")
     settings = {"HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub"), "HF_HUB_OFFLINE": False}
     settings.update(HF_HUB_DISABLE_TELEMETRY=True, HF_HUB_DISABLE_IMPLICIT_TOKEN=True)
     set_constants(monkeypatch, **settings)
@@ -48,7 +50,8 @@ def hub(monkeypatch, tmp_path_factory):
     monkeypatch.setattr("gptmap.huggingface.hub.RETRY_SECONDS", (0, 0))
 
     def fail(outage):
-        server.state, server.requests = outage, []
+        server.state = outage
+        server.requests = []
         set_constants(monkeypatch, HF_HUB_ETAG_TIMEOUT=0.3 if outage == "silent" else 10)
         point_at(monkeypatch, server.deaf_url if outage == "down" else server.url)
 
@@ -146,7 +149,10 @@ def test_inspect_states_no_dtype_that_it_has_not_read(hub):
     hub.push(ID, Path("torch"))
     with pytest.warns(GptmapWarning, match="only torch files"):
         found = gptmap.inspect(ID)
-    assert (found.dtype, found.bytes, found.layers, hub.sent) == (None, None, 2, ["config.json"])
+    assert found.dtype is None
+    assert found.bytes is None
+    assert found.layers == 2
+    assert hub.sent == ["config.json"]
     logical(ID)
     assert gptmap.inspect(ID).dtype == "float32"
 

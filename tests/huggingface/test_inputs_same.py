@@ -62,7 +62,8 @@ def test_torch_files(is_clean, name, is_zip):
     ("name", "save"), [("model.safetensors", safetensors.torch.save_file), ("pytorch_model.bin", torch.save)]
 )
 def test_shards_with_an_index(is_clean, name, save):
-    folder, state = write_config(Path("sharded"), GPT2), torch_weights(GPT2)
+    folder = write_config(Path("sharded"), GPT2)
+    state = torch_weights(GPT2)
     index = {key: f"{number % 3}-{name}" for number, key in enumerate(state)}
     for shard in set(index.values()):
         save({key: state[key] for key in state if index[key] == shard}, str(folder / shard))
@@ -133,7 +134,8 @@ def test_float64_rounds_through_float32(convert):
 
 
 def test_a_live_bfloat16_model_in_a_wrapper(convert):
-    model, session = live_model(GPT2).bfloat16(), HostSession(GPT2, tp=4)
+    model = live_model(GPT2).bfloat16()
+    session = HostSession(GPT2, tp=4)
     mapping = gptmap.gpt2.hf_mapping_lm_tp(application(GPT2), session, torch.nn.DataParallel(model))
     assert_same({v.name: array for v, array in mapping.items()}, variables(convert(model.float(), tp=4)))
 
@@ -184,7 +186,8 @@ def test_config_spellings(is_clean, config):
 def test_json_as_editors_save_it(is_clean, convert, gpt2, encoding):
     (gpt2 / "config.json").write_bytes(json.dumps(GPT2, indent=1).replace("\n", "\r\n").encode(encoding))
     assert is_clean(gpt2)
-    expected, manifest = files(convert("out", gptmap.to_hf)), Path("out/gptmap.json")
+    expected = files(convert("out", gptmap.to_hf))
+    manifest = Path("out/gptmap.json")
     manifest.write_bytes(manifest.read_text().encode(encoding))
     assert files(convert("out", gptmap.to_hf)) == expected
 
@@ -213,7 +216,8 @@ def test_awkward_paths(is_clean, gpt2, tmp_path, monkeypatch):
 
 def test_popxl_checkpoints_as_they_come(gptj, convert):
     clean = convert(gptj, tp=2)
-    expected, arrays = files(convert(clean, gptmap.to_hf)), variables(clean)
+    expected = files(convert(clean, gptmap.to_hf))
+    arrays = variables(clean)
     assert files(convert(clean / "model", gptmap.to_hf)) == expected
     for name, array in arrays.items():
         (clean / "model" / f"{name}.npz").unlink()

@@ -17,7 +17,8 @@ HEAD = "lm_head.weight"
 
 
 def source_of(config, drop=(), add=None, **fields):
-    parsed, arrays = parse_config(config, "config"), {**weights(config), **(add or {})}
+    parsed = parse_config(config, "config")
+    arrays = {**weights(config), **(add or {})}
     prefix = parsed.model_type.conventions.prefix
     tensors = {name.replace(prefix, "", 1): MemoryArray(name, x) for name, x in arrays.items() if name not in drop}
     return HfStateDict(replace(parsed, classes=3 if "score.weight" in tensors else 0), tensors, **fields)
@@ -53,7 +54,8 @@ def refusal(source, layout):
 )
 def test_the_layout_of_a_source(config, changes, own, fullest):
     source = source_of(config, **changes)
-    assert (own_layout(source).name, fullest_layout(source).name) == (own, fullest)
+    assert own_layout(source).name == own
+    assert fullest_layout(source).name == fullest
 
 
 def test_an_obstacle_to_the_head_leaves_the_body():

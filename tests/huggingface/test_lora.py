@@ -41,7 +41,8 @@ from support import (
 
 KEYS = ATTENTIONS["llama"]
 PAIR = lora_pair("llama", KEYS)
-UNTIED, TIED_IN_GRAPH = ["gptj", "llama", "gptneox", "t5"], ["gpt2", "bloom"]
+UNTIED = ["gptj", "llama", "gptneox", "t5"]
+TIED_IN_GRAPH = ["gpt2", "bloom"]
 
 
 def plus(family, module, pair, scale=3, base=None):
@@ -65,7 +66,8 @@ def assert_merges(family, adapter, changed, tolerance=0, layout=None, **changed_
 
 
 def refuses(saying, tensors=PAIR, *options, config=LLAMA, **settings):
-    adapter, model = write_adapter(tensors, **settings), write_model(Path("model"), config)
+    adapter = write_adapter(tensors, **settings)
+    model = write_model(Path("model"), config)
     assert_refused("to-ipu", model, "--tp", 2, "--adapter", adapter, *options, saying=saying)
 
 
@@ -118,7 +120,8 @@ def test_a_block_is_the_same_part_of_the_whole(is_out_in):
 @pytest.mark.parametrize("family", ["gpt2", "gptneox", "bloom"])
 def test_the_pairs_bias_is_scaled_and_added(family):
     module = ATTENTIONS[family]
-    pair, bias = lora_pair(family, module), seeded("b", (192,))
+    pair = lora_pair(family, module)
+    bias = seeded("b", (192,))
     changed = {f"{module}.bias": weights(FAMILIES[family])[f"{module}.bias"] + np.float32(3) * bias}
     adapter = write_adapter({**pair, f"{module}.lora_B.bias": bias}, lora_bias=True)
     assert_merges(family, adapter, {**plus(family, module, pair), **changed})
@@ -139,7 +142,8 @@ def test_an_embedding_takes_the_transpose(family):
 @pytest.mark.parametrize("holder", ["", "base_layer.", "modules_to_save."])
 def test_a_saved_weight_replaces_the_bases_before_the_pair_is_added(family, holder):
     module = ATTENTIONS[family]
-    pair, new = lora_pair(family, module), 2 * weights(FAMILIES[family])[f"{module}.weight"]
+    pair = lora_pair(family, module)
+    new = 2 * weights(FAMILIES[family])[f"{module}.weight"]
     saved = {**pair, f"{module}.{holder}weight": new, f"{module}.original_module.weight": -new}
     assert_merges(family, write_adapter(saved), plus(family, module, pair, base=new))
 
@@ -167,7 +171,8 @@ def test_a_wrong_vocabulary_is_still_warned_of():
 @pytest.mark.parametrize("half", [EMBEDDINGS, HEADS], ids=["embedding", "head"])
 def test_replacing_half_of_a_tie_unties_it(convert, family, half):
     config = {**FAMILIES[family], "tie_word_embeddings": True}
-    base, new = weights(config), {f"{half[family]}.weight": seeded("new", (131, 64))}
+    base = weights(config)
+    new = {f"{half[family]}.weight": seeded("new", (131, 64))}
     checkpoint = convert(base, config=config, tp=2, dtype="float32", adapter=write_adapter(new), sync=False)
     expected = {**base, f"{HEADS[family]}.weight": base[f"{EMBEDDINGS[family]}.weight"], **new}
     assert_same(exported(convert(checkpoint, gptmap.to_hf, sync=False)), expected)
@@ -184,7 +189,8 @@ def test_a_graph_that_ties_refuses_that(family, half):
 
 @pytest.mark.parametrize("family", TIED_IN_GRAPH)
 def test_lora_on_half_of_a_tie_is_refused(family):
-    config, head = {**FAMILIES[family], "tie_word_embeddings": True}, HEADS[family]
+    config = {**FAMILIES[family], "tie_word_embeddings": True}
+    head = HEADS[family]
     rows = config["vocab_size"]
     on_head = {f"{head}.lora_A.weight": seeded("A", (4, 64)), f"{head}.lora_B.weight": seeded("B", (rows, 4))}
     for pair in (embedding_pair(EMBEDDINGS[family], rows), on_head):
@@ -213,12 +219,14 @@ def test_such_a_classifier_pads_with_its_own_tokenizers_token(gpt2):
     (adapter / "vocab.json").write_text('{"a": 0, "[PAD]": 7}')
     (adapter / "special_tokens_map.json").write_text('{"pad_token": "[PAD]"}')
     config = open_source(gpt2, SourceOptions(adapter=adapter)).config
-    assert (config.classes, config.other["pad_token_id"]) == (2, 7)
+    assert config.classes == 2
+    assert config.other["pad_token_id"] == 7
 
 
 def test_every_way_to_name_an_adapter_rounds_once(convert):
     base = {name: x.astype(np.float16) for name, x in weights(LLAMA).items()}
-    model, adapter = write_model(Path("base"), LLAMA, base), write_adapter(PAIR, base_model_name_or_path="base")
+    model = write_model(Path("base"), LLAMA, base)
+    adapter = write_adapter(PAIR, base_model_name_or_path="base")
     (model / "tokenizer.model").write_text("the base's")
     (adapter / "tokenizer.json").write_text("{}")
     merged = {**base, **plus("llama", KEYS, PAIR, base=np.float32(base[f"{KEYS}.weight"]))}
@@ -344,7 +352,8 @@ def test_patterns_that_are_names_are_not_compiled(monkeypatch):
     ("targets", "is_tied"), [(["lm_head"], False), (["embed_tokens"], False), (["embed_tokens", "lm_head"], True)]
 )
 def test_lora_on_a_tied_llama_gives_the_model_that_was_trained(convert, targets, is_tied):
-    peft, config = pytest.importorskip("peft"), {**LLAMA, "tie_word_embeddings": True}
+    peft = pytest.importorskip("peft")
+    config = {**LLAMA, "tie_word_embeddings": True}
     settings = peft.LoraConfig(r=2, target_modules=targets, ensure_weight_tying=is_tied, init_lora_weights=False)
     model = peft.get_peft_model(live_model(config), settings)
     model.save_pretrained("lora")

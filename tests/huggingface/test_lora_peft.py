@@ -33,7 +33,8 @@ def assert_merges_alike(adapted, config, layout=None, **saving):
     adapted.save_pretrained("lora", **saving)
     merged = adapted.merge_and_unload()
     expected = logical(parameters(merged), {**config, "vocab_size": merged.config.vocab_size}, layout)
-    found, unmerged = logical(base, layout=layout, adapter="lora"), logical(base, layout=layout)
+    found = logical(base, layout=layout, adapter="lora")
+    unmerged = logical(base, layout=layout)
     assert sorted(found) == sorted(expected)
     assert any(not np.array_equal(found[key], unmerged[key]) for key in unmerged)
     for key, values in expected.items():
@@ -60,7 +61,8 @@ def test_the_pairs_bias(family):
 @each_family
 @pytest.mark.parametrize("use_dora", [False, True])
 def test_the_embedding_and_an_untied_head(family, use_dora):
-    model, is_tied = live_model(FAMILIES[family]), family in ("gpt2", "bloom")
+    model = live_model(FAMILIES[family])
+    is_tied = family in ("gpt2", "bloom")
     head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
     adapted = trained(model, target_modules=[EMBEDDINGS[family], *([] if is_tied else [head])], use_dora=use_dora)
     assert_merges_alike(adapted, FAMILIES[family], f"{family}-model" if is_tied else None)

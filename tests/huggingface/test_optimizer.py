@@ -77,12 +77,11 @@ ORDERS = {
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize(("config", "layout"), [(GPT2, "gpt2-generation"), (GPTJ, "gptj-lm"), (GPTJ, "gptj-model")])
 def test_each_moment_lies_where_its_weight_does(convert, order, config, layout):
-    model, options = live_model(config), {"tp": 4, "layout": layout}
+    model = live_model(config)
+    options = {"tp": 4, "layout": layout}
     optimizer = marked(model, ORDERS[order])
-    found, exact = (
-        variables(convert(model, optimizer=optimizer, **options, **PATCHED)),
-        variables(convert(model, dtype="float32", pad_rows="zero", **options)),
-    )
+    found = variables(convert(model, optimizer=optimizer, **options, **PATCHED))
+    exact = variables(convert(model, dtype="float32", pad_rows="zero", **options))
     for name, weight in exact.items():
         name = name[len("fwd.") :] if name.startswith("fwd.") else name
         assert found[f"fwd.{name}"].dtype == ("int32" if "offset" in name else "float16")

@@ -76,7 +76,8 @@ def test_lightnings_checkpoint_warns_of_its_objects_once(convert):
         assert_named_right("t5", file)
     with pytest.warns(GptmapWarning) as caught:
         checkpoint = convert(file, tp=2, optimizer=file, sync=False)
-    assert (len(caught), gptmap.inspect(checkpoint).steps) == (1, 9)
+    assert len(caught) == 1
+    assert gptmap.inspect(checkpoint).steps == 9
 
 
 def test_poptorchs_empty_state_is_no_fresh_start(gptj):

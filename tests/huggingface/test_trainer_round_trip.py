@@ -99,7 +99,8 @@ def test_steps_on_the_ipu_move_the_run_on_as_its_own_would(schedule, warm_up):
     to_ipu("run/checkpoint-9", TINY)
     for start in (3, 6):
         assert succeeds("to-hf", "ipu", f"from-{start}", "--like", f"run/checkpoint-{start}").err == ""
-        back, real = Path(f"from-{start}"), Path("run/checkpoint-9")
+        back = Path(f"from-{start}")
+        real = Path("run/checkpoint-9")
         assert load(back / "scheduler.pt") == load(real / "scheduler.pt")
         assert load(back / "optimizer.pt")["param_groups"] == load(real / "optimizer.pt")["param_groups"]
         assert [state(back)[key] for key in ("global_step", "epoch")] == [9, state(real)["epoch"]]
@@ -245,7 +246,8 @@ def test_an_adam_that_counts_steps_in_its_groups(convert):
 
 @pytest.mark.filterwarnings("ignore:The model uses the exact GELU")
 def test_like_takes_a_nanogpt_file(convert):
-    model, sizes = live_model(GPT2), {"n_layer": 2, "n_head": 4, "n_embd": 64, "block_size": 40, "vocab_size": 131}
+    model = live_model(GPT2)
+    sizes = {"n_layer": 2, "n_head": 4, "n_embd": 64, "block_size": 40, "vocab_size": 131}
     saved = stepped(model)
     for own in list(saved["state"].values())[2:10]:  # the layers' matrices, which follow the two embeddings
         own.update(exp_avg=own["exp_avg"].T, exp_avg_sq=own["exp_avg_sq"].T)

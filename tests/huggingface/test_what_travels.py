@@ -55,7 +55,8 @@ def test_a_trained_classifier_gains_three_rows_once_and_keeps_its_pad_token():
     back = round_trip(folder)
     again = gptmap.to_hf(gptmap.to_ipu(back, "ipu", tp=2, sync=False).path, "again", sync=False).path
     assert files(again) == files(back)
-    assert (document(back)["vocab_size"], document(back)["pad_token_id"]) == (260, 256)
+    assert document(back)["vocab_size"] == 260
+    assert document(back)["pad_token_id"] == 256
     assert document(back, "tokenizer_config.json")["pad_token"] == "<|endoftext|>"
     assert exported(back)["transformer.wte.weight"].shape == (260, 64)
 

@@ -40,7 +40,8 @@ def without_embeddings(arrays):
 
 @pytest.mark.parametrize("run", FORMS)
 def test_a_run_is_recognised_resharded_and_loaded(convert, run):
-    found, saved = gptmap.inspect(RUNS / run, config=RUNS), variables(RUNS / run)
+    found = gptmap.inspect(RUNS / run, config=RUNS)
+    saved = variables(RUNS / run)
     assert {name: getattr(found, name) for name in FORMS[run]} == FORMS[run]
     same = variables(convert(RUNS / run, gptmap.reshard, tp=found.tp, config=RUNS))
     assert_same(without_embeddings(same), without_embeddings(saved))
@@ -54,7 +55,8 @@ def test_a_run_is_recognised_resharded_and_loaded(convert, run):
 @pytest.mark.parametrize("run", FORMS)
 def test_a_run_exports_with_its_moments(convert, run):
     folder = convert(RUNS / run, gptmap.to_hf, config=RUNS, optimizer=True, lr=1, betas=(0, 0), eps=1, weight_decay=0)
-    saved, state = variables(RUNS / run), torch.load(folder / "optimizer.pt")["state"]
+    saved = variables(RUNS / run)
+    state = torch.load(folder / "optimizer.pt")["state"]
     bias = saved["fwd.decoder.0.feed_forward.intermediate_bias"].ravel()
     assert np.array_equal(exported(folder)["transformer.h.0.mlp.c_fc.bias"], bias)
     assert np.array_equal(state[16]["exp_avg"], saved[MOMENT].ravel()[:64])
@@ -63,7 +65,8 @@ def test_a_run_exports_with_its_moments(convert, run):
 
 @pytest.mark.parametrize("run", FORMS)
 def test_a_runs_mapped_folder_has_the_sizes_that_gptmap_writes(convert, run):
-    mapped, form = RUNS / f"{run}-memmap", FORMS[run]
+    mapped = RUNS / f"{run}-memmap"
+    form = FORMS[run]
     written = convert(RUNS / run, gptmap.reshard, tp=form["tp"], memmap=True, config=RUNS)
     assert {path.name: path.stat().st_size for path in written.glob("*.npy")} == {
         path.name: path.stat().st_size for path in mapped.iterdir()
@@ -73,7 +76,8 @@ def test_a_runs_mapped_folder_has_the_sizes_that_gptmap_writes(convert, run):
     message = succeeds("reshard", mapped, "out", "--tp", form["tp"], *hints, "--salvage", "--patched-script").err
     assert "intermediate_bias" in message
     assert ("qkv_bias" in message) == (form["graph"] == "corrected")
-    found, saved = variables(Path("out")), variables(RUNS / run)
+    found = variables(Path("out"))
+    saved = variables(RUNS / run)
     moments = [name for name in without_embeddings(saved) if name.startswith("optim.")]
     assert_same({name: found[name] for name in moments}, {name: saved[name] for name in moments})
 

@@ -64,7 +64,8 @@ def test_every_variable_is_accounted_for():
     specs.update({BIAS: replace(specs[BIAS], dtype="float32"), "stray": ArraySpec("stray", (1,), "float16")})
     with pytest.raises(MismatchError) as caught:
         fitted(specs, GPT2)
-    assert (caught.value.missing, caught.value.unknown) == (("transformer.decoder.1.attention.bias",), ("stray",))
+    assert caught.value.missing == ("transformer.decoder.1.attention.bias",)
+    assert caught.value.unknown == ("stray",)
     assert [fault.split()[0] for fault in caught.value.malformed] == [BIAS]
 
 

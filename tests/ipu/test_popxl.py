@@ -15,7 +15,8 @@ def test_load_into_a_task_session(convert):
     expected = variables(convert(weights(GPT2), config=GPT2, tp=2))
     ir = popxl.Ir(replication=2)
     with ir.main_graph:
-        sharded, state = ir.replica_grouping(stride=1, group_size=1), {}
+        sharded = ir.replica_grouping(stride=1, group_size=1)
+        state = {}
         for name, array in expected.items():
             grouping = sharded if array.shape[0] == 2 else None
             state[name] = popxl.variable(np.zeros_like(array), name=name.replace(".", "_"), replica_grouping=grouping)

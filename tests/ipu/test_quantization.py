@@ -63,16 +63,20 @@ def test_export_decodes_and_verify_reports_the_cost(gptj, convert, tp, dim):
         if array.ndim == 2 and "wte" not in name:
             expected = plain(array, 16)[1] if dim == 0 or "lm_head" in name else plain(array.T, 16)[1].T
         assert np.array_equal(found[name], expected), name
-    result, found = gptmap.verify(checkpoint, gptj), gptmap.inspect(checkpoint)
+    result = gptmap.verify(checkpoint, gptj)
+    found = gptmap.inspect(checkpoint)
     assert result.passed
     assert abs(result.rounding_loss) > 1e-3
     assert result.checkpoint_loss - result.source_loss == pytest.approx(result.rounding_loss, abs=1e-4)
-    assert (found.quantize_group, found.quantize_dim, found.tp) == (16, dim, tp)
+    assert found.quantize_group == 16
+    assert found.quantize_dim == dim
+    assert found.tp == tp
 
 
 def test_drop_in_and_load_into(gptj, convert):
     options = {"tp": 4, "quantize_group": 16, "quantize_dim": 0}
-    checkpoint, session = convert(gptj, **options), HostSession(GPTJ, **options)
+    checkpoint = convert(gptj, **options)
+    session = HostSession(GPTJ, **options)
     config = application(GPTJ, group_quantise_weights=16, group_quantise_dim=0)
     mapping = gptmap.gptj.hf_mapping_lm_tp(config, session, live_model(GPTJ))
     assert_same({variable.name: array for variable, array in mapping.items()}, variables(checkpoint))
@@ -138,7 +142,8 @@ def test_gpt2_is_not_quantised(gpt2):
 
 def test_a_float32_session_has_the_float16_codes_and_decodes_in_float32(gptj, convert):
     options = {"tp": 4, "quantize_group": 16}
-    halves, session = variables(convert(gptj, **options)), HostSession(GPTJ, dtype="float32", **options)
+    halves = variables(convert(gptj, **options))
+    session = HostSession(GPTJ, dtype="float32", **options)
     gptmap.load_into(session, gptj)
     found = session_arrays(session)
     assert_same(found, variables(convert(gptj, dtype="float32", **options)))

@@ -8,7 +8,8 @@ from gptmap.model.dims import Mesh
 
 from families import BLOOM, GPT2, GPTJ, LLAMA
 
-TWO_D, ADAM = "gpt2-pretraining-2d", ("float32", "float32")
+TWO_D = "gpt2-pretraining-2d"
+ADAM = ("float32", "float32")
 
 
 def sharding(config, layout, mesh, **options):

@@ -16,10 +16,12 @@ def test_an_unknown_kind_of_padding_is_refused():
 
 
 def test_pieces_and_constants_are_written_into_a_session_that_holds_anything():
-    blank, tensors = session_arrays(HostSession(BLOOM, tp=2, dtype="float32", sequence_length=3)), weights(BLOOM)
+    blank = session_arrays(HostSession(BLOOM, tp=2, dtype="float32", sequence_length=3))
+    tensors = weights(BLOOM)
     session = HostSession.from_arrays({name: np.full_like(array, 7) for name, array in blank.items()})
     gptmap.load_into(session, tensors, config=BLOOM)
-    found, mask = session_arrays(session), "transformer.decoder.0.attention.causal_mask"
+    found = session_arrays(session)
+    mask = "transformer.decoder.0.attention.causal_mask"
     halves = [found[f"transformer.embedding.weight_{half}"].reshape(128, 32) for half in (1, 2)]
     assert np.array_equal(np.hstack(halves), tensors["transformer.word_embeddings.weight"])
     assert np.array_equal(found[mask], np.triu(np.full((3, 3), -1e4), 1))

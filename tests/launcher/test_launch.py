@@ -97,7 +97,8 @@ def test_settings_come_from_the_recipe_then_the_named_preset_and_last_the_script
     config = probe.seen["config"]
     assert config.model.layers == 2
     assert config.training.optimizer.learning_rate.maximum == 1e-5
-    assert (config.execution.tensor_parallel, config.execution.data_parallel) == (4, 4)
+    assert config.execution.tensor_parallel == 4
+    assert config.execution.data_parallel == 4
     assert config.training.global_batch_size == 64
     assert config.training.steps == 0
 

@@ -189,7 +189,9 @@ def test_a_trainers_run_goes_in_with_its_optimizer_and_resumes_afterwards(name, 
 
     app.train("--training.steps", 4, **run, export="back")
     settings = probe.seen["config"].training.optimizer
-    assert (settings.beta2, settings.weight_decay, settings.learning_rate.maximum) == (0.95, 0.1, 1e-3)
+    assert settings.beta2 == 0.95
+    assert settings.weight_decay == 0.1
+    assert settings.learning_rate.maximum == 1e-3
     assert probe.seen["epsilon"] == 1e-8
     assert json.loads(Path("back/trainer_state.json").read_text())["global_step"] == 5
 
@@ -215,7 +217,8 @@ def test_a_second_training_session_and_a_change_of_directory_lose_nothing():
         twice,
         f"{twice}    import os\n    os.chdir('popxl')\n    config.training.steps = 2\n{twice}",
     )
-    start, here = app.model.resolve(), Path.cwd()
+    start = app.model.resolve()
+    here = Path.cwd()
     (first,) = app.train(model=start, export="tuned").checkpoints
     assert_trained(first, start, steps=2)
     assert_trained(here / "tuned", start, steps=3)

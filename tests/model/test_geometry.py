@@ -23,7 +23,8 @@ SIZES = {"hidden": 6, "vocab": 33}
 )
 def test_shapes(dims, mesh, shape, description):
     geometry = Geometry(dims, SIZES, mesh)
-    assert (geometry.host_shape, geometry.describe()) == (shape, description)
+    assert geometry.host_shape == shape
+    assert geometry.describe() == description
 
 
 def test_a_vector_is_one_row():
@@ -37,7 +38,8 @@ def test_the_index_along_tp_varies_slowest():
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_each_shard_has_a_part_of_every_block(transposed):
-    values, geometry = np.arange(6 * 18, dtype=np.float32).reshape(6, 18), Geometry((HIDDEN, QKV), SIZES, Mesh.of(3, 2))
+    values = np.arange(6 * 18, dtype=np.float32).reshape(6, 18)
+    geometry = Geometry((HIDDEN, QKV), SIZES, Mesh.of(3, 2))
     tp2, rows, blocks, tp, columns = range(5)
     shards = values.reshape(2, 3, 3, 3, 2).transpose(tp, tp2, rows, blocks, columns).reshape(6, 3, 6)
     variable = split(from_array("x", values), geometry, transposed)

@@ -31,9 +31,11 @@ def expected_cast(values, dtype):
     values = widened(values)
     if dtype != "bfloat16":
         return values.astype(dtype)
-    table, sizes = BFLOAT16_VALUES[:0x7F81].astype(np.float64), np.abs(values).astype(np.float64)
+    table = BFLOAT16_VALUES[:0x7F81].astype(np.float64)
+    sizes = np.abs(values).astype(np.float64)
     below = np.searchsorted(table, sizes, side="right") - 1
-    down, up = sizes - table[below], table[below + 1] - sizes
+    down = sizes - table[below]
+    up = table[below + 1] - sizes
     nearest = below + ((up < down) | ((up == down) & (below % 2 == 1)))
     return (nearest + 0x8000 * np.signbit(values)).astype(np.uint16).view(array_dtype(dtype))
 
@@ -159,7 +161,9 @@ def test_a_group_whose_span_overflows_is_refused(engine):
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_decoding_is_in_the_dtype_of_the_scales(dtype):
-    codes, scale, bias = np.uint16([[[0x0F73]]]), np.full((1, 1, 1), 0.3, dtype), np.full((1, 1, 1), -1.7, dtype)
+    codes = np.uint16([[[0x0F73]]])
+    scale = np.full((1, 1, 1), 0.3, dtype)
+    bias = np.full((1, 1, 1), -1.7, dtype)
     decoded = four_bit.DecodedArray(*(MemoryArray("w", part) for part in (codes, scale, bias)))
     assert decoded.dtype == dtype
     assert decoded.read().tobytes() == (np.array([0, 15, 7, 3], dtype) * scale[0] + bias[0]).tobytes()

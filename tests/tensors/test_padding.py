@@ -12,7 +12,9 @@ VALUES = np.float32([[1, 2, 3], [3, 4, 8]])
 @pytest.mark.parametrize("rows", [0, 1])
 @pytest.mark.parametrize("columns", [0, 1])
 def test_padding_has_the_shape_and_the_value_asked_for(rows, columns):
-    matrix, shape, widths = from_array("x", VALUES), (2 + rows, 3 + columns), [(0, rows), (0, columns)]
+    matrix = from_array("x", VALUES)
+    shape = (2 + rows, 3 + columns)
+    widths = [(0, rows), (0, columns)]
     assert np.array_equal(padded(matrix, shape).read("float32"), np.pad(VALUES, widths))
     assert np.array_equal(padded(matrix, shape, -7).read("float32"), np.pad(VALUES, widths, constant_values=-7))
 

@@ -53,7 +53,8 @@ def test_optimizer_groups_and_schedule():
 
 
 def test_the_loss_is_transformers_own():
-    model, batch = training.initialize_model("gpt2_micro", seed=0), training.get_preset("gpt2_micro").make_batch()
+    model = training.initialize_model("gpt2_micro", seed=0)
+    batch = training.get_preset("gpt2_micro").make_batch()
     batch["attention_mask"][0, 10:] = 0
     output = model(**batch, labels=batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100))
     assert torch.allclose(training.shifted_cross_entropy(output.logits, **batch), output.loss)
@@ -66,7 +67,8 @@ def test_an_epoch_folder_restores_a_run():
     scheduler.step()
     folder = training.save_epoch_checkpoint(*run, "run", 3)
     expected = {"latest_student.pt", "pytorch_model.bin", "latest_optimizer.pt", "latest_scheduler.pt", "config.json"}
-    assert (folder.name, {file.name for file in folder.iterdir()}) == ("epoch_3", expected)
+    assert folder.name == "epoch_3"
+    assert {file.name for file in folder.iterdir()} == expected
     other = training.initialize_model_and_optimizers("gpt2_micro", seed=1)
     training.load_epoch_checkpoint(folder, *other)
     assert_same(parameters(other[0]), parameters(model))
@@ -79,7 +81,9 @@ def test_an_epoch_folder_restores_a_run():
 @pytest.mark.parametrize("name", ["quick.yaml", "quick", "runs/gpt2-d=text-f=quick-s=0/epoch_2", "gpt2-f=quick_ft"])
 def test_finding_a_recipe(name):
     recipe = training.prepare_finetune_configs(name, ["optimizer.lr=1e-4", "model.cache_dir=cache"])
-    assert (recipe.optimizer.lr, recipe.dataset.tokenizer, recipe.dataset.cache_dir) == (1e-4, "base", "cache")
+    assert recipe.optimizer.lr == 1e-4
+    assert recipe.dataset.tokenizer == "base"
+    assert recipe.dataset.cache_dir == "cache"
     assert recipe.run_folder == Path("runs/base-f=quick_ft")
 
 
@@ -130,7 +134,9 @@ def test_a_classifier_learns_and_goes_to_the_ipu():
     assert log[-1]["accuracy"] == 1
     checkpoint = gptmap.to_ipu(folders[-1], "ipu", tp=2).path
     config = json.loads((checkpoint / "gptmap.json").read_text())["config"]
-    assert (config["vocab_size"], config["pad_token_id"], config["id2label"]) == (260, 257, {"0": "x", "1": "y"})
+    assert config["vocab_size"] == 260
+    assert config["pad_token_id"] == 257
+    assert config["id2label"] == {"0": "x", "1": "y"}
     assert gptmap.verify(checkpoint, folders[-1]).passed
 
 
@@ -150,7 +156,8 @@ def test_an_output_that_cannot_be_written_is_refused_before_the_first_step(outpu
     Path("a-file").touch()
     Path("recipe.yaml").write_text("model: {source: model}\ndataset: {train: corpus.txt, max_length: 16}\n")
     result = cli("finetune", "recipe.yaml", f"trainer.output_dir={output_dir}", "trainer.initial_eval=true")
-    assert (result.status, result.out) == (2, "")
+    assert result.status == 2
+    assert result.out == ""
     assert "trainer.output_dir" in result.err
 
 
@@ -163,7 +170,8 @@ def test_a_suffix_in_capitals_is_found_and_the_meta_device_is_refused():
     Path("quick.yaml").rename("r.YAML")
     write_tokenizer(write_model(Path("start"), {**GPT2, **BYTES}))
     result = cli("finetune", "r.YAML", "model.source=start", "trainer.device=meta")
-    assert (result.status, "trainer.device is meta" in result.err) == (2, True)
+    assert result.status == 2
+    assert "trainer.device is meta" in result.err
 
 
 def classifier_examples(rows, *overrides):
@@ -177,7 +185,8 @@ def classifier_examples(rows, *overrides):
 def test_a_pair_is_whole_unless_the_recipe_cuts_it_and_then_keeps_both_texts():
     rows = [{"text": "a" * 150, "text_pair": "b" * 50, "label": 1.0}]
     ((whole, label),) = classifier_examples(rows)
-    assert (len(whole), label) == (202, 1)
+    assert len(whole) == 202
+    assert label == 1
     ((cut, _),) = classifier_examples(rows, "dataset.max_length=22")
     assert cut == [*whole[:10], *whole[150:161], whole[-1]]
 

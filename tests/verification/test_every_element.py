@@ -12,7 +12,8 @@ from spoiling import Converted, setting, stepping
 from support import CLASSIFIER, GPT2, GPTJ, LAYOUTS, WTE, weights
 
 LAYER = "transformer.decoder.1."
-QKV, WORDS = f"{LAYER}attention.heads.qkv.weight", "transformer.embeddings.word.weight"
+QKV = f"{LAYER}attention.heads.qkv.weight"
+WORDS = "transformer.embeddings.word.weight"
 TWO_D = {"tp": 2, "tp2": 2, "graph": "corrected"}
 STATES = {
     **{layout: (config, {"layout": layout}) for layout, config in LAYOUTS.items()},
@@ -53,7 +54,8 @@ def damaging(name, index, is_bound, may_round, random):
 
 @pytest.mark.parametrize("state", STATES)
 def test_no_random_damage_passes(state):
-    (config, options), random = STATES[state], np.random.RandomState(zlib.crc32(state.encode()))
+    (config, options) = STATES[state]
+    random = np.random.RandomState(zlib.crc32(state.encode()))
     converted = Converted(config, **options)
     assert converted.verify()
     bound = is_the_sources(converted, options)
@@ -100,7 +102,8 @@ def test_what_keeps_the_output_and_the_values(spoil):
     tensors = weights(GPT2)
     tensors["transformer.h.1.mlp.c_fc.bias"][0] = -30
     result = Converted(GPT2, tensors).verify(spoil)
-    assert (result.passed, result.first_divergent_layer) == (False, 1)
+    assert not result.passed
+    assert result.first_divergent_layer == 1
     assert max(result.layer_errors) < result.tolerance
 
 
@@ -150,7 +153,8 @@ def test_blooms_constants_are_exact(dtype):
     config = {**BLOOM, "n_head": 12, "hidden_size": 48}
     converted = Converted(config, tp=2, sequence_length=20, dtype=dtype)
     result = converted.verify()
-    assert (result.passed, result.tokens) == (True, 20)
+    assert result.passed
+    assert result.tokens == 20
     assert "alibi differs" in converted.faults(stepping(f"{LAYER}attention.alibi", (1, 5, 0, 19)))
     assert "mask differs" in converted.faults(setting(f"{LAYER}attention.causal_mask", (3, 2), -0.0))
     assert "are [0, 65], not [0, 64]" in converted.faults(stepping("transformer.embedding.offset", 1))
@@ -227,4 +231,5 @@ def test_many_faults_are_counted_and_not_listed():
             arrays[name] *= -1
 
     failures = Converted(GPT2).verify(spoil).failures
-    assert (len(failures), failures[-1]) == (21, "There are 4 more faults.")
+    assert len(failures) == 21
+    assert failures[-1] == "There are 4 more faults."

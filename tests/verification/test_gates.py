@@ -21,11 +21,13 @@ def test_the_layer_gate(error, passes, monkeypatch):
     monkeypatch.setattr(Replicas, "add", lambda _, residual, update: residual + update * (1 + error))
     result = converted.verify()
     assert result.layer_errors == pytest.approx([error, error], rel=0.01)
-    assert (result.passed, result.first_divergent_layer) == (passes, None if passes else 0)
+    assert result.passed == passes
+    assert result.first_divergent_layer == (None if passes else 0)
 
 
 def test_the_head_is_gated_too(monkeypatch):
-    converted, logits = Converted(GPTNEOX), Replicas.logits
+    converted = Converted(GPTNEOX)
+    logits = Replicas.logits
     monkeypatch.setattr(Replicas, "logits", lambda *arguments: logits(*arguments) * 1.01)
     assert "The head has an error of 1.0e-02" in converted.faults(None)
 
@@ -46,13 +48,17 @@ def with_low_logits(config):
     """Every real logit is far below zero, as a trained model's often are."""
     tensors = weights(config)
     if config["model_type"] == "t5":
-        tensors["shared.weight"][:, 0], tensors["lm_head.weight"][:, 0] = 100, -2
+        tensors["shared.weight"][:, 0] = 100
+        tensors["lm_head.weight"][:, 0] = -2
     elif config["model_type"] == "bloom":
-        tensors["transformer.word_embeddings.weight"][:, 0], tensors["transformer.ln_f.bias"][0] = 1, -30
+        tensors["transformer.word_embeddings.weight"][:, 0] = 1
+        tensors["transformer.ln_f.bias"][0] = -30
     elif config["model_type"] == "gpt_neox":
-        tensors["embed_out.weight"][:, 0], tensors["gpt_neox.final_layer_norm.bias"][0] = 1, -30
+        tensors["embed_out.weight"][:, 0] = 1
+        tensors["gpt_neox.final_layer_norm.bias"][0] = -30
     else:
-        tensors[WTE][:, 0], tensors["transformer.ln_f.bias"][0] = 1, -30
+        tensors[WTE][:, 0] = 1
+        tensors["transformer.ln_f.bias"][0] = -30
     return tensors
 
 
@@ -79,7 +85,9 @@ def test_zero_padding_fails_only_where_the_graph_uses_it(config, options, faults
 def test_padding_may_take_its_share_of_the_softmax_and_no_more(raised, passes):
     """All real tokens are alike here, so mean rows add exactly ln(padded V / V)."""
     tensors = weights(GPT2)
-    tensors[WTE][:], tensors["transformer.ln_f.weight"][0], tensors["transformer.ln_f.bias"][0] = 0, 0, 1
+    tensors[WTE][:] = 0
+    tensors["transformer.ln_f.weight"][0] = 0
+    tensors["transformer.ln_f.bias"][0] = 1
     converted = Converted(GPT2, tensors, layout="gpt2-pretraining")
     result = converted.verify(setting("transformer.embeddings.word.weight", np.s_[3, :, 0], raised))
     assert result.passed == passes
@@ -108,17 +116,23 @@ def test_a_score_overflows_before_it_is_scaled(key, passes):
     tensors = weights(GPT2)
     tensors["transformer.h.1.attn.c_attn.weight"][:, :128] = 0
     bias = tensors["transformer.h.1.attn.c_attn.bias"]
-    bias[:128], bias[0], bias[64] = 0, 32, key
+    bias[:128] = 0
+    bias[0] = 32
+    bias[64] = key
     result = Converted(GPT2, tensors).verify()
     largest = max(result.float16_peaks, key=lambda peak: peak.value)
-    assert (largest.place, largest.layer, largest.value) == ("query-key product", 1, 32 * key)
-    assert (result.passed, result.first_divergent_layer) == (passes, None)
+    assert largest.place == "query-key product"
+    assert largest.layer == 1
+    assert largest.value == 32 * key
+    assert result.passed == passes
+    assert result.first_divergent_layer is None
     assert Converted(GPT2, tensors, dtype="float32").verify()
 
 
 def test_shards_products_overflow_although_their_sum_does_not():
     tensors = weights(GPT2)
-    tensors["transformer.h.0.mlp.c_fc.weight"][:, [0, 64]], tensors["transformer.h.0.mlp.c_fc.bias"][[0, 64]] = 0, 256
+    tensors["transformer.h.0.mlp.c_fc.weight"][:, [0, 64]] = 0
+    tensors["transformer.h.0.mlp.c_fc.bias"][[0, 64]] = 256
     tensors["transformer.h.0.mlp.c_proj.weight"][[0, 64], 0] = 260, -260
     assert "in the feed_forward.output product" in Converted(GPT2, tensors).faults(None)
     assert Converted(GPT2, tensors, tp=2).verify()
@@ -130,7 +144,8 @@ def test_the_command_names_the_first_layer_that_overflows_and_the_way_out(conver
     source = write_model(tmp_path / "source", T5, tensors)
     checkpoint = convert(source, tp=2, allow_overflow=True)
     text = cli("verify", checkpoint, source)
-    assert (text.status, text.out.splitlines()[-1]) == (1, "FAIL")
+    assert text.status == 1
+    assert text.out.splitlines()[-1] == "FAIL"
     assert all(words in text.out for words in ("first in layer 1", "--dtype float32", "largest value in float16"))
     peaks = json.loads(cli("verify", checkpoint, source, "--json").out)["float16_peaks"]
     assert next(peak for peak in peaks if peak["value"] > 65504)["layer"] == 1

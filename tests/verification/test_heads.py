@@ -31,7 +31,8 @@ def test_the_figures(is_next, skips_zero):
         scores, labels = (logits[:-1], IDS[1:]) if is_next else (logits, IDS)
         return float(cross_entropy(scores, labels, ignore_index=0 if skips_zero else -100))
 
-    rounded, own = EXACT.clone(), EXACT.clone()
+    rounded = EXACT.clone()
+    own = EXACT.clone()
     rounded[1, 0] -= 0.5
     own[2, 1] -= 3
     own[0, 2] -= 2.5
@@ -52,7 +53,8 @@ def test_the_loss_of_one_counted_token_or_none(ids, loss):
 
 @pytest.mark.parametrize(("excess", "passes"), [(0.9e-4, True), (1.1e-4, False)])
 def test_padding_may_add_the_log_of_its_share_to_the_loss(excess, passes):
-    flat, padding = torch.zeros(4, 3), math.log(4 * math.exp(excess) - 3)
+    flat = torch.zeros(4, 3)
+    padding = math.log(4 * math.exp(excess) - 3)
     findings = checked(HeadUse(TokenChoice.NONE, loss_covers_padding=True), with_padding(flat, padding), flat, flat)
     assert (not findings.failures) == passes
 

@@ -20,7 +20,8 @@ BIAS = "optim.lm_head.head.bias.first_order"
 
 def trained(config):
     """A model and its optimizer, with random moments at step 7."""
-    model, random = live_model(config), torch.Generator().manual_seed(0)
+    model = live_model(config)
+    random = torch.Generator().manual_seed(0)
     optimizer = torch.optim.AdamW(model.parameters())
     for parameter in model.parameters():
         first, second = torch.rand(2, *parameter.shape, generator=random)
@@ -35,7 +36,8 @@ def fresh():
 
 def test_without_a_file_any_sound_state_passes_with_a_note(fresh):
     def spoil(arrays):
-        arrays[FIRST][0, 0, 0], arrays[SECOND][0, 0, :2] = -3, (4, -0.0)
+        arrays[FIRST][0, 0, 0] = -3
+        arrays[SECOND][0, 0, :2] = (4, -0.0)
         arrays.update({name: np.float32(9) for name in arrays if name.endswith(".step")})
 
     result = fresh.verify(spoil)
@@ -85,7 +87,8 @@ def test_a_moments_crc_is_read(gptj, convert):
     ],
 )
 def test_no_other_moment_or_step_passes(config, options, convert):
-    (model, optimizer), random = trained(config), np.random.RandomState(0)
+    (model, optimizer) = trained(config)
+    random = np.random.RandomState(0)
     checkpoint = convert(model, tp=2, optimizer=optimizer, **options, **PATCHED)
     assert gptmap.verify(checkpoint, model, optimizer=optimizer).failures == ()
     arrays = variables(checkpoint)
@@ -131,9 +134,11 @@ def test_the_stock_graphs_entries_have_the_mean_moment(convert):
 def test_a_checkpoint_without_the_files_state_fails(gptj, convert):
     torch.save(trained(GPTJ)[1].state_dict(), "optimizer.pt")
     passing = cli("verify", convert(gptj, tp=2, optimizer=Path("optimizer.pt")), gptj, "--optimizer", "optimizer.pt")
-    assert (passing.status, "own reader" in passing.out) == (0, True)
+    assert passing.status == 0
+    assert "own reader" in passing.out
     failing = cli("verify", convert(gptj, tp=2), gptj, "--optimizer", "optimizer.pt")
-    assert (failing.status, "no optimizer state to compare with --optimizer" in failing.out) == (1, True)
+    assert failing.status == 1
+    assert "no optimizer state to compare with --optimizer" in failing.out
 
 
 def test_a_family_that_does_not_train_has_none(convert):

@@ -51,7 +51,8 @@ def proved(*stages, stored=(), peaks=(), dtype="float16", source_dtype="float32"
 @pytest.mark.parametrize(("number", "expected", "size"), [(0, 5, 4), (0, 1, 0.01), (None, 5, 5)])
 def test_an_error_is_relative_to_a_layers_update_or_another_stages_output(number, expected, size, share, passes, sign):
     result = proved(layer(number, expected + sign * share * 2e-3 * size, expected))
-    assert (result.passed, len(result.layer_errors)) == (passes, 0 if number is None else 1)
+    assert result.passed == passes
+    assert len(result.layer_errors) == (0 if number is None else 1)
 
 
 def test_an_output_that_is_no_number_fails():
@@ -91,7 +92,8 @@ def test_variables_without_a_source_are_checked_too():
     stored = [MemoryArray(name, np.float32([1, value])) for name, value in {"c": 2, "n": np.inf, "x": 0}.items()]
     constant, new, stranger = proved(layer(0, constants={"c": np.ones(2)}, new=["n"]), stored=stored).failures
     assert "c differs from its formula" in constant
-    assert (new, stranger) == ("n holds NaN or infinity.", "The graph has no variable x.")
+    assert new == "n holds NaN or infinity."
+    assert stranger == "The graph has no variable x."
 
 
 @pytest.mark.parametrize(
@@ -122,7 +124,8 @@ def test_the_first_overflow_is_named():
     ],
 )
 def test_rounding_is_blamed_only_where_there_is_any(dtype, source_dtype, stored_dtype, is_lossless):
-    stages, stored = [layer(0, own=2 + 2**-10, new=["n"]), layer(1)], [MemoryArray("n", np.zeros(2, stored_dtype))]
+    stages = [layer(0, own=2 + 2**-10, new=["n"]), layer(1)]
+    stored = [MemoryArray("n", np.zeros(2, stored_dtype))]
     result = proved(*stages, stored=stored, dtype=dtype, source_dtype=source_dtype, head=HeadUse())
     assert result.rounding_logit_error == (0 if is_lossless else 24 * 2**-10)
 
@@ -130,7 +133,8 @@ def test_rounding_is_blamed_only_where_there_is_any(dtype, source_dtype, stored_
 @pytest.mark.parametrize(("count", "last"), [(20, "19"), (21, "There are 1 more faults.")])
 def test_twenty_faults_are_listed(count, last):
     failures = proved(layer(None, read=saying(faults=list(map(str, range(count)))))).failures
-    assert (len(failures), failures[-1]) == (count, last)
+    assert len(failures) == count
+    assert failures[-1] == last
 
 
 def test_an_optimizer_file_needs_optimizer_state():
@@ -144,6 +148,7 @@ def test_a_variable_that_two_stages_use_has_one_fault():
 
 def test_infinity_in_the_source_is_found_behind_an_earlier_fault():
     converted = Converted(GPT2)
-    converted.tensors[WTE][0, 0], converted.tensors[WTE][-1, -1] = 9, np.inf
+    converted.tensors[WTE][0, 0] = 9
+    converted.tensors[WTE][-1, -1] = np.inf
     with pytest.raises(GptmapError, match="proves nothing"):
         converted.verify()

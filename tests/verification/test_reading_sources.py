@@ -59,7 +59,8 @@ def test_every_float_is_read(dtype, convert):
     tensors = {name: tensor.to(dtype) for name, tensor in torch_weights(GPTJ).items()}
     save_torch_file(tensors, str(source / "model.safetensors"))
     result = gptmap.verify(convert(source, tp=2), source)
-    assert (result.failures, result.notes) == ((), ())
+    assert result.failures == ()
+    assert result.notes == ()
     assert (result.rounding_logit_error == 0) == (dtype == torch.float16)
 
 
@@ -79,7 +80,8 @@ def test_a_source_that_changes_is_an_error(change, gpt2):
 
 @pytest.mark.skipif(CAN_MAP_ONLY, reason="this safetensors can only map a file")
 def test_a_truncation_of_the_open_file_is_no_signal(gpt2, monkeypatch):
-    path, safe_open = gpt2 / "model.safetensors", library_loader.safetensors.safe_open
+    path = gpt2 / "model.safetensors"
+    safe_open = library_loader.safetensors.safe_open
     tensors = library_loader.LibraryLoader()(SourceFile(path))
 
     def open_and_truncate(*arguments, **options):
@@ -115,7 +117,8 @@ def test_a_torch_file_gets_a_note(convert):
 
 def test_a_live_model_and_the_random_state_are_left_as_they_were(convert):
     model = live_model(GPTJ)
-    before, random_state = parameters(model), torch.get_rng_state()
+    before = parameters(model)
+    random_state = torch.get_rng_state()
     assert gptmap.verify(convert(model, tp=2, quantize_group=16), model)
     assert all(np.array_equal(array, before[name]) for name, array in parameters(model).items())
     assert torch.equal(random_state, torch.get_rng_state())
@@ -131,7 +134,8 @@ def test_two_names_of_one_tensor_must_agree(convert):
 
 
 def write_adapter(module, inputs, outputs, use_dora=False):
-    folder, stem = Path("adapter"), f"base_model.model.transformer.h.1.{module}"
+    folder = Path("adapter")
+    stem = f"base_model.model.transformer.h.1.{module}"
     shapes = {f"{stem}.lora_A.weight": (4, inputs), f"{stem}.lora_B.weight": (outputs, 4)}
     shapes[f"{stem}.lora_magnitude_vector" if use_dora else f"{stem}.lora_B.bias"] = (outputs,)
     folder.mkdir()
@@ -144,7 +148,8 @@ def write_adapter(module, inputs, outputs, use_dora=False):
 @pytest.mark.parametrize("use_dora", [False, True])
 @pytest.mark.parametrize(("config", "module"), [(GPT2, "mlp.c_fc"), (GPTJ, "mlp.fc_in")])
 def test_a_merged_weight_has_its_slack(config, module, use_dora, convert):
-    source, adapter = write_model(Path("source"), config), write_adapter(module, 64, 256, use_dora)
+    source = write_model(Path("source"), config)
+    adapter = write_adapter(module, 64, 256, use_dora)
     assert gptmap.verify(convert(source, tp=2, adapter=adapter), source, adapter=adapter)
     checkpoint = convert(source, tp=2, adapter=adapter, dtype="float32")
     name, right = next(item for item in variables(checkpoint).items() if "1.feed_forward.intermediate.w" in item[0])

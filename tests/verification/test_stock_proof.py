@@ -9,8 +9,10 @@ from spoiling import Converted, setting, stepping
 from support import CLASSIFIER, GPT2, RUNS, put_variable, weights
 
 ATTENTION = "decoder.1.attention."
-QKV, ENTRIES = f"{ATTENTION}heads.qkv.weight", f"{ATTENTION}heads.qkv_bias"
-WEIGHT, BIAS = "transformer.h.1.attn.c_attn.weight", "transformer.h.1.attn.c_attn.bias"
+QKV = f"{ATTENTION}heads.qkv.weight"
+ENTRIES = f"{ATTENTION}heads.qkv_bias"
+WEIGHT = "transformer.h.1.attn.c_attn.weight"
+BIAS = "transformer.h.1.attn.c_attn.bias"
 
 
 def stock(tensors=None, tp=2, **options):
@@ -21,7 +23,8 @@ def stock(tensors=None, tp=2, **options):
 def test_only_a_folded_value_may_differ_in_its_last_bit(dtype):
     converted = stock(dtype=dtype)
     assert "folded" in " ".join(converted.verify().notes)
-    query, value = (0, 0, 0), (0, 0, 95)
+    query = (0, 0, 0)
+    value = (0, 0, 95)
     assert converted.verify(stepping(QKV, query, 1))
     assert QKV in converted.faults(stepping(QKV, query, 2))
     assert QKV in converted.faults(stepping(QKV, value, 1))
@@ -48,7 +51,8 @@ def test_each_step_of_the_fold(edit):
 
 def test_a_source_that_cannot_be_folded_fails():
     converted = stock()
-    converted.tensors[BIAS][:16], converted.tensors[WEIGHT][:, :16] = 0, 1e-6
+    converted.tensors[BIAS][:16] = 0
+    converted.tensors[WEIGHT][:, :16] = 1e-6
     assert "cannot be folded" in converted.faults(None)
 
 
@@ -91,7 +95,8 @@ def test_a_trained_run_passes_against_its_export(name, convert):
 
 @pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning")
 def test_a_score_bias_must_be_the_one_that_is_folded_in(convert):
-    checkpoint, name = convert(weights(CLASSIFIER), config=CLASSIFIER, tp=2), "head.head.score.bias"
+    checkpoint = convert(weights(CLASSIFIER), config=CLASSIFIER, tp=2)
+    name = "head.head.score.bias"
     put_variable(checkpoint, name, np.float16([0.5, -0.25, 1]))
     export = convert(checkpoint, gptmap.to_hf)
     assert gptmap.verify(checkpoint, export).failures == ()

@@ -8,7 +8,8 @@ from gptmap.verification.elements import near, same_bits, within_step
 
 
 def is_near(found, expected, is_merged=False, is_computed=False):
-    found, expected = torch.tensor([[found]], dtype=torch.float32), torch.tensor([[expected]], dtype=torch.float32)
+    found = torch.tensor([[found]], dtype=torch.float32)
+    expected = torch.tensor([[expected]], dtype=torch.float32)
     return near(found, expected, is_merged, torch.tensor(is_computed)).item()
 
 
@@ -39,7 +40,8 @@ def test_only_a_computed_zero_may_be_what_cancellation_leaves(sign):
 def test_bits_are_compared_in_place_however_the_source_lies(transposed):
     expected = torch.arange(6.0).reshape(3, 2).T if transposed else torch.arange(6.0).reshape(2, 3)
     found = expected.half().contiguous()
-    found[0, 0], found[1, 2] = -0.0, 9
+    found[0, 0] = -0.0
+    found[1, 2] = 9
     assert np.argwhere(~same_bits(found, expected)).tolist() == [[0, 0], [1, 2]]
 
 

@@ -35,7 +35,8 @@ def verified(config, spoil, **options):
     arrays = {name.replace("fwd.", "", name.startswith("fwd.")): x for name, x in session_arrays(session).items()}
     spoil(arrays)
     result = gptmap.verify(HostSession.from_arrays(arrays), weights(config), config=config)
-    assert (result.passed, bool(result)) == (False, False)
+    assert not result.passed
+    assert not bool(result)
     return result
 
 
@@ -51,7 +52,8 @@ def swap_q_and_k(arrays):
 
 def swap_layer_norms(arrays):
     for kind in ("weight", "bias"):
-        first, second = f"{LAYER}attention.ln_1.{kind}", f"{LAYER}feed_forward.ln_2.{kind}"
+        first = f"{LAYER}attention.ln_1.{kind}"
+        second = f"{LAYER}feed_forward.ln_2.{kind}"
         arrays[first], arrays[second] = arrays[second], arrays[first]
 
 
@@ -131,7 +133,8 @@ def test_a_wrong_code(name, dim):
 
 def test_zero_padding_fails_pretraining_where_logits_are_low(convert):
     tensors = weights(GPT2)
-    tensors[WTE][:, 0], tensors["transformer.ln_f.bias"][0] = 1, -30
+    tensors[WTE][:, 0] = 1
+    tensors["transformer.ln_f.bias"][0] = -30
     options = {"config": GPT2, "layout": "gpt2-pretraining", "tp": 4}
     assert gptmap.verify(convert(tensors, **options), tensors, config=GPT2).passed
     result = gptmap.verify(convert(tensors, pad_rows="zero", **options), tensors, config=GPT2)
@@ -141,8 +144,10 @@ def test_zero_padding_fails_pretraining_where_logits_are_low(convert):
 
 @pytest.mark.filterwarnings("ignore:The session has more embedding rows")
 def test_a_larger_generation_session_needs_mean_rows_only_where_it_can_choose():
-    model, session = live_model(GPT2), HostSession(GPT2, tp=4, vocab_size=200, layout="gpt2-generation")
-    model.transformer.wte.weight.data[:, 0], model.transformer.ln_f.bias.data[0] = 1, -30
+    model = live_model(GPT2)
+    session = HostSession(GPT2, tp=4, vocab_size=200, layout="gpt2-generation")
+    model.transformer.wte.weight.data[:, 0] = 1
+    model.transformer.ln_f.bias.data[0] = -30
     for pad_rows in (None, "zero"):
         mapping = gptmap.gpt2.hf_mapping_lm_tp(application(GPT2, vocab=200), session, model, pad_rows=pad_rows)
         session.write_variables_data(mapping)
@@ -179,17 +184,21 @@ def test_what_the_source_lacks_is_skipped_aloud(gpt2, convert):
 def test_exit_statuses_and_json(gpt2, gptj, convert):
     checkpoint = convert(gpt2, tp=2)
     passing = cli("verify", checkpoint, gpt2)
-    assert (passing.status, passing.out.splitlines()[-1]) == (0, "PASS")
+    assert passing.status == 0
+    assert passing.out.splitlines()[-1] == "PASS"
     put_variable(checkpoint, f"{LAYER}attention.bias", np.full(64, np.nan, np.float16))
     failing = cli("verify", checkpoint, gpt2, "--json")
     report = json.loads(failing.out)
-    assert (failing.status, report["first_divergent_layer"], report["layer_errors"][1]) == (1, 1, None)
+    assert failing.status == 1
+    assert report["first_divergent_layer"] == 1
+    assert report["layer_errors"][1] is None
     assert cli("verify", checkpoint, gptj).status == cli("verify", gpt2, checkpoint).status == 2
 
 
 def test_text(gpt2, convert):
     source = write_tokenizer(write_model(Path("bytes"), {**GPT2, "vocab_size": 257}))
-    checkpoint, text = convert(source, tp=2), Path("text.txt")
+    checkpoint = convert(source, tp=2)
+    text = Path("text.txt")
     text.write_text("naïve", encoding="utf-8-sig")
     assert gptmap.verify(checkpoint, source, text=text).tokens == 6
     assert "English" in gptmap.verify(checkpoint, source).token_source
@@ -204,7 +213,8 @@ def test_a_tokenizer_in_one_file_and_one_that_cannot_be_read(convert):
     from tokenizers import ByteLevelBPETokenizer
 
     source = write_tokenizer(write_model(Path("bytes"), {**GPT2, "vocab_size": 257}))
-    checkpoint, text = convert(source, tp=2), Path("text")
+    checkpoint = convert(source, tp=2)
+    text = Path("text")
     text.write_text("seven b")
     pair = [source / "vocab.json", source / "merges.txt"]
     tokenizer = ByteLevelBPETokenizer(*map(str, pair))

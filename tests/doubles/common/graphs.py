@@ -23,7 +23,8 @@ def build(config, layout_name, trains=False, graph=None, memmap_dir=None):
     sharding = target.sharding(
         replace(model, classes=target.classes or 0), layout, ("float32",) * 2 if trains else None
     )
-    weights, optimizer = {}, {}
+    weights = {}
+    optimizer = {}
     for name, spec in sharding.variables().items():
         is_moment = name.startswith("optim.")
         is_empty = spec.dtype.startswith("float") and not is_moment and "score" not in name

@@ -101,7 +101,8 @@ class TaskSession:
 
     def write_variables_data(self, tensors):
         for variable, values in tensors.items():
-            assert (values.shape, values.dtype) == (variable.data.shape, variable.data.dtype)
+            assert values.shape == variable.data.shape
+            assert values.dtype == variable.data.dtype
             variable.data[...] = values
         if self.is_attached:
             self._upload()

@@ -38,27 +38,29 @@ from gptmap.model.table import Layout
 NEW_TOKEN_KEYS = ("pad_token_id", "sep_token_id", "cls_token_id")
 
 
-def as_tokenizer_shows(config: ModelConfig, companions: Mapping[str, Path]) -> ModelConfig:
+def as_tokenizer_shows(config: ModelConfig, tokenizer_files: Mapping[str, Path]) -> ModelConfig:
     """Note in the config if its pad token is third from the end, and yet the last rows are not the new tokens."""
     classifier = config.model_type.application.edits.classifier
     owning = replace(config, owns_last_rows=True)
     if classifier is None or owning.has_new_tokens or not config.has_new_tokens:
         return config
     with suppress(GptmapError, *DAMAGE):
-        ids = token_ids(read_documents(companions))
+        ids = token_ids(read_documents(tokenizer_files))
         own_ids = [number for token, number in ids.items() if token not in classifier.new_tokens.values()]
         if config.vocab_without_new_tokens <= max(own_ids) < config.vocab_size:
             return owning
     return config
 
 
-def with_counted_tokens(config: ModelConfig, companions: Mapping[str, Path]) -> ModelConfig:
+def with_counted_tokens(config: ModelConfig, tokenizer_files: Mapping[str, Path]) -> ModelConfig:
     """Return a classifier's config, marked as having the new tokens if its vocabulary is the tokenizer's plus those."""
     classifier = config.model_type.application.edits.classifier
     if classifier is None or config.has_new_tokens:
-        return as_tokenizer_shows(config, companions)
+        return as_tokenizer_shows(config, tokenizer_files)
     new_tokens = classifier.new_tokens.values()
-    size = count_tokens(companions, without=new_tokens) if has_vocabulary(companions) else classifier.usual_vocab
+    size = (
+        count_tokens(tokenizer_files, without=new_tokens) if has_vocabulary(tokenizer_files) else classifier.usual_vocab
+    )
     if size and config.vocab_size == size + len(new_tokens):
         return config.updated(vocab_size=size).with_new_tokens()
     return config
@@ -73,13 +75,13 @@ def config_on_the_ipu(config: ModelConfig, layout: Layout) -> ModelConfig:
     return replace(config.with_new_tokens(), classes=classes)
 
 
-def _with_pad_token(config: ModelConfig, vocab: int, companions: Mapping[str, Path]) -> ModelConfig:
+def _with_pad_token(config: ModelConfig, vocab: int, tokenizer_files: Mapping[str, Path]) -> ModelConfig:
     """Find the pad token of a classifier whose config is still its base model's."""
     if "pad_token_id" not in config.other and config.with_new_tokens().vocab_size == vocab > config.vocab_size:
         config = config.updated(vocab_size=vocab, pad_token_id=config.vocab_size)
     if "pad_token_id" in config.other:
         return config
-    tokenizers_pad = special_ids(companions).get("pad_token_id")
+    tokenizers_pad = special_ids(tokenizer_files).get("pad_token_id")
     return config if tokenizers_pad is None else config.updated(pad_token_id=tokenizers_pad)
 
 
@@ -89,11 +91,11 @@ def warn_of_odd_labels(config: ModelConfig) -> None:
         warn(f"id2label does not name the classes 0 to {config.classes - 1}, so exports call them LABEL_0 and so on.")
 
 
-def with_score_head(config: ModelConfig, classes: int, vocab: int, companions: Mapping[str, Path]) -> ModelConfig:
+def with_score_head(config: ModelConfig, classes: int, vocab: int, tokenizer_files: Mapping[str, Path]) -> ModelConfig:
     """Return the config of a Hugging Face model whose tensors include a score head, and so many embedding rows."""
     config = replace(config, classes=classes)
     warn_of_odd_labels(config)
-    return _with_pad_token(config, vocab, companions)
+    return _with_pad_token(config, vocab, tokenizer_files)
 
 
 def as_adapted_classifier(config: ModelConfig) -> ModelConfig:
@@ -111,14 +113,14 @@ def with_heads_of(config: ModelConfig, layout: Layout, stored_classes: int) -> M
 
 
 def with_vocabulary_of_state(
-    config: ModelConfig, layout: Layout, recorded: ModelConfig | None, companions: Mapping[str, Path]
+    config: ModelConfig, layout: Layout, recorded: ModelConfig | None, tokenizer_files: Mapping[str, Path]
 ) -> ModelConfig:
     """Match a config to a state's vocabulary. The user may give a classifier's with its new tokens or without."""
     if recorded is None:
-        return (with_counted_tokens if layout.classifies else as_tokenizer_shows)(config, companions)
+        return (with_counted_tokens if layout.classifies else as_tokenizer_shows)(config, tokenizer_files)
     if not layout.classifies:
-        config = as_tokenizer_shows(config, companions)
-        recorded = as_tokenizer_shows(recorded, companions)
+        config = as_tokenizer_shows(config, tokenizer_files)
+        recorded = as_tokenizer_shows(recorded, tokenizer_files)
     if config.has_new_tokens and config.vocab_size == recorded.vocab_size:
         return config
     if recorded.has_new_tokens and config.vocab_size in (recorded.vocab_without_new_tokens, recorded.vocab_size):
@@ -176,7 +178,7 @@ def with_labels(model: Model, labels: str | Sequence[str] | None) -> Model:
 def with_exported_tokenizer(model: Model, salvage: bool) -> tuple[Model, dict[str, bytes | Path]]:
     """Return the files that go into an export, and the model with the pad token that they have."""
     config = model.config
-    files = model.companions
+    files = model.tokenizer_files
     classifier = model.edits.classifier
     if classifier is None or not config.has_new_tokens or not has_vocabulary(files) or _pads_by_itself(config, files):
         return model, dict(files)
@@ -211,26 +213,26 @@ class ClassifierMarks(NamedTuple):
     cls: int
 
 
-def classifier_marks(config: ModelConfig, companions: Mapping[str, Path]) -> ClassifierMarks | None:
+def classifier_marks(config: ModelConfig, tokenizer_files: Mapping[str, Path]) -> ClassifierMarks | None:
     """Return the ids of SEP and CLS, if the classifier reads its score at CLS."""
     classifier = config.model_type.application.edits.classifier
-    if classifier is None or not _pads_as_the_application(config) or _pads_by_itself(config, companions):
+    if classifier is None or not _pads_as_the_application(config) or _pads_by_itself(config, tokenizer_files):
         return None
     roles = classifier.new_tokens
-    ids = ids_after_adding(read_documents(companions), list(roles.values()))
+    ids = ids_after_adding(read_documents(tokenizer_files), list(roles.values()))
     if max(ids.values()) >= config.vocab_size:
         raise GptmapError(f"The tokenizer is too large for the model. Name the run's own with {option('tokenizer')}.")
     return ClassifierMarks(ids[roles["sep_token"]], ids[roles["cls_token"]])
 
 
-def exported_pad_token(config: ModelConfig, companions: Mapping[str, Path]) -> object:
+def exported_pad_token(config: ModelConfig, tokenizer_files: Mapping[str, Path]) -> object:
     """Return a classifier's pad token as its export has it. The application's PAD takes the tokenizer's next id."""
     classifier = config.model_type.application.edits.classifier
-    if classifier and config.has_new_tokens and _pads_as_the_application(config) and has_vocabulary(companions):
+    if classifier and config.has_new_tokens and _pads_as_the_application(config) and has_vocabulary(tokenizer_files):
         with suppress(GptmapError, *DAMAGE):
             tokens = list(classifier.new_tokens.values())
-            if not _pads_by_itself(config, companions):
-                return ids_after_adding(read_documents(companions), tokens)[tokens[0]]
+            if not _pads_by_itself(config, tokenizer_files):
+                return ids_after_adding(read_documents(tokenizer_files), tokens)[tokens[0]]
     return config.other.get("pad_token_id")
 
 
@@ -239,10 +241,10 @@ def _pads_as_the_application(config: ModelConfig) -> bool:
     return config.other.get("pad_token_id") == config.vocab_without_new_tokens
 
 
-def _pads_by_itself(config: ModelConfig, companions: Mapping[str, Path]) -> bool:
+def _pads_by_itself(config: ModelConfig, tokenizer_files: Mapping[str, Path]) -> bool:
     """Whether the config's pad token is the tokenizer's own. Release 2.0 stored such a model without new rows."""
-    is_the_tokenizers = special_ids(companions).get("pad_token_id") == config.other.get("pad_token_id")
-    return is_the_tokenizers and as_tokenizer_shows(config, companions).owns_last_rows
+    is_the_tokenizers = special_ids(tokenizer_files).get("pad_token_id") == config.other.get("pad_token_id")
+    return is_the_tokenizers and as_tokenizer_shows(config, tokenizer_files).owns_last_rows
 
 
 def _reads_at_cls(model: Model, config: ModelConfig) -> bool:

@@ -26,9 +26,9 @@ RECIPE_VALUES = 2**10  # a recipe has under 100
 CHARACTERS_PER_VALUE = 64  # a long text counts as several values
 
 
-def enforce(what: str, found: int, limit: int) -> None:
-    if found > limit:
-        raise GptmapError(f"{what} is {found:,}, beyond gptmap's limit of {limit:,}.")
+def enforce(what: str, actual: int, limit: int) -> None:
+    if actual > limit:
+        raise GptmapError(f"{what} is {actual:,}, beyond gptmap's limit of {limit:,}.")
 
 
 def whole(value: object) -> object:

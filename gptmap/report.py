@@ -19,9 +19,9 @@ class Report:
     unknown: list[str] = field(default_factory=list)
     malformed: list[str] = field(default_factory=list)
 
-    def compare(self, name: str, found: object, expected: object) -> None:
-        if found != expected:
-            self.malformed.append(f"{name} is {found}, expected {expected}")
+    def compare(self, name: str, actual: object, expected: object) -> None:
+        if actual != expected:
+            self.malformed.append(f"{name} is {actual}, expected {expected}")
 
     def raise_any(self, headline: str, advice: str = "") -> None:
         lines = [

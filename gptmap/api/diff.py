@@ -7,13 +7,13 @@ import os
 from dataclasses import replace
 from typing import Mapping, Union, cast
 
-from gptmap.bridge.comparison import DiffSide, compare_sides, folded, side_of_model, side_of_source, with_entries
+from gptmap.bridge.comparison import DiffSide, compare_sides, folded, side_of_model, side_of_source, with_bias_rows
 from gptmap.bridge.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, open_popxl
 from gptmap.bridge.runs import at_step
 from gptmap.classifier import without_score_bias
 from gptmap.errors import GptmapError, option, os_errors
 from gptmap.huggingface.assembly import assemble_model
-from gptmap.huggingface.configs import FoundConfig, read_config
+from gptmap.huggingface.configs import ModelDescription, read_config
 from gptmap.huggingface.hub import check_no_revision, local_path, waiting_once
 from gptmap.huggingface.source import NoConfigError, SourceOptions, open_source
 from gptmap.huggingface.state_dict import HfStateDict
@@ -127,7 +127,7 @@ def _side(opened: OpenedSide, other: OpenedSide) -> DiffSide:
         side = side._replace(states_answers=not opened.config_is_a_presets)
     if model and mesh:
         side = folded(side, model, mesh)
-    return with_entries(side, _unequal_biases(opened))
+    return with_bias_rows(side, _unequal_biases(opened))
 
 
 def _unequal_biases(opened: OpenedSide) -> Mapping[str, Matrix]:
@@ -138,7 +138,7 @@ def _unequal_biases(opened: OpenedSide) -> Mapping[str, Matrix]:
         return {}
     config, sharding = opened.fit_to_model(opened.known_config(), with_optimizer=False)
     with tolerating_non_finite():
-        return stock_graph.unequal_biases(join_model(opened, config, sharding, keep_entries=True), mesh)
+        return stock_graph.unequal_biases(join_model(opened, config, sharding, keep_bias_rows=True), mesh)
 
 
 def _stock_mesh(opened: OpenedSide) -> Mesh | None:
@@ -163,8 +163,8 @@ class _SideOpener:
 
     def open_both(self) -> tuple[OpenedSide, OpenedSide]:
         first = self._open_alone(0)
-        second = self._open(1, lender=first)
-        first = first or self._open(0, lender=second)
+        second = self._open(1, other_side=first)
+        first = first or self._open(0, other_side=second)
         if self._hf_sides and len(self._prefix_errors) == len(self._hf_sides):
             raise self._prefix_errors[self._hf_sides[0]]
         self._globs.warn_of_unused()
@@ -181,28 +181,28 @@ class _SideOpener:
     def _open_alone(self, index: int) -> OpenedSide | None:
         """Open one side by itself. Return None if it needs the other side's config."""
         try:
-            opened = self._open(index, lender=None)
+            opened = self._open(index, other_side=None)
         except (NoConfigError, NoShapesError):
             return None
         return opened if opened.config else None
 
-    def _open(self, index: int, lender: OpenedSide | None) -> OpenedSide:
-        lent = _lent_config(lender) if lender else None
+    def _open(self, index: int, other_side: OpenedSide | None) -> OpenedSide:
+        other_description = _description_of(other_side) if other_side else None
         if index in self._hf_sides:
-            return self._open_hugging_face(index, self._given or lent)
-        return open_popxl(cast(PopxlLike, self._inputs[index]), self._options_for(index, lent))
+            return self._open_hugging_face(index, self._given or other_description)
+        return open_popxl(cast(PopxlLike, self._inputs[index]), self._options_for(index, other_description))
 
-    def _options_for(self, index: int, lent: FoundConfig | None) -> CheckpointOptions:
+    def _options_for(self, index: int, other_description: ModelDescription | None) -> CheckpointOptions:
         source = self._inputs[index]
         other = self._inputs[1 - index]
         if has_manifest(source):
             return CheckpointOptions(graph=self._checkpoint_options.graph, salvage=True)
-        options = replace(self._checkpoint_options, config=self._given, fallback_config=lent)
+        options = replace(self._checkpoint_options, config=self._given, fallback_config=other_description)
         if has_headerless_files(other) and not has_headerless_files(source):
             return replace(options, from_tp=None, from_tp2=None)
         return options
 
-    def _open_hugging_face(self, index: int, fallback: FoundConfig | None) -> HfStateDict:
+    def _open_hugging_face(self, index: int, fallback: ModelDescription | None) -> HfStateDict:
         source = cast(TorchLike, self._inputs[index])
         options = replace(self._source_options, fallback_config=fallback)
         if index != self._hf_sides[-1]:
@@ -220,5 +220,5 @@ def _is_on_hub(source: DiffInput) -> bool:
     return isinstance(source, (str, os.PathLike)) and local_path(source) is None
 
 
-def _lent_config(opened: OpenedSide) -> FoundConfig | None:
-    return FoundConfig(opened.config, opened.companions) if opened.config else None
+def _description_of(opened: OpenedSide) -> ModelDescription | None:
+    return ModelDescription(opened.config, opened.tokenizer_files) if opened.config else None

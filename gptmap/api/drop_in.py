@@ -7,11 +7,18 @@ from typing import TYPE_CHECKING, Callable, NoReturn, TypeVar, Union, cast
 import numpy as np
 
 from gptmap.api.host_session import HostSession
-from gptmap.bridge.popxl_source import CheckpointOptions, PopxlLike, PopxlSource, known_to, open_popxl, remember
+from gptmap.bridge.popxl_source import (
+    CheckpointOptions,
+    PopxlLike,
+    PopxlSource,
+    open_popxl,
+    remember_model,
+    remembered_model,
+)
 from gptmap.bridge.session_loader import SessionLoader
 from gptmap.errors import GptmapError, command, os_errors
 from gptmap.huggingface import live
-from gptmap.huggingface.configs import FoundConfig
+from gptmap.huggingface.configs import ModelDescription
 from gptmap.huggingface.key_check import check_keys
 from gptmap.huggingface.source import open_source
 from gptmap.huggingface.state_dict import HfStateDict, own_layout
@@ -169,7 +176,7 @@ def _map(arguments: Arguments, variables: SessionVariables, source: ModelLike) -
     arguments = checked_arguments(arguments, SessionLoader, own="config session hf_model pretrained")
     config = arguments["config"]
     session = arguments.get("session")
-    found = variables.form
+    form = variables.form
     if isinstance(source, ModelStandIn):
         if session:
             source.fill(session)
@@ -177,19 +184,22 @@ def _map(arguments: Arguments, variables: SessionVariables, source: ModelLike) -
     application = AppConfig(config)
     adaptation = _adaptation(config, session)
     loader = options_of(SessionLoader, arguments, variables=variables, application=application, adaptation=adaptation)
-    opened = open_for_application(source, application, found.model_type)
+    opened = open_for_application(source, application, form.model_type)
     if isinstance(opened, PopxlSource):
         steps, model, probe = loader.from_popxl(opened, optimizer=None, requantize=False)
     else:
         steps, model, probe = loader.from_hugging_face(opened, optimizer=None)
     mapping = variables.mapping(steps, probe)
     model.origin.check_unchanged()
-    remember(session, model)
+    remember_model(session, model)
     return mapping
 
 
 def _adaptation(config: object, session: object) -> Adaptation | None:
-    """A real session shows how its graph was adapted. For any other, the config speaks."""
+    """Return how the session's graph was adapted to a model, if it was.
+
+    A real session records that itself. For any other session, the application's config is asked.
+    """
     asked = getattr(config, ADAPTATION, None)
     if hasattr(session, "ir"):
         built = adaptation_of(session)
@@ -204,8 +214,8 @@ def open_for_application(source: ModelLike, application: AppConfig, model_type: 
     """A session's save has no config, and is then the model that the application's config describes."""
     if not is_popxl(source):
         return open_source(cast(TorchLike, source))
-    has_own_config = has_manifest(source) or known_to(source)
-    described = None if has_own_config else FoundConfig(application.settings(model_type).model_config(model_type))
+    has_own_config = has_manifest(source) or remembered_model(source)
+    described = None if has_own_config else ModelDescription(application.settings(model_type).model_config(model_type))
     return open_popxl(cast(PopxlLike, source), CheckpointOptions(config=described))
 
 
@@ -242,12 +252,12 @@ def load_to_hf(
     layout = own_layout(target)
     config = target.config
     check_keys(target, layout)
-    source = open_popxl(session, CheckpointOptions(config=FoundConfig(config), graph=graph, salvage=salvage))
-    held = source.layout
-    if layout.classifies and not held.classifies:
+    source = open_popxl(session, CheckpointOptions(config=ModelDescription(config), graph=graph, salvage=salvage))
+    session_layout = source.layout
+    if layout.classifies and not session_layout.classifies:
         score = [str(config.model_type.table.hf_name(Role.SCORE))]
-        Report(missing=score).raise_any(f"The session is {held.name}, and the model is a classifier.")
-    if held.classifies and source.held_config(source.known_config()).vocab_size != config.vocab_size:
+        Report(missing=score).raise_any(f"The session is {session_layout.name}, and the model is a classifier.")
+    if session_layout.classifies and source.config_as_stored(source.known_config()).vocab_size != config.vocab_size:
         raise GptmapError(
             "The session is a classifier, and the model has no rows for its PAD, SEP and CLS.\n"
             "Build the model with 3 more tokens than the base model, and with pad_token_id = vocab_size - 3."

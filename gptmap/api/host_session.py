@@ -18,7 +18,7 @@ from gptmap.classifier import with_counted_tokens
 from gptmap.errors import GptmapError, option, warn
 from gptmap.execution.executor import Executor
 from gptmap.formats.stored import ArraySpec
-from gptmap.huggingface.configs import FoundConfig, read_named_model_or_config
+from gptmap.huggingface.configs import ModelDescription, read_named_model_or_config
 from gptmap.ipu.app_config import read_preset
 from gptmap.ipu.checkpoint import DATALOADER, MODEL, SESSION_INFO
 from gptmap.ipu.recognition import recognise, without_fwd
@@ -150,15 +150,15 @@ class CheckpointRotation:
 
 
 def _make_blank_variables(
-    found: FoundConfig, layout: Layout, target: Target, with_optimizer: bool
+    description: ModelDescription, layout: Layout, target: Target, with_optimizer: bool
 ) -> tuple[Sharding, dict[str, np.ndarray]]:
     """Weights are zero, but for a score head, which the application draws. The names are the state's."""
-    config = found.config
-    classifier = found.config.model_type.application.edits.classifier
+    config = description.config
+    classifier = description.config.model_type.application.edits.classifier
     check_possible(config.mismatches(layout))
     model = Model(config, layout, {})
     if classifier and layout.classifies:
-        model = Model(with_counted_tokens(config, found.companions), layout, {})
+        model = Model(with_counted_tokens(config, description.tokenizer_files), layout, {})
         model = classifier.from_model(model, target.classes, DEFAULT_SEED)
     sharding = target.sharding(model.config, layout, ("float32", "float32") if with_optimizer else None)
     arrays = {name: np.zeros(spec.shape, spec.dtype) for name, spec in sharding.variables().items()}
@@ -247,18 +247,18 @@ class HostSession:
     ) -> None:
         arguments = checked_arguments(locals(), Target, own="self config optimizer app_config preset max_checkpoints")
         target = options_of(Target, arguments, app_preset=read_preset(app_config, preset))
-        found = read_named_model_or_config(config)
-        chosen_layout = target.choose_layout(found.config, found.config.default_layout)
-        target = target.with_preset(found.config, chosen_layout).or_else(tp=1)
-        sharding, arrays = _make_blank_variables(found, chosen_layout, target, optimizer)
-        self._found_config = found
+        description = read_named_model_or_config(config)
+        chosen_layout = target.choose_layout(description.config, description.config.default_layout)
+        target = target.with_preset(description.config, chosen_layout).or_else(tp=1)
+        sharding, arrays = _make_blank_variables(description, chosen_layout, target, optimizer)
+        self._model_description = description
         self._sequence_length = target.sequence_length
         self._summary = sharding.summary()
         if obstacle := unbuildable_vocab(sharding):
             raise GptmapError(f"{obstacle}\nHere, pass {option('vocab_size', needed_vocab(sharding))}.")
-        grouping = HostGrouping(sharding.entry_assignment() * sharding.dp)
-        with_entries = filter(sharding.may_have_entries, sharding.table)
-        self._hold(arrays, {sharding.state_name(weight.variable): grouping for weight in with_entries})
+        grouping = HostGrouping(sharding.bias_row_assignment() * sharding.dp)
+        with_bias_rows = filter(sharding.may_have_bias_rows, sharding.table)
+        self._hold(arrays, {sharding.state_name(weight.variable): grouping for weight in with_bias_rows})
         training = sharding.model_type.application.training
         if max_checkpoints is not None:
             limit = limits.check_size(option("max_checkpoints"), max_checkpoints, limits.DIMENSION)

@@ -96,10 +96,10 @@ def init(
         if optimizer is not None and not is_fresh(optimizer):
             raise GptmapError(f"A new model's optimizer state can only be {option('optimizer', FRESH)}.")
         target = options_of(Target, arguments, app_preset=read_preset(app_config, preset), allow_overflow=True)
-        found = read_named_model_or_config(preset_or_config)
-        chosen_layout = target.choose_layout(found.config, found.config.default_layout)
-        check_arithmetic(found.config.mismatches(chosen_layout), allow_config_mismatch)
-        model = initial_model(found, chosen_layout, seed)
+        description = read_named_model_or_config(preset_or_config)
+        chosen_layout = target.choose_layout(description.config, description.config.default_layout)
+        check_arithmetic(description.config.mismatches(chosen_layout), allow_config_mismatch)
+        model = initial_model(description, chosen_layout, seed)
         if optimizer:
             model = model.with_fresh_adam()
         check_scripts_load(model, target, f"without {option('optimizer')}")

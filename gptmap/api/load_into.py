@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import cast
 
 from gptmap import limits
-from gptmap.bridge.popxl_source import CheckpointOptions, PopxlLike, input_options, open_popxl, remember
+from gptmap.bridge.popxl_source import CheckpointOptions, PopxlLike, input_options, open_popxl, remember_model
 from gptmap.bridge.runs import at_step
 from gptmap.bridge.session_loader import SessionLoader
 from gptmap.errors import GptmapError, option, os_errors
@@ -118,7 +118,7 @@ def load_into(
     else:
         steps, model, probe = loader.from_hugging_face(open_source(cast(TorchLike, source), source_options), optimizer)
     variables.write(session, steps, probe, model.origin, jobs)
-    remember(session, model)
+    remember_model(session, model)
 
 
 def _session_length(session: Session, given: int | None) -> int | None:

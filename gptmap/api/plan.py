@@ -121,8 +121,8 @@ def plan(
     if is_popxl(source):
         state_dict = _config_of_checkpoint(cast(PopxlLike, source), arguments)
     elif config is None and _is_config(source):
-        found = read_named_model_or_config(cast(ConfigLike, source))
-        state_dict = HfStateDict(found.config, {}, companions=found.companions)
+        description = read_named_model_or_config(cast(ConfigLike, source))
+        state_dict = HfStateDict(description.config, {}, tokenizer_files=description.tokenizer_files)
     else:
         state_dict = open_source(cast(TorchLike, source), options_of(SourceOptions, arguments, headers_only=True))
     target = options_of(Target, arguments, app_preset=read_preset(app_config, preset))
@@ -137,7 +137,7 @@ def _config_of_checkpoint(checkpoint: PopxlLike, arguments: Arguments) -> HfStat
     assert isinstance(opened, PopxlSource)
     config, sharding = opened.fit_to_model(opened.known_config(), with_optimizer=False)
     config = config.updated(architectures=[config.model_type.hf_class(sharding.layout)])
-    return HfStateDict(config, {}, companions=opened.companions)
+    return HfStateDict(config, {}, tokenizer_files=opened.tokenizer_files)
 
 
 def _is_config(source: object) -> bool:

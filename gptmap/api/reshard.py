@@ -150,10 +150,10 @@ def reshard(
         source = open_popxl(checkpoint, input_options(arguments, app_config if describes_input else None))
         source.check_config(allow_config_mismatch)
         old = source.form
-        held_config = source.held_config(source.known_config())
+        config_as_stored = source.config_as_stored(source.known_config())
 
-        new_layout = target.choose_layout(held_config, old.layout)
-        target = target.with_preset(held_config, new_layout).inheriting(source, held_config, new_layout)
+        new_layout = target.choose_layout(config_as_stored, old.layout)
+        target = target.with_preset(config_as_stored, new_layout).inheriting(source, config_as_stored, new_layout)
         stock_mesh = target.mesh() if new_layout.has_two_graphs and target.graph != CORRECTED else None
         model, _ = source.read(not drop_optimizer, stock_mesh)
         model = with_epsilon_check(model, source.settings)

@@ -219,7 +219,7 @@ class _Runner:
         model = subject.model
         self.layout = model.layout
         self._config = model.config
-        self._files = model.companions
+        self._files = model.tokenizer_files
         self._sharding = subject.sharding
         self._description = subject.description
         if self.layout.task is Task.BARE:
@@ -387,10 +387,10 @@ class _Runner:
         if tokens > self._longest:
             raise GptmapError(f"{what} has {tokens} tokens, and the model has {self._longest} positions.")
 
-    def _result(self, tokens: int, **found: Any) -> Run:
+    def _result(self, tokens: int, **figures: Any) -> Run:
         peaks = tuple(self._peaks) if self._sharding.dtype == "float16" else ()
         overflow = overflow_advice(peaks, self._config.model_type)
-        return Run(self._description, tokens, float16_peaks=peaks, overflow=overflow, **found)
+        return Run(self._description, tokens, float16_peaks=peaks, overflow=overflow, **figures)
 
 
 def _highest(peaks: Sequence[Float16Peak]) -> list[Float16Peak]:

@@ -141,7 +141,7 @@ def to_ipu(
         model = model_for_ipu(state_dict, chosen_layout, optimizer)
         if layout is None:
             check_no_head_is_lost(state_dict, chosen_layout)
-        warn_of_tokenizer_code(model.companions)
+        warn_of_tokenizer_code(model.tokenizer_files)
         if tokenizer is not None:
             warn_of_larger_tokenizer(model)
         check_scripts_load(model, target, f"without {option('optimizer')}")

@@ -7,15 +7,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Iterator, Mapping
 
-from gptmap.bridge.popxl_source import CheckpointOptions, PopxlLike, identify_model, known_to, read_state
+from gptmap.bridge.popxl_source import CheckpointOptions, PopxlLike, identify_model, read_state, remembered_model
 from gptmap.bridge.preparation import check_not_adapted, is_fresh
 from gptmap.bridge.runs import at_step
 from gptmap.errors import GptmapError, os_errors, require
 from gptmap.formats.documents import read_json
 from gptmap.formats.stored import LazyArray
 from gptmap.formats.tokenizer_files import preferring
-from gptmap.huggingface.answers import Answering, differing_answers
-from gptmap.huggingface.configs import FoundConfig
+from gptmap.huggingface.answers import ModelSettings, differing_answers
+from gptmap.huggingface.configs import ModelDescription
 from gptmap.huggingface.hub import waiting_once
 from gptmap.huggingface.key_check import check_keys, check_ties
 from gptmap.huggingface.optimizer_reader import ParameterState, is_sharded, read_named_adam, zero_state
@@ -119,23 +119,23 @@ def verify(
     loader = LibraryLoader()
     options = options_of(CheckpointOptions, arguments, config=None)
     raw = read_state(checkpoint)
-    remembered = known_to(checkpoint)
+    remembered = remembered_model(checkpoint)
     # An application's config serves a source that has none, as it serves the checkpoint.
     fallback = remembered
     if app_config and not config:
-        fallback = FoundConfig(identify_model(raw, options, remembered).known_config())
+        fallback = ModelDescription(identify_model(raw, options, remembered).known_config())
     shards_reader = TorchShardsReader()
     source_options = options_of(
         SourceOptions, arguments, fallback_config=fallback, read_safetensors=loader, read_shards=shards_reader
     )
     state_dict = open_source(source, source_options)
-    options = replace(options, config=FoundConfig(state_dict.config, state_dict.companions))
+    options = replace(options, config=ModelDescription(state_dict.config, state_dict.tokenizer_files))
     state = identify_model(raw, options, remembered)
     layout = state.layout
     named = read_preset(app_config, preset) if preset else None
     mismatches = [*state_dict.config.mismatches(layout), *_length_mismatches(state_dict.config, state, named)]
     check_arithmetic(beyond_adaptation(checkpoint, state_dict.config, mismatches), allow_config_mismatch)
-    held, sharding = state.fit_to_model(state.known_config(), with_optimizer=False)
+    stored_config, sharding = state.fit_to_model(state.known_config(), with_optimizer=False)
     _check_source(state_dict, layout)
     state.check_graph_is_known()
     source_optimizer = None if optimizer is None else SourceOptimizer(*_read_moments(state_dict, layout, optimizer))
@@ -144,29 +144,29 @@ def verify(
     moments = {name: array for name, array in state.variables.items() if name.startswith(OPTIM)}
     whole = replace(sharding, moments=state.form.moments)
     subject = CheckpointUnderTest(
-        graph=build_graph(held, sharding, state.variables, state_dict.tensors),
+        graph=build_graph(stored_config, sharding, state.variables, state_dict.tensors),
         optimizer=OptimizerState(moments, whole.variables()),
         dtype=sharding.dtype,
-        session_vocab=_session_vocab(state, held, sharding),
+        session_vocab=_session_vocab(state, stored_config, sharding),
         description=whole.summary(),
-        describe_overflow=partial(overflow_advice, model_type=held.model_type),
+        describe_overflow=partial(overflow_advice, model_type=stored_config.model_type),
     )
-    tokenizer = preferring(state_dict.companions, state.companions)
+    tokenizer = preferring(state_dict.tokenizer_files, state.tokenizer_files)
     tokens = choose_tokens(tokenizer, text, state_dict.config, subject.graph.most_tokens)
 
     tokens = tokens._replace(ids=subject.graph.as_input(tokens.ids))
     subject.graph.reference = ReferenceModel(state_dict.config, subject.graph.stacks, len(tokens.ids))
 
-    findings = Findings(notes=[*_notes(state_dict, held, sharding, optimizer), *shards_reader.notes])
+    findings = Findings(notes=[*_notes(state_dict, stored_config, sharding, optimizer), *shards_reader.notes])
     if state.manifest:
-        findings.failures += _config_faults(state.manifest, held)
+        findings.failures += _config_faults(state.manifest, stored_config)
         findings.failures += _answer_faults(state_dict, state, state.manifest)
-    findings.failures += _tokenizer_faults(state_dict, state, held)
+    findings.failures += _tokenizer_faults(state_dict, state, stored_config)
     findings.failures += _session_info_faults(state)
     if named:
         findings.failures += _preset_faults(named, state_dict, whole)
-        findings.failures += _epsilon_faults(named, state, held, sharding)
-    (findings.notes if salvage else findings.failures).extend(state.faults(held, sharding))
+        findings.failures += _epsilon_faults(named, state, stored_config, sharding)
+    (findings.notes if salvage else findings.failures).extend(state.faults(stored_config, sharding))
     result = prove(subject, state_dict.tensors, source_optimizer, tokens, findings)
     for origin in (state_dict.origin, state.origin):
         origin.check_unchanged()
@@ -231,13 +231,13 @@ def _config_faults(manifest: Manifest, config: ModelConfig) -> Iterator[str]:
 
 
 def _answer_faults(source: HfStateDict, state: State, manifest: Manifest) -> Iterator[str]:
-    recorded = Answering(state.held_config(manifest.config), state.companions)
-    for key, own, of_source in differing_answers(recorded, Answering(source.config, source.companions)):
+    recorded = ModelSettings(state.config_as_stored(manifest.config), state.tokenizer_files)
+    for key, own, of_source in differing_answers(recorded, ModelSettings(source.config, source.tokenizer_files)):
         yield f"{key} is {own!r} in the checkpoint and {of_source!r} in the source. An export would get the first."
 
 
 def _tokenizer_faults(source: HfStateDict, state: State, config: ModelConfig) -> Iterator[str]:
-    difference = tokenizer_difference(source.companions, state.companions, config)
+    difference = tokenizer_difference(source.tokenizer_files, state.tokenizer_files, config)
     if difference:
         yield f"The source's tokenizer and the checkpoint's differ: {difference}. An export would get the checkpoint's."
 
@@ -271,8 +271,10 @@ def _defining(config: ModelConfig) -> dict[str, object]:
     return {"model_type": config.model_type.plain_name, **sizes, **config.arithmetic()}
 
 
-def _notes(source: HfStateDict, held: ModelConfig, sharding: Sharding, optimizer: TorchLike | None) -> Iterator[str]:
-    if held.vocab_size > source.config.vocab_size:
+def _notes(
+    source: HfStateDict, stored_config: ModelConfig, sharding: Sharding, optimizer: TorchLike | None
+) -> Iterator[str]:
+    if stored_config.vocab_size > source.config.vocab_size:
         yield "The source lacks the new tokens PAD, SEP and CLS, so their rows need only be finite."
     mismatches = source.config.mismatches(sharding.layout)
     adapted = [entry.key for entry in mismatches if entry.severity is Severity.ADAPT]

@@ -42,8 +42,8 @@ def parse_config(raw: Mapping[str, object], where: str, is_recorded: bool = Fals
         if _describes(raw, model_type):
             return parse_as(model_type, raw, where, is_recorded)
     supported = ", ".join(f"{entry.title} ({entry.name})" for entry in MODEL_TYPES)
-    found = f"has model_type {raw['model_type']!r}" if raw.get("model_type") else "names no model_type"
-    raise GptmapError(f"{where} {found}.\ngptmap supports {supported}.")
+    problem = f"has model_type {raw['model_type']!r}" if raw.get("model_type") else "names no model_type"
+    raise GptmapError(f"{where} {problem}.\ngptmap supports {supported}.")
 
 
 def _describes(raw: Mapping[str, object], model_type: ModelType) -> bool:

@@ -14,7 +14,7 @@ from gptmap.execution.executor import Executor
 from gptmap.execution.steps import Step
 from gptmap.formats.stored import ArraySpec, LazyArray
 from gptmap.graphs.variables import band_spans
-from gptmap.huggingface.answers import Answering, differing_answers
+from gptmap.huggingface.answers import ModelSettings, differing_answers
 from gptmap.huggingface.assembly import hf_tensors
 from gptmap.huggingface.key_check import check_keys
 from gptmap.huggingface.state_dict import HfStateDict, fullest_layout
@@ -36,14 +36,14 @@ class TypedMatrix(NamedTuple):
     matrix: Matrix
     dtype: str
     fold_sensitivity: Matrix | None = None  # if it was folded for the comparison
-    has_entries: bool = False  # it is a vector, of which the stock graph has several different rows
+    has_bias_rows: bool = False  # it is a vector, of which the stock graph has several different rows
 
 
 class DiffSide(NamedTuple):
     tensors: Mapping[str, TypedMatrix]  # without the family's prefix
     layout: Layout
     config: ModelConfig
-    companions: Mapping[str, Path]
+    tokenizer_files: Mapping[str, Path]
     denies_its_tie: bool = False  # its config ties two tensors that differ
     states_answers: bool = True  # its config has the model's labels and special tokens
 
@@ -66,7 +66,7 @@ def side_of_source(source: HfStateDict) -> DiffSide:
         tensors.update(odd)
         names += odd
     compared = {name: tensors[name] for name in names}
-    return DiffSide(compared, layout, source.config, source.companions, says_tied and head_differs)
+    return DiffSide(compared, layout, source.config, source.tokenizer_files, says_tied and head_differs)
 
 
 def _typed(stored: LazyArray) -> TypedMatrix:
@@ -84,7 +84,7 @@ def side_of_model(model: Model, dtype: str, with_score_bias: bool) -> DiffSide:
     for weight in model.table:
         if weight.role is Role.SCORE_BIAS and with_score_bias:
             tensors[weight.key] = TypedMatrix(model.weights[weight.key], dtype)
-    return DiffSide(tensors, model.layout, model.config, model.companions)
+    return DiffSide(tensors, model.layout, model.config, model.tokenizer_files)
 
 
 def folded(side: DiffSide, model: Model, mesh: Mesh) -> DiffSide:
@@ -95,7 +95,7 @@ def folded(side: DiffSide, model: Model, mesh: Mesh) -> DiffSide:
         return side
     try:
         bounds = stock_graph.fold_sensitivity(model, mesh)
-        model = stock_graph.without_entries(stock_graph.with_entries(model, mesh), mesh)
+        model = stock_graph.without_bias_rows(stock_graph.with_bias_rows(model, mesh), mesh)
         matrices = hf_tensors(replace(model, layout=model.config.model_type.layout_for(Task.BARE)), model.weights)
         for name in bounds:
             matrices[name][:1, :].read("float32")  # a layer that cannot be folded says so now
@@ -105,9 +105,9 @@ def folded(side: DiffSide, model: Model, mesh: Mesh) -> DiffSide:
     return side._replace(tensors={**side.tensors, **changed})
 
 
-def with_entries(side: DiffSide, biases: Mapping[str, Matrix]) -> DiffSide:
+def with_bias_rows(side: DiffSide, biases: Mapping[str, Matrix]) -> DiffSide:
     """Put each entry of these biases into the comparison, in place of their mean."""
-    changed = {name: TypedMatrix(bias, side.tensors[name].dtype, has_entries=True) for name, bias in biases.items()}
+    changed = {name: TypedMatrix(bias, side.tensors[name].dtype, has_bias_rows=True) for name, bias in biases.items()}
     return side._replace(tensors={**side.tensors, **changed})
 
 
@@ -118,12 +118,14 @@ def _differing_settings(a: DiffSide, b: DiffSide) -> Iterator[str]:
         if key in theirs and ours[key] != theirs[key]:
             yield f"{key} is {ours[key]!r} in A and {theirs[key]!r} in B"
     if a.states_answers and b.states_answers:
-        for key, in_a, in_b in differing_answers(Answering(a.config, a.companions), Answering(b.config, b.companions)):
+        for key, in_a, in_b in differing_answers(
+            ModelSettings(a.config, a.tokenizer_files), ModelSettings(b.config, b.tokenizer_files)
+        ):
             yield f"{key} is {in_a!r} in A and {in_b!r} in B"
     if a.denies_its_tie != b.denies_its_tie:
         yield f"tie_word_embeddings is true in {'A' if a.denies_its_tie else 'B'}, whose head is not its embedding"
     config = a.config if a.config.has_new_tokens else b.config
-    if difference := tokenizer_difference(a.companions, b.companions, config):
+    if difference := tokenizer_difference(a.tokenizer_files, b.tokenizer_files, config):
         yield f"the tokenizers differ: {difference}"
 
 
@@ -163,7 +165,7 @@ def _saved_names(model_type: ModelType, *sides: DiffSide) -> dict[str, str]:
 
 def _change(name: str, a: TypedMatrix, b: TypedMatrix) -> tuple[TensorChange, MatrixDistance]:
     """Compare two tensors, and return the result together with the sums that it comes from."""
-    if a.has_entries or b.has_entries:
+    if a.has_bias_rows or b.has_bias_rows:
         a, b = _repeated(a, b.matrix.shape[0]), _repeated(b, a.matrix.shape[0])
     shapes = None if a.matrix.shape == b.matrix.shape else (a.matrix.shape, b.matrix.shape)
     height, width = map(min, zip(a.matrix.shape, b.matrix.shape))

@@ -10,7 +10,7 @@ from gptmap.classifier import with_exported_tokenizer, with_labels, without_scor
 from gptmap.errors import GptmapError, command, option, warn
 from gptmap.execution.steps import FolderPlan
 from gptmap.formats.tokenizer_files import has_vocabulary
-from gptmap.huggingface.configs import CONFIG, FoundConfig, read_config
+from gptmap.huggingface.configs import CONFIG, ModelDescription, read_config
 from gptmap.huggingface.folder_writer import check_folder_options, plan_folder
 from gptmap.huggingface.optimizer_reader import SavedAdam, is_sharded, open_optimizer
 from gptmap.huggingface.optimizer_writer import Hyperparameters, plan_usual_optimizer, trained_with
@@ -49,7 +49,7 @@ class Export:
         self._run = None if self.like is None else open_optimizer(self.like)
 
     @property
-    def config_of_run(self) -> FoundConfig | None:
+    def config_of_run(self) -> ModelDescription | None:
         """The config in the folder that `like` names, if it has one."""
         folder = self._run.folder if self._run else None
         return read_config(folder) if folder and (folder / CONFIG).is_file() else None
@@ -68,8 +68,8 @@ class Export:
 
     def plan_weights(self, model: Model, dtype: str) -> FolderPlan:
         """Plan the weights, the config and the tokenizer."""
-        model, companions = with_exported_tokenizer(model, self.salvage)
-        return plan_folder(model, dtype, "bin" if _saves_torch_files(self._run) else self.format, companions)
+        model, tokenizer_files = with_exported_tokenizer(model, self.salvage)
+        return plan_folder(model, dtype, "bin" if _saves_torch_files(self._run) else self.format, tokenizer_files)
 
 
 def _plan_optimizer(
@@ -97,7 +97,7 @@ def _check_hyperparameters(hyperparameters: Hyperparameters, has_optimizer: bool
 
 
 def _warn_of_tokenizer(model: Model, is_named: bool) -> None:
-    if not has_vocabulary(model.companions):
+    if not has_vocabulary(model.tokenizer_files):
         warn(
             "The export has no tokenizer, and transformers would make up an empty one. Add the model's own with "
             f"{option('tokenizer')}, or with {option('config')} and the checkpoint that the run began from."

@@ -72,25 +72,25 @@ class Health(NamedTuple):
 
 def health_of_tensors(tensors: Mapping[str, LazyArray], jobs: int | None) -> Health:
     """Judge the values of a Hugging Face model, which has neither shards nor padding."""
-    found = [_health(name, tensors[name], summary) for name, summary in _summaries(tensors, jobs).items()]
-    return Health(tuple(found), tuple(f"{_fault(health)}." for health in found if health.is_faulty))
+    healths = [_health(name, tensors[name], summary) for name, summary in _summaries(tensors, jobs).items()]
+    return Health(tuple(healths), tuple(f"{_fault(health)}." for health in healths if health.is_faulty))
 
 
 def health_of_state(joiner: Joiner, jobs: int | None) -> Health:
     sharding = joiner.sharding
     variables = joiner.state.variables
     summaries = _summaries({name: variables[name] for name in sharding.variables()}, jobs)
-    found = {name: _health(name, variables[name], summary) for name, summary in summaries.items()}
-    _add_padding_drift(found, joiner)
+    healths = {name: _health(name, variables[name], summary) for name, summary in summaries.items()}
+    _add_padding_drift(healths, joiner)
     if any(joiner.state.steps().values()):
-        _add_dead_moments(found, summaries, joiner)
+        _add_dead_moments(healths, summaries, joiner)
     shard_counts = sharding.shard_counts()
     faults = [
         f"{_fault(health)}, in {_faulty_shards(name, variables[name], shard_counts.get(name, 1))}."
-        for name, health in found.items()
+        for name, health in healths.items()
         if health.is_faulty
     ]
-    return Health(tuple(found.values()), (*faults, *_formula_faults(joiner)))
+    return Health(tuple(healths.values()), (*faults, *_formula_faults(joiner)))
 
 
 def _formula_faults(joiner: Joiner) -> Iterator[str]:
@@ -131,21 +131,21 @@ def _health(name: str, array: LazyArray, summary: ValueCounts) -> VariableHealth
     )
 
 
-def _add_padding_drift(found: dict[str, VariableHealth], joiner: Joiner) -> None:
+def _add_padding_drift(healths: dict[str, VariableHealth], joiner: Joiner) -> None:
     for weight in joiner.sharding.table:
-        names = [spec.name for spec in joiner.sharding.weight_specs(weight) if spec.name in found]
-        if not any(found[name].is_faulty for name in names):
+        names = [spec.name for spec in joiner.sharding.weight_specs(weight) if spec.name in healths]
+        if not any(healths[name].is_faulty for name in names):
             drift = WeightPadding(weight, joiner).drift()
-            found.update({name: replace(found[name], padding_drift=drift) for name in names})
+            healths.update({name: replace(healths[name], padding_drift=drift) for name in names})
 
 
-def _add_dead_moments(found: dict[str, VariableHealth], summaries: Mapping[str, ValueCounts], joiner: Joiner) -> None:
+def _add_dead_moments(healths: dict[str, VariableHealth], summaries: Mapping[str, ValueCounts], joiner: Joiner) -> None:
     """Padding, and a variable that the graph never uses, are not meant to get a gradient."""
     for weight in joiner.sharding.table:
         _, second, _ = joiner.sharding.optimizer_specs(weight)
-        if weight.role is not Role.UNUSED and not found[second.name].is_faulty:
+        if weight.role is not Role.UNUSED and not healths[second.name].is_faulty:
             dead = summaries[second.name].zeros - WeightPadding(weight, joiner).zeros_in(second)
-            found[second.name] = replace(found[second.name], dead=dead)
+            healths[second.name] = replace(healths[second.name], dead=dead)
 
 
 def _fault(health: VariableHealth) -> str:

@@ -9,7 +9,7 @@ from typing import Callable, Collection, Iterator
 
 from gptmap.errors import GptmapError
 from gptmap.execution.output import Output
-from gptmap.formats.tokenizer_files import TEMPLATES, is_companion
+from gptmap.formats.tokenizer_files import TEMPLATES, is_tokenizer_file
 from gptmap.huggingface.configs import CONFIG
 from gptmap.huggingface.optimizer_reader import OPTIMIZER_FILES, TRAINER_STATE
 from gptmap.huggingface.run_folder import ARGUMENTS, COPIED_FILE, SCHEDULER_FILES
@@ -34,7 +34,7 @@ def output_of(arguments: Arguments) -> Output:
 
 def why_no_checkpoint(folder: Path) -> str:
     """Say what else the folder holds than one PopXL checkpoint or one Hugging Face model, if anything."""
-    names = [name for name in _entries(folder) if not name.endswith(".DS_Store")]
+    names = [name for name in _file_names(folder) if not name.endswith(".DS_Store")]
     arrays = [name for name in names if name.endswith((".npz", ".npy"))]
     variables = _variables(arrays)
     weights = _hf_weights(names)
@@ -42,12 +42,12 @@ def why_no_checkpoint(folder: Path) -> str:
     usual = (() if variables else HF_FILES) + (() if weights and not variables else POPXL_FILES)
     for name in names:
         is_of_the_run = not variables and COPIED_FILE.fullmatch(name)
-        if not (name in own or name in usual or is_companion(name) or is_of_the_run):
+        if not (name in own or name in usual or is_tokenizer_file(name) or is_of_the_run):
             return f"holds {name}, which is no part of its checkpoint"
     return "holds no weights" if names and not own else ""
 
 
-def _entries(folder: Path) -> Iterator[str]:
+def _file_names(folder: Path) -> Iterator[str]:
     """List the folder's files. A folder that is not the checkpoint's own gets a name that nothing matches."""
     for entry in sorted(folder.iterdir()):
         is_own_folder = entry.name in (MODEL, TEMPLATES) and entry.is_dir() and not entry.is_symlink()

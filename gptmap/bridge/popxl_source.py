@@ -11,9 +11,9 @@ from typing import Any, Mapping, Union, get_args
 from gptmap import limits
 from gptmap.classifier import warn_of_odd_labels, with_vocabulary_of_state
 from gptmap.errors import GptmapError, option, warn
-from gptmap.formats.tokenizer_files import companions_in, preferring
+from gptmap.formats.tokenizer_files import preferring, tokenizer_files_in
 from gptmap.formats.tokenizer_json import count_tokens, special_ids
-from gptmap.huggingface.configs import FoundConfig, read_config
+from gptmap.huggingface.configs import ModelDescription, read_config
 from gptmap.huggingface.tokenizer import read_tokenizer
 from gptmap.ipu.app_config import AppConfig, AppSettings, read_preset, read_presets
 from gptmap.ipu.checkpoint import RawState, read_checkpoint
@@ -37,14 +37,14 @@ PopxlLike = Union[PathLike, Session]
 class CheckpointOptions:
     """What the user says about a checkpoint, whose own files show neither its heads nor its true vocabulary."""
 
-    config: ConfigLike | FoundConfig | None = None
+    config: ConfigLike | ModelDescription | None = None
     app_config: PathLike | None = None
     preset: str | None = None
     from_tp: int | None = None
     from_tp2: int | None = None
     graph: str | None = None
     tokenizer: TokenizerLike | None = None  # in place of the checkpoint's own
-    fallback_config: FoundConfig | None = None
+    fallback_config: ModelDescription | None = None
     salvage: bool = False  # read a state that is stale, mixed or larger than its config
     option_prefix: str = ""  # "from_" where `graph` and `preset` themselves describe a destination
 
@@ -71,7 +71,7 @@ def input_options(arguments: Arguments, app_config: PathLike | None = None) -> C
 
 def _matched_to(config: ModelConfig, state: State) -> ModelConfig:
     recorded = state.manifest.config if state.manifest else None
-    return with_vocabulary_of_state(config, state.layout, recorded, state.companions)
+    return with_vocabulary_of_state(config, state.layout, recorded, state.tokenizer_files)
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class PopxlSource(State):
         check_arithmetic(self.new_mismatches(), allow_mismatch)
         config = self.known_config()
         if not self.config_is_recorded and self.layout.classifies and config.default_layout.classifies:
-            warn_of_odd_labels(self.held_config(config))
+            warn_of_odd_labels(self.config_as_stored(config))
 
     def check_possible(self) -> None:
         """Refuse only what no graph can hold, which is enough for a command that writes nothing."""
@@ -127,7 +127,7 @@ class PopxlSource(State):
             if not self.options.salvage:
                 raise GptmapError(f"{fault}\nTo take it as it is all the same, pass {option('salvage', True)}.")
             warn(fault)
-        model = join_model(self, config, sharding, keep_entries=stock_mesh == sharding.mesh)
+        model = join_model(self, config, sharding, keep_bias_rows=stock_mesh == sharding.mesh)
         if model.adam and mixture_fault(self):
             model = replace(model, adam=replace(model.adam, is_mixed=True))
         return model, sharding
@@ -144,15 +144,15 @@ class PopxlSource(State):
         return [fault for fault in faults if fault]
 
 
-def known_to(session: object) -> FoundConfig | None:
+def remembered_model(session: object) -> ModelDescription | None:
     """A HostSession knows the model that it was last filled with, or else the one that it was made for."""
-    found = getattr(session, "_found_config", None)
-    return found if isinstance(found, FoundConfig) else None
+    description = getattr(session, "_model_description", None)
+    return description if isinstance(description, ModelDescription) else None
 
 
-def remember(session: Any, model: Model) -> None:
-    if known_to(session):
-        session._found_config = FoundConfig(model.config, model.companions)
+def remember_model(session: Any, model: Model) -> None:
+    if remembered_model(session):
+        session._model_description = ModelDescription(model.config, model.tokenizer_files)
 
 
 def read_state(source: PopxlLike) -> RawState:
@@ -162,10 +162,10 @@ def read_state(source: PopxlLike) -> RawState:
 
 def open_popxl(source: PopxlLike, options: CheckpointOptions) -> PopxlSource:
     """Open a checkpoint or a session, and find out which model it holds."""
-    return identify_model(read_state(source), options, known_to(source))
+    return identify_model(read_state(source), options, remembered_model(source))
 
 
-def identify_model(raw: RawState, options: CheckpointOptions, remembered: FoundConfig | None) -> PopxlSource:
+def identify_model(raw: RawState, options: CheckpointOptions, remembered: ModelDescription | None) -> PopxlSource:
     """Find the config of a state's model: the given one, or else the recorded one, or else that of a preset.
 
     `remembered` is the config that a live session was last filled with, if it knows that.
@@ -178,24 +178,26 @@ def identify_model(raw: RawState, options: CheckpointOptions, remembered: FoundC
         given = remembered or options.fallback_config
     # A tokenizer that was named wins over the checkpoint's own, and that over one beside the config.
     beside = given or options.fallback_config
-    own_files = preferring(companions_in(raw.origin.folder), beside.companions if beside else {})
-    companions = preferring(named_tokenizer, own_files)
+    own_files = preferring(tokenizer_files_in(raw.origin.folder), beside.tokenizer_files if beside else {})
+    tokenizer_files = preferring(named_tokenizer, own_files)
     described = given or raw.manifest
     config = described.config if described else None
     mesh = options.mesh()
-    preset = _choose_preset(raw, options, config, companions)
+    preset = _choose_preset(raw, options, config, tokenizer_files)
     settings = None
     if preset:
         model_type = config.model_type if config else raw.model_type
         settings = preset.settings(model_type)
-        config = config or settings.model_config(model_type).updated(**special_ids(companions))
+        config = config or settings.model_config(model_type).updated(**special_ids(tokenizer_files))
         settings.check_model(config)
         if mesh is None and raw.manifest is None:
             mesh = settings.mesh
     state = raw.state(config, mesh)
     _check_mesh(state, options.mesh())
     state = state.with_graph(options.graph, graph_option)
-    state = replace(state, companions=companions, origin=state.origin.including(*(given.files if given else ())))
+    state = replace(
+        state, tokenizer_files=tokenizer_files, origin=state.origin.including(*(given.files if given else ()))
+    )
     return PopxlSource(
         **vars(state),
         config=config and _matched_to(config, state),
@@ -213,7 +215,7 @@ class PresetFit(IntEnum):
 
 
 def _choose_preset(
-    raw: RawState, options: CheckpointOptions, config: ModelConfig | None, companions: Mapping[str, Path]
+    raw: RawState, options: CheckpointOptions, config: ModelConfig | None, tokenizer_files: Mapping[str, Path]
 ) -> AppConfig | None:
     """Take the preset that was named, or else the one that fits the shapes best."""
     file = options.app_config
@@ -223,7 +225,7 @@ def _choose_preset(
     presets = read_presets(file)
     if raw.manifest:
         return None
-    fits = {name: _try_preset(preset, raw, options, config, companions) for name, preset in presets.items()}
+    fits = {name: _try_preset(preset, raw, options, config, tokenizer_files) for name, preset in presets.items()}
     best = max(fits.values(), default=PresetFit.NONE)
     fitting = [name for name, fit in fits.items() if fit is best and fit is not PresetFit.NONE]
     if len(fitting) == 1:
@@ -240,7 +242,7 @@ def _try_preset(
     raw: RawState,
     options: CheckpointOptions,
     given: ModelConfig | None,
-    companions: Mapping[str, Path],
+    tokenizer_files: Mapping[str, Path],
 ) -> PresetFit:
     try:
         model_type = given.model_type if given else raw.model_type
@@ -248,7 +250,7 @@ def _try_preset(
         if given and settings.misfits(given):
             return PresetFit.NONE
         config = settings.model_config(model_type)
-        state = replace(raw.state(config, options.mesh() or settings.mesh), companions=companions)
+        state = replace(raw.state(config, options.mesh() or settings.mesh), tokenizer_files=tokenizer_files)
         config, sharding = state.fit_to_model(_matched_to(config, state), with_optimizer=False)
         check_possible(config.mismatches(sharding.layout))
     except GptmapError:
@@ -262,7 +264,7 @@ def _try_preset(
 
 def _dropped_tokens_fault(state: State, config: ModelConfig, sharding: Sharding) -> str | None:
     embedding = next(weight for weight in sharding.table if weight.role is Role.WORD_EMBEDDING)
-    tokens = count_tokens(state.companions)
+    tokens = count_tokens(state.tokenizer_files)
     vocab = config.vocab_size
     if min(tokens, sharding.geometry(embedding).rows.padded) <= vocab:
         return None
@@ -273,6 +275,6 @@ def _dropped_tokens_fault(state: State, config: ModelConfig, sharding: Sharding)
 
 
 def _check_mesh(state: State, stated: Mesh | None) -> None:
-    found = state.form.mesh
-    if stated and (stated.tp, stated.tp2) != (found.tp, found.tp2):
-        raise GptmapError(f"{state.where} has tp {found.tp} and tp2 {found.tp2}, not {stated.tp} and {stated.tp2}.")
+    actual = state.form.mesh
+    if stated and (stated.tp, stated.tp2) != (actual.tp, actual.tp2):
+        raise GptmapError(f"{state.where} has tp {actual.tp} and tp2 {actual.tp2}, not {stated.tp} and {stated.tp2}.")

@@ -8,7 +8,7 @@ from gptmap.classifier import with_counted_tokens
 from gptmap.errors import GptmapError, option, warn
 from gptmap.formats.documents import read_json
 from gptmap.huggingface.assembly import assemble_model
-from gptmap.huggingface.configs import FoundConfig
+from gptmap.huggingface.configs import ModelDescription
 from gptmap.huggingface.optimizer_reader import with_optimizer
 from gptmap.huggingface.state_dict import HfStateDict
 from gptmap.ipu.checkpoint import SESSION_INFO
@@ -47,10 +47,14 @@ def check_not_adapted(source: HfStateDict) -> None:
         )
 
 
-def initial_model(found: FoundConfig, layout: Layout, seed: int) -> Model:
+def initial_model(description: ModelDescription, layout: Layout, seed: int) -> Model:
     """Make random matrices, unit gains and zero biases. A score head is left to the application's classifier."""
-    config = with_counted_tokens(found.config, found.companions) if layout.classifies else found.config
-    model = Model(config, layout, {}, origin=Origin(found.files), companions=found.companions)
+    config = (
+        with_counted_tokens(description.config, description.tokenizer_files)
+        if layout.classifies
+        else description.config
+    )
+    model = Model(config, layout, {}, origin=Origin(description.files), tokenizer_files=description.tokenizer_files)
     is_tied = config.is_tied and config.model_type.conventions.tie is HeadTie.WHILE_EQUAL
     embedding_key = next(weight.key for weight in model.table if weight.role is Role.WORD_EMBEDDING)
     weights: dict[str, Matrix] = {}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Callable, Sequence
 
 from gptmap.errors import GptmapError, NotFiniteError, listed, option, os_errors
-from gptmap.formats.run_listing import Saved, list_checkpoints
+from gptmap.formats.run_listing import RunCheckpoint, list_checkpoints
 from gptmap.formats.sharded import find_shards
 from gptmap.huggingface.hub import LocalFolder
 from gptmap.huggingface.lora import has_adapter
@@ -24,7 +24,7 @@ PARTS = 1000  # into which the progress of one checkpoint is divided
 
 
 def for_each_checkpoint(
-    folder: Path, run: Sequence[Saved], examine: Callable[[Path, Progress], Any], progress: Progress | None
+    folder: Path, run: Sequence[RunCheckpoint], examine: Callable[[Path, Progress], Any], progress: Progress | None
 ) -> Series:
     """Examine one checkpoint after another. One that fails does not stop the others."""
     results = []
@@ -47,7 +47,7 @@ def for_each_checkpoint(
     return Series(folder, tuple(results), best.step if best else None)
 
 
-def checkpoints_of_run(model: object) -> list[Saved]:
+def checkpoints_of_run(model: object) -> list[RunCheckpoint]:
     """Return the checkpoints of a run's folder. For anything that is a model itself, the list is empty."""
     folder = _local_folder(model)
     return list_checkpoints(folder) if folder and not _is_model(folder) else []
@@ -63,7 +63,7 @@ def at_step(step: StepChoice | None, *inputs: object) -> tuple[Any, ...]:
     return tuple(_choose(entry, run, step) if run else entry for entry, run in zip(inputs, runs))
 
 
-def _choose(folder: object, run: list[Saved], step: StepChoice | None) -> Path:
+def _choose(folder: object, run: list[RunCheckpoint], step: StepChoice | None) -> Path:
     steps = listed((saved.step for saved in run), most=30)
     if step is None and len(run) > 1:
         raise GptmapError(
@@ -73,12 +73,12 @@ def _choose(folder: object, run: list[Saved], step: StepChoice | None) -> Path:
     if step not in (None, "latest") and not re.fullmatch("[0-9]{1,18}", str(step)):
         raise GptmapError(f"{option('step', step)} is not valid: it must be a step's number, or latest.")
     wanted = run[-1].step if step is None or step == "latest" else int(step)
-    found = [saved.path for saved in run if saved.step == wanted]
-    if not found:
+    matching = [saved.path for saved in run if saved.step == wanted]
+    if not matching:
         raise GptmapError(f"{folder} has no checkpoint of step {wanted}. Its steps: {steps}.")
-    if len(found) > 1:
-        raise GptmapError(f"{folder} has several checkpoints of step {wanted}: {listed(found)}.\nName one of them.")
-    return found[0]
+    if len(matching) > 1:
+        raise GptmapError(f"{folder} has several checkpoints of step {wanted}: {listed(matching)}.\nName one of them.")
+    return matching[0]
 
 
 def _local_folder(model: object) -> Path | None:

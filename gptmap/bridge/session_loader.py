@@ -9,18 +9,18 @@ from gptmap.bridge.popxl_source import PopxlSource
 from gptmap.bridge.preparation import carry_training, initial_model, is_fresh, model_for_ipu
 from gptmap.errors import GptmapError, warn
 from gptmap.execution.steps import Step
-from gptmap.huggingface.configs import FoundConfig
+from gptmap.huggingface.configs import ModelDescription
 from gptmap.huggingface.state_dict import HfStateDict
 from gptmap.ipu.app_config import AppConfig, AppSettings
 from gptmap.ipu.probe import Probe
-from gptmap.ipu.recognition import check_family, fit_to_model, settle_graph
+from gptmap.ipu.recognition import check_family, fit_to_model, resolve_graph
 from gptmap.ipu.session import WHERE, Adaptation, SessionSpecs
 from gptmap.ipu.sharding import STOCK, Sharding
 from gptmap.ipu.split import check_requantize, for_graph, variable_steps
 from gptmap.ipu.target import retarget
 from gptmap.kinds import GraphName, PadRows, TorchLike, check_choice
 from gptmap.model.config import ModelConfig
-from gptmap.model.dims import ROOMY_SIZES
+from gptmap.model.dims import EXTENSIBLE_SIZES
 from gptmap.model.logical import Model
 from gptmap.model.mismatches import ConfigMismatch, check_arithmetic, check_cache
 from gptmap.model.table import Role
@@ -56,7 +56,7 @@ class SessionLoader:
 
     @property
     def form(self) -> Sharding:
-        return settle_graph(self.variables.form, self.graph, "graph", WHERE, recorded=None)
+        return resolve_graph(self.variables.form, self.graph, "graph", WHERE, recorded=None)
 
     def from_hugging_face(self, source: HfStateDict, optimizer: TorchLike | None) -> SessionPlan:
         self._check_has_place_for(optimizer)
@@ -64,11 +64,11 @@ class SessionLoader:
         self._check_computes(source.config, source.config.mismatches(self.form.layout))
         return self._steps(*self._fitted(model_for_ipu(source, self.form.layout, optimizer)))
 
-    def from_scratch(self, described: FoundConfig) -> SessionPlan:
+    def from_scratch(self, description: ModelDescription) -> SessionPlan:
         """Plan random weights, as `init` makes them."""
-        check_family(self.form, described.config, WHERE)
-        self._check_computes(described.config, described.config.mismatches(self.form.layout))
-        model = initial_model(described, self.form.layout, self._seed(described.config))
+        check_family(self.form, description.config, WHERE)
+        self._check_computes(description.config, description.config.mismatches(self.form.layout))
+        model = initial_model(description, self.form.layout, self._seed(description.config))
         return self._steps(*self._fitted(model))._replace(probe=None)
 
     def from_popxl(self, source: PopxlSource, optimizer: TorchLike | None, requantize: bool) -> SessionPlan:
@@ -142,7 +142,7 @@ class SessionLoader:
 def checked_against(settings: AppSettings, sharding: Sharding, config: ModelConfig) -> Sharding:
     """Check a sharding against the application's config, and give it that config's exact sizes."""
     settings.refuse(settings.misfits_of_form(sharding), "the session")
-    sharding = sharding.resized(**{name: settings.get(name) for name in ROOMY_SIZES if name in settings.values})
+    sharding = sharding.resized(**{name: settings.get(name) for name in EXTENSIBLE_SIZES if name in settings.values})
     if sharding.sizes["vocab"] < config.vocab_size:
         settings.refuse({"vocab": config.vocab_size}, "the model with PAD, SEP and CLS")
     return sharding

@@ -153,7 +153,7 @@ def to_hf(**options: Any) -> None:
         shared.CHECKPOINT,
         shared.OUT,
         *shared.NEW_CHECKPOINT,
-        choice(Section.CUT, "--dtype", shared.DTYPES, "Of the weights. Default: the checkpoint's."),
+        choice(Section.SHARDING, "--dtype", shared.DTYPES, "Of the weights. Default: the checkpoint's."),
         *shared.QUANTIZATION,
         switch(Section.RARE, "--requantize", "Accept the loss of quantising again, where groups do not stay whole."),
         shared.STEP,
@@ -207,7 +207,7 @@ def reshard(**options: Any) -> None:
         *shared.READING_A_SOURCE,
         shared.SALVAGE,
         *shared.DEGREES,
-        choice(Section.CUT, "--dtype", shared.DTYPES, "Of the weights. Default: a checkpoint's own, or float16."),
+        choice(Section.SHARDING, "--dtype", shared.DTYPES, "Of the weights. Default: a checkpoint's own, or float16."),
         switch(Section.RARE, "--requantize", "Accept the loss of decoding 4-bit weights."),
         value(
             Section.APPLICATION,
@@ -384,7 +384,7 @@ def init(**options: Any) -> None:
     parameters=[
         DescribedArgument("source", shared.ANY_MODEL),
         shared.OUT,
-        value(Section.CUT, "--tp N", "The degree that is to divide the new head count.", int, required=True),
+        value(Section.SHARDING, "--tp N", "The degree that is to divide the new head count.", int, required=True),
         shared.STEP,
         shared.CONFIG,
         *shared.READING_A_SOURCE,

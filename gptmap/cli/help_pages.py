@@ -18,7 +18,7 @@ class Section(Enum):
     ARGUMENTS = "Arguments"
     TASK = "The task"
     MODEL = "The model"
-    CUT = "The cut"
+    SHARDING = "The sharding"
     APPLICATION = "The application"
     OPTIMIZER = "The optimizer's settings"
     OUTPUT = "The output"

@@ -38,12 +38,12 @@ OUT = DescribedArgument("out", "The folder to create.")
 
 # The form of a PopXL checkpoint.
 DEGREES = (
-    value(Section.CUT, "--tp N", "The tensor-parallel degree: how many IPUs share each layer.", int),
-    value(Section.CUT, "--tp2 N", "The second degree, of a two-dimensional layout. It cuts the hidden size.", int),
-    value(Section.CUT, "--attention-tp N", "Cut attention fewer ways than --tp, where the graph can.", int),
+    value(Section.SHARDING, "--tp N", "The tensor-parallel degree: how many IPUs share each layer.", int),
+    value(Section.SHARDING, "--tp2 N", "The second degree, of a two-dimensional layout. It cuts the hidden size.", int),
+    value(Section.SHARDING, "--attention-tp N", "Cut attention fewer ways than --tp, where the graph can.", int),
 )
 LAYOUT = value(
-    Section.CUT,
+    Section.SHARDING,
     "--layout NAME",
     "Which application's variables to have. Default: follows the input.",
     shell_complete=_completer(layout_names),
@@ -61,14 +61,14 @@ PRESET = (
 NEW_CHECKPOINT = (
     *DEGREES,
     value(
-        Section.CUT,
+        Section.SHARDING,
         "--dp N",
         "The run's data-parallel degree. Default: the preset's, else the input's, else 1 where that is safe.",
         int,
     ),
     LAYOUT,
     choice(
-        Section.CUT,
+        Section.SHARDING,
         "--pad-rows",
         get_args(kinds.PadRows),
         "What padding tokens hold. Default: the mean, in the weight that gives the logits.",
@@ -83,14 +83,19 @@ NEW_CHECKPOINT = (
     ),
     switch(Section.APPLICATION, "--memmap", "Write the flat folder that a two-dimensional application maps."),
 )
-NEW_DTYPE = choice(Section.CUT, "--dtype", DTYPES, "Of the weights. Default: float16.")
+NEW_DTYPE = choice(Section.SHARDING, "--dtype", DTYPES, "Of the weights. Default: float16.")
 SEED = value(Section.MODEL, "--seed N", "Seeds new tokens and a new score head. Default: 42.", int)
 CLASSES = value(
     Section.MODEL, "--classes N", "The classes of a new score head. Default: as the config has labels, or 3.", int
 )
 QUANTIZATION = (
-    value(Section.CUT, "--quantize-group G", "Quantise to 4 bits in groups of G, where the graph can; 0 for not.", int),
-    value(Section.CUT, "--quantize-dim -1|0", "Group along outputs (-1, the default) or inputs (0).", int),
+    value(
+        Section.SHARDING,
+        "--quantize-group G",
+        "Quantise to 4 bits in groups of G, where the graph can; 0 for not.",
+        int,
+    ),
+    value(Section.SHARDING, "--quantize-dim -1|0", "Group along outputs (-1, the default) or inputs (0).", int),
 )
 
 # The form of a Hugging Face model.

@@ -16,7 +16,7 @@ from typing import Any, Iterator, NamedTuple, NoReturn, TextIO
 
 import gptmap
 from gptmap.errors import GptmapError, GptmapWarning, NotFiniteError, Speller, os_errors, spelled_by
-from gptmap.execution.ranks import CTRL_C, MpiGroup, exit_follows, held
+from gptmap.execution.ranks import CTRL_C, MpiGroup, deferring_signals, exit_follows
 from gptmap.kinds import Arguments
 from gptmap.progress import Progress, progress_bar
 from gptmap.results.result import as_json
@@ -78,18 +78,18 @@ def prepare_process() -> None:
         os.environ.setdefault("TQDM_DISABLE", "1")
 
 
-class Voice(NamedTuple):
+class ErrorStyle(NamedTuple):
     """How a command reports what goes wrong."""
 
-    speaks: bool = True  # of several MPI ranks, only one does
+    prints: bool = True  # of several MPI ranks, only one does
     as_json: bool = False
     interrupted: str = "interrupted."
     status_if_not_finite: int = BAD_INPUT
 
     def refuse(self, message: object) -> None:
-        if self.speaks:
+        if self.prints:
             _say("error", message)
-        if self.speaks and self.as_json:
+        if self.prints and self.as_json:
             show_json_error(message)
 
 
@@ -101,23 +101,23 @@ def convert(function: str, options: Arguments) -> None:
     """Run a public function that writes a folder."""
     mpi = options["mpi"]
     dry_run = options["dry_run"]
-    with held(CTRL_C if mpi else ()):
-        with messages(Voice(as_json=options["json"])):
-            speaks = not mpi or MpiGroup().leads
-        voice = Voice(
-            speaks, options["json"], "interrupted; nothing was committed. Run again with --resume to continue."
+    with deferring_signals(CTRL_C if mpi else ()):
+        with messages(ErrorStyle(as_json=options["json"])):
+            prints = not mpi or MpiGroup().leads
+        style = ErrorStyle(
+            prints, options["json"], "interrupted; nothing was committed. Run again with --resume to continue."
         )
-        with messages(voice), _progress_bar(speaks and not dry_run) as progress:
+        with messages(style), _progress_bar(prints and not dry_run) as progress:
             result = _call(function, {**options, "progress": progress})
-    if speaks:
+    if prints:
         text = as_json(result) if options["json"] else str(result)
         (show if dry_run else announce)(text)
 
 
 def examine(function: str, options: Arguments, shows_progress: bool = False) -> NoReturn:
     """Run a public function that only reads, print its result, and exit with the status that the result gives."""
-    voice = Voice(as_json=options["json"], status_if_not_finite=CHECK_FAILED)
-    with messages(voice), _progress_bar(shows_progress, counts_bytes=False) as progress:
+    style = ErrorStyle(as_json=options["json"], status_if_not_finite=CHECK_FAILED)
+    with messages(style), _progress_bar(shows_progress, counts_bytes=False) as progress:
         result = _call(function, {**options, "progress": progress})
     show(as_json(result) if options["json"] else str(result))
     raise SystemExit(max(map(_status_of, getattr(result, "checkpoints", [result]))))
@@ -141,7 +141,7 @@ def run_script(options: Arguments) -> None:
         else:
             usual_display(message, category, *details, **others)
 
-    with warnings.catch_warnings(), spelled_by(FlagSpeller()), _as_exit_status(Voice()):
+    with warnings.catch_warnings(), spelled_by(FlagSpeller()), _as_exit_status(ErrorStyle()):
         warnings.showwarning = show_warning
         try:
             result = _call("launch", options)
@@ -171,7 +171,7 @@ def show(text: str) -> None:
 
 
 def announce(text: str) -> None:
-    """Print news of an output. The exit status speaks of that output, so failing to print does not change it."""
+    """Print that an output was written. If printing fails, only warn, since the output is there all the same."""
     failure = write_line(sys.stdout, text)
     if failure and not isinstance(failure, BrokenPipeError):
         _say("warning", f"Standard output: {failure.strerror}.")
@@ -182,30 +182,30 @@ def _say(label: str, message: object) -> None:
 
 
 @contextmanager
-def messages(voice: Voice = Voice()) -> Iterator[None]:
+def messages(style: ErrorStyle = ErrorStyle()) -> Iterator[None]:
     """Print the block's warnings, and turn its errors into a message and an exit status."""
 
     def show_warning(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
-        if voice.speaks and (issubclass(category, GptmapWarning) or sys.stderr.isatty()):
+        if style.prints and (issubclass(category, GptmapWarning) or sys.stderr.isatty()):
             _say("warning", message)
 
     with warnings.catch_warnings(), _logs_on_a_terminal_only(), spelled_by(FlagSpeller()):
         warnings.simplefilter("default", GptmapWarning)
         warnings.showwarning = show_warning
-        with _as_exit_status(voice), os_errors():
+        with _as_exit_status(style), os_errors():
             yield
 
 
 @contextmanager
-def _as_exit_status(voice: Voice) -> Iterator[None]:
+def _as_exit_status(style: ErrorStyle) -> Iterator[None]:
     """Turn a refusal or Ctrl-C into a message and an exit status."""
     try:
         yield
     except GptmapError as error:
-        voice.refuse(error)
-        raise SystemExit(voice.status_if_not_finite if isinstance(error, NotFiniteError) else BAD_INPUT) from None
+        style.refuse(error)
+        raise SystemExit(style.status_if_not_finite if isinstance(error, NotFiniteError) else BAD_INPUT) from None
     except KeyboardInterrupt:
-        voice.refuse(voice.interrupted)
+        style.refuse(style.interrupted)
         raise SystemExit(INTERRUPTED) from None
 
 
@@ -216,8 +216,8 @@ def reporting_bugs() -> Iterator[None]:
         yield
     except Exception as error:
         write_line(sys.stderr, traceback.format_exc())
-        voice = Voice(as_json="--json" in sys.argv)
-        voice.refuse(f"gptmap did not expect this {type(error).__name__}. Please report it, with the lines above.")
+        style = ErrorStyle(as_json="--json" in sys.argv)
+        style.refuse(f"gptmap did not expect this {type(error).__name__}. Please report it, with the lines above.")
         raise SystemExit(BAD_INPUT) from None
 
 

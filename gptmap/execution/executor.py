@@ -46,7 +46,7 @@ class Executor:
                     with closing(probe(pool, self.jobs)) as stages, _steps_fail_first(futures):
                         for sources in stages:
                             _raise_any_failure(futures)
-                            due = {*sources, *self._long_pole(waiting)}
+                            due = {*sources, *self._urgent_sources(waiting)}
                             futures += [pool.submit(work, step) for step in waiting if step.source in due]
                             waiting = [step for step in waiting if step.source not in due]
                 futures += [pool.submit(work, step) for step in waiting]
@@ -58,7 +58,7 @@ class Executor:
                     future.cancel()
                 raise
 
-    def _long_pole(self, waiting: Sequence[Step]) -> list[str]:
+    def _urgent_sources(self, waiting: Sequence[Step]) -> list[str]:
         """Name the largest step if it must start now, or else it would run on alone after all the others."""
         rest = sum(step.nbytes for step in waiting)
         return [step.source for step in waiting[:1] if TAIL_FACTOR * (self.jobs - 1) * step.nbytes > rest]
@@ -71,8 +71,8 @@ class Executor:
         checks = PostponedChecks()
         with checks.collecting():
             matrix = step.matrix.built()
-            cuts = band_rows(matrix, row_bytes, memory.nbytes)
-        for rows in cuts:
+            row_ranges = band_rows(matrix, row_bytes, memory.nbytes)
+        for rows in row_ranges:
             if self._stopping.is_set():
                 raise CancelledError
             band = np.ndarray((len(rows), width), step.band_dtype, memory.data)

@@ -10,7 +10,7 @@ from typing import Iterator, Mapping
 from gptmap.errors import GptmapError, option
 from gptmap.execution.destination import Destination, check_free_space, input_within, private_mode
 from gptmap.execution.executor import Executor
-from gptmap.execution.ranks import ENDING, ProcessGroup, held
+from gptmap.execution.ranks import ENDING, ProcessGroup, deferring_signals
 from gptmap.execution.staging import Staging
 from gptmap.execution.steps import FolderPlan
 from gptmap.execution.writer import Fingerprint, Journal, ShareWriter
@@ -75,7 +75,7 @@ class FolderJob:
             with group.together():
                 files = self._seal(checksums) if group.leads else {}
             shares = group.gather(share)
-            with held(ENDING):
+            with deferring_signals(ENDING):
                 group.leader_finishes(partial(self._commit, files))
         return shares
 

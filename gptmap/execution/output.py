@@ -12,7 +12,7 @@ from gptmap.errors import GptmapError, os_errors
 from gptmap.execution.destination import Destination
 from gptmap.execution.executor import Executor
 from gptmap.execution.folder_job import FolderJob
-from gptmap.execution.ranks import CTRL_C, MpiGroup, ProcessGroup, held
+from gptmap.execution.ranks import CTRL_C, MpiGroup, ProcessGroup, deferring_signals
 from gptmap.execution.steps import FolderPlan
 from gptmap.formats.source_file import SourceFile
 from gptmap.kinds import Arguments, PathLike
@@ -39,7 +39,7 @@ class Output:
     def planning(self) -> Iterator[None]:
         """A failure in this block is shared by all ranks, which would otherwise wait for one another for ever."""
         with ExitStack() as stack:
-            stack.enter_context(held(CTRL_C if self.mpi else ()))
+            stack.enter_context(deferring_signals(CTRL_C if self.mpi else ()))
             stack.enter_context(os_errors())
             self._group = MpiGroup() if self.mpi else ProcessGroup()
             with self._group.together():

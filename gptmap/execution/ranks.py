@@ -38,7 +38,7 @@ def exit_follows(does: bool = True) -> None:
 
 
 @contextmanager
-def held(numbers: Iterable[int]) -> Iterator[None]:
+def deferring_signals(numbers: Iterable[int]) -> Iterator[None]:
     """Keep these signals for the end of the block. If it ends well, a KeyboardInterrupt is too late, and is dropped."""
     taken = [number for number in numbers if _can_hold(number)]
     try:

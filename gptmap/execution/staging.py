@@ -60,11 +60,11 @@ class Claim:
         self._has_lock = False
 
     @property
-    def stands(self) -> bool:
+    def is_held(self) -> bool:
         """False also once somebody has taken this run for dead, and removed its claim."""
         return self._path.exists()
 
-    def stake(self) -> Path | None:
+    def acquire(self) -> Path | None:
         """Claim the folder, or return the file of the run that has it."""
         for _ in range(ATTEMPTS - 1):
             with suppress(FileNotFoundError):  # a run that finished took the folder with it
@@ -181,22 +181,22 @@ class Leftovers:
 
 def sort_leftovers(folder: Path) -> Leftovers:
     """Sort everything in the partial folder but its claims."""
-    found = Leftovers()
+    leftovers = Leftovers()
     try:
         with os.scandir(folder) as scan:
             entries = sorted(scan, key=lambda entry: entry.name)
     except FileNotFoundError:
-        return found
+        return leftovers
     for entry in entries:
         path = folder / entry.name
         is_file = entry.is_file(follow_symlinks=False)
         if is_file and _is_own_file(entry.name):
-            found.files.append(path)
+            leftovers.files.append(path)
         elif entry.is_dir(follow_symlinks=False) and RUN_FOLDER.fullmatch(entry.name):
-            found.folders.append(path)
+            leftovers.folders.append(path)
         elif not (is_file and _is_harmless(entry.name)) and os.path.lexists(path):
-            found.foreign.append(path)
-    return found
+            leftovers.foreign.append(path)
+    return leftovers
 
 
 def _is_own_file(name: str) -> bool:
@@ -249,7 +249,7 @@ class Staging:
         self._flush_folders(folder.parent for folder in self._made_parents)
         try:
             self.is_locked = True
-            rival = self._claim.stake()
+            rival = self._claim.acquire()
             if rival:
                 raise GptmapError(
                     f"Another gptmap run is writing {self.destination}. Wait for it, or choose another path.\n"
@@ -277,7 +277,7 @@ class Staging:
 
     def check_still_locked(self) -> None:
         """Locks that hold on one host only, as some mounts have them, let another host take a run for dead."""
-        if self.is_locked and not self._claim.stands:
+        if self.is_locked and not self._claim.is_held:
             raise GptmapError(f"Another gptmap run has taken {self.folder} over, or it was deleted.")
 
     def unlock(self) -> None:
@@ -298,7 +298,7 @@ class Staging:
     def remove(self) -> None:
         """Delete the partial folder, and the replaced output in it. The outcome is decided, so a failure only warns."""
         try:
-            if self._claim.stands and not self._displaced_output():
+            if self._claim.is_held and not self._displaced_output():
                 failure = self._delete_folders()
                 self.clear()
                 if failure:

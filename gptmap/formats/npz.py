@@ -52,8 +52,8 @@ def read_npz(source: SourceFile) -> LazyArray:
 
 def _only_member(archive: zipfile.ZipFile, path: Path) -> zipfile.ZipInfo:
     if archive.namelist() != [f"{path.stem}.npy"]:
-        found = ", ".join(archive.namelist()[:5]) or "nothing"
-        raise GptmapError(f"{path} must hold one array, {path.stem}.npy, but holds {found}.")
+        contents = ", ".join(archive.namelist()[:5]) or "nothing"
+        raise GptmapError(f"{path} must hold one array, {path.stem}.npy, but holds {contents}.")
     member = archive.infolist()[0]
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # zipfile unpacks others without bound
         raise GptmapError(

@@ -20,32 +20,34 @@ CHECKPOINT_FILES = (
 )
 
 
-class Saved(NamedTuple):
+class RunCheckpoint(NamedTuple):
     """One checkpoint of a run."""
 
     step: int
     path: Path
 
 
-def list_checkpoints(folder: Path) -> list[Saved]:
+def list_checkpoints(folder: Path) -> list[RunCheckpoint]:
     """Return the checkpoints in a folder, in the order of their steps. A step is the number in a folder's name."""
     if not folder.is_dir() or any(folder.glob("iter_*/mp_rank_*")) or any(folder.glob("mp_rank_*")):
         return []  # Megatron's folders are refused as what they are
-    found = _numbered_in(folder)
-    if not found:  # some of Graphcore's scripts add a folder for the time at which they started
-        found = [
+    checkpoints = _numbered_in(folder)
+    if not checkpoints:  # some of Graphcore's scripts add a folder for the time at which they started
+        checkpoints = [
             saved for start in _inner_folders(folder) if start.name.startswith("Run_") for saved in _numbered_in(start)
         ]
-    return sorted(found)
+    return sorted(checkpoints)
 
 
 def _inner_folders(folder: Path) -> list[Path]:
     return [inner for inner in folder.iterdir() if inner.is_dir() and not UNFINISHED.fullmatch(inner.name)]
 
 
-def _numbered_in(folder: Path) -> list[Saved]:
+def _numbered_in(folder: Path) -> list[RunCheckpoint]:
     """A folder without weights counts too if it is named like the others, since it is then a save that has failed."""
-    numbered = [Saved(step, inner) for inner in _inner_folders(folder) if (step := step_in(inner.name)) is not None]
+    numbered = [
+        RunCheckpoint(step, inner) for inner in _inner_folders(folder) if (step := step_in(inner.name)) is not None
+    ]
     forms = {_without_numbers(saved.path.name) for saved in numbered if _has_weights(saved.path)}
     return [saved for saved in numbered if _without_numbers(saved.path.name) in forms]
 
@@ -66,7 +68,7 @@ def _has_weights(folder: Path) -> bool:
 
 def refuse_run_folder(folder: Path) -> None:
     """Refuse a folder that holds checkpoints, where only a checkpoint itself will do."""
-    found = list_checkpoints(folder)
-    if found:
-        names = ", ".join(str(saved.path.relative_to(folder)) for saved in found)
-        raise GptmapError(f"{folder} holds the checkpoints {names}.\nName one of them, such as {found[-1].path}.")
+    checkpoints = list_checkpoints(folder)
+    if checkpoints:
+        names = ", ".join(str(saved.path.relative_to(folder)) for saved in checkpoints)
+        raise GptmapError(f"{folder} holds the checkpoints {names}.\nName one of them, such as {checkpoints[-1].path}.")

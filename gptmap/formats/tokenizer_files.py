@@ -28,7 +28,7 @@ VOCABULARIES = (
 TOKENIZER_FILES = (*VOCABULARIES, SETTINGS, SPECIAL, ADDED, MERGES, TEMPLATE, PROCESSOR_TEMPLATE)
 
 
-def is_companion(name: str) -> bool:
+def is_tokenizer_file(name: str) -> bool:
     """`name` is relative to the model's folder."""
     folder, _, file = name.rpartition("/")
     if file.startswith("."):
@@ -38,16 +38,16 @@ def is_companion(name: str) -> bool:
     return file == GENERATION or file in TOKENIZER_FILES
 
 
-def companions_in(folder: Path | None) -> dict[str, Path]:
+def tokenizer_files_in(folder: Path | None) -> dict[str, Path]:
     if folder is None:
         return {}
     paths = sorted([*folder.glob("*"), *folder.glob(f"{TEMPLATES}/*")], key=str)
     named = {path.relative_to(folder).as_posix(): path for path in paths}
-    return {name: path for name, path in named.items() if is_companion(name) and path.is_file()}
+    return {name: path for name, path in named.items() if is_tokenizer_file(name) and path.is_file()}
 
 
-def has_vocabulary(companions: Mapping[str, Path]) -> bool:
-    return any(name in companions for name in VOCABULARIES)
+def has_vocabulary(tokenizer_files: Mapping[str, Path]) -> bool:
+    return any(name in tokenizer_files for name in VOCABULARIES)
 
 
 def preferring(first: Mapping[str, Path], second: Mapping[str, Path]) -> dict[str, Path]:

@@ -18,9 +18,9 @@ END_OF_TEXT = "<|endoftext|>"
 SPECIAL_LISTS = ("additional_special_tokens", "extra_special_tokens")
 
 
-def read_documents(companions: Mapping[str, Path]) -> Documents:
+def read_documents(tokenizer_files: Mapping[str, Path]) -> Documents:
     names = (FAST, VOCAB, SETTINGS, SPECIAL, ADDED)
-    return {name: read_json(companions[name], TOKENIZER_BYTES) for name in names if name in companions}
+    return {name: read_json(tokenizer_files[name], TOKENIZER_BYTES) for name in names if name in tokenizer_files}
 
 
 def read_merges(file: Path) -> list[str]:
@@ -44,24 +44,24 @@ def token_settings(documents: Documents) -> dict[str, Any]:
     return {**documents.get(SETTINGS, {}), **documents.get(SPECIAL, {})}
 
 
-def special_ids(companions: Mapping[str, Path]) -> dict[str, int]:
+def special_ids(tokenizer_files: Mapping[str, Path]) -> dict[str, int]:
     """Read the ids of special tokens, such as `eos_token_id`, as far as the files show them."""
-    found = {}
+    ids_by_role = {}
     with suppress(GptmapError, *DAMAGE):
-        documents = read_documents(companions)
+        documents = read_documents(tokenizer_files)
         ids = token_ids(documents)
         roles = token_settings(documents)
         for role in ("bos_token", "eos_token", "pad_token"):
             text = token_text(roles.get(role))
             if text in ids:
-                found[f"{role}_id"] = int(ids[text])
-    return found
+                ids_by_role[f"{role}_id"] = int(ids[text])
+    return ids_by_role
 
 
-def count_tokens(companions: Mapping[str, Path], without: Collection[str] = ()) -> int:
+def count_tokens(tokenizer_files: Mapping[str, Path], without: Collection[str] = ()) -> int:
     """Count a tokenizer's ids, or return 0 if its JSON files do not show them."""
     with suppress(GptmapError, *DAMAGE):
-        ids = token_ids(read_documents(companions))
+        ids = token_ids(read_documents(tokenizer_files))
         return len({number for token, number in ids.items() if token not in without})
     return 0
 

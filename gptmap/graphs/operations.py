@@ -187,7 +187,7 @@ class Replicas:
             outputs.append(self._sum(name, products))
         if bias is None:
             return outputs
-        return [output + entry for output, entry in zip(outputs, self._variables.entries(bias))]
+        return [output + bias_row for output, bias_row in zip(outputs, self._variables.as_rows(bias))]
 
     def row_parallel(self, name: str, inputs: Sequence[np.ndarray], bias: str | None = None) -> np.ndarray:
         """Return the sum over the shards i, to which the bias is added once."""

@@ -87,13 +87,13 @@ class GraphVariables:
     def vector(self, name: str) -> ShardedVariable:
         return ShardedVariable(self.stored[name], is_vector=True)
 
-    def entries(self, name: str) -> np.ndarray:
+    def as_rows(self, name: str) -> np.ndarray:
         """Return a small variable in float32, flattened to rows: of a vector, one for each replica."""
         return as_float32(self.stored[name].block(ALL, ALL))
 
     def whole(self, name: str) -> np.ndarray:
         """Return a vector in float32, with its replicas one after another."""
-        return self.entries(name).flatten()
+        return self.as_rows(name).flatten()
 
 
 @lru_cache(maxsize=None)

@@ -1,5 +1,5 @@
-"""Hugging Face's side, as a source and as a destination.
+"""Reading and writing Hugging Face models.
 
-A source flows down once, in `source.py`: locate, read headers, select, regularise, merge an adapter. `state_dict.py`
-then holds it against the family's table, and makes it the logical model.
+`source.py` opens a model: it finds the files, reads their headers, picks the model's tensors and merges any adapter.
+`key_check.py` checks the tensors against the family's table, and `assembly.py` makes the logical model of them.
 """

@@ -11,7 +11,7 @@ from gptmap.huggingface.generation import GenerationSettings
 from gptmap.model.config import ModelConfig
 
 
-class Answering(NamedTuple):
+class ModelSettings(NamedTuple):
     """A model as one side of a comparison."""
 
     config: ModelConfig
@@ -23,7 +23,7 @@ class Answering(NamedTuple):
         return GENERATION in self.files or has_vocabulary(self.files)
 
 
-def differing_answers(first: Answering, second: Answering) -> Iterator[tuple[str, object, object]]:
+def differing_answers(first: ModelSettings, second: ModelSettings) -> Iterator[tuple[str, object, object]]:
     """Yield each setting that both models state and that differs, with its two values."""
     if first.config.classes and second.config.classes:
         ours = _of_classifier(first)
@@ -37,7 +37,7 @@ def differing_answers(first: Answering, second: Answering) -> Iterator[tuple[str
     yield from ((key, value, theirs[key]) for key, value in ours.items() if theirs.get(key, value) != value)
 
 
-def _of_classifier(model: Answering) -> dict[str, object]:
+def _of_classifier(model: ModelSettings) -> dict[str, object]:
     config = model.config
     usual_problem = "regression" if config.classes == 1 else "single_label_classification"
     settings = {
@@ -48,7 +48,7 @@ def _of_classifier(model: Answering) -> dict[str, object]:
     return {**settings, "id2label": config.class_names} if has_names else settings
 
 
-def _of_language_model(model: Answering, with_files: bool) -> dict[str, object]:
+def _of_language_model(model: ModelSettings, with_files: bool) -> dict[str, object]:
     generation = GenerationSettings.read(model.files if with_files else {}, model.config)
     settings: dict[str, object] = {}
     if ends := generation.end_tokens():

@@ -33,7 +33,7 @@ def assemble_model(source: HfStateDict, layout: Layout) -> Model:
         weights={weight.key: assemble(weight, tensors, sizes) for weight in present},
         names={weight.key: " + ".join(tensors[name].name for name in weight.hf) for weight in present},
         origin=source.origin,
-        companions=source.companions,
+        tokenizer_files=source.tokenizer_files,
         checks=(partial(check_ties, source, layout),),
     )
 

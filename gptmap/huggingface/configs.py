@@ -12,7 +12,7 @@ from gptmap.architectures import parse_config
 from gptmap.errors import GptmapError, option
 from gptmap.formats.documents import read_json
 from gptmap.formats.source_file import SourceFile
-from gptmap.formats.tokenizer_files import companions_in
+from gptmap.formats.tokenizer_files import tokenizer_files_in
 from gptmap.huggingface.hub import Folder, Location, locate, retrying
 from gptmap.kinds import ConfigLike, TransformersConfig
 from gptmap.model.config import ModelConfig
@@ -23,16 +23,16 @@ MANIFEST = "gptmap.json"
 
 
 @dataclass(frozen=True)
-class FoundConfig:
+class ModelDescription:
     config: ModelConfig
-    companions: Mapping[str, Path] = field(default_factory=dict)  # those that lie beside it
+    tokenizer_files: Mapping[str, Path] = field(default_factory=dict)  # those that lie beside it
     files: tuple[SourceFile, ...] = ()
 
 
 @retrying
-def read_config(source: ConfigLike | FoundConfig) -> FoundConfig:
+def read_config(source: ConfigLike | ModelDescription) -> ModelDescription:
     """Read a config from a path, a Hub id, a dict or a transformers config."""
-    if isinstance(source, FoundConfig):
+    if isinstance(source, ModelDescription):
         return source
     if isinstance(source, (str, os.PathLike)):
         return _config_at(locate(source))
@@ -45,10 +45,10 @@ def read_config(source: ConfigLike | FoundConfig) -> FoundConfig:
         raise GptmapError(
             f"A config is a path, a Hub id, a dict or a transformers config, not {type(source).__name__}."
         )
-    return FoundConfig(parse_config(_as_json(source), "The config"))
+    return ModelDescription(parse_config(_as_json(source), "The config"))
 
 
-def _config_at(place: Location) -> FoundConfig:
+def _config_at(place: Location) -> ModelDescription:
     name = place.file or next(filter(place.folder.has, (CONFIG, MANIFEST)), None)
     if name is None:
         place.folder.check_reached()
@@ -56,12 +56,12 @@ def _config_at(place: Location) -> FoundConfig:
     return config_in(place.folder, name)
 
 
-def config_in(folder: Folder, name: str = CONFIG) -> FoundConfig:
+def config_in(folder: Folder, name: str = CONFIG) -> ModelDescription:
     file = SourceFile(folder.fetch(name))
     raw = read_json(file.path)
     is_manifest = "format_version" in raw and isinstance(raw.get("config"), dict)
     config = parse_config(raw["config"] if is_manifest else raw, str(file.path), is_recorded=is_manifest)
-    return FoundConfig(config, companions_in(folder.path), (file,))
+    return ModelDescription(config, tokenizer_files_in(folder.path), (file,))
 
 
 def _as_json(fields: Mapping[str, object]) -> Mapping[str, object]:
@@ -93,7 +93,7 @@ def unwrapped(live_model: object) -> object:
     return getattr(live_model, "module", live_model)
 
 
-def read_named_model_or_config(source: ConfigLike) -> FoundConfig:
+def read_named_model_or_config(source: ConfigLike) -> ModelDescription:
     """Presets have an underscore in their names, so such a name that is no file is not looked for on the Hub."""
     name = source if isinstance(source, str) else ""
     if name in PRESETS or ("_" in name and "/" not in name and not os.path.exists(name)):

@@ -30,7 +30,7 @@ from gptmap.huggingface.configs import CONFIG
 from gptmap.model.config import ModelConfig
 
 CONTEXT_CHARACTERS = 2**9  # how far on each side of a cut the tokens are compared
-CUTS_TO_TRY = 64
+BOUNDARIES_TO_TRY = 64
 WORD_END = re.compile(r"(?<=\S)\s")
 
 
@@ -85,11 +85,11 @@ class TextCodec:
         waiting = ""
         for part in parts:
             waiting += part
-            cut = self._last_clean_cut(waiting)
-            if cut:
-                yield self._continuing(context, waiting[:cut])
-                context = waiting[cut - CONTEXT_CHARACTERS : cut]
-                waiting = waiting[cut:]
+            boundary = self._last_safe_boundary(waiting)
+            if boundary:
+                yield self._continuing(context, waiting[:boundary])
+                context = waiting[boundary - CONTEXT_CHARACTERS : boundary]
+                waiting = waiting[boundary:]
         yield self._continuing(context, waiting) + after
 
     def _marks(self) -> tuple[list[int], list[int]]:
@@ -103,17 +103,17 @@ class TextCodec:
         """Encode a text as it is encoded after the context, and not as the start of an input."""
         return self.encode(context + text, special=False)[len(self.encode(context, special=False)) :]
 
-    def _last_clean_cut(self, text: str) -> int | None:
+    def _last_safe_boundary(self, text: str) -> int | None:
         """Find a place near the text's end at which the tokens before it do not depend on what follows."""
         first = max(CONTEXT_CHARACTERS, len(text) - 2 * CONTEXT_CHARACTERS)
         last = len(text) - CONTEXT_CHARACTERS
         word_ends = [match.start() for match in WORD_END.finditer(text, first, max(first, last))]
-        for cut in (word_ends or range(first, last))[::-1][:CUTS_TO_TRY]:
-            context = text[cut - CONTEXT_CHARACTERS : cut]
-            following = text[cut : cut + CONTEXT_CHARACTERS]
+        for boundary in (word_ends or range(first, last))[::-1][:BOUNDARIES_TO_TRY]:
+            context = text[boundary - CONTEXT_CHARACTERS : boundary]
+            following = text[boundary : boundary + CONTEXT_CHARACTERS]
             # Within a long run of one character, the tokens depend on where the context starts.
             if not context[-1].isspace() and all(self._stays(context[start:], following) for start in (0, 1)):
-                return cut
+                return boundary
         return None
 
     def _stays(self, text: str, following: str) -> bool:

@@ -31,8 +31,8 @@ def check_folder_options(dtype: str | None, file_format: str) -> None:
     check_choice("format", file_format, get_args(FileFormat))
 
 
-def plan_folder(model: Model, dtype: str, file_format: str, companions: Mapping[str, bytes | Path]) -> FolderPlan:
-    warn_of_tokenizer_code(model.companions)
+def plan_folder(model: Model, dtype: str, file_format: str, tokenizer_files: Mapping[str, bytes | Path]) -> FolderPlan:
+    warn_of_tokenizer_code(model.tokenizer_files)
     steps = tensor_steps(model, model.weights, dtype)
     fields = {**model.config.to_json(model.layout), "dtype": dtype, "torch_dtype": dtype}
     fields.update(_mended_token_ids(fields, model))
@@ -44,7 +44,7 @@ def plan_folder(model: Model, dtype: str, file_format: str, companions: Mapping[
     limits.enforce(f"The size in bytes of the export's {CONFIG}", len(config), limits.HEADER_BYTES)
 
     containers = _weight_files([step.targets[0] for step in steps.values()], file_format)
-    documents = {**companions, **_mended_generation_settings(model), CONFIG: config}
+    documents = {**tokenizer_files, **_mended_generation_settings(model), CONFIG: config}
     if len(containers) > 1:
         documents[f"{STEMS[file_format]}.{file_format}{INDEX}"] = _index(containers)
     description = f"{model.hf_class}, {dtype}"
@@ -54,9 +54,9 @@ def plan_folder(model: Model, dtype: str, file_format: str, companions: Mapping[
 def _mended_generation_settings(model: Model) -> dict[str, bytes]:
     """Return mended generation settings, or nothing if the file can be copied as it is or cannot be understood."""
     settings: Mapping[str, object] = {}
-    if GENERATION in model.companions:
+    if GENERATION in model.tokenizer_files:
         with suppress(GptmapError):
-            settings = read_json(model.companions[GENERATION])
+            settings = read_json(model.tokenizer_files[GENERATION])
     mended = _mended_token_ids(settings, model)
     return {GENERATION: json_bytes({**settings, **mended})} if mended else {}
 
@@ -69,7 +69,7 @@ def _mended_token_ids(fields: Mapping[str, object], model: Model) -> dict[str, o
         return not isinstance(token, int) or 0 <= token < config.vocab_size
 
     def replacement(key: str) -> int | None:
-        tokenizers_own = special_ids(model.companions).get(key)
+        tokenizers_own = special_ids(model.tokenizer_files).get(key)
         return tokenizers_own if is_inside(tokenizers_own) else None
 
     mended: dict[str, object] = {}

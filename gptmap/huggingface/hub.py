@@ -15,7 +15,7 @@ from typing import Any, Callable, Collection, Iterator, NamedTuple, Protocol, Ty
 from gptmap.errors import GptmapError, option
 from gptmap.formats.safetensors import read_header
 from gptmap.formats.stored import ArraySpec
-from gptmap.formats.tokenizer_files import GENERATION, TOKENIZER_FILES, is_companion
+from gptmap.formats.tokenizer_files import GENERATION, TOKENIZER_FILES, is_tokenizer_file
 from gptmap.kinds import PathLike
 
 USUAL_WEIGHTS = (
@@ -32,7 +32,7 @@ LOG_IN = "log in with a token that has access (hf auth login, or HF_TOKEN)"
 
 CONFIGS = ("config.json", "adapter_config.json")
 # The first of these that a model has is fetched by the revision's name, which the cache then remembers.
-LANDMARKS = (*CONFIGS, "tokenizer_config.json", "tokenizer.json", "vocab.json", ".gitattributes")
+FIRST_FILES = (*CONFIGS, "tokenizer_config.json", "tokenizer.json", "vocab.json", ".gitattributes")
 
 _outages: ContextVar[list[Exception] | None] = ContextVar("outages", default=None)
 
@@ -41,7 +41,7 @@ HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class HubHiccup(GptmapError):
+class TransientHubError(GptmapError):
     """An outage that may be over in a moment."""
 
 
@@ -56,7 +56,7 @@ def refusal(error: Exception, name: str, revision: str | None) -> GptmapError:
             f"{name} is no local path, and on the Hub it was not found or is private.\nCheck its spelling, or {LOG_IN}."
         )
     if is_outage(error):
-        kind = GptmapError if _is_offline() or _is_timeout(error) else HubHiccup
+        kind = GptmapError if _is_offline() or _is_timeout(error) else TransientHubError
         return kind(
             f"{name} is no local path, gptmap cannot reach the Hub, and the cache does not have all of it.\n"
             f"{_reason(error)}"
@@ -127,9 +127,9 @@ def retrying(function: Function) -> Function:
         while True:
             try:
                 return function(*arguments, **options)
-            except HubHiccup as hiccup:
+            except TransientHubError:
                 if not waits:
-                    raise GptmapError(*hiccup.args) from hiccup.__cause__  # so that no caller tries again
+                    raise GptmapError(*error.args) from error.__cause__  # so that no caller tries again
             time.sleep(waits.pop(0))
             (_outages.get() or []).clear()
 
@@ -159,11 +159,11 @@ class Repository:
         self._cache_dir = cache_dir
         self._failure: Exception | None = None
         self._unlisted: dict[str, bool] | None = None  # what asking for single files has shown, if there is no list
-        landmark = self._find_landmark()
-        if isinstance(landmark, Exception):
-            self._open_cached(landmark)
+        first_file = self._find_first_file()
+        if isinstance(first_file, Exception):
+            self._open_cached(first_file)
         else:
-            self._open_commit(landmark)
+            self._open_commit(first_file)
 
     def __str__(self) -> str:
         return self._name
@@ -222,40 +222,40 @@ class Repository:
         hf_raise_for_status(response)
         return bytes(response.content)
 
-    def _find_landmark(self) -> str | Exception:
+    def _find_first_file(self) -> str | Exception:
         """Ask before downloading, since a download falls back on the cache without saying that it did."""
         outages = _outages.get()
         if outages:
             return outages[0]
         try:
-            landmark = next((name for name in LANDMARKS if self._exists(name, self._revision)), None)
+            first_file = next((name for name in FIRST_FILES if self._exists(name, self._revision)), None)
         except Exception as error:  # the client's errors have no common base, and change with its HTTP library
             if outages is not None and is_outage(error):
                 outages.append(error)
             return error
-        if landmark is None:
+        if first_file is None:
             raise GptmapError(f"{self._name} on the Hub has no config.json.")
-        return landmark
+        return first_file
 
-    def _open_commit(self, landmark: str) -> None:
+    def _open_commit(self, first_file: str) -> None:
         from huggingface_hub import HfApi
 
-        self.path = self._download(landmark, self._revision).parent
+        self.path = self._download(first_file, self._revision).parent
         try:
             info = HfApi().model_info(self._name, revision=self.path.name, timeout=_timeout())
             self.names = sorted(file.rfilename for file in info.siblings or ())
         except Exception:  # the API has a rate limit of its own, and the files may be served all the same
-            self._unlisted = {landmark: True}
+            self._unlisted = {first_file: True}
             self.names = sorted(filter(self.has, (*CONFIGS, GENERATION, *TOKENIZER_FILES, *USUAL_WEIGHTS)))
         for name in self.names:
-            if name in CONFIGS or is_companion(name):
+            if name in CONFIGS or is_tokenizer_file(name):
                 self.fetch(name)
 
     def _open_cached(self, failure: Exception) -> None:
         from huggingface_hub import try_to_load_from_cache
 
         self._failure = failure
-        for name in () if is_wrong_request(failure) else LANDMARKS:
+        for name in () if is_wrong_request(failure) else FIRST_FILES:
             cached = try_to_load_from_cache(self._name, name, cache_dir=self._cache_dir, revision=self._revision)
             if isinstance(cached, str):
                 self.path = Path(cached).parent

@@ -15,11 +15,11 @@ from gptmap.errors import GptmapError, option
 from gptmap.formats.documents import read_json
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import FLOATS, LazyArray, as_stored
-from gptmap.formats.tokenizer_files import companions_in, preferring
+from gptmap.formats.tokenizer_files import preferring, tokenizer_files_in
 from gptmap.huggingface.hub import Folder, Location, locate
 from gptmap.huggingface.lora_modules import ModuleSettings
 from gptmap.huggingface.state_dict import HfStateDict
-from gptmap.huggingface.tensor_names import IgnoreGlobs, TensorNames, cleaned, names_of, shortenings
+from gptmap.huggingface.tensor_names import IgnoreGlobs, TensorNames, names_of, shorter_names, without_inner_wrappers
 from gptmap.huggingface.weight_files import (
     FileContents,
     SafetensorsReader,
@@ -75,7 +75,7 @@ class Adapter:
     settings: Mapping[str, object]
     contents: FileContents
     files: tuple[SourceFile, ...]
-    companions: Mapping[str, Path]
+    tokenizer_files: Mapping[str, Path]
 
     def locate_base(self, cache_dir: str | None) -> Location:
         base = self.settings.get("base_model_name_or_path")
@@ -145,7 +145,7 @@ def read_adapter(place: Location, read_safetensors: SafetensorsReader) -> Adapte
     contents = read_contents([SourceFile(folder.fetch(weights))], where, read_safetensors)
     if not contents.saved:
         raise GptmapError(f"The adapter {where} is empty: it was saved without its weights. Save it again.")
-    return Adapter(where, settings, contents, (settings_file, *contents.origin.files), companions_in(folder.path))
+    return Adapter(where, settings, contents, (settings_file, *contents.origin.files), tokenizer_files_in(folder.path))
 
 
 def split_live_adapter(model: Any) -> tuple[Mapping[str, object], Adapter | None]:
@@ -221,7 +221,7 @@ def sort_changes(adapter: Adapter, model_type: ModelType, ignoring: IgnoreGlobs,
         short_name = _short_name(name)
         key = _parse(short_name, names)
         tensor = as_stored(name, value)
-        if ignoring.matches(name, *shortenings(short_name, prefix)) or ".original_module." in name:
+        if ignoring.matches(name, *shorter_names(short_name, prefix)) or ".original_module." in name:
             continue
         if key is None or tensor is None:
             report.unknown.append(name)
@@ -243,7 +243,7 @@ def sort_changes(adapter: Adapter, model_type: ModelType, ignoring: IgnoreGlobs,
 
 
 def _short_name(name: str) -> str:
-    return PEFT_PREFIX.sub("", cleaned(name))
+    return PEFT_PREFIX.sub("", without_inner_wrappers(name))
 
 
 def _is_tied_head(adapter: Adapter, model_type: ModelType, key: _AdapterKey) -> bool:
@@ -296,11 +296,11 @@ def merge_adapter(source: HfStateDict, adapter: Adapter, ignoring: IgnoreGlobs) 
         implied=source.implied - changes.names,
         adapted=frozenset(name for name, tensor in merger.tensors.items() if tensor is not source.tensors.get(name)),
         origin=replace(source.origin.including(*adapter.files), torch_files=torch_files),
-        companions=preferring(adapter.companions, source.companions),
+        tokenizer_files=preferring(adapter.tokenizer_files, source.tokenizer_files),
     )
     if model_type.table.hf_name(Role.SCORE) in changes.replacements:
         return _headless(replace(merged, config=as_adapted_classifier(merged.config)))
-    return _with_tie_settled(merged, source, changes, adapter)
+    return _with_tie_resolved(merged, source, changes, adapter)
 
 
 @dataclass
@@ -355,7 +355,9 @@ class _LoraMerger:
         return not missing
 
 
-def _with_tie_settled(merged: HfStateDict, base: HfStateDict, changes: AdapterChanges, adapter: Adapter) -> HfStateDict:
+def _with_tie_resolved(
+    merged: HfStateDict, base: HfStateDict, changes: AdapterChanges, adapter: Adapter
+) -> HfStateDict:
     """The model that was trained has each update in its own half only, whereas PEFT's merge adds both to both."""
     model_type = base.config.model_type
     settings = adapter.settings

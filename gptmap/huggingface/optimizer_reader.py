@@ -43,7 +43,7 @@ SUPPORTED = "gptmap carries the state of torch.optim.Adam and AdamW."
 Grouping = Mapping[object, str]  # from each key of the optimizer's state to a parameter's name
 
 # The usual ways of sparing parameters from weight decay. transformers' Trainer has the second.
-SPARED: tuple[Callable[[str, TorchParameter], bool], ...] = (
+DECAY_EXEMPTIONS: tuple[Callable[[str, TorchParameter], bool], ...] = (
     lambda name, parameter: len(parameter.shape) == 1,
     lambda name, parameter: len(parameter.shape) == 1 or "bias" in name,
     lambda name, parameter: "bias" in name,
@@ -85,8 +85,8 @@ def open_optimizer(optimizer: TorchLike, source: HfStateDict | None = None) -> S
     read_already = source.origin.torch_files if source else ()
     if not path.is_dir():
         return _read_file(SourceFile(path), read_already)
-    if found := _sharded_optimizer(path):
-        shards = (source.read_shards if source else read_shards)(*found)
+    if sharded := _sharded_optimizer(path):
+        shards = (source.read_shards if source else read_shards)(*sharded)
         adam = replace(_adam_in(shards.optimizer(), str(shards.folder)), files=shards.files, shards=shards)
     else:
         adam = _read_file(SourceFile(_file_in(path)), read_already)
@@ -147,14 +147,14 @@ def _state_dicts(saved: object, depth: int = SEARCH_DEPTH) -> Iterator[Mapping[s
 
 
 def _only_state_dict(saved: object, where: str) -> Mapping[str, Any]:
-    found = list(_state_dicts(saved))
-    if isinstance(saved, Mapping) and len(found) > 1:  # a scheduler's state may hold the optimizer's again
-        found = list(_state_dicts(saved.get("optimizer"))) or found
-    if not found:
+    state_dicts = list(_state_dicts(saved))
+    if isinstance(saved, Mapping) and len(state_dicts) > 1:  # a scheduler's state may hold the optimizer's again
+        state_dicts = list(_state_dicts(saved.get("optimizer"))) or state_dicts
+    if not state_dicts:
         raise GptmapError(f"{where} has no `state` and `param_groups`. Save optimizer.state_dict().")
-    if len(found) > 1:
-        raise GptmapError(f"{where} holds {len(found)} optimizers. Save the state dict of the model's own alone.")
-    return found[0]
+    if len(state_dicts) > 1:
+        raise GptmapError(f"{where} holds {len(state_dicts)} optimizers. Save the state dict of the model's own alone.")
+    return state_dicts[0]
 
 
 @as_adam_state()
@@ -271,9 +271,9 @@ def _by_position(saved: SavedAdam, parameters: Parameters, model_type: ModelType
 
 def _usual_groups(parameters: Parameters) -> Iterator[list[list[str]]]:
     yield [list(parameters)]
-    for is_spared in SPARED:
-        spared = [name for name, parameter in parameters.items() if is_spared(name, parameter)]
-        decayed = [name for name, parameter in parameters.items() if not is_spared(name, parameter)]
+    for is_exempt in DECAY_EXEMPTIONS:
+        spared = [name for name, parameter in parameters.items() if is_exempt(name, parameter)]
+        decayed = [name for name, parameter in parameters.items() if not is_exempt(name, parameter)]
         yield [decayed, spared]
         yield [spared, decayed]
 

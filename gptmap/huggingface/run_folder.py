@@ -16,7 +16,7 @@ from gptmap.formats.inert_pickle import PickledInstance, Placeholder, read_attri
 from gptmap.formats.safetensors import read_safetensors
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import LazyArray
-from gptmap.formats.tokenizer_files import is_companion
+from gptmap.formats.tokenizer_files import is_tokenizer_file
 from gptmap.formats.torch_reader import read_torch
 from gptmap.formats.torch_writer import torch_bytes
 from gptmap.huggingface.hub import LocalFolder, Location
@@ -167,7 +167,7 @@ def _plan_with_settings_of(model: Model, like: SavedAdam, chosen: Hyperparameter
 def _warn_of_what_stays(like: SavedAdam, written: Collection[str]) -> None:
     """Any other file may hold old weights or moments, so it is named and not copied."""
     names = LocalFolder(like.folder).names if like.folder else ()
-    others = [name for name in names if not (name in written or is_companion(name) or NOT_NEEDED.fullmatch(name))]
+    others = [name for name in names if not (name in written or is_tokenizer_file(name) or NOT_NEEDED.fullmatch(name))]
     if others:
         warn(
             f"These files of {like.folder} are left out: {listed(others, 20)}. If the run needs one to resume, and it "

@@ -15,8 +15,8 @@ from gptmap.formats.safetensors import read_safetensors
 from gptmap.formats.sharded import ShardsReader, read_shards
 from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import ArraySpec
-from gptmap.formats.tokenizer_files import companions_in, preferring
-from gptmap.huggingface.configs import CONFIG, FoundConfig, config_in, config_of, read_config, unwrapped
+from gptmap.formats.tokenizer_files import preferring, tokenizer_files_in
+from gptmap.huggingface.configs import CONFIG, ModelDescription, config_in, config_of, read_config, unwrapped
 from gptmap.huggingface.hub import (
     Folder,
     LocalFolder,
@@ -29,7 +29,7 @@ from gptmap.huggingface.hub import (
 )
 from gptmap.huggingface.lora import Adapter, has_adapter, is_adapter, merge_adapter, read_adapter, split_live_adapter
 from gptmap.huggingface.optimizer_reader import OPTIMIZER_FILES
-from gptmap.huggingface.state_dict import HfStateDict, regularise, sized_by_tensors
+from gptmap.huggingface.state_dict import HfStateDict, normalise_tensors, sized_by_tensors
 from gptmap.huggingface.tensor_names import IgnoreGlobs, select
 from gptmap.huggingface.tokenizer import read_tokenizer
 from gptmap.huggingface.weight_files import (
@@ -59,13 +59,13 @@ class NoConfigError(GptmapError):
 class SourceOptions:
     """How a source is to be read. The first six are the public functions' options of the same names."""
 
-    config: ConfigLike | FoundConfig | None = None
+    config: ConfigLike | ModelDescription | None = None
     revision: str | None = None
     prefix: str | None = None
     ignore: Globs | None = None
     adapter: PathLike | None = None
     tokenizer: TokenizerLike | None = None
-    fallback_config: FoundConfig | None = None  # for a source that has none
+    fallback_config: ModelDescription | None = None  # for a source that has none
     headers_only: bool = False  # fetch no weights from the Hub
     shared_globs: IgnoreGlobs | None = None  # `ignore` for several sources, whose reader reports the unused globs
     cache_dir: str | None = None
@@ -81,36 +81,38 @@ class SourceOptions:
 @waiting_once()
 @retrying
 def open_source(source: TorchLike, options: SourceOptions = SourceOptions()) -> HfStateDict:
-    """Locate it, read its headers, pick the model's tensors, regularise them, and merge any adapter."""
+    """Locate it, read its headers, pick the model's tensors, normalise_tensors them, and merge any adapter."""
     globs = options.shared_globs or IgnoreGlobs(options.ignore)
-    found = None if options.config is None else read_config(options.config)
+    description = None if options.config is None else read_config(options.config)
     folder: Folder | None = None
     # The optimizer may be in the same save, whose headers are then read only once.
     options = replace(options, read_shards=cast(ShardsReader, lru_cache(maxsize=None)(options.read_shards)))
     if isinstance(source, (str, os.PathLike)):
         location, adapter = _locate_base_and_adapter(source, options)
         folder = location.folder
-        if not found and _is_standard(location):
-            found = config_in(folder)  # first, so that another model type is refused before its weights are fetched
-        contents = _read_headers(location, found, options)
+        if not description and _is_standard(location):
+            description = config_in(
+                folder
+            )  # first, so that another model type is refused before its weights are fetched
+        contents = _read_headers(location, description, options)
         folder = _folder_with_config(folder, contents)
     else:
         check_no_revision(options.revision)
         is_peft = hasattr(source, "get_base_model") and hasattr(source, "peft_config")
-        found = found or _config_of_live(cast(Any, source).get_base_model() if is_peft else source, options)
+        description = description or _config_of_live(cast(Any, source).get_base_model() if is_peft else source, options)
         if is_peft and options.adapter is None:
             tensors, adapter = split_live_adapter(source)
         else:
             tensors = source.state_dict() if isinstance(source, HasStateDict) else source
             adapter = _read_chosen_adapter(options)
         contents = FileContents(as_saved(tensors, "The source"), "The state dict", Origin(in_memory=True))
-    found = found or _find_config(contents, folder, options)
+    description = description or _find_config(contents, folder, options)
 
-    selected = select(contents, found.config, options.prefix, globs)
+    selected = select(contents, description.config, options.prefix, globs)
     state_dict = replace(
-        regularise(selected, contents.saved),
-        origin=contents.origin.including(*found.files),
-        companions=preferring(companions_in(folder.path if folder else None), found.companions),
+        normalise_tensors(selected, contents.saved),
+        origin=contents.origin.including(*description.files),
+        tokenizer_files=preferring(tokenizer_files_in(folder.path if folder else None), description.tokenizer_files),
         read_shards=options.read_shards,
         has_optimizer=_has_optimizer(contents, folder),
     )
@@ -119,7 +121,7 @@ def open_source(source: TorchLike, options: SourceOptions = SourceOptions()) -> 
         state_dict = merge_adapter(state_dict, adapter, globs)
     if options.tokenizer is not None:
         state_dict = replace(
-            state_dict, companions=preferring(read_tokenizer(options.tokenizer), state_dict.companions)
+            state_dict, tokenizer_files=preferring(read_tokenizer(options.tokenizer), state_dict.tokenizer_files)
         )
     if not options.shared_globs:
         globs.warn_of_unused()
@@ -168,7 +170,7 @@ def _is_standard(location: Location) -> bool:
     return not location.file and location.folder.has(CONFIG) and any(map(location.folder.has, STANDARD_FILES))
 
 
-def _read_headers(location: Location, found: FoundConfig | None, options: SourceOptions) -> FileContents:
+def _read_headers(location: Location, description: ModelDescription | None, options: SourceOptions) -> FileContents:
     folder = location.folder
     is_whole_local_folder = isinstance(folder, LocalFolder) and not location.file
     if is_whole_local_folder and (sharded := read_sharded(folder.path, options.read_shards)):
@@ -176,7 +178,7 @@ def _read_headers(location: Location, found: FoundConfig | None, options: Source
     chosen = weight_files(location)
     is_fetched = all((folder.path / name).exists() for name in chosen.names)
     if options.headers_only and isinstance(folder, Repository) and not is_fetched:
-        return _fetch_headers(folder, chosen.names, (found or config_in(folder)).config)
+        return _fetch_headers(folder, chosen.names, (description or config_in(folder)).config)
     files = [SourceFile(folder.fetch(name)) for name in chosen.names]
     contents = read_contents(files, str((chosen.index_file or files[0]).path), options.read_safetensors)
     index = [chosen.index_file] if chosen.index_file else []
@@ -219,17 +221,17 @@ def _fetch_headers(repository: Repository, file_names: Sequence[str], config: Mo
     return FileContents(tensors, str(repository), Origin(has_headers=has_headers))
 
 
-def _config_of_live(source: object, options: SourceOptions) -> FoundConfig | None:
+def _config_of_live(source: object, options: SourceOptions) -> ModelDescription | None:
     has_own = hasattr(unwrapped(source), "config") or not options.fallback_config
-    return FoundConfig(config_of(source)) if isinstance(source, HasStateDict) and has_own else None
+    return ModelDescription(config_of(source)) if isinstance(source, HasStateDict) and has_own else None
 
 
-def _find_config(contents: FileContents, folder: Folder | None, options: SourceOptions) -> FoundConfig:
+def _find_config(contents: FileContents, folder: Folder | None, options: SourceOptions) -> ModelDescription:
     """Look among the tensors, then beside them."""
     for model_type in MODEL_TYPES:
         embedded = model_type.conventions.embedded_config(contents.saved)
         if embedded:
-            return FoundConfig(parse_config(embedded, f"the arguments saved in {contents.where}"))
+            return ModelDescription(parse_config(embedded, f"the arguments saved in {contents.where}"))
     if folder and folder.has(CONFIG):
         return config_in(folder)
     if options.fallback_config:

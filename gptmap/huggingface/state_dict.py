@@ -33,12 +33,12 @@ class HfStateDict:
     adapted: frozenset[str] = frozenset()  # changed by an adapter
     head_obstacle: str = ""  # why no layout with a language-model head can hold it
     origin: Origin = field(default_factory=Origin)
-    companions: Mapping[str, Path] = field(default_factory=dict)
+    tokenizer_files: Mapping[str, Path] = field(default_factory=dict)
     read_shards: ShardsReader = read_shards  # for its optimizer, which may be in the same save
     has_optimizer: bool = False  # in its file or beside it
 
     def config_for(self, layout: Layout) -> ModelConfig:
-        return with_counted_tokens(self.config, self.companions) if layout.classifies else self.config
+        return with_counted_tokens(self.config, self.tokenizer_files) if layout.classifies else self.config
 
 
 class TransposedArray(LazyArray):
@@ -52,7 +52,7 @@ class TransposedArray(LazyArray):
         return self.inner.block(columns, rows).T
 
 
-def regularise(source: HfStateDict, saved: Saved) -> HfStateDict:
+def normalise_tensors(source: HfStateDict, saved: Saved) -> HfStateDict:
     source = _with_copies_apart(source)
     source = _in_usual_orientation(source)
     source = _with_omitted_zeros(source, saved)
@@ -114,10 +114,10 @@ def sized_by_tensors(source: HfStateDict) -> HfStateDict:
     vocab = _vocabulary(source)
     score = model_type.table.hf_name(Role.SCORE)
     if score and score in source.tensors:
-        config = with_score_head(config, _height(source, score) or 1, vocab, source.companions)
+        config = with_score_head(config, _height(source, score) or 1, vocab, source.tokenizer_files)
     if vocab != config.vocab_size and model_type.embedding_name not in source.adapted:
         warn(f"The config says vocab_size = {config.vocab_size}, but the embedding has {vocab} rows. Using {vocab}.")
-    return replace(source, config=as_tokenizer_shows(config.updated(vocab_size=vocab), source.companions))
+    return replace(source, config=as_tokenizer_shows(config.updated(vocab_size=vocab), source.tokenizer_files))
 
 
 def _height(source: HfStateDict, name: str) -> int | None:

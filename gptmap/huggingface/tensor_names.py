@@ -26,13 +26,13 @@ LEADING_WRAPPER = re.compile(rf"({'|'.join(WRAPPERS)})\.")
 QUANTIZED = re.compile(r"\.(qweight|qzeros|g_idx|SCB|absmax|quant_map|quant_state)\b")
 
 
-def cleaned(name: str) -> str:
+def without_inner_wrappers(name: str) -> str:
     return INNER_WRAPPERS.sub("", name)
 
 
-def peeled(name: str) -> list[str]:
+def without_wrappers(name: str) -> list[str]:
     """Return the name, and what is left of it as each of the usual wrappers comes off."""
-    names = [cleaned(name)]
+    names = [without_inner_wrappers(name)]
     while match := LEADING_WRAPPER.match(names[-1]):
         names.append(names[-1][match.end() :])
     return names
@@ -49,10 +49,10 @@ def common_prefix(names: Sequence[str]) -> str:
     return "".join(f"{parts[0]}." for parts in shared)
 
 
-def shortenings(name: str, prefix: str) -> list[str]:
+def shorter_names(name: str, prefix: str) -> list[str]:
     """Return the name, and what is left of it as each part comes off that it shares with the prefix.
 
-    >>> shortenings("run.student.head.weight", "run.student.body.")
+    >>> shorter_names("run.student.head.weight", "run.student.body.")
     ['run.student.head.weight', 'student.head.weight', 'head.weight']
     """
     shared_parts = common_prefix([name, prefix]).count(".")
@@ -79,7 +79,7 @@ class TensorNames:
 
     def split(self, name: str) -> SplitName | None:
         """Split a name into its prefix and the family's own name, or return None if it does not end in one."""
-        name = cleaned(name)
+        name = without_inner_wrappers(name)
         match = self._known.search(name)
         return SplitName(name[: match.start()], self._aliases.get(match[1], match[1])) if match else None
 
@@ -87,7 +87,7 @@ class TensorNames:
         """Return the same for all prefixes of one model, such as its body's and its head's."""
         return tuple(part for part in prefix.split(".") if part and part not in self._meaningless)
 
-    def telling_part(self, prefix: str) -> str:
+    def distinguishing_part(self, prefix: str) -> str:
         """Return the prefix up to its last part that tells one model from another."""
         parts = prefix.split(".")
         while parts and not self.owner(parts[-1]):
@@ -162,11 +162,11 @@ def _is_state_dict(saved: Saved) -> bool:
 def under_prefix(entries: Sequence[SavedEntry], prefix: str, where: str) -> list[SavedEntry]:
     if not isinstance(prefix, str):
         raise GptmapError(f"{option('prefix')} takes one name as text, such as 'student'.")
-    start = cleaned(prefix.rstrip(".") + ".")
+    start = without_inner_wrappers(prefix.rstrip(".") + ".")
     kept = []
     dropped = []
     for entry in entries:
-        if any(name.startswith(start) for name in peeled(entry.path)):
+        if any(name.startswith(start) for name in without_wrappers(entry.path)):
             kept.append(entry)
         elif is_tensor(entry.value):
             dropped.append(entry)
@@ -180,7 +180,7 @@ def under_prefix(entries: Sequence[SavedEntry], prefix: str, where: str) -> list
 
 def _first_name(entry: SavedEntry) -> str:
     """Return the first part of the name that is not one of the usual wrappers."""
-    return peeled(entry.path)[-1].partition(".")[0]
+    return without_wrappers(entry.path)[-1].partition(".")[0]
 
 
 def _check_is_plain(stored_name: str) -> None:
@@ -194,7 +194,7 @@ def _check_is_plain(stored_name: str) -> None:
         raise GptmapError(f"{stored_name} belongs to GPTQ or bitsandbytes weights. Dequantise them first.")
 
 
-class _FoundModel(NamedTuple):
+class _ModelTensors(NamedTuple):
     names: dict[str, str]  # from the path of each of its entries to the family's name
     container: str  # the keys that lead to the innermost dict that holds them all
     prefix: str  # what all of their paths have before the family's names
@@ -208,7 +208,7 @@ def select(contents: FileContents, config: ModelConfig, prefix: str | None, igno
     if prefix:
         entries = under_prefix(entries, prefix, contents.where)
     # Globs are tried twice: now, so that they can drop a whole model, and again once the model's prefix is known.
-    entries = [entry for entry in entries if not ignoring.matches(entry.key, entry.path, *peeled(entry.path))]
+    entries = [entry for entry in entries if not ignoring.matches(entry.key, entry.path, *without_wrappers(entry.path))]
     model = _find_model(entries, names, contents.where)
     if not prefix and not scope:  # what lies beside an unusual wrapper is the training script's
         entries = [entry for entry in entries if entry.container.startswith(model.container)]
@@ -217,10 +217,10 @@ def select(contents: FileContents, config: ModelConfig, prefix: str | None, igno
     extras = {}
     for entry in entries:
         own_name = model.names.get(entry.path)
-        spellings = shortenings(cleaned(entry.path), model.prefix)
+        spellings = shorter_names(without_inner_wrappers(entry.path), model.prefix)
         if ignoring.matches(*spellings, own_name or entry.path):
             continue
-        stored_name = shortenings(entry.path, model.container or scope)[-1]
+        stored_name = shorter_names(entry.path, model.container or scope)[-1]
         if own_name and not names.is_buffer(own_name):
             tensor = _as_tensor(stored_name, entry.value, contents.where)
             if own_name in tensors:
@@ -238,7 +238,7 @@ def _entries_in(contents: FileContents, scope: str) -> list[SavedEntry]:
     return [entry for entry in entries if entry.container.startswith(scope) and not entry.is_optimizer_state]
 
 
-def _find_model(entries: Sequence[SavedEntry], names: TensorNames, where: str) -> _FoundModel:
+def _find_model(entries: Sequence[SavedEntry], names: TensorNames, where: str) -> _ModelTensors:
     """The entries that have the family's names under one prefix. Only a prefix with layers counts as a model's."""
     known = [(entry, split) for entry in entries if (split := names.split(entry.path))]
     prefixes = {names.owner(split.prefix): split.prefix for _, split in known if LAYER_NUMBER.match(split.name)}
@@ -248,7 +248,7 @@ def _find_model(entries: Sequence[SavedEntry], names: TensorNames, where: str) -
         _refuse_whole_object(entries, where)
     owner = next(iter(prefixes), ())
     own = [(entry, split) for entry, split in known if names.owner(split.prefix) == owner]
-    return _FoundModel(
+    return _ModelTensors(
         names={entry.path: split.name for entry, split in own},
         container=common_prefix([entry.container for entry, _ in own]),
         prefix=common_prefix([split.prefix for _, split in own]),
@@ -257,7 +257,7 @@ def _find_model(entries: Sequence[SavedEntry], names: TensorNames, where: str) -
 
 def _several_models(prefixes: Sequence[str], names: TensorNames, where: str) -> GptmapError:
     all_prefixes = listed((prefix or "no prefix" for prefix in prefixes), most=12)
-    example = max(map(names.telling_part, prefixes), key=lambda part: (bool(part), part.count(".")))
+    example = max(map(names.distinguishing_part, prefixes), key=lambda part: (bool(part), part.count(".")))
     return GptmapError(
         f"{where} holds several models, under {all_prefixes}\n"
         f"Choose one, as with {option('prefix', example)}, or drop the others with {option('ignore')}."

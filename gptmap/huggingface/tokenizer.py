@@ -14,8 +14,8 @@ from gptmap.formats.documents import read_json
 from gptmap.formats.tokenizer_files import (
     SETTINGS,
     TOKENIZER_BYTES,
-    companions_in,
     has_vocabulary,
+    tokenizer_files_in,
 )
 from gptmap.formats.tokenizer_json import (
     count_tokens,
@@ -26,34 +26,41 @@ from gptmap.model.logical import Model
 
 
 @retrying
-def companions_at(source: PathLike, cache_dir: str | None = None) -> dict[str, Path]:
+def tokenizer_files_at(source: PathLike, cache_dir: str | None = None) -> dict[str, Path]:
     """Find the tokenizer's files in a folder, or fetch them from the Hub."""
-    return companions_in(locate(source, cache_dir=cache_dir).folder.path)
+    return tokenizer_files_in(locate(source, cache_dir=cache_dir).folder.path)
 
 
 def read_tokenizer(source: TokenizerLike, cache_dir: str | None = None) -> dict[str, Path]:
-    """Return the companions at a path or a Hub id. A live tokenizer's are saved, and last as long as it does."""
+    """Return the files of a tokenizer that is given as a path, a Hub id or a live object.
+
+    A live tokenizer is saved to a temporary folder, which lasts as long as the tokenizer does.
+    """
     if isinstance(source, LiveTokenizer):
         scratch = tempfile.mkdtemp(prefix="gptmap-tokenizer-")
         weakref.finalize(source, shutil.rmtree, scratch, ignore_errors=True)
         folder = Path(scratch, "tokenizer")  # the outer one is private, which an output would inherit
         source.save_pretrained(str(folder))
         source = folder
-    companions = companions_at(source, cache_dir)
-    if not has_vocabulary(companions):
+    tokenizer_files = tokenizer_files_at(source, cache_dir)
+    if not has_vocabulary(tokenizer_files):
         raise GptmapError(f"{source} has no tokenizer files.")
-    return companions
+    return tokenizer_files
 
 
-def warn_of_tokenizer_code(companions: Mapping[str, Path]) -> None:
+def warn_of_tokenizer_code(tokenizer_files: Mapping[str, Path]) -> None:
     """A tokenizer's own module is not among the files that travel."""
     with suppress(GptmapError):
-        named = read_json(companions[SETTINGS], TOKENIZER_BYTES).get("auto_map") if SETTINGS in companions else None
+        named = (
+            read_json(tokenizer_files[SETTINGS], TOKENIZER_BYTES).get("auto_map")
+            if SETTINGS in tokenizer_files
+            else None
+        )
         if named:
-            warn(f"auto_map in {companions[SETTINGS]} names code, {named}, which is not copied. Copy it yourself.")
+            warn(f"auto_map in {tokenizer_files[SETTINGS]} names code, {named}, which is not copied. Copy it yourself.")
 
 
 def warn_of_larger_tokenizer(model: Model) -> None:
-    count = count_tokens(model.companions)
+    count = count_tokens(model.tokenizer_files)
     if count > model.config.vocab_size:
         warn(f"The tokenizer has {count} tokens and the model only {model.config.vocab_size}, so some texts will fail.")

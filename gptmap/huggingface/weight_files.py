@@ -85,22 +85,22 @@ def _usual_file(folder: Folder) -> str | None:
 
 def _unusual_files(folder: Folder) -> list[str]:
     """Return the only weights file or index, or the only set of numbered shards."""
-    found = _candidates(folder)
+    candidates = _candidates(folder)
     foreign = foreign_folder(str(folder), folder.names)
-    is_only_beside = found and folder.has(CONFIG) and not folder.has(FOREIGN_CONFIG)  # as an ONNX export may be
+    is_only_beside = candidates and folder.has(CONFIG) and not folder.has(FOREIGN_CONFIG)  # as an ONNX export may be
     if foreign and not is_only_beside:
         raise GptmapError(foreign)
-    if not found:
+    if not candidates:
         folder.check_reached()
         refuse_run_folder(folder.path)
         raise _no_weights(folder)
-    shards = [match for match in map(NUMBERED.fullmatch, found) if match]
+    shards = [match for match in map(NUMBERED.fullmatch, candidates) if match]
     saves = {shard.group("stem", "count", "suffix") for shard in shards}
-    if len(shards) == len(found) and len(saves) == 1:
+    if len(shards) == len(candidates) and len(saves) == 1:
         _check_complete(folder, shards)
-    elif len(found) > 1:
-        raise GptmapError(f"{folder} holds several weights files and no one index: {listed(found)}.\nName one.")
-    return found
+    elif len(candidates) > 1:
+        raise GptmapError(f"{folder} holds several weights files and no one index: {listed(candidates)}.\nName one.")
+    return candidates
 
 
 def _candidates(folder: Folder) -> list[str]:
@@ -236,10 +236,10 @@ def read_contents(files: Sequence[SourceFile], where: str, read_safetensors: Saf
 def read_sharded(folder: Path, read_shards: ShardsReader) -> FileContents | None:
     """Read the headers of a folder's sharded save, if it has one. That wins over any other weights beside it."""
     with _offering_other_weights(folder):
-        found = find_shards(folder)
-        if found is None:
+        reader_and_folder = find_shards(folder)
+        if reader_and_folder is None:
             return None
-        shards = read_shards(*found)
+        shards = read_shards(*reader_and_folder)
         saved = shards.state_dict()
         if not saved:
             raise GptmapError(f"{shards.folder} holds no weights.")

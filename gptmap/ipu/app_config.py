@@ -18,7 +18,7 @@ from gptmap.ipu.sharding import Sharding
 from gptmap.kinds import PathLike
 from gptmap.model.application import ONE_DEGREE, TWO_DEGREES, MatchRule, PresetFacts, YamlSchema, YamlSetting
 from gptmap.model.config import ModelConfig, ModelType
-from gptmap.model.dims import ROOMY_SIZES, Mesh
+from gptmap.model.dims import EXTENSIBLE_SIZES, Mesh
 from gptmap.model.logical import AdamState
 from gptmap.model.table import Layout
 
@@ -119,7 +119,7 @@ class AppSettings(NamedTuple):
         wrong = {name: value for name, value in own.items() if self.get(name, value) != value}
         if quantization and (self.get("quantize_dim", quantization.dim) == 0) != (quantization.dim == 0):
             wrong["quantize_dim"] = quantization.dim
-        for name in ROOMY_SIZES:
+        for name in EXTENSIBLE_SIZES:
             if name in self.values and sharding.resized(**{name: self.get(name)}).variables() != sharding.variables():
                 wrong[name] = f"shapes for {sharding.sizes[name]}"
         return wrong

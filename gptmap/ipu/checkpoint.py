@@ -17,7 +17,7 @@ from gptmap.formats.source_file import SourceFile
 from gptmap.formats.stored import ArraySpec, Container, FileArray, LazyArray
 from gptmap.ipu.manifest import MANIFEST, Manifest, manifest_bytes, read_manifest
 from gptmap.ipu.probe import Probe
-from gptmap.ipu.recognition import majority, recognise, recognise_layout, telling_moments, without_fwd
+from gptmap.ipu.recognition import majority, moments_that_show_dp, recognise, recognise_layout, without_fwd
 from gptmap.ipu.sharding import CORRECTED, MOMENTS, OPTIM, STOCK, Sharding, check_feasible, mapped_layouts
 from gptmap.ipu.split import for_graph, variable_steps
 from gptmap.ipu.state import State
@@ -25,7 +25,7 @@ from gptmap.ipu.target import Target, retarget
 from gptmap.kinds import PathLike
 from gptmap.layer_names import in_first_layer
 from gptmap.model.config import ModelConfig, ModelType
-from gptmap.model.dims import ROOMY_SIZES, TOKENS, Dim, Mesh
+from gptmap.model.dims import EXTENSIBLE_SIZES, TOKENS, Dim, Mesh
 from gptmap.model.logical import Model, Origin
 from gptmap.model.mismatches import check_arithmetic
 from gptmap.model.table import Layout, Task
@@ -49,8 +49,8 @@ def mapped_variables(model_type: ModelType, layers: int) -> dict[str, str]:
 
 
 def family_of_files(file_names: Collection[str]) -> ModelType:
-    found = set(map(in_first_layer, file_names))
-    return max(mapped_layouts(), key=lambda model_type: len(found.intersection(mapped_variables(model_type, 1))))
+    present = set(map(in_first_layer, file_names))
+    return max(mapped_layouts(), key=lambda model_type: len(present.intersection(mapped_variables(model_type, 1))))
 
 
 def read_headerless(
@@ -72,7 +72,7 @@ def read_headerless(
     sizes = {**config.model_type.table.session_sizes, **config.sizes}
     assumed = Sharding(config.model_type, layouts[config.model_type], mesh, "float32", sizes)
     check_feasible(assumed)
-    sharding = _with_graph(_with_dp(_with_room(_with_dtypes(assumed, lengths), lengths), lengths), lengths)
+    sharding = _with_graph(_with_dp(_with_session_sizes(_with_dtypes(assumed, lengths), lengths), lengths), lengths)
     expected = sharding.variables()
     report = Report()
     variables = {}
@@ -94,22 +94,22 @@ def _with_dtypes(sharding: Sharding, lengths: Mapping[str, int]) -> Sharding:
     return replace(sharding, dtype=dtype_of(final_norm), moments=(first, second))
 
 
-def _with_room(sharding: Sharding, lengths: Mapping[str, int]) -> Sharding:
+def _with_session_sizes(sharding: Sharding, lengths: Mapping[str, int]) -> Sharding:
     """A size that is the session's own follows from the length of a variable that grows with it."""
     rows: list[tuple[str, tuple[Dim, ...]]] = [(name, row.dims) for name, row in sharding.constants.items()]
     rows += [(sharding.weight_specs(weight)[0].name, weight.dims) for weight in sharding.table]
-    for size in (*ROOMY_SIZES, *sharding.model_type.table.session_sizes):
-        witness = next((name for name, dims in rows if [dim.size for dim in dims].count(size) == 1), None)
-        if witness is not None and witness in lengths:
+    for size in (*EXTENSIBLE_SIZES, *sharding.model_type.table.session_sizes):
+        variable = next((name for name, dims in rows if [dim.size for dim in dims].count(size) == 1), None)
+        if variable is not None and variable in lengths:
             unpadded = TOKENS.align * sharding.mesh.tp
-            bytes_each = sharding.resized(**{size: unpadded}).variables()[witness].nbytes // unpadded
-            least = sharding.sizes[size] if size in ROOMY_SIZES else 1
-            sharding = sharding.resized(**{size: max(least, lengths[witness] // bytes_each)})
+            bytes_each = sharding.resized(**{size: unpadded}).variables()[variable].nbytes // unpadded
+            least = sharding.sizes[size] if size in EXTENSIBLE_SIZES else 1
+            sharding = sharding.resized(**{size: max(least, lengths[variable] // bytes_each)})
     return sharding
 
 
 def _with_dp(sharding: Sharding, lengths: Mapping[str, int]) -> Sharding:
-    copies = (lengths[spec.name] // spec.nbytes for spec in telling_moments(sharding) if spec.name in lengths)
+    copies = (lengths[spec.name] // spec.nbytes for spec in moments_that_show_dp(sharding) if spec.name in lengths)
     return replace(sharding, dp=max(1, majority(copies, 1)))
 
 
@@ -178,17 +178,17 @@ class RawState:
                 )
             variables.update(read_headerless(self.headerless, variables, config, mesh, self.where))
         run_files = [folder / name for name in (SESSION_INFO, DATALOADER)] if folder else []
-        found = recognise(variables, self.where, self.live_variables)
+        form = recognise(variables, self.where, self.live_variables)
         stated_length = self.manifest.sequence_length if self.manifest else self.sequence_length
         return State(
             self.where,
             variables,
-            found,
+            form,
             self.origin,
             self.manifest,
             training_files={file.name: file for file in run_files if file.is_file()},
             is_mapped_folder=self.is_flat and bool(self.headerless),
-            sequence_length=found.sizes.get("sequence_length") or stated_length,
+            sequence_length=form.sizes.get("sequence_length") or stated_length,
         )
 
     def _has_variables_without_headers(self) -> bool:
@@ -248,7 +248,7 @@ def plan_checkpoint(model: Model, layout: Layout, target: Target) -> FolderPlan:
     if target.sequence_length:
         options["sequence_length"] = target.sequence_length
     documents: dict[str, bytes | Path] = {
-        **model.companions,
+        **model.tokenizer_files,
         SESSION_INFO: _session_info(model),
         **model.training_files,
         MANIFEST: manifest_bytes(model, sharding, options),

@@ -42,7 +42,7 @@ class UnwrittenVariable(LazyArray):
         super().__init__(spec.name, spec.shape, "float32" if spec.dtype in FLOATS else spec.dtype)
         self._matrix = matrix.built()
         self._memory = memory
-        self.is_column_major = not self._matrix.lies_along(0)
+        self.is_column_major = not self._matrix.is_stored_along(0)
 
     def block(self, rows: slice, columns: slice) -> np.ndarray:
         window = self._matrix[rows, columns]

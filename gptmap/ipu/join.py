@@ -18,8 +18,8 @@ from gptmap.tensors.four_bit import DecodedArray
 from gptmap.tensors.matrix import ArrayMatrix, Matrix, concat
 
 
-def join_model(state: State, config: ModelConfig, sharding: Sharding, keep_entries: bool = False) -> Model:
-    """Join the shards. `keep_entries` is for a destination of the stock graph on the same mesh."""
+def join_model(state: State, config: ModelConfig, sharding: Sharding, keep_bias_rows: bool = False) -> Model:
+    """Join the shards. `keep_bias_rows` is for a destination of the stock graph on the same mesh."""
     joiner = Joiner(state, config.sizes, sharding)
     model = Model(config, sharding.layout, {}, origin=state.origin)
     table = model.table
@@ -31,15 +31,15 @@ def join_model(state: State, config: ModelConfig, sharding: Sharding, keep_entri
         names={weight.key: state.variables[sharding.weight_specs(weight)[0].name].name for weight in table},
         adam=joiner.adam(table),
         was_float16_state=sharding.dtype == "float16",
-        companions=state.companions,
+        tokenizer_files=state.tokenizer_files,
         training_files=state.training_files,
     )
     stock_graph = model.edits.stock_graph
     if stock_graph is None or sharding.graph != STOCK:
         return model
-    if keep_entries:
-        return replace(model, has_trained_entries=True)
-    return stock_graph.without_entries(model, sharding.mesh)
+    if keep_bias_rows:
+        return replace(model, has_trained_bias_rows=True)
+    return stock_graph.without_bias_rows(model, sharding.mesh)
 
 
 class Joiner(NamedTuple):
@@ -88,19 +88,19 @@ class Joiner(NamedTuple):
         for name in weight.offsets:
             variable = self.state.variables[name]
             expected = self.sharding.offsets(weight)
-            found = variable.read().ravel().tolist()
-            if found != expected:
+            actual = variable.read().ravel().tolist()
+            if actual != expected:
                 raise GptmapError(
-                    f"{variable.name} is {found}, but the shards' shapes give {expected}.\n"
+                    f"{variable.name} is {actual}, but the shards' shapes give {expected}.\n"
                     "The checkpoint mixes saves of different sessions, or was written by a wrong mapping."
                 )
 
     def _joined(self, variable: Matrix, weight: Weight) -> Matrix:
-        return variable if self.sharding.has_entries(weight) else join(variable, self.sharding.geometry(weight))
+        return variable if self.sharding.has_bias_rows(weight) else join(variable, self.sharding.geometry(weight))
 
     def _unpadded(self, padded: Matrix, weight: Weight) -> Matrix:
         height, width = matrix_shape(weight.dims, self.sizes or self.sharding.sizes)
-        return padded if self.sharding.has_entries(weight) else padded[:height, :width]
+        return padded if self.sharding.has_bias_rows(weight) else padded[:height, :width]
 
 
 def _without_scheduled_rate(group: Mapping[str, object]) -> Mapping[str, object]:

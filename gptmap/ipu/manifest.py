@@ -13,7 +13,7 @@ from gptmap.errors import GptmapError, option
 from gptmap.formats.documents import json_bytes, read_json
 from gptmap.ipu.sharding import CORRECTED, STOCK, Sharding
 from gptmap.model.config import CACHE_KEYS, ModelConfig
-from gptmap.model.dims import ROOMY_SIZES, Axis, Mesh, Sizes
+from gptmap.model.dims import EXTENSIBLE_SIZES, Axis, Mesh, Sizes
 from gptmap.model.logical import AdamState, Model
 
 MANIFEST = "gptmap.json"
@@ -66,7 +66,7 @@ class Manifest(NamedTuple):
                 f"variables are {sharding.describe()}, {sharding.dtype}"
             )
         # A run may have trained the session's spare rows, so a config may claim those.
-        room = {config.SIZE_KEYS[name]: size for name, size in self.sizes.items() if name in ROOMY_SIZES}
+        room = {config.SIZE_KEYS[name]: size for name, size in self.sizes.items() if name in EXTENSIBLE_SIZES}
         for key in config.UNSEEN_KEYS:
             given = getattr(config, key)
             recorded = getattr(self.config, key)

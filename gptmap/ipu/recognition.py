@@ -29,7 +29,7 @@ from gptmap.ipu.sharding import (
 )
 from gptmap.layer_names import count_layers, in_first_layer
 from gptmap.model.config import ModelConfig, ModelType
-from gptmap.model.dims import LOGITS, ROOMY_SIZES, Axis, Dim, Mesh, Sizes, counted
+from gptmap.model.dims import EXTENSIBLE_SIZES, LOGITS, Axis, Dim, Mesh, Sizes, counted
 from gptmap.model.table import Layout
 from gptmap.report import Report
 
@@ -38,7 +38,7 @@ Vote = TypeVar("Vote", bound=Hashable)
 QUANTIZED = re.compile(f"({'|'.join(SUFFIXES)})$")
 
 
-class _ShapeWitness(NamedTuple):
+class _VariableShape(NamedTuple):
     """What one variable's shape says."""
 
     dims: tuple[Dim, ...]
@@ -67,12 +67,12 @@ def recognise(
     layers = count_layers(own)
     limits.enforce(f"The number of layers in {where}", layers, limits.LAYERS)
     dtype = majority((spec.dtype for spec in own.values() if spec.dtype in FLOATS), "float16")
-    found = Sharding(model_type, layout, Mesh.of(1), dtype, {"layers": layers}, moments=_moments(specs))
-    witnesses = _witnesses(found, own)
-    mesh = _mesh(witnesses, layout)
-    found = replace(found, mesh=mesh, sizes={**_sizes(witnesses, mesh), "layers": layers})
-    found = replace(found, dp=_data_parallel_degree(found, specs))
-    return _with_live_graph(_with_graph(_with_quantization(found, own), specs), live_variables or {})
+    form = Sharding(model_type, layout, Mesh.of(1), dtype, {"layers": layers}, moments=_moments(specs))
+    variable_shapes = _variable_shapes(form, own)
+    mesh = _mesh(variable_shapes, layout)
+    form = replace(form, mesh=mesh, sizes={**_sizes(variable_shapes, mesh), "layers": layers})
+    form = replace(form, dp=_data_parallel_degree(form, specs))
+    return _with_live_graph(_with_graph(_with_quantization(form, own), specs), live_variables or {})
 
 
 def first_layer_names(model_type: ModelType, layout: Layout) -> set[str]:
@@ -86,15 +86,15 @@ def as_in_first_layer(name: str) -> str:
 
 
 def recognise_layout(names: Iterable[str], where: str) -> tuple[ModelType, Layout]:
-    found = set(map(as_in_first_layer, names))
+    present = set(map(as_in_first_layer, names))
 
     def similarity(candidate: tuple[ModelType, Layout]) -> float:
         expected = first_layer_names(*candidate)
-        return len(expected & found) / len(expected | found)
+        return len(expected & present) / len(expected | present)
 
     best = max(((entry, layout) for entry in MODEL_TYPES for layout in entry.table.layouts), key=similarity)
     if not similarity(best):
-        sample = ", ".join(sorted(found)[:3]) or "nothing"
+        sample = ", ".join(sorted(present)[:3]) or "nothing"
         titles = ", ".join(entry.title for entry in MODEL_TYPES)
         raise GptmapError(f"{where} holds no variable of a known layout ({titles}), but {sample}.")
     return best
@@ -105,41 +105,45 @@ def majority(votes: Iterable[Vote], default: Vote) -> Vote:
     return counts.most_common(1)[0][0] if counts else default
 
 
-def _witnesses(found: Sharding, specs: Mapping[str, ArraySpec]) -> list[_ShapeWitness]:
-    rows = [(name, constant.dims, 1) for name, constant in found.constants.items()]
-    for weight in found.table:
+def _variable_shapes(form: Sharding, specs: Mapping[str, ArraySpec]) -> list[_VariableShape]:
+    rows = [(name, constant.dims, 1) for name, constant in form.constants.items()]
+    for weight in form.table:
         pieces = weight.param.pieces
-        if not found.may_have_entries(weight):  # their shape depends on the graph
+        if not form.may_have_bias_rows(weight):  # their shape depends on the graph
             rows += [(weight.variable + piece, weight.dims, len(pieces)) for piece in pieces]
-    witnesses = []
+    variable_shapes = []
     for name, dims, piece_count in rows:
         shape = specs[name].shape if name in specs else ()
         if len(shape) >= len(dims) and all(shape):
             lengths = (*shape[-len(dims) : -1], shape[-1] * piece_count)
-            witnesses.append(_ShapeWitness(dims, shape[0] if len(shape) > len(dims) else 1, lengths))
-    return witnesses
+            variable_shapes.append(_VariableShape(dims, shape[0] if len(shape) > len(dims) else 1, lengths))
+    return variable_shapes
 
 
-def _mesh(witnesses: Sequence[_ShapeWitness], layout: Layout) -> Mesh:
-    tp2 = majority((w.shards for w in witnesses if w.axes == {Axis.TP2} and layout.two_dimensional), 1)
+def _mesh(variable_shapes: Sequence[_VariableShape], layout: Layout) -> Mesh:
+    tp2 = majority(
+        (shape.shards for shape in variable_shapes if shape.axes == {Axis.TP2} and layout.two_dimensional), 1
+    )
 
     def degree(axis: Axis, default: int) -> int:
-        votes = (w.shards // (tp2 if Axis.TP2 in w.axes else 1) for w in witnesses if axis in w.axes)
+        votes = (
+            shape.shards // (tp2 if Axis.TP2 in shape.axes else 1) for shape in variable_shapes if axis in shape.axes
+        )
         return max(1, majority(votes, default))
 
     tp = degree(Axis.TP, 1)
     return Mesh(tp, tp2, degree(Axis.ATTENTION, tp))
 
 
-def _sizes(witnesses: Sequence[_ShapeWitness], mesh: Mesh) -> Sizes:
+def _sizes(variable_shapes: Sequence[_VariableShape], mesh: Mesh) -> Sizes:
     votes: dict[str, list[int]] = defaultdict(list)
-    for witness in witnesses:
-        for dim, length in zip(witness.dims, witness.lengths):
+    for shape in variable_shapes:
+        for dim, length in zip(shape.dims, shape.lengths):
             if dim.size:
                 size = length * mesh.shards(dim.axis) // dim.block_count
                 # A head is padded less than the embedding, so it knows the vocabulary better.
                 votes[dim.size] += [size, size] if dim == LOGITS else [size]
-    return {name: majority(found, 0) for name, found in votes.items()}
+    return {name: majority(own_votes, 0) for name, own_votes in votes.items()}
 
 
 def _moments(specs: Mapping[str, ArraySpec]) -> tuple[str, str] | None:
@@ -147,54 +151,54 @@ def _moments(specs: Mapping[str, ArraySpec]) -> tuple[str, str] | None:
         return None
 
     def dtype(kind: str) -> str:
-        found = (spec.dtype for name, spec in specs.items() if name.endswith(kind) and spec.dtype in FLOATS)
-        return majority(found, "float32")
+        dtypes = (spec.dtype for name, spec in specs.items() if name.endswith(kind) and spec.dtype in FLOATS)
+        return majority(dtypes, "float32")
 
     return dtype(MOMENTS[0]), dtype(MOMENTS[1])
 
 
-def telling_moments(sharding: Sharding) -> list[ArraySpec]:
+def moments_that_show_dp(sharding: Sharding) -> list[ArraySpec]:
     """Return the moments whose length shows the data-parallel degree, whichever the graph."""
-    telling = [w for w in sharding.table if sharding.is_unevenly_shared(w) and not sharding.may_have_entries(w)]
-    return [spec for weight in telling for spec in sharding.optimizer_specs(weight)[: len(MOMENTS)]]
+    uneven = [w for w in sharding.table if sharding.is_unevenly_shared(w) and not sharding.may_have_bias_rows(w)]
+    return [spec for weight in uneven for spec in sharding.optimizer_specs(weight)[: len(MOMENTS)]]
 
 
-def _data_parallel_degree(found: Sharding, specs: Mapping[str, ArraySpec]) -> int:
-    shapes = (specs[spec.name].shape for spec in telling_moments(found) if spec.name in specs)
-    return max(1, majority((shape[0] // found.mesh.tp for shape in shapes if shape), 1))
+def _data_parallel_degree(form: Sharding, specs: Mapping[str, ArraySpec]) -> int:
+    shapes = (specs[spec.name].shape for spec in moments_that_show_dp(form) if spec.name in specs)
+    return max(1, majority((shape[0] // form.mesh.tp for shape in shapes if shape), 1))
 
 
-def _with_quantization(found: Sharding, specs: Mapping[str, ArraySpec]) -> Sharding:
+def _with_quantization(form: Sharding, specs: Mapping[str, ArraySpec]) -> Sharding:
     words = majority((spec.shape[-1] for name, spec in specs.items() if name.endswith(CODES) and spec.shape), 0)
     if not words:
-        return found
-    candidates = [replace(found, quantization=Quantization(words * CODES_PER_WORD, dim)) for dim in (-1, 0)]
+        return form
+    candidates = [replace(form, quantization=Quantization(words * CODES_PER_WORD, dim)) for dim in (-1, 0)]
     return max(candidates, key=lambda candidate: _agreement(candidate, specs))
 
 
-def _with_graph(found: Sharding, specs: Mapping[str, ArraySpec]) -> Sharding:
-    if not found.layout.has_two_graphs:
-        return found
-    corrected = replace(found, graph=CORRECTED)
-    stock = replace(found, graph=STOCK)
+def _with_graph(form: Sharding, specs: Mapping[str, ArraySpec]) -> Sharding:
+    if not form.layout.has_two_graphs:
+        return form
+    corrected = replace(form, graph=CORRECTED)
+    stock = replace(form, graph=STOCK)
     lead = _agreement(stock, specs) - _agreement(corrected, specs)
     if lead == 0:
-        return found
+        return form
     return stock if lead > 0 else corrected
 
 
-def _with_live_graph(found: Sharding, variables: Mapping[str, object]) -> Sharding:
+def _with_live_graph(form: Sharding, variables: Mapping[str, object]) -> Sharding:
     """A live variable says which of its entries each replica gets, and so shows the graph where its shape does not."""
-    weight = next(filter(found.may_have_entries, found.table), None)
-    if weight is None or found.graph or found.mesh.tp == 1:
-        return found
+    weight = next(filter(form.may_have_bias_rows, form.table), None)
+    if weight is None or form.graph or form.mesh.tp == 1:
+        return form
     grouping = getattr(variables.get(weight.variable), "replica_grouping", None)
     assignment = list(getattr(grouping, "assignment", ()))
     for graph in (STOCK, CORRECTED):
-        expected = replace(found, graph=graph).entry_assignment()
+        expected = replace(form, graph=graph).bias_row_assignment()
         if assignment[: len(expected)] == expected:
-            return replace(found, graph=graph)
-    return found
+            return replace(form, graph=graph)
+    return form
 
 
 def _agreement(candidate: Sharding, specs: Mapping[str, ArraySpec]) -> int:
@@ -202,27 +206,27 @@ def _agreement(candidate: Sharding, specs: Mapping[str, ArraySpec]) -> int:
     return sum(name in expected and expected[name].shape == spec.shape for name, spec in specs.items())
 
 
-def check_family(found: Sharding, config: ModelConfig, where: str) -> None:
-    if found.model_type.application is not config.model_type.application:
-        raise GptmapError(f"{where} is a {found.model_type.title}, and the model is a {config.model_type.title}.")
+def check_family(form: Sharding, config: ModelConfig, where: str) -> None:
+    if form.model_type.application is not config.model_type.application:
+        raise GptmapError(f"{where} is a {form.model_type.title}, and the model is a {config.model_type.title}.")
 
 
-def fit_to_model(found: Sharding, specs: Mapping[str, ArraySpec], config: ModelConfig, where: str) -> Sharding:
-    """The sharding of this model that has exactly these variables. Without `found.moments`, `optim.` is passed over."""
-    check_family(found, config, where)
+def fit_to_model(form: Sharding, specs: Mapping[str, ArraySpec], config: ModelConfig, where: str) -> Sharding:
+    """The sharding of this model that has exactly these variables. Without `form.moments`, `optim.` is passed over."""
+    check_family(form, config, where)
     wanted = config.sizes
     report = Report()
-    sizes = {**found.model_type.table.session_sizes, **found.sizes, **wanted}
-    sharding = replace(found, model_type=config.model_type, sizes=sizes)
-    for name, size in found.sizes.items():
+    sizes = {**form.model_type.table.session_sizes, **form.sizes, **wanted}
+    sharding = replace(form, model_type=config.model_type, sizes=sizes)
+    for name, size in form.sizes.items():
         needed = wanted.get(name)
         if not needed:  # only the session has it
             sharding = sharding.resized(**{name: size})
-        elif name not in ROOMY_SIZES:
+        elif name not in EXTENSIBLE_SIZES:
             if size not in (0, needed):
-                report.causes.append(f"It has {counted(found.sizes, name)}; the model has {needed}.")
+                report.causes.append(f"It has {counted(form.sizes, name)}; the model has {needed}.")
         elif size < needed:
-            report.causes.append(f"It has room for {counted(found.sizes, name)}; the model has {needed}.")
+            report.causes.append(f"It has room for {counted(form.sizes, name)}; the model has {needed}.")
         elif size > sharding.padded_size(name):
             sharding = sharding.resized(**{name: size})
     if not report.causes:
@@ -242,12 +246,12 @@ def compare_variables(sharding: Sharding, specs: Mapping[str, ArraySpec], report
             report.unknown.append(spec.name)
 
 
-def settle_graph(found: Sharding, given: str | None, option_name: str, where: str, recorded: str | None) -> Sharding:
+def resolve_graph(form: Sharding, given: str | None, option_name: str, where: str, recorded: str | None) -> Sharding:
     """The variables decide which graph a state is for, then the user, then the record. The default is stock."""
-    if not found.layout.has_two_graphs:
-        return found
-    if found.graph and given and found.graph != given:
+    if not form.layout.has_two_graphs:
+        return form
+    if form.graph and given and form.graph != given:
         raise GptmapError(
-            f"{where} has the variables of the {found.graph} graph, which contradicts {option(option_name, given)}."
+            f"{where} has the variables of the {form.graph} graph, which contradicts {option(option_name, given)}."
         )
-    return replace(found, graph=found.graph or given or recorded or STOCK)
+    return replace(form, graph=form.graph or given or recorded or STOCK)

@@ -12,7 +12,7 @@ from gptmap.errors import GptmapError, command, option
 from gptmap.formats.stored import ArraySpec
 from gptmap.kinds import Dtype
 from gptmap.model.config import ModelType
-from gptmap.model.dims import Axis, Cut, Dim, Geometry, Mesh, Sizes, counted, divisors, leading_axis
+from gptmap.model.dims import Axis, Dim, DimSplit, Geometry, Mesh, Sizes, counted, divisors, leading_axis
 from gptmap.model.table import Constant, Layout, Role, Weight
 
 CODES = "_compressed"
@@ -89,22 +89,22 @@ class Sharding:
     def padded_size(self, size: str) -> int:
         """Return the least that any variable pads this size to."""
         dims = {dim for weight in self.table for dim in weight.dims if dim.size == size}
-        return min((Cut.of(dim, self.sizes, self.mesh).padded for dim in dims), default=0)
+        return min((DimSplit.of(dim, self.sizes, self.mesh).padded for dim in dims), default=0)
 
-    def may_have_entries(self, weight: Weight) -> bool:
-        return weight.param.ipu == self.layout.entries
+    def may_have_bias_rows(self, weight: Weight) -> bool:
+        return weight.param.ipu == self.layout.misgrouped_bias
 
-    def has_entries(self, weight: Weight) -> bool:
-        return self.graph == STOCK and self.may_have_entries(weight)
+    def has_bias_rows(self, weight: Weight) -> bool:
+        return self.graph == STOCK and self.may_have_bias_rows(weight)
 
-    def entry_assignment(self) -> list[int]:
+    def bias_row_assignment(self) -> list[int]:
         """The row of such a weight that each replica (i, j) adds: j in the stock graph, and i in the corrected one."""
         return [j if self.graph == STOCK else i for i in range(self.mesh.tp) for j in range(self.mesh.tp2)]
 
     def is_unevenly_shared(self, weight: Weight) -> bool:
         """Whether data-parallel replicas that hold the same shard are not evenly spaced, which popxl cannot map."""
         is_split_by_tp_alone = {dim.axis for dim in weight.dims} == {Axis.TP}
-        return is_split_by_tp_alone and self.mesh.tp > 1 and self.mesh.tp2 > 1 and not self.has_entries(weight)
+        return is_split_by_tp_alone and self.mesh.tp > 1 and self.mesh.tp2 > 1 and not self.has_bias_rows(weight)
 
     def moment_copies(self, weight: Weight) -> int:
         return self.dp if self.is_unevenly_shared(weight) else 1
@@ -115,7 +115,7 @@ class Sharding:
 
     def host_shape(self, weight: Weight) -> tuple[int, ...]:
         shape = self.geometry(weight).host_shape
-        return (*leading_axis(self.mesh.tp2), shape[-1]) if self.has_entries(weight) else shape
+        return (*leading_axis(self.mesh.tp2), shape[-1]) if self.has_bias_rows(weight) else shape
 
     def quantization_of(self, weight: Weight) -> Quantization | None:
         return self.quantization if self.quantization and self.quantization.applies_to(weight) else None
@@ -218,16 +218,16 @@ def check_trains(model_type: ModelType) -> None:
         )
 
 
-def cut_sizes(model_type: ModelType, *axes: Axis) -> list[str]:
+def sharded_sizes(model_type: ModelType, *axes: Axis) -> list[str]:
     """Return the sizes that a degree along these axes must divide, head counts first."""
     dims = [dim for weight in model_type.table.sample_weights() for dim in weight.dims]
-    cut = sorted((dim for dim in dims if dim.axis in axes and not dim.align), key=lambda dim: not dim.units)
-    return list(dict.fromkeys(dim.units or str(dim.size) for dim in cut))
+    sharded = sorted((dim for dim in dims if dim.axis in axes and not dim.align), key=lambda dim: not dim.units)
+    return list(dict.fromkeys(dim.units or str(dim.size) for dim in sharded))
 
 
 def fitting_degrees(model_type: ModelType, sizes: Sizes, *axes: Axis) -> list[int]:
     """List the degrees that fit. By default they are those of `tp`, with attention cut as many ways."""
-    names = cut_sizes(model_type, *(axes or (Axis.TP, Axis.ATTENTION)))
+    names = sharded_sizes(model_type, *(axes or (Axis.TP, Axis.ATTENTION)))
     return divisors(_gcd(sizes[name] for name in names))
 
 
@@ -240,7 +240,7 @@ def best_attention_degree(model_type: ModelType, sizes: Sizes, tp: int) -> int:
 def needed_vocab(sharding: Sharding) -> int:
     """Return the least `vocab_size` with which the application can build its graph."""
     dim = sharding.layout.exact_vocab
-    return Cut.of(dim, sharding.sizes, sharding.mesh).padded if dim else sharding.sizes["vocab"]
+    return DimSplit.of(dim, sharding.sizes, sharding.mesh).padded if dim else sharding.sizes["vocab"]
 
 
 def unbuildable_vocab(sharding: Sharding) -> str | None:
@@ -271,7 +271,7 @@ def _check_degree(sharding: Sharding) -> None:
     fitting = fitting_degrees(model_type, sizes, *axes)
     if mesh.tp in fitting:
         return
-    obstacle = next(name for name in cut_sizes(model_type, *axes) if sizes[name] % mesh.tp)
+    obstacle = next(name for name in sharded_sizes(model_type, *axes) if sizes[name] % mesh.tp)
     lines = [
         f"{model_type.title} with {counted(sizes, obstacle)} cannot be split {mesh.tp} ways.",
         f"Degrees that fit: {_list_numbers(fitting)}.",
@@ -289,7 +289,7 @@ def _check_attention_degree(sharding: Sharding) -> None:
     mesh = sharding.mesh
     fitting = divisors(best_attention_degree(model_type, sharding.sizes, mesh.tp))
     if mesh.attention_tp not in fitting:
-        heads = " and ".join(counted(sharding.sizes, name) for name in cut_sizes(model_type, Axis.ATTENTION))
+        heads = " and ".join(counted(sharding.sizes, name) for name in sharded_sizes(model_type, Axis.ATTENTION))
         raise GptmapError(
             f"{option('attention_tp', mesh.attention_tp)} must divide the degree, {mesh.tp}, and the model's {heads}.\n"
             f"Values that fit: {_list_numbers(fitting)}."

@@ -15,7 +15,7 @@ from gptmap.ipu.join import Joiner
 from gptmap.ipu.sharding import Sharding
 from gptmap.ipu.state import State
 from gptmap.model.config import ModelConfig
-from gptmap.model.dims import Cut, counted
+from gptmap.model.dims import DimSplit, counted
 from gptmap.model.table import Role
 from gptmap.tensors.computed import mean_row
 from gptmap.tensors.kernels import tolerating_non_finite
@@ -29,10 +29,10 @@ PADDING_OUTLIER = 0.5
 
 def stale_fault(state: State) -> str | None:
     """A session reads the unevenly shared weights of a memory-mapped folder when it starts, and never writes them."""
-    found = state.form
-    if not state.is_mapped_folder or found.dp == 1:
+    form = state.form
+    if not state.is_mapped_folder or form.dp == 1:
         return None
-    copied = {weight.variable.rpartition(".")[2] for weight in found.table if found.is_unevenly_shared(weight)}
+    copied = {weight.variable.rpartition(".")[2] for weight in form.table if form.is_unevenly_shared(weight)}
     untrained = {0, state.manifest.step if state.manifest else 0}
     if not copied or untrained.issuperset(state.steps().values()):
         return None
@@ -58,10 +58,10 @@ def mixture_fault(state: State) -> str | None:
     are_in_step = all(len(group) <= 1 for group in (others, *latecomers))
     if are_in_step and (not others or max(others.union(*latecomers)) in others):
         return None
-    found = listed(f"{count:.0f}" for count in sorted(set(steps.values())))
+    distinct_counts = listed(f"{count:.0f}" for count in sorted(set(steps.values())))
     return (
-        f"The step counts in {state.where} differ: {found}. A session saves in place, so an interrupted save has "
-        "probably left the variables of two saves. Use an earlier checkpoint."
+        f"The step counts in {state.where} differ: {distinct_counts}. A session saves in place, so an interrupted "
+        "save has probably left the variables of two saves. Use an earlier checkpoint."
     )
 
 
@@ -74,7 +74,7 @@ def dropped_rows_fault(state: State, config: ModelConfig, sharding: Sharding) ->
             continue
         rows = joiner.padded_weight(weight) if dim is weight.dims[0] else joiner.padded_weight(weight).T
         real = dim.length(config.sizes)
-        padded = Cut.of(dim, config.sizes, sharding.mesh).padded
+        padded = DimSplit.of(dim, config.sizes, sharding.mesh).padded
         if rows.shape[0] > padded and _are_trained(rows[padded:, :], rows[:real, :]):
             size = str(dim.size)
             return (

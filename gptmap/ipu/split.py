@@ -74,8 +74,10 @@ class CodedMatrix(Matrix):
         if quantization is None or (new.quantization, new.dtype) != (quantization, self.sharding.dtype):
             return False
         geometries = self.sharding.geometry(weight), new.geometry(weight)
-        old_cut, new_cut = (own.rows if quantization.groups_inputs(weight) else own.columns for own in geometries)
-        return old_cut == new_cut or not (old_cut.part % quantization.group or new_cut.part % quantization.group)
+        old_split, new_split = (own.rows if quantization.groups_inputs(weight) else own.columns for own in geometries)
+        return old_split == new_split or not (
+            old_split.part % quantization.group or new_split.part % quantization.group
+        )
 
     def moved(self, weight: Weight, new: Sharding) -> list[Matrix]:
         """Return the codes, the scales and the biases as the new sharding stores them."""
@@ -98,8 +100,8 @@ class CodedMatrix(Matrix):
 def for_graph(model: Model, sharding: Sharding) -> Model:
     """Return the model as the destination's graph must hold it."""
     stock_graph = model.edits.stock_graph
-    if stock_graph and sharding.graph == STOCK and not model.has_trained_entries:
-        return stock_graph.with_entries(model, sharding.mesh)
+    if stock_graph and sharding.graph == STOCK and not model.has_trained_bias_rows:
+        return stock_graph.with_bias_rows(model, sharding.mesh)
     return model
 
 
@@ -173,14 +175,14 @@ def _with_mean_tokens(model: Model, weight: Weight, sharding: Sharding, pad_rows
 
 
 def _shards(matrix: Matrix, weight: Weight, sharding: Sharding, fill: float = 0, transposed: bool = False) -> Matrix:
-    if sharding.has_entries(weight):
+    if sharding.has_bias_rows(weight):
         return matrix
     geometry = sharding.geometry(weight)
     return split(padded(matrix, (geometry.rows.padded, geometry.columns.padded), fill), geometry, transposed)
 
 
 def _description(weight: Weight, sharding: Sharding) -> str:
-    return "one entry for each of tp2" if sharding.has_entries(weight) else sharding.geometry(weight).describe()
+    return "one entry for each of tp2" if sharding.has_bias_rows(weight) else sharding.geometry(weight).describe()
 
 
 def _weight_steps(source: str, matrix: Matrix, weight: Weight, sharding: Sharding) -> list[Step]:

@@ -10,7 +10,7 @@ from gptmap.classifier import with_heads_of
 from gptmap.errors import GptmapError, option
 from gptmap.formats.stored import ALL, FLOATS, LazyArray
 from gptmap.ipu.manifest import Manifest
-from gptmap.ipu.recognition import fit_to_model, settle_graph
+from gptmap.ipu.recognition import fit_to_model, resolve_graph
 from gptmap.ipu.sharding import CORRECTED, OPTIM, STEP, STOCK, Sharding
 from gptmap.model.config import ModelConfig
 from gptmap.model.logical import Origin
@@ -24,7 +24,7 @@ class State:
     form: Sharding  # as the variables themselves show it
     origin: Origin
     manifest: Manifest | None = None
-    companions: Mapping[str, Path] = field(default_factory=dict)
+    tokenizer_files: Mapping[str, Path] = field(default_factory=dict)
     training_files: Mapping[str, Path] = field(default_factory=dict)
     is_mapped_folder: bool = False  # a session trains such a folder in place, and leaves its gptmap.json as it was
     graph_is_assumed: bool = False  # nothing has told it
@@ -45,30 +45,30 @@ class State:
         shown = self.form.graph
         if manifest and shown and shown != manifest.graph and not self.is_mapped_folder:
             raise manifest.stale(f"is damaged: it records the {manifest.graph} graph, and the shapes are the {shown}'s")
-        found = settle_graph(self.form, given, option_name, self.where, manifest.graph if manifest else None)
-        if manifest and not found.shows_dp:
-            found = replace(found, dp=manifest.dp)
-        return replace(self, form=found, graph_is_assumed=not (shown or given or manifest))
+        form = resolve_graph(self.form, given, option_name, self.where, manifest.graph if manifest else None)
+        if manifest and not form.shows_dp:
+            form = replace(form, dp=manifest.dp)
+        return replace(self, form=form, graph_is_assumed=not (shown or given or manifest))
 
-    def held_config(self, config: ModelConfig) -> ModelConfig:
+    def config_as_stored(self, config: ModelConfig) -> ModelConfig:
         """Return the config with the heads that this state has."""
         return with_heads_of(config, self.layout, self.form.sizes.get("classes", 0))
 
     def fit_to_model(self, config: ModelConfig, with_optimizer: bool) -> tuple[ModelConfig, Sharding]:
         """Return the model that this state holds, and its sharding."""
-        found = self.form if with_optimizer else replace(self.form, moments=None)
-        config = self.held_config(config)
-        sharding = fit_to_model(found, self.variables, config, self.where)
+        form = self.form if with_optimizer else replace(self.form, moments=None)
+        config = self.config_as_stored(config)
+        sharding = fit_to_model(form, self.variables, config, self.where)
         return config, self.manifest.confirm(config, sharding) if self.manifest else sharding
 
     def check_graphs_agree(self, option_name: str) -> None:
         """Both graphs compute the same while the entries are equal. Once they differ, a guess may be another model."""
         if not self.graph_is_assumed:
             return
-        for weight in filter(self.form.has_entries, self.form.table):
+        for weight in filter(self.form.has_bias_rows, self.form.table):
             variable = self.variables[weight.variable]
-            entries = variable.block(ALL, ALL)
-            if (entries[1:] != entries[0]).any():
+            bias_rows = variable.block(ALL, ALL)
+            if (bias_rows[1:] != bias_rows[0]).any():
                 raise GptmapError(
                     f"{self.where} does not show which graph it is for, and the two read {variable.name} as different "
                     f"models.\nPass {option(option_name, STOCK)} if Graphcore's published graph ran it, or "

@@ -195,7 +195,7 @@ class Target:
     def warn_of_vocab(self, sharding: Sharding) -> None:
         """A graph that cuts its logits off hides the padding, so there only a preset's size needs a warning."""
         obstacle = unbuildable_vocab(sharding)
-        if obstacle and (self.app_preset or not sharding.layout.cuts_logits):
+        if obstacle and (self.app_preset or not sharding.layout.truncates_logits):
             warn(obstacle)
 
     def check_mappable(self, sharding: Sharding, has_trained_moments: bool) -> None:

@@ -10,7 +10,7 @@ from gptmap.bridge.popxl_source import CheckpointOptions, input_options
 from gptmap.bridge.preparation import is_fresh
 from gptmap.bridge.runs import at_step
 from gptmap.errors import GptmapError, option, os_errors
-from gptmap.huggingface.configs import FoundConfig
+from gptmap.huggingface.configs import ModelDescription
 from gptmap.huggingface.source import SourceOptions
 from gptmap.ipu.preset_entry import as_yaml
 from gptmap.ipu.session import Session
@@ -157,7 +157,7 @@ def launch(
             if dry_run:
                 hooks.parse_without_sdk()
             else:
-                exported = _run(hooks, sessions, mends, isinstance(start.source, FoundConfig))
+                exported = _run(hooks, sessions, mends, isinstance(start.source, ModelDescription))
     checkpoints = tuple(folder for folder in dict.fromkeys(sessions.checkpoints) if folder.exists())
     return Launch(recognised.application.title, recognised.path, yaml, mends, dry_run, checkpoints, exported)
 
@@ -181,13 +181,13 @@ def _checked_start(script: Script, arguments: Arguments) -> Start:
     model, optimizer = at_step(arguments["step"], arguments["model"], arguments["optimizer"])
     source = open_start(model, options_of(SourceOptions, arguments), checkpoint_options)
     start = Start(source, checkpoint_options, optimizer, arguments["requantize"])
-    model_type = start.found.config.model_type
+    model_type = start.description.config.model_type
     if model_type.application is not script.application.model_type.application:
         raise GptmapError(
             f"The model is a {model_type.title}, which runs in Graphcore's {model_type.application.title} application. "
             f"{script.path.name} belongs to the {script.application.title} application."
         )
-    if isinstance(source, FoundConfig) and optimizer is not None and not is_fresh(optimizer):
+    if isinstance(source, ModelDescription) and optimizer is not None and not is_fresh(optimizer):
         raise GptmapError(f"A model with random weights continues no run, so leave out {option('optimizer')}.")
     return start
 

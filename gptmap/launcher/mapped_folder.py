@@ -72,10 +72,10 @@ class MappedFolder:
                 plan = plan_checkpoint(self._model, self._sharding.layout, target)
             output.write(plan)
 
-    def check_is_mapped_by(self, found: Sharding) -> None:
+    def check_is_mapped_by(self, actual: Sharding) -> None:
         """Refuse a session that was built otherwise than its config promised."""
-        foreseen = replace(self._sharding, moments=found.moments)
-        if found.graph != foreseen.graph or found.variables() != foreseen.variables():
+        foreseen = replace(self._sharding, moments=actual.moments)
+        if actual.graph != foreseen.graph or actual.variables() != foreseen.variables():
             raise GptmapError(
                 f"The memmap_dir {self.path} is for {foreseen.summary()}, but the session has other variables."
             )

@@ -20,7 +20,7 @@ from gptmap.bridge.preparation import is_fresh
 from gptmap.errors import GptmapError, command, option
 from gptmap.execution.destination import check_free_space
 from gptmap.formats.run_listing import step_in
-from gptmap.formats.tokenizer_files import companions_in
+from gptmap.formats.tokenizer_files import tokenizer_files_in
 from gptmap.huggingface.configs import CONFIG
 from gptmap.huggingface.optimizer_reader import is_sharded
 from gptmap.ipu.checkpoint import DATALOADER, MODEL, SESSION_INFO
@@ -154,7 +154,7 @@ def variable_files(checkpoint: Path) -> set[tuple[Path, int]]:
 
 def describe(checkpoint: Path, documents: Documents) -> None:
     """Write gptmap.json and the tokenizer beside a checkpoint's variables, in place of any older ones."""
-    for name, file in companions_in(checkpoint).items():
+    for name, file in tokenizer_files_in(checkpoint).items():
         if name not in documents:
             file.unlink()
     for name in sorted(documents, key=lambda name: name == MANIFEST):

@@ -18,7 +18,7 @@ from gptmap.errors import GptmapError, command, listed, option, warn
 from gptmap.execution.destination import private_mode
 from gptmap.execution.executor import Executor
 from gptmap.formats.tokenizer_json import count_tokens
-from gptmap.huggingface.configs import FoundConfig
+from gptmap.huggingface.configs import ModelDescription
 from gptmap.huggingface.encoding import load_codec
 from gptmap.ipu.app_config import AppConfig, AppSettings
 from gptmap.ipu.session import ADAPTATION, SessionSpecs
@@ -41,7 +41,7 @@ class Preflight:
     Attributes:
         app_config: The application's config as it was last seen, or None before the script has one.
         start: What fills the sessions: the checkpoint that the script loads, or else the launched model.
-        found: That model's config on the IPU, and copies of its tokenizer files that last for the whole run.
+        description: That model's config on the IPU, and copies of its tokenizer files that last for the whole run.
         first_step: The step at which training goes on.
         mapped: The folder that the sessions map, if there is one.
     """
@@ -57,7 +57,7 @@ class Preflight:
 
     app_config: Any = field(default=None, init=False)
     start: Start = field(init=False)
-    found: FoundConfig = field(init=False)
+    description: ModelDescription = field(init=False)
     first_step: int = field(default=0, init=False)
     mapped: MappedFolder | None = field(default=None, init=False)
     _tokenizer: Any = field(default=None, init=False)
@@ -157,7 +157,7 @@ class Preflight:
         sharding = self._foreseen_sharding()
         plans = [self.plan(start, SessionSpecs(sharding, sharding.variables()), job.trains) for start in starts]
         model = plans[0].model
-        if sharding.layout.classifies and not (job.trains or self.start.found.config.classes):
+        if sharding.layout.classifies and not (job.trains or self.start.description.config.classes):
             raise GptmapError(
                 "The model has no score head, so the script would validate a random one. Fine-tune it first."
             )
@@ -165,7 +165,7 @@ class Preflight:
             raise GptmapError(
                 f"The script trains for {len(job.labels)} classes, and the model has {model.config.classes}."
             )
-        self.found = self._lasting_description(model)
+        self.description = self._lasting_description(model)
         self._load_tokenizer()
         if job.trains:
             self._check_training(model, sharding)
@@ -220,34 +220,36 @@ class Preflight:
             raise GptmapError(obstacle)
         return sharding
 
-    def _lasting_description(self, model: Model) -> FoundConfig:
+    def _lasting_description(self, model: Model) -> ModelDescription:
         """Copy the tokenizer's files, since the script may delete or overwrite the checkpoint that has them."""
         folder = self.scratch / "tokenizer"
         folder.mkdir(exist_ok=True)
         folder.chmod(private_mode(self.scratch / "new", model.origin))  # an export is as private as its inputs
-        copies = {name: folder / name for name in model.companions}
+        copies = {name: folder / name for name in model.tokenizer_files}
         for name, file in copies.items():
             file.parent.mkdir(exist_ok=True)
-            shutil.copyfile(model.companions[name], file)
+            shutil.copyfile(model.tokenizer_files[name], file)
         config = model.config
         labels = self.script.job.labels
-        has_new_head = not self.start.found.config.classes and self.start.found.config.labelled_classes is None
+        has_new_head = (
+            not self.start.description.config.classes and self.start.description.config.labelled_classes is None
+        )
         if self.script.is_published and has_new_head and config.classes == len(labels) > 0:
             config = config.with_labels(list(labels))
-        return FoundConfig(config, copies)
+        return ModelDescription(config, copies)
 
     def _load_tokenizer(self) -> None:
         self._tokenizer = None
         if self.script.is_published and not self.script.job.needs_tokenizer:
             return
-        codec = load_codec(self.start.found.companions, self.found.config)
+        codec = load_codec(self.start.description.tokenizer_files, self.description.config)
         self._tokenizer = codec.tokenizer if codec else None
         if self.script.is_published:
             self.tokenizer()
-        tokens = count_tokens(self.found.companions)
+        tokens = count_tokens(self.description.tokenizer_files)
         if tokens > self.settings.get("vocab"):
             raise GptmapError(
-                f"The tokenizer has {tokens} tokens, and the model has only {self.found.config.vocab_size}. "
+                f"The tokenizer has {tokens} tokens, and the model has only {self.description.config.vocab_size}. "
                 f"Name the model's own with {option('tokenizer')}."
             )
 
@@ -266,7 +268,7 @@ class Preflight:
             )
         if self.first_step and sharding.moments and not model.adam:
             warn("The checkpoint has no optimizer state, so Adam starts afresh in the middle of the run.")
-        described = replace(model, config=self.found.config, companions=self.found.companions)
+        described = replace(model, config=self.description.config, tokenizer_files=self.description.tokenizer_files)
         self.outputs.check(self.app_config, described, sharding, self.adam_settings(), self._mapped_path())
         self.outputs.check_no_save_is_overwritten(self.app_config, model, self.first_step)
 

@@ -13,7 +13,7 @@ from typing import Any, Callable, Iterator
 from gptmap.bridge.popxl_source import PopxlSource
 from gptmap.bridge.session_loader import SessionPlan, checked_against
 from gptmap.errors import GptmapError, command, option, without_warnings
-from gptmap.huggingface.configs import FoundConfig
+from gptmap.huggingface.configs import ModelDescription
 from gptmap.ipu.checkpoint import DATALOADER
 from gptmap.ipu.manifest import MANIFEST, manifest_bytes
 from gptmap.ipu.recognition import fit_to_model
@@ -137,8 +137,10 @@ class Sessions:
         record.holds = start
         record.step_counts = len(set(plan.model.adam.steps.values())) if plan.model.adam else 1
         # With this, gptmap's own functions need no config for the session.
-        session._found_config = (
-            preflight.found if is_checked else FoundConfig(plan.model.config, preflight.found.companions)
+        session._model_description = (
+            preflight.description
+            if is_checked
+            else ModelDescription(plan.model.config, preflight.description.tokenizer_files)
         )
 
     def fill(self, session: Any, start: Start | None = None) -> None:
@@ -222,15 +224,15 @@ class Sessions:
     def _documents(self, session: Any) -> Documents:
         """Return the files that describe a session's checkpoint. The session must have been fetched."""
         record = record_of(session)
-        found: FoundConfig = session._found_config
-        model = Model(found.config, record.sharding.layout, {}, adam=self._adam_record(session))
+        description: ModelDescription = session._model_description
+        model = Model(description.config, record.sharding.layout, {}, adam=self._adam_record(session))
         options = {
             "pad_rows": None,
             "seed": self._preflight.settings.get("seed"),
             "memmap": False,
             "sequence_length": record.sequence_length,
         }
-        documents = {name: file.read_bytes() for name, file in found.companions.items()}
+        documents = {name: file.read_bytes() for name, file in description.tokenizer_files.items()}
         return {**documents, MANIFEST: manifest_bytes(model, record.sharding, options)}
 
     def _adam_record(self, session: Any) -> AdamState | None:

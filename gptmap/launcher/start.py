@@ -13,7 +13,7 @@ from gptmap.bridge.session_loader import SessionLoader, SessionPlan
 from gptmap.classifier import with_counted_tokens
 from gptmap.errors import GptmapError, option
 from gptmap.formats.documents import read_json
-from gptmap.huggingface.configs import FoundConfig, read_named_model_or_config
+from gptmap.huggingface.configs import ModelDescription, read_named_model_or_config
 from gptmap.huggingface.optimizer_reader import open_optimizer
 from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import HfStateDict
@@ -25,7 +25,7 @@ from gptmap.model.config import ModelConfig
 from gptmap.model.table import Layout
 from gptmap.presets import PRESETS
 
-Source = Union[HfStateDict, PopxlSource, FoundConfig]  # a config alone stands for random weights
+Source = Union[HfStateDict, PopxlSource, ModelDescription]  # a config alone stands for random weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,12 +38,12 @@ class Start:
     requantize: bool = False
 
     @property
-    def found(self) -> FoundConfig:
+    def description(self) -> ModelDescription:
         """The model's config and tokenizer files."""
         source = self.source
         if isinstance(source, PopxlSource):
-            return FoundConfig(source.held_config(source.known_config()), source.companions)
-        return FoundConfig(source.config, source.companions)
+            return ModelDescription(source.config_as_stored(source.known_config()), source.tokenizer_files)
+        return ModelDescription(source.config, source.tokenizer_files)
 
     @property
     def sharding(self) -> Sharding | None:
@@ -56,8 +56,12 @@ class Start:
         return self.source.sequence_length if isinstance(self.source, PopxlSource) else None
 
     def config_for(self, layout: Layout) -> ModelConfig:
-        found = self.found
-        return with_counted_tokens(found.config, found.companions) if layout.classifies else found.config
+        description = self.description
+        return (
+            with_counted_tokens(description.config, description.tokenizer_files)
+            if layout.classifies
+            else description.config
+        )
 
     def adam_settings(self, layout: Layout) -> Mapping[str, Any]:
         """Return the settings, under torch's keys, of the optimizer whose state comes along. They may be unknown."""
@@ -88,7 +92,7 @@ class Start:
 
     def from_checkpoint(self, checkpoint: PopxlLike) -> Start:
         """Open a checkpoint that the script loads. Unless it records its model, it is taken to hold this one."""
-        options = replace(self.checkpoint_options, config=None, fallback_config=self.found)
+        options = replace(self.checkpoint_options, config=None, fallback_config=self.description)
         return replace(self, source=open_popxl(checkpoint, options), optimizer=None)
 
     def run_file(self, name: str, layout: Layout) -> Path | None:
@@ -123,8 +127,12 @@ def open_start(model: object, options: SourceOptions, checkpoint_options: Checkp
     if options.config is not None:
         raise GptmapError(f"The model is only a config, so leave out {option('config')}.")
     options.refuse_for_popxl()
-    found = read_named_model_or_config(cast(ConfigLike, model))
-    return found if options.tokenizer is None else replace(found, companions=read_tokenizer(options.tokenizer))
+    description = read_named_model_or_config(cast(ConfigLike, model))
+    return (
+        description
+        if options.tokenizer is None
+        else replace(description, tokenizer_files=read_tokenizer(options.tokenizer))
+    )
 
 
 def _is_untrained(model: object) -> bool:

@@ -122,11 +122,11 @@ class ModelConfig:
         return False
 
     @classmethod
-    def respell(cls, given: dict[str, object], where: str) -> None:
+    def normalise(cls, given: dict[str, object], where: str) -> None:
         """Bring other spellings than plain aliases into the declared keys, in place."""
         return
 
-    def settled(self, where: str) -> Self:
+    def validated(self, where: str) -> Self:
         """Fill in what follows from other keys, and refuse keys that contradict each other."""
         return self
 
@@ -385,7 +385,7 @@ def parse_as(model_type: ModelType, raw: Mapping[str, object], where: str, is_re
     config_class = model_type.config
     nullable = (*config_class.NULL_IS_A_VALUE, "is_causal")
     given = {key: value for key, value in raw.items() if value is not None or key in nullable}
-    config_class.respell(given, where)
+    config_class.normalise(given, where)
     _resolve_aliases(given, config_class.ALIASES, where)
     _read_labels(given)
     if given.get("auto_map"):
@@ -406,7 +406,7 @@ def parse_as(model_type: ModelType, raw: Mapping[str, object], where: str, is_re
         elif value is not None and not is_recorded:
             _check_kind(f"{key} in {where}", value, kind)
     other = {**config_class.OTHER_DEFAULTS, **kept}
-    return config_class(model_type, other=other, as_given=raw, **declared).settled(where)
+    return config_class(model_type, other=other, as_given=raw, **declared).validated(where)
 
 
 def _resolve_aliases(given: dict[str, object], aliases: Mapping[str, str], where: str) -> None:

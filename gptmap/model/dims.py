@@ -12,7 +12,7 @@ from typing import Mapping, NamedTuple
 Sizes = Mapping[str, int]
 
 # A session may have room for more of these than the model has.
-ROOMY_SIZES = ("vocab", "positions")
+EXTENSIBLE_SIZES = ("vocab", "positions")
 NOUNS = {"hidden": "hidden units", "inner": "feed-forward units", "heads": "attention heads", "vocab": "tokens"}
 
 
@@ -79,7 +79,7 @@ def counted(sizes: Sizes, name: str) -> str:
     return f"{sizes[name]} {NOUNS.get(name, name)}"
 
 
-class Cut(NamedTuple):
+class DimSplit(NamedTuple):
     """One dimension: `fused` blocks, each cut into `shards` parts of `part` entries, padding included."""
 
     shards: int = 1
@@ -87,7 +87,7 @@ class Cut(NamedTuple):
     fused: int = 1
 
     @classmethod
-    def of(cls, dim: Dim, sizes: Sizes, mesh: Mesh) -> Cut:
+    def of(cls, dim: Dim, sizes: Sizes, mesh: Mesh) -> DimSplit:
         shards = mesh.shards(dim.axis)
         unit = dim.align or 1
         units_per_part = math.ceil(dim.length(sizes) / (dim.block_count * shards * unit))
@@ -116,11 +116,11 @@ class Geometry:
 
     def __init__(self, dims: tuple[Dim, ...], sizes: Sizes, mesh: Mesh) -> None:
         self._dims = dims
-        cuts = [Cut.of(dim, sizes, mesh) for dim in dims]
-        self.rows = cuts[-2] if len(cuts) > 1 else Cut()
-        self.columns = cuts[-1]
-        self.shards = math.prod(cut.shards for cut in cuts)
-        self.host_shape = (*leading_axis(self.shards), *(cut.per_shard for cut in cuts))
+        splits = [DimSplit.of(dim, sizes, mesh) for dim in dims]
+        self.rows = splits[-2] if len(splits) > 1 else DimSplit()
+        self.columns = splits[-1]
+        self.shards = math.prod(split.shards for split in splits)
+        self.host_shape = (*leading_axis(self.shards), *(split.per_shard for split in splits))
 
     @property
     def replicas(self) -> list[tuple[int, int]]:
@@ -133,17 +133,17 @@ class Geometry:
 
     def shrunk(self, along_rows: bool, factor: int) -> Geometry:
         """Return the geometry of an array that has one value for so many of the weight's rows, or of its columns."""
-        cut = self.rows if along_rows else self.columns
-        if cut.part % factor:  # values then span a shard's fused blocks, which count as one
-            cut = Cut(cut.shards, cut.per_shard)
+        split = self.rows if along_rows else self.columns
+        if split.part % factor:  # values then span a shard's fused blocks, which count as one
+            split = DimSplit(split.shards, split.per_shard)
         shrunk = copy.copy(self)
-        setattr(shrunk, "rows" if along_rows else "columns", cut._replace(part=cut.part // factor))
+        setattr(shrunk, "rows" if along_rows else "columns", split._replace(part=split.part // factor))
         return shrunk
 
     def describe(self) -> str:
         blocks = self._dims[-1].blocks
-        cuts = {"rows": self.rows, f"{', '.join(blocks)} each" if blocks else "columns": self.columns}
-        return ", ".join(f"{name} / {cut.shards}" for name, cut in cuts.items() if cut.shards > 1) or "whole"
+        splits = {"rows": self.rows, f"{', '.join(blocks)} each" if blocks else "columns": self.columns}
+        return ", ".join(f"{name} / {split.shards}" for name, split in splits.items() if split.shards > 1) or "whole"
 
 
 def leading_axis(shards: int) -> tuple[int, ...]:

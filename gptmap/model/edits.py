@@ -14,10 +14,10 @@ ModelT = TypeVar("ModelT")  # the logical model, which cannot be imported here s
 class StockGraph(Protocol[ModelT]):
     """A published graph that holds some vectors as *entries*: one row for each index along `tp2`."""
 
-    def with_entries(self, model: ModelT, mesh: Mesh) -> ModelT:
+    def with_bias_rows(self, model: ModelT, mesh: Mesh) -> ModelT:
         """Return a model that computes the same on this graph, whose vectors are entries."""
 
-    def without_entries(self, model: ModelT, mesh: Mesh) -> ModelT:
+    def without_bias_rows(self, model: ModelT, mesh: Mesh) -> ModelT:
         """Return the ordinary model that is nearest to what this graph computes with these entries."""
 
     def fold_sensitivity(self, model: ModelT, mesh: Mesh) -> Mapping[str, Matrix]:

@@ -63,11 +63,11 @@ class Model:
     names: Mapping[str, str] = field(default_factory=dict)  # what the source calls each key
     adam: AdamState | None = None
     origin: Origin = field(default_factory=Origin)
-    companions: Mapping[str, Path] = field(default_factory=dict)  # the tokenizer and generation settings
+    tokenizer_files: Mapping[str, Path] = field(default_factory=dict)  # the tokenizer and generation settings
     training_files: Mapping[str, Path] = field(default_factory=dict)
     checks: tuple[Callable[[], object], ...] = ()  # those that read weights: run before writing, and not in a dry run
     was_float16_state: bool = False  # it comes from a PopXL state in float16
-    has_trained_entries: bool = False  # its vectors are still a StockGraph's entries, as they were read
+    has_trained_bias_rows: bool = False  # its vectors are still a StockGraph's entries, as they were read
 
     @property
     def table(self) -> list[Weight]:

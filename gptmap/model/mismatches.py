@@ -91,7 +91,7 @@ def check_cache(uses_cache: object, dtype: str) -> None:
         )
 
 
-def respell_rotary(given: dict[str, object], older_keys: Mapping[str, str], where: str) -> None:
+def normalise_rotary(given: dict[str, object], older_keys: Mapping[str, str], where: str) -> None:
     """Turn `rope_parameters` into `rope_scaling` and the family's `older_keys`, in place.
 
     As in transformers, a `rope_scaling` takes the place of all of `rope_parameters`, and either wins over an older key.

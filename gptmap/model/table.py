@@ -194,16 +194,16 @@ class Layout:
     loss_offsets: str = ""  # the loss's copy of the word offsets
     fwd: bool = False  # names start with `fwd.` even without optimizer state
     two_dimensional: bool = False
-    cuts_logits: bool = True  # at the session's vocabulary; if not, the graph can choose any padding token
+    truncates_logits: bool = True  # at the session's vocabulary; if not, the graph can choose any padding token
     exact_vocab: Dim | None = None  # the graph can only be built for a vocabulary that this dimension does not pad
     mapped_file: Callable[[str], str] | None = None  # a variable's memory-mapped file, if the application has those
     loaded_by: tuple[str, ...] = ()  # the application's scripts that load a checkpoint of this layout
     mapped_by: tuple[str, ...] = ()  # those that map a folder of it
-    entries: str = ""  # the row that the published graph holds otherwise than the corrected one, if there are two
+    misgrouped_bias: str = ""  # the bias that the stock graph groups wrongly, if the layout has a corrected graph too
 
     @property
     def has_two_graphs(self) -> bool:
-        return bool(self.entries)
+        return bool(self.misgrouped_bias)
 
     @property
     def predicts_tokens(self) -> bool:

@@ -82,7 +82,7 @@ def scaled(name: str, matrix: Matrix, factor: float) -> Matrix:
     def compute(source: Matrix, rows: slice, columns: slice) -> np.ndarray:
         return np.asarray(factor * as_float64(source[rows, columns]))
 
-    if matrix.lies_along(1):  # it is read in the direction in which it is stored
+    if matrix.is_stored_along(1):  # it is read in the direction in which it is stored
         return ComputedMatrix(name, matrix.T.shape, partial(compute, matrix.T)).T
     return ComputedMatrix(name, matrix.shape, partial(compute, matrix))
 

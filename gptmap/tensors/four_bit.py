@@ -45,7 +45,7 @@ def _encode_groups(name: str, groups: np.ndarray) -> tuple[np.ndarray, np.ndarra
     across = np.ascontiguousarray(values.T)  # numpy reduces slowly along a short last axis
     low = across.min(axis=0)[:, None]
     high = across.max(axis=0)[:, None]
-    _settle_zeros(values, low)
+    _choose_sign_of_zero(values, low)
     scale = np.abs(_round_to_half(_round_to_half(high - low) / np.float32(LARGEST_CODE)))
     if not all_finite(_round_to_half(_round_to_half(scale * LARGEST_CODE) + low)):
         raise GptmapError(
@@ -59,7 +59,7 @@ def _encode_groups(name: str, groups: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return packed, cast(scale, "float16"), cast(low, "float16")
 
 
-def _settle_zeros(values: np.ndarray, low: np.ndarray) -> None:
+def _choose_sign_of_zero(values: np.ndarray, low: np.ndarray) -> None:
     """Of zeros of both signs, the last is the minimum. Left to numpy, that would depend on the processor."""
     groups = np.flatnonzero(low == 0)
     backwards = values[groups, ::-1]

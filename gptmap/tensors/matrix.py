@@ -118,11 +118,11 @@ class Matrix(ABC):
         """Return the same matrix, ready for many reads."""
         return self
 
-    def lies_along(self, axis: int) -> bool:
+    def is_stored_along(self, axis: int) -> bool:
         """Whether its rows (axis 0) or its columns (axis 1) are known to be rows of its source."""
         return False
 
-    def seams(self, axis: int) -> Sequence[int]:
+    def part_boundaries(self, axis: int) -> Sequence[int]:
         """Return the rows or columns, in order, at which one of its parts ends and the next begins."""
         return ()
 
@@ -151,7 +151,7 @@ class ArrayMatrix(_ArrangedMatrix):
     def _collect(self, pieces: list[BlockCopy], out: np.ndarray, top: int, left: int) -> None:
         pieces.append(BlockCopy(self.stored, top, left, out))
 
-    def lies_along(self, axis: int) -> bool:
+    def is_stored_along(self, axis: int) -> bool:
         return axis == (1 if self.stored.is_column_major else 0)
 
 
@@ -167,7 +167,7 @@ class ConstantMatrix(Matrix):
     def copy_to(self, out: np.ndarray, top: int, left: int) -> None:
         out[...] = self.value
 
-    def lies_along(self, axis: int) -> bool:
+    def is_stored_along(self, axis: int) -> bool:
         return True
 
 
@@ -184,11 +184,11 @@ class DeferredMatrix(_ArrangedMatrix):
     def _collect(self, pieces: list[BlockCopy], out: np.ndarray, top: int, left: int) -> None:
         self.build()._collect(pieces, out, top, left)
 
-    def lies_along(self, axis: int) -> bool:
-        return self.build().lies_along(axis)
+    def is_stored_along(self, axis: int) -> bool:
+        return self.build().is_stored_along(axis)
 
-    def seams(self, axis: int) -> Sequence[int]:
-        return self.build().seams(axis)
+    def part_boundaries(self, axis: int) -> Sequence[int]:
+        return self.build().part_boundaries(axis)
 
 
 class _TransposedMatrix(_ArrangedMatrix):
@@ -199,11 +199,11 @@ class _TransposedMatrix(_ArrangedMatrix):
     def _collect(self, pieces: list[BlockCopy], out: np.ndarray, top: int, left: int) -> None:
         self.inner._collect(pieces, out.T, left, top)
 
-    def lies_along(self, axis: int) -> bool:
-        return self.inner.lies_along(1 - axis)
+    def is_stored_along(self, axis: int) -> bool:
+        return self.inner.is_stored_along(1 - axis)
 
-    def seams(self, axis: int) -> Sequence[int]:
-        return self.inner.seams(1 - axis)
+    def part_boundaries(self, axis: int) -> Sequence[int]:
+        return self.inner.part_boundaries(1 - axis)
 
 
 class _MatrixWindow(_ArrangedMatrix):
@@ -216,12 +216,14 @@ class _MatrixWindow(_ArrangedMatrix):
     def _collect(self, pieces: list[BlockCopy], out: np.ndarray, top: int, left: int) -> None:
         self.inner._collect(pieces, out, self.top + top, self.left + left)
 
-    def lies_along(self, axis: int) -> bool:
-        return self.inner.lies_along(axis)
+    def is_stored_along(self, axis: int) -> bool:
+        return self.inner.is_stored_along(axis)
 
-    def seams(self, axis: int) -> Sequence[int]:
+    def part_boundaries(self, axis: int) -> Sequence[int]:
         start = self.left if axis else self.top
-        return [seam - start for seam in self.inner.seams(axis) if 0 < seam - start < self.shape[axis]]
+        return [
+            boundary - start for boundary in self.inner.part_boundaries(axis) if 0 < boundary - start < self.shape[axis]
+        ]
 
 
 class _StackedMatrix(_ArrangedMatrix):
@@ -239,11 +241,11 @@ class _StackedMatrix(_ArrangedMatrix):
             top = top + count
 
     # These are hints, for which the first part stands for all: the others are its like, or padding.
-    def lies_along(self, axis: int) -> bool:
-        return self.parts[0].lies_along(axis)
+    def is_stored_along(self, axis: int) -> bool:
+        return self.parts[0].is_stored_along(axis)
 
-    def seams(self, axis: int) -> Sequence[int]:
-        return self.parts[0].seams(1) if axis else self.starts[1:-1]
+    def part_boundaries(self, axis: int) -> Sequence[int]:
+        return self.parts[0].part_boundaries(1) if axis else self.starts[1:-1]
 
 
 def concat(parts: Sequence[Matrix], axis: int = 0) -> Matrix:
@@ -263,11 +265,11 @@ def band_rows(matrix: Matrix, row_bytes: int, memory_bytes: int) -> list[range]:
     Long rows that lie as their source's do go in bands that stay in the cache. Otherwise a band is as tall as the
     memory allows: a transposed band's height is the length of each read, and narrow shards share their reads.
     """
-    if matrix.lies_along(0) and row_bytes >= LONG_ROW_BYTES:
+    if matrix.is_stored_along(0) and row_bytes >= LONG_ROW_BYTES:
         memory_bytes = min(memory_bytes, CACHED_BAND_BYTES)
     tallest = max(1, memory_bytes // max(1, row_bytes))
     height = matrix.shape[0]
-    ends = [*matrix.seams(0), height]
+    ends = [*matrix.part_boundaries(0), height]
     bands = []
     top = 0
     while top < height:

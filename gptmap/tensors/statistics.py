@@ -59,12 +59,12 @@ def compare(first: Matrix, second: Matrix, dtype: str) -> MatrixDistance:
 
 
 def _tile_pairs(first: Matrix, second: Matrix, dtype: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    if not first.lies_along(0) and not second.lies_along(0):
+    if not first.is_stored_along(0) and not second.is_stored_along(0):
         first = first.T
         second = second.T
     (height, width) = first.shape
     itemsize = np.dtype(dtype).itemsize
-    if first.lies_along(0) and second.lies_along(0):
+    if first.is_stored_along(0) and second.is_stored_along(0):
         block_width = max(1, width)
         block_bytes = ALIGNED_BLOCK_BYTES
     else:

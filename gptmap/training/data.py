@@ -69,8 +69,8 @@ def _label(value: object, where: str, field: str) -> str | int:
     if isinstance(value, float) and value.is_integer():  # pandas writes these once a column has had a gap
         return int(value)
     if not isinstance(value, (str, int)):
-        found = "nothing" if value is None else f"{value!r:.40}"
-        raise GptmapError(f"{where} has {found} under {field!r}, and no name or whole number. See dataset.label_field.")
+        shown = "nothing" if value is None else f"{value!r:.40}"
+        raise GptmapError(f"{where} has {shown} under {field!r}, and no name or whole number. See dataset.label_field.")
     return value
 
 
@@ -93,7 +93,7 @@ def labelled_sequences(
         second = _encode(tokenizer, record.pair) if record.pair else []
         separator = [tokenizer.sep_token_id] if record.pair else []
         if max_length:
-            first, second = _longest_cut_first(first, second, min(max_length, positions) - len(separator) - 1)
+            first, second = _truncate_longest_first(first, second, min(max_length, positions) - len(separator) - 1)
         ids = [*first, *separator, *second, tokenizer.cls_token_id]
         if len(ids) > positions:
             raise GptmapError(
@@ -104,7 +104,7 @@ def labelled_sequences(
     return examples
 
 
-def _longest_cut_first(first: list[int], second: list[int], room: int) -> tuple[list[int], list[int]]:
+def _truncate_longest_first(first: list[int], second: list[int], room: int) -> tuple[list[int], list[int]]:
     """Cut two texts to `room` tokens together, so that neither is lost."""
     kept = min(len(second), max(room // 2, room - len(first)))
     return first[: room - kept], second[:kept]

@@ -16,7 +16,7 @@ from gptmap.huggingface import live
 from gptmap.huggingface.assembly import assemble_model
 from gptmap.huggingface.encoding import load_codec
 from gptmap.huggingface.source import SourceOptions, open_source
-from gptmap.huggingface.tokenizer import companions_at
+from gptmap.huggingface.tokenizer import tokenizer_files_at
 from gptmap.ipu.checkpoint import is_popxl
 from gptmap.ipu.target import retarget
 from gptmap.model.config import ModelConfig
@@ -95,9 +95,9 @@ def torch_model(model: Model, task: Task, classes: Mapping[str, int], seed: int,
 def load_tokenizer(recipe: Recipe, model: Model, task: Task) -> PreTrainedTokenizerBase:
     """Load the model's own tokenizer, or the recipe's. A classifier's gains the tokens that the application adds."""
     name = str(recipe.dataset.tokenizer)
-    files = model.companions
+    files = model.tokenizer_files
     if name != recipe.model.source:
-        files = companions_at(name, recipe.dataset.cache_dir)
+        files = tokenizer_files_at(name, recipe.dataset.cache_dir)
     codec = load_codec(files, model.config)
     if codec is None:
         raise GptmapError(f"{name} has no tokenizer files. Name a tokenizer with dataset.tokenizer.")

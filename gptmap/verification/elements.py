@@ -30,29 +30,29 @@ def copy_across(source: Tensor, out: Tensor) -> None:
         copy_checked(source.numpy(), out.numpy())
 
 
-def same_bits(found: Tensor, expected: Tensor) -> np.ndarray:
+def same_bits(actual: Tensor, expected: Tensor) -> np.ndarray:
     """Compare two matrices element by element, after casting the expected one. The two zeros differ."""
-    wanted = expected.to(found.dtype).numpy()
+    wanted = expected.to(actual.dtype).numpy()
     if not wanted.flags.c_contiguous and wanted.strides[0] < wanted.strides[1]:
         # Comparing across a transpose takes several times as long as transposing first.
         in_wanted_order = torch.from_numpy(aligned_empty(wanted.T.shape, wanted.dtype)).T
-        copy_across(found, in_wanted_order)
-        found = in_wanted_order
+        copy_across(actual, in_wanted_order)
+        actual = in_wanted_order
     bits = f"i{wanted.itemsize}"
-    return np.asarray(found.numpy().view(bits) == wanted.view(bits))
+    return np.asarray(actual.numpy().view(bits) == wanted.view(bits))
 
 
-def near(found: Tensor, expected: Tensor, is_merged: bool, is_computed: Tensor) -> np.ndarray:
+def near(actual: Tensor, expected: Tensor, is_merged: bool, is_computed: Tensor) -> np.ndarray:
     """A merged weight has its slack before the cast, and a computed element may differ in its last bit."""
     slack = MERGE_SLACK * (1 + expected.abs()) if is_merged else CANCELLATION_SLACK * is_computed
-    low, high = ((expected + sign * slack).to(found.dtype).numpy() for sign in (-1, 1))
+    low, high = ((expected + sign * slack).to(actual.dtype).numpy() for sign in (-1, 1))
     computed = is_computed.numpy()
     infinity = low.dtype.type(np.inf)
     with np.errstate(all="ignore"):
         low = np.where(computed, np.nextafter(low, -infinity), low)
         high = np.where(computed, np.nextafter(high, infinity), high)
-        is_between = (low <= found.numpy()) & (found.numpy() <= high)
-    return np.where(computed | is_merged, is_between, same_bits(found, expected))
+        is_between = (low <= actual.numpy()) & (actual.numpy() <= high)
+    return np.where(computed | is_merged, is_between, same_bits(actual, expected))
 
 
 def within_step(decoded: Tensor, expected: Tensor, group: int) -> bool:
@@ -138,17 +138,17 @@ class ElementCheck:
         for tile in tiles:
             values = held[tile.in_band]
             expected = self._matrix(tile.source)[tile.in_source]
-            found = values.to(getattr(torch, self.dtype))
+            actual = values.to(getattr(torch, self.dtype))
             is_merged = tile.source in self.slack.merged
             is_computed = self._computed(tile)
             if is_merged or is_computed.any():
-                agrees = near(found, expected, is_merged, is_computed)
+                agrees = near(actual, expected, is_merged, is_computed)
                 taken = values
             else:
-                taken = expected.to(found.dtype)
-                agrees = same_bits(found, taken)
+                taken = expected.to(actual.dtype)
+                agrees = same_bits(actual, taken)
             if not agrees.all():
-                return self._describe(tile, found, expected, agrees)
+                return self._describe(tile, actual, expected, agrees)
             if taken is not expected:
                 expected.copy_(taken)
         return None
@@ -170,16 +170,16 @@ class ElementCheck:
             copy_across(decoded[tile.in_band], self._matrix(tile.source)[tile.in_source])
         return None
 
-    def _describe(self, tile: Tile, found: Tensor, expected: Tensor, agrees: np.ndarray) -> str:
+    def _describe(self, tile: Tile, actual: Tensor, expected: Tensor, agrees: np.ndarray) -> str:
         row, column = np.argwhere(~agrees)[0].tolist()
-        values = f"it holds {found[row, column]:.8g} for {expected[row, column].to(found.dtype):.8g}"
+        values = f"it holds {actual[row, column]:.8g} for {expected[row, column].to(actual.dtype):.8g}"
         row = row + tile.in_source[0].start
         column = column + tile.in_source[1].start
         if self.place.is_transposed:
             row, column = column, row
         where = f"element {max(row, column)}" if self.variable.is_vector else f"row {row}, column {column}"
         fault = f"{self.variable.name} differs from {tile.source}, first in {where}: {values}."
-        if same_bits(found, expected.half()).all():
+        if same_bits(actual, expected.half()).all():
             return f"{fault} It has been through float16: verify it in that dtype."
         return fault
 
@@ -189,15 +189,15 @@ def _rectangle(top: int, left: int, height: int, width: int) -> tuple[slice, sli
 
 
 def constant_fault(stored: LazyArray, formula: np.ndarray) -> str | None:
-    found = as_tensor(stored.block(ALL, ALL)).flatten()
+    actual = as_tensor(stored.block(ALL, ALL)).flatten()
     expected = as_tensor(formula)
-    agrees = same_bits(found[None], expected.reshape(1, -1))
+    agrees = same_bits(actual[None], expected.reshape(1, -1))
     if agrees.all():
         return None
-    if not found.is_floating_point():
-        return f"The offsets in {stored.name} are {found.tolist()}, not {expected.tolist()}."
+    if not actual.is_floating_point():
+        return f"The offsets in {stored.name} are {actual.tolist()}, not {expected.tolist()}."
     first = int(agrees.argmin())
-    values = f"{found[first]:.8g} for {expected.flatten()[first]:.8g}"
+    values = f"{actual[first]:.8g} for {expected.flatten()[first]:.8g}"
     return f"{stored.name} differs from its formula, first in element {first}: it holds {values}."
 
 

@@ -29,13 +29,13 @@ class OptimizerState:
     def form_fault(self, name: str) -> str | None:
         if name not in self.variables:
             return f"The optimizer state lacks {name}."
-        found = self.variables[name]
+        actual = self.variables[name]
         spec = self.specs[name]
-        if (found.shape, found.dtype) != (spec.shape, spec.dtype):
-            return f"{name} is {found}, and the session's is {spec}."
+        if (actual.shape, actual.dtype) != (spec.shape, spec.dtype):
+            return f"{name} is {actual}, and the session's is {spec}."
         return None
 
-    def strangers(self) -> list[str]:
+    def unknown_variable_faults(self) -> list[str]:
         return [f"The graph has no variable {name}." for name in self.variables if name not in self.specs]
 
 
@@ -71,43 +71,43 @@ class TrainedVariable:
             if fault:
                 yield fault
 
-    def _moment_fault(self, found: LazyArray, source: Mapping[str, LazyArray], may_be_negative: bool) -> str | None:
-        copies = found.flat_shape[0] // self.weight.flat_shape[0]  # data parallelism repeats some sharded vectors
-        for block in blocks_of(found):
+    def _moment_fault(self, actual: LazyArray, source: Mapping[str, LazyArray], may_be_negative: bool) -> str | None:
+        copies = actual.flat_shape[0] // self.weight.flat_shape[0]  # data parallelism repeats some sharded vectors
+        for block in blocks_of(actual):
             if not all_finite(block):
-                return f"{found.name} holds NaN or infinity."
+                return f"{actual.name} holds NaN or infinity."
             if not may_be_negative and as_tensor(block).float().min() < 0:
-                return f"{found.name} holds a negative value, which no mean of squares is."
-        if copies > 1 and not _are_equal(found.read().reshape(copies, -1)):
-            return f"The {copies} data-parallel copies in {found.name} differ."
+                return f"{actual.name} holds a negative value, which no mean of squares is."
+        if copies > 1 and not _are_equal(actual.read().reshape(copies, -1)):
+            return f"The {copies} data-parallel copies in {actual.name} differ."
         if self.place is None or not all(name in source for name in self.place.sources):
             return None
-        return self._difference(found, self.place, source, copies)
+        return self._difference(actual, self.place, source, copies)
 
     def _difference(
-        self, found: LazyArray, place: Placement, source: Mapping[str, LazyArray], copies: int
+        self, actual: LazyArray, place: Placement, source: Mapping[str, LazyArray], copies: int
     ) -> str | None:
         moments = HeldWeights(source)
         if isinstance(place, PooledThirds):
-            mean = as_tensor(found.block(ALL, ALL)).double().mean(dim=0).to(getattr(torch, found.dtype))
+            mean = as_tensor(actual.block(ALL, ALL)).double().mean(dim=0).to(getattr(torch, actual.dtype))
             expected = as_tensor(place.pool(moments.array(place.sources[0]), len(mean))).float()
             if near(mean[None], expected[None], is_merged=False, is_computed=torch.tensor(True)).all():
                 return None
-            return f"The mean entry of {found.name} differs from the optimizer file's moment of {place.sources[0]}."
-        variable = ShardedVariable(found, is_vector=len(source[place.sources[0]].shape) == 1)
-        fault = ElementCheck(place, variable, moments, self.feature_blocks, found.dtype, copies=copies).first_fault()
+            return f"The mean entry of {actual.name} differs from the optimizer file's moment of {place.sources[0]}."
+        variable = ShardedVariable(actual, is_vector=len(source[place.sources[0]].shape) == 1)
+        fault = ElementCheck(place, variable, moments, self.feature_blocks, actual.dtype, copies=copies).first_fault()
         return fault and f"In the optimizer's state, {fault}"
 
-    def _step_fault(self, found: LazyArray, steps: Mapping[str, float]) -> str | None:
-        step = float(found.read().item())
+    def _step_fault(self, actual: LazyArray, steps: Mapping[str, float]) -> str | None:
+        step = float(actual.read().item())
         if not 0 <= step < np.inf:
-            return f"{found.name} is {step:g}, which is no count of steps."
+            return f"{actual.name} is {step:g}, which is no count of steps."
         own = [steps[name] for name in self.place.sources if name in steps] if self.place else []
         if any(step != count for count in own):
-            return f"{found.name} is {step:g}, and the optimizer file's step is {own[0]:g}."
+            return f"{actual.name} is {step:g}, and the optimizer file's step is {own[0]:g}."
         # A weight that the file lacks is new, or has been stepped along with the rest.
         if steps and step not in (0, *steps.values()):
-            return f"{found.name} is {step:g}, which is no step count of the optimizer file."
+            return f"{actual.name} is {step:g}, which is no step count of the optimizer file."
         return None
 
 

@@ -146,7 +146,7 @@ def _check_optimizer(
     places = {place.variable: place for stage in reversed(stages) for place in stage.places}  # the first of each
     constants = {name for stage in stages for name in stage.constants}
     trained = {name: weight for name, weight in graph.variables.stored.items() if name not in constants}
-    findings.failures += subject.optimizer.strangers()
+    findings.failures += subject.optimizer.unknown_variable_faults()
     for name, weight in trained.items():
         variable = TrainedVariable(graph.state_names[name], weight, places.get(name), graph.variables.feature_blocks)
         findings.failures += variable.faults(subject.optimizer, source or SourceOptimizer({}, {}, {}))

@@ -132,9 +132,9 @@ class SideBySide:
             findings.peaks += [Float16Peak(place, stage.layer, value) for place, value in peaks.items()]
 
 
-def _error(stage: Stage, x: np.ndarray, found: np.ndarray, expected: np.ndarray) -> float:
+def _error(stage: Stage, x: np.ndarray, actual: np.ndarray, expected: np.ndarray) -> float:
     """Return the worst token's error: in a layer relative to what it adds to its input, and elsewhere to the output."""
     length = partial(np.linalg.norm, axis=1)
     size = length(expected) if stage.layer is None else np.maximum(length(expected - x), SMALLEST_UPDATE * length(x))
-    difference = found[:, : expected.shape[1]] - expected  # only the graph's logits have padding
+    difference = actual[:, : expected.shape[1]] - expected  # only the graph's logits have padding
     return float((length(difference) / np.maximum(size, np.finfo(np.float32).tiny)).max())

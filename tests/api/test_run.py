@@ -11,7 +11,7 @@ import torch
 import gptmap
 from gptmap import GptmapError, HostSession
 from gptmap.architectures import parse_config
-from gptmap.formats.tokenizer_files import companions_in
+from gptmap.formats.tokenizer_files import tokenizer_files_in
 from gptmap.huggingface.encoding import TextCodec, load_codec
 
 from families import CLASSIFIER, FAMILIES, GPT2, LLAMA, weights
@@ -23,7 +23,7 @@ BYTES = {"vocab_size": 260, "eos_token_id": 256}
 
 
 def codec_of(folder, config=GPT2):
-    return load_codec(companions_in(folder), parse_config(config, "The config"))
+    return load_codec(tokenizer_files_in(folder), parse_config(config, "The config"))
 
 
 def prepared(config, tensors=None):

@@ -131,13 +131,13 @@ def test_a_key_that_only_the_cache_obeys_is_a_difference(key):
 
 def test_verify_fails_when_the_converter_misreads_a_key(convert, monkeypatch):
     source = write_model(Path("model"), {**LLAMA, "rope_theta": 50.0})
-    real = LlamaConfig.respell
+    real = LlamaConfig.normalise
 
     def forgetful(given, where):
         real(given, where)
         given.pop("rope_theta")
 
-    monkeypatch.setattr(LlamaConfig, "respell", forgetful)
+    monkeypatch.setattr(LlamaConfig, "normalise", forgetful)
     assert gptmap.verify(convert(source, tp=2), source).first_divergent_layer == 0
 
 

@@ -30,7 +30,7 @@ def test_which_graphs_have_two_degrees():
 
 def test_which_graphs_keep_the_logits_of_padding():
     expected = {"gpt2-pretraining", "gpt2-pretraining-2d", "t5-lm", "bloom-lm"}
-    assert names(lambda layout: not layout.cuts_logits) == expected
+    assert names(lambda layout: not layout.truncates_logits) == expected
 
 
 def test_which_graphs_cannot_be_built_for_a_vocabulary_that_needs_padding():

@@ -61,13 +61,13 @@ def test_a_run_that_is_taken_for_dead_stops_and_leaves_the_folder_to_its_success
 
     def take_over(done, total):
         next(PARTIAL.glob("*.claim")).unlink()
-        assert successor.stake() is None
+        assert successor.acquire() is None
         left.update({name: data for name, data in files(PARTIAL).items() if name.endswith(".part")})
 
     with pytest.raises(GptmapError, match="has taken"):
         gptmap.to_ipu(gpt2, "out", tp=2, jobs=1, progress=take_over)
     assert {path.name: path.read_bytes() for path in PARTIAL.glob("*.part")} == left
-    assert successor.stands
+    assert successor.is_held
     assert not Path("out").exists()
 
 
@@ -82,7 +82,7 @@ def test_runs_that_start_together_never_hold_the_folder_together(monkeypatch, ha
     def contend(_):
         claim = Claim(PARTIAL)
         start.wait(timeout=30)
-        if claim.stake() is None:
+        if claim.acquire() is None:
             holders.add(claim)
             time.sleep(0.01)
             most.append(len(holders))

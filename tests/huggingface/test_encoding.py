@@ -11,7 +11,7 @@ import transformers
 import gptmap
 from gptmap import GptmapError
 from gptmap.architectures import parse_config
-from gptmap.formats.tokenizer_files import companions_in
+from gptmap.formats.tokenizer_files import tokenizer_files_in
 from gptmap.huggingface import encoding
 from gptmap.huggingface.tokenizer import read_tokenizer
 from gptmap.version import installed_release
@@ -25,7 +25,7 @@ FLAGS = {"special": True, "normalized": False, "lstrip": False, "rstrip": False,
 
 
 def codec_of(folder, config=GPT2):
-    return encoding.load_codec(companions_in(Path(folder)), parse_config(config, "The config"))
+    return encoding.load_codec(tokenizer_files_in(Path(folder)), parse_config(config, "The config"))
 
 
 def edit(file, **changes):

@@ -17,17 +17,17 @@ from sources import PREFIXES, save_torch
 from support import assert_refused, live_model, write_config, write_model
 
 each_trained_family = pytest.mark.parametrize("family", ["gpt2", "gptj", "t5"])
-SPARED = {
+DECAY_EXEMPTIONS = {
     "vectors": lambda name, parameter: parameter.ndim == 1,
     "biases": lambda name, parameter: "bias" in name,
     "as the Trainer does": lambda name, parameter: "bias" in name or "ln_" in name or "layer_norm" in name,
 }
 
 
-def marked_adam(config, is_spared=SPARED["vectors"], order=(False, True)):
+def marked_adam(config, is_exempt=DECAY_EXEMPTIONS["vectors"], order=(False, True)):
     """Its first moments are the weights. Also gives the name of each number."""
     named = list(live_model(config).named_parameters())
-    groups = [[entry for entry in named if is_spared(*entry) == spared] for spared in order]
+    groups = [[entry for entry in named if is_exempt(*entry) == spared] for spared in order]
     adam = torch.optim.AdamW(
         [{"params": [x for _, x in group], "weight_decay": 0.0 if s else 0.5} for group, s in zip(groups, order)]
     )
@@ -50,10 +50,10 @@ def assert_named_right(family, optimizer):
 
 
 @each_trained_family
-@pytest.mark.parametrize("spared", SPARED)
+@pytest.mark.parametrize("spared", DECAY_EXEMPTIONS)
 @pytest.mark.parametrize("order", [(False, True), (True, False)])
 def test_two_groups(family, spared, order):
-    assert_named_right(family, marked_adam(FAMILIES[family], SPARED[spared], order)[0])
+    assert_named_right(family, marked_adam(FAMILIES[family], DECAY_EXEMPTIONS[spared], order)[0])
 
 
 @each_trained_family

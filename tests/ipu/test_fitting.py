@@ -7,7 +7,7 @@ import pytest
 from gptmap import GptmapError, HostSession, MismatchError
 from gptmap.architectures import parse_config
 from gptmap.formats.stored import ArraySpec
-from gptmap.ipu.recognition import fit_to_model, recognise, settle_graph, without_fwd
+from gptmap.ipu.recognition import fit_to_model, recognise, resolve_graph, without_fwd
 
 from families import BLOOM, GPT2, GPTJ
 from support import session_arrays
@@ -88,11 +88,11 @@ def test_a_stray_optimizer_variable_matters_only_if_the_optimizer_is_wanted():
 )
 def test_the_shapes_decide_the_graph_then_the_user_then_the_record(shown, given, recorded, expected):
     found = replace(recognise(specs_of(GPT2, tp2=2, graph="stock"), "It"), graph=shown)
-    assert settle_graph(found, given, "graph", "It", recorded).graph == expected
+    assert resolve_graph(found, given, "graph", "It", recorded).graph == expected
 
 
 @pytest.mark.parametrize(("shown", "given"), [("stock", "corrected"), ("corrected", "stock")])
 def test_a_graph_that_the_shapes_contradict_is_refused(shown, given):
     found = recognise(specs_of(GPT2, tp=4, tp2=2, graph=shown), "It")
     with pytest.raises(GptmapError, match=f"variables of the {shown} graph"):
-        settle_graph(found, given, "graph", "It", None)
+        resolve_graph(found, given, "graph", "It", None)

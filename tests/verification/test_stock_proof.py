@@ -58,7 +58,7 @@ def test_a_source_that_cannot_be_folded_fails():
 
 def test_a_fold_that_changes_the_model_fails(monkeypatch):
     converted = stock()
-    monkeypatch.setattr("gptmap.architectures.gpt2.graph._turn_heads", lambda *_: 1.0)
+    monkeypatch.setattr("gptmap.architectures.gpt2.graph._transform_heads", lambda *_: 1.0)
     assert "computes something else" in converted.faults(None)
 
 

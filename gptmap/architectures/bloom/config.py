@@ -26,7 +26,7 @@ class BloomConfig(ModelConfig):
     layer_norm_epsilon: float = 1e-5
     apply_residual_connection_post_layernorm: bool = False
 
-    def settled(self, where: str) -> BloomConfig:
+    def validated(self, where: str) -> BloomConfig:
         check_divides(self, "n_head", "hidden_size", where)
         return self
 

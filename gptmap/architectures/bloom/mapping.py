@@ -99,7 +99,7 @@ LAYOUTS = (
         BODY,
         "head.",
         two_dimensional=True,
-        cuts_logits=False,
+        truncates_logits=False,
         exact_vocab=TOKENS,
         mapped_file=_mapped_file,
         mapped_by=("run_inference.py",),

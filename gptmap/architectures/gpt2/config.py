@@ -49,7 +49,7 @@ class GPTConfig(ModelConfig):
     activation_function: str = "gelu_new"
     layer_norm_epsilon: float = 1e-5
 
-    def settled(self, where: str) -> Self:
+    def validated(self, where: str) -> Self:
         check_divides(self, "n_head", "n_embd", where)
         is_tanh = self.activation_function in TANH_GELU
         return replace(
@@ -97,13 +97,13 @@ class GPT2Config(GPTConfig):
     pruned_heads: Mapping[str, object] | None = None
 
     @classmethod
-    def respell(cls, given: dict[str, object], where: str) -> None:
+    def normalise(cls, given: dict[str, object], where: str) -> None:
         context = given.pop("n_ctx", None)
         if context is not None and "max_position_embeddings" not in given:
             given.setdefault("n_positions", context)
 
-    def settled(self, where: str) -> Self:
-        return replace(super().settled(where), pruned_heads=self.pruned_heads or None)
+    def validated(self, where: str) -> Self:
+        return replace(super().validated(where), pruned_heads=self.pruned_heads or None)
 
     def mismatches(self, layout: Layout | None = None) -> list[ConfigMismatch]:
         return [

@@ -27,7 +27,7 @@ SCORE_STREAM = 1
 EXACT_TOLERANCE = 1e-6
 ROUNDED_TOLERANCE = 1e-2
 
-WRITE_THE_STREAM = (
+RESIDUAL_WRITERS = (
     *("embeddings.word.weight", "embeddings.positional.weight"),
     *("attention.output.weight", "attention.bias", "feed_forward.output.weight", "feed_forward.bias"),
 )
@@ -139,7 +139,7 @@ def widen(model: Model, degree: int) -> Model:
     heads = _rounded_up(sizes["heads"], degree)
     hidden = heads * sizes["hidden"] // sizes["heads"]
     inner = _rounded_up(max(sizes["inner"], 4 * hidden), degree)
-    config = model.config.updated(n_head=heads, n_embd=hidden, n_inner=inner).settled("the widened config")
+    config = model.config.updated(n_head=heads, n_embd=hidden, n_inner=inner).validated("the widened config")
     c = math.sqrt(hidden / sizes["hidden"])
     weights = {
         weight.key: _widened(weight, model.weights[weight.key], matrix_shape(weight.dims, config.sizes), c)
@@ -154,7 +154,7 @@ def _rounded_up(number: int, unit: int) -> int:
 
 
 def _widened(weight: Weight, matrix: Matrix, shape: tuple[int, int], c: float) -> Matrix:
-    if weight.param.ipu in WRITE_THE_STREAM:
+    if weight.param.ipu in RESIDUAL_WRITERS:
         matrix = _extended_with_means(weight.key, matrix, shape[1], c)
     elif weight.param.ipu in POWERS_OF_C:
         matrix = scaled(weight.key, matrix, c ** POWERS_OF_C[weight.param.ipu])

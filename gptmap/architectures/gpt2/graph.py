@@ -65,7 +65,7 @@ def _layer_placements(number: int, is_2d: bool, is_stock: bool) -> list[Placemen
 
 def _read_score_head(variables: GraphVariables) -> StageReading:
     """transformers' classifier has no bias, so an export adds to `ln_f.bias` the shortest shift that gives it."""
-    score = variables.entries("score.weight").astype(float)
+    score = variables.as_rows("score.weight").astype(float)
     bias = variables.whole("score.bias").astype(float)
     if not bias.any() or not np.isfinite(score).all():
         return StageReading()
@@ -80,25 +80,25 @@ def _read_score_head(variables: GraphVariables) -> StageReading:
 def _read_stock_layer(variables: GraphVariables, weights: SourceWeights, number: int, heads: int) -> StageReading:
     """Return a layer of the stock 2D graph as a reader sees it, and the source as that graph needs it."""
     shards = variables.matrix(f"decoder.{number}.attention.output.weight").replicas // variables.feature_blocks
-    reading = _read_entries(variables, number, shards)
+    reading = _read_bias_rows(variables, number, shards)
     groups = weights(f"h.{number}.attn.c_attn.bias").reshape(3, shards, -1)
     if not (groups == groups[:, :1]).all():
         _fold(weights, f"h.{number}", heads, reading)
     return reading
 
 
-def _read_entries(variables: GraphVariables, number: int, shards: int) -> StageReading:
+def _read_bias_rows(variables: GraphVariables, number: int, shards: int) -> StageReading:
     names = _bias_names(number, is_2d=True)
-    entries = variables.entries(names.qkv)
-    if all(entry.tobytes() == entries[0].tobytes() for entry in entries):
-        return StageReading(derived={names.qkv: np.tile(entries[0], (shards, 1))})
+    bias_rows = variables.as_rows(names.qkv)
+    if all(bias_row.tobytes() == bias_rows[0].tobytes() for bias_row in bias_rows):
+        return StageReading(derived={names.qkv: np.tile(bias_rows[0], (shards, 1))})
 
-    mean = entries.mean(axis=0, dtype=float)
+    mean = bias_rows.mean(axis=0, dtype=float)
     reading = StageReading(derived={names.qkv: np.tile(mean.astype(np.float32), (shards, 1))}, computed={names.qkv})
-    queries, _, values = np.hsplit(entries - mean, 3)
+    queries, _, values = np.hsplit(bias_rows - mean, 3)
     if values.any():
         shift = _shift(variables, f"decoder.{number}.attention.output.weight", values)
-        reading.derived[names.attention] = (variables.entries(names.attention) + shift).astype(np.float32)
+        reading.derived[names.attention] = (variables.as_rows(names.attention) + shift).astype(np.float32)
         reading.computed.add(names.attention)
     if queries.any():
         reading.excess = (
@@ -142,7 +142,7 @@ def _fold(weights: SourceWeights, scope: str, heads: int, reading: StageReading)
     output_bias = weights(f"{scope}.attn.c_proj.bias").astype(float) + bias[2].flatten() @ projection
     common = np.zeros_like(bias)
     if bias[0].any():
-        common[0] = _turn_heads(matrix, bias[0], is_live)
+        common[0] = _transform_heads(matrix, bias[0], is_live)
     reading.rewritten = {
         f"{scope}.ln_1.bias": norm_bias.astype(np.float32),
         f"{scope}.attn.c_attn.weight": fused.astype(np.float32),
@@ -157,7 +157,7 @@ def _has_short_query(queries: np.ndarray) -> bool:
     return len(lengths) > 0 and bool(lengths.min() < SHORTEST_QUERY_BIAS * lengths.max())
 
 
-def _turn_heads(matrix: np.ndarray, queries: np.ndarray, is_live: np.ndarray) -> float:
+def _transform_heads(matrix: np.ndarray, queries: np.ndarray, is_live: np.ndarray) -> float:
     """Reflect and scale each live head in place, so that its query bias is (c, ..., c). Return c."""
     size = queries.shape[1]
     lengths = np.linalg.norm(queries, axis=1)
@@ -252,14 +252,14 @@ class GPT2Graph(Graph[GPT2Config]):
     def _attention(self, number: int, x: np.ndarray) -> np.ndarray:
         scope = f"decoder.{number}.attention"
         shards = self.replicas.column_parallel(f"{scope}.heads.qkv", x)
-        entries = self.variables.entries(_bias_names(number, self._is_2d).qkv)
+        bias_rows = self.variables.as_rows(_bias_names(number, self._is_2d).qkv)
         if not self._is_stock:
-            heads = [self._attend(number, shard + entry) for shard, entry in zip(shards, entries)]
+            heads = [self._attend(number, shard + bias_row) for shard, bias_row in zip(shards, bias_rows)]
             return self.replicas.row_parallel(f"{scope}.output", heads)
         # In the stock graph, replica (i, j) adds entry j.
         blocks = []
-        for j, entry in enumerate(entries):
-            heads = [self._attend(number, shard + entry) for shard in shards]
+        for j, bias_row in enumerate(bias_rows):
+            heads = [self._attend(number, shard + bias_row) for shard in shards]
             blocks.append(self.replicas.row_block(f"{scope}.output", heads, j))
         return np.concatenate(blocks, axis=-1)
 

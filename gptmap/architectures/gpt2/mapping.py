@@ -90,7 +90,7 @@ PRETRAINING = Layout(
     BODY,
     "head.lm_head.",
     loss_offsets=LOSS_OFFSETS,
-    cuts_logits=False,
+    truncates_logits=False,
     loaded_by=("run_pretraining.py",),
 )
 MNLI_SCRIPTS = ("run_mnli_finetuning.py", "run_mnli_validation.py")
@@ -108,7 +108,7 @@ TWO_DIMENSIONAL = replace(
     two_dimensional=True,
     mapped_file=_mapped_file,
     mapped_by=("run_pretraining.py",),
-    entries="attention.heads.qkv.bias",
+    misgrouped_bias="attention.heads.qkv.bias",
 )
 LAYOUTS = (
     PRETRAINING,

@@ -33,7 +33,7 @@ CHANGED = (NORM_BIAS, QKV_WEIGHT, QKV_BIAS, OUTPUT_BIAS)
 WIDEST_RATIO = 64  # of the longest query bias to the shortest; it keeps every scale between 1/12 and 12
 
 
-class _HeadTurn(NamedTuple):
+class _HeadTransform(NamedTuple):
     """For each head, the unit normal of its mirror (zero for none) and the scale that follows."""
 
     normals: np.ndarray
@@ -90,14 +90,14 @@ def fold_layer(layer: Mapping[str, Matrix], number: int, heads: int) -> dict[str
             f"1/{WIDEST_RATIO} of the longest.\nUse {option('graph', 'corrected')}, and correct the graph."
         )
     output_bias = as_float64(layer[OUTPUT_BIAS])[0] + vector_times(value_bias, layer[OUTPUT_WEIGHT])
-    common, query_turn, key_turn = _turns(query_bias.reshape(heads, -1), live)
+    common, query_transform, key_transform = _head_transforms(query_bias.reshape(heads, -1), live)
 
     name = f"The folded attention of layer {number}"
     queries, keys, values = (weight[:, third * hidden : (third + 1) * hidden] for third in range(3))
     folded_bias = np.repeat([common, 0.0, 0.0], hidden)
     return {
         NORM_BIAS: computed_whole(name, (1, hidden), lambda: norm_bias),
-        QKV_WEIGHT: concat([query_turn.applied(name, queries), key_turn.applied(name, keys), values], axis=1),
+        QKV_WEIGHT: concat([query_transform.applied(name, queries), key_transform.applied(name, keys), values], axis=1),
         QKV_BIAS: computed_whole(name, (1, 3 * hidden), lambda: folded_bias),
         OUTPUT_BIAS: computed_whole(name, (1, hidden), lambda: output_bias),
     }
@@ -128,12 +128,12 @@ def fold_sensitivity(layer: Mapping[str, Matrix], heads: int) -> dict[str, Matri
     if lift.any():
         bias_change += 2 * vector_times(np.abs(lift), weight)
     query_biases = bias[:hidden].reshape(heads, -1)
-    _, query_turn, key_turn = _turns(query_biases, live)
+    _, query_transform, key_transform = _head_transforms(query_biases, live)
     lengths = np.linalg.norm(query_biases, axis=1, keepdims=True)
     relative_change = bias_change[:hidden].reshape(heads, -1) / np.where(lengths > 0, lengths, np.inf)
     thirds = [
-        query_turn.sensitivity(weight[:, :hidden], relative_change),
-        key_turn.sensitivity(weight[:, hidden : 2 * hidden], relative_change),
+        query_transform.sensitivity(weight[:, :hidden], relative_change),
+        key_transform.sensitivity(weight[:, hidden : 2 * hidden], relative_change),
         ConstantMatrix((hidden, hidden)),  # the fold leaves the values as they are
     ]
     value_change = np.abs(bias[2 * hidden :]) + bias_change[2 * hidden :]
@@ -166,7 +166,7 @@ def _too_short_head(query_bias: np.ndarray, live: np.ndarray) -> int | None:
     return shortest if lengths[shortest] < lengths.max() / WIDEST_RATIO else None
 
 
-def _turns(query_biases: np.ndarray, live: np.ndarray) -> tuple[float, _HeadTurn, _HeadTurn]:
+def _head_transforms(query_biases: np.ndarray, live: np.ndarray) -> tuple[float, _HeadTransform, _HeadTransform]:
     """Return the common bias c, and the turns of the queries and of the keys. A dead head's keys become zero."""
     normals = np.zeros_like(query_biases)
     scales = np.ones(len(live))
@@ -181,22 +181,22 @@ def _turns(query_biases: np.ndarray, live: np.ndarray) -> tuple[float, _HeadTurn
         mirrors = biases / lengths[:, None] + signs[:, None] / root
         normals[live] = mirrors / np.linalg.norm(mirrors, axis=1, keepdims=True)
         scales[live] = -signs * common * root / lengths
-    return common, _HeadTurn(normals, scales), _HeadTurn(normals, live / scales)
+    return common, _HeadTransform(normals, scales), _HeadTransform(normals, live / scales)
 
 
 class Stock2DGraph:
-    def with_entries(self, model: Model, mesh: Mesh) -> Model:
+    def with_bias_rows(self, model: Model, mesh: Mesh) -> Model:
         layers = [_FoldedLayer(model, number, mesh) for number in range(model.config.sizes["layers"])]
         folded = model.with_weights({key: matrix for layer in layers for key, matrix in layer.weights().items()})
-        converted = _with_biases(folded, partial(_as_entries, mesh=mesh))
+        converted = _with_biases(folded, partial(_as_bias_rows, mesh=mesh))
         return converted.with_check(partial(_announce_fold, model, layers))
 
-    def without_entries(self, model: Model, mesh: Mesh) -> Model:
+    def without_bias_rows(self, model: Model, mesh: Mesh) -> Model:
         scopes = _scopes(model)
         output_biases = {scope + OUTPUT_BIAS: _merged_output_bias(model.weights, scope, mesh) for scope in scopes}
-        converted = _with_biases(model.with_weights(output_biases), partial(_from_entries, mesh=mesh))
-        entries = [model.weights[scope + QKV_BIAS] for scope in scopes]
-        return converted.with_check(partial(_warn_if_queries_differ, entries))
+        converted = _with_biases(model.with_weights(output_biases), partial(_from_bias_rows, mesh=mesh))
+        bias_rows = [model.weights[scope + QKV_BIAS] for scope in scopes]
+        return converted.with_check(partial(_warn_if_queries_differ, bias_rows))
 
     def fold_sensitivity(self, model: Model, mesh: Mesh) -> dict[str, Matrix]:
         hf_names = {weight.key: weight.hf[0] for weight in model.table if weight.hf}
@@ -249,9 +249,9 @@ def _groups_differ(bias: Matrix, mesh: Mesh) -> bool:
     return bool((groups != groups[0]).any())
 
 
-def _thirds(entries: Matrix) -> np.ndarray:
+def _thirds(bias_rows: Matrix) -> np.ndarray:
     """Indexed by entry, third and feature."""
-    return as_float64(entries).reshape(entries.shape[0], 3, -1)
+    return as_float64(bias_rows).reshape(bias_rows.shape[0], 3, -1)
 
 
 def _mean(rows: np.ndarray) -> np.ndarray:
@@ -259,18 +259,18 @@ def _mean(rows: np.ndarray) -> np.ndarray:
     return np.asarray(np.where((rows == rows[0]).all(axis=0), rows[0], rows.mean(axis=0)))
 
 
-def _as_entries(bias: Matrix, mesh: Mesh) -> Matrix:
+def _as_bias_rows(bias: Matrix, mesh: Mesh) -> Matrix:
     def compute() -> np.ndarray:
         return np.tile(_mean(_head_groups(bias, mesh)).ravel(), mesh.tp2)
 
     return computed_whole("qkv_bias", (mesh.tp2, bias.shape[1] // mesh.tp), compute)
 
 
-def _from_entries(entries: Matrix, mesh: Mesh) -> Matrix:
+def _from_bias_rows(bias_rows: Matrix, mesh: Mesh) -> Matrix:
     def compute() -> np.ndarray:
-        return np.tile(_mean(_thirds(entries)), mesh.tp)
+        return np.tile(_mean(_thirds(bias_rows)), mesh.tp)
 
-    return computed_whole("qkv_bias", (1, entries.shape[1] * mesh.tp), compute)
+    return computed_whole("qkv_bias", (1, bias_rows.shape[1] * mesh.tp), compute)
 
 
 class _FoldedLayer:
@@ -339,8 +339,8 @@ def _merged_output_bias(weights: Mapping[str, Matrix], scope: str, mesh: Mesh) -
     return computed_whole(scope + OUTPUT_BIAS, bias.shape, compute)
 
 
-def _warn_if_queries_differ(entries: Sequence[Matrix]) -> None:
-    spreads = [float(np.ptp(_thirds(layer)[:, 0], axis=0).max()) for layer in entries]
+def _warn_if_queries_differ(bias_rows: Sequence[Matrix]) -> None:
+    spreads = [float(np.ptp(_thirds(layer)[:, 0], axis=0).max()) for layer in bias_rows]
     if max(spreads):
         warn(
             "The result is approximate: training the stock graph has pulled the query parts of qkv_bias's entries "

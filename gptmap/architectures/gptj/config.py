@@ -34,7 +34,7 @@ class GPTJConfig(GPTConfig):
         return "n_embd" in raw and "rotary_dim" in raw
 
     @classmethod
-    def respell(cls, given: dict[str, object], where: str) -> None:
+    def normalise(cls, given: dict[str, object], where: str) -> None:
         given.pop("n_ctx", None)  # transformers ignores it
 
     def translate(self, given: dict[str, object]) -> None:

@@ -12,8 +12,8 @@ from gptmap.model.mismatches import (
     ConfigMismatch,
     gelu_mismatches,
     inner_size_mismatches,
+    normalise_rotary,
     refused_if,
-    respell_rotary,
     scaling_mismatches,
     unless_equal,
 )
@@ -47,9 +47,9 @@ class GPTNeoXConfig(ScalableRotaryConfig):
     attention_bias: bool = True
 
     @classmethod
-    def respell(cls, given: dict[str, object], where: str) -> None:
+    def normalise(cls, given: dict[str, object], where: str) -> None:
         is_newer = bool(given.get("rope_parameters"))  # then it was written by a release that passes them over
-        respell_rotary(given, ROTARY_KEYS, where)
+        normalise_rotary(given, ROTARY_KEYS, where)
         for newer, key in ROTARY_KEYS.items():
             value = given.get(key, getattr(cls, key))
             stray = given.pop(newer, value)
@@ -59,7 +59,7 @@ class GPTNeoXConfig(ScalableRotaryConfig):
                     f"passes over for {key} = {value}. Make the two agree."
                 )
 
-    def settled(self, where: str) -> GPTNeoXConfig:
+    def validated(self, where: str) -> GPTNeoXConfig:
         check_divides(self, "num_attention_heads", "hidden_size", where)
         if not isinstance(self.rotary_pct, (int, float)) or not 0 <= self.rotary_pct <= 1:
             raise GptmapError(f"rotary_pct in {where} is {self.rotary_pct!r}; it must be a number from 0 to 1.")

@@ -12,8 +12,8 @@ from gptmap.model.mismatches import (
     ROTARY_BASE,
     ConfigMismatch,
     canonical_activation,
+    normalise_rotary,
     refused_if,
-    respell_rotary,
     scaling_mismatches,
     unless_equal,
 )
@@ -52,10 +52,10 @@ class LlamaConfig(ScalableRotaryConfig):
     mlp_bias: bool = False
 
     @classmethod
-    def respell(cls, given: dict[str, object], where: str) -> None:
-        respell_rotary(given, {"rope_theta": "rope_theta"}, where)
+    def normalise(cls, given: dict[str, object], where: str) -> None:
+        normalise_rotary(given, {"rope_theta": "rope_theta"}, where)
 
-    def settled(self, where: str) -> LlamaConfig:
+    def validated(self, where: str) -> LlamaConfig:
         config = replace(
             self,
             num_key_value_heads=self.num_key_value_heads or self.num_attention_heads,

@@ -20,8 +20,8 @@ class MistralConfig(LlamaConfig):
     sliding_window: int | None = 4096
 
     @classmethod
-    def respell(cls, given: dict[str, object], where: str) -> None:
-        super().respell(given, where)
+    def normalise(cls, given: dict[str, object], where: str) -> None:
+        super().normalise(given, where)
         for key in ("attention_bias", "mlp_bias"):  # transformers obeys these only in Llama itself
             given.pop(key, None)
 

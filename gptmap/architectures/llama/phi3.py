@@ -8,7 +8,7 @@ from typing import ClassVar
 from gptmap.architectures.llama.mapping import APPLICATION, LlamaConventions
 from gptmap.architectures.llama.mistral import MistralConfig
 from gptmap.model.config import HfClasses, ModelType
-from gptmap.model.mismatches import ConfigMismatch, refused_if, respell_rotary
+from gptmap.model.mismatches import ConfigMismatch, normalise_rotary, refused_if
 from gptmap.model.table import Layout, LinearPart
 
 PARTIAL = "partial_rotary_factor"
@@ -32,9 +32,9 @@ class Phi3Config(MistralConfig):
     partial_rotary_factor: float = 1.0
 
     @classmethod
-    def respell(cls, given: dict[str, object], where: str) -> None:
-        respell_rotary(given, {"rope_theta": "rope_theta", PARTIAL: PARTIAL}, where)
-        super().respell(given, where)
+    def normalise(cls, given: dict[str, object], where: str) -> None:
+        normalise_rotary(given, {"rope_theta": "rope_theta", PARTIAL: PARTIAL}, where)
+        super().normalise(given, where)
         scaling = given.get("rope_scaling")
         if isinstance(scaling, dict) and scaling.get("type") in ("su", "yarn"):  # its older names
             scaling["type"] = "longrope"

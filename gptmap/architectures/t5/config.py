@@ -54,7 +54,7 @@ class T5Config(ModelConfig):
     # transformers 5 saves no head that equals the embedding, whether the output is scaled or not.
     may_omit_head: bool = field(default=False, metadata=NOT_A_KEY, compare=False)
 
-    def settled(self, where: str) -> Self:
+    def validated(self, where: str) -> Self:
         activation = self.feed_forward_proj.rpartition("-")[2]
         named = "gelu_new" if self.feed_forward_proj == "gated-gelu" else activation
         # Both derived keys win over the one that they are derived from.

@@ -155,7 +155,7 @@ class T5Graph(Graph[T5Config]):
         scope = f"{stack}.{number}"
         is_causal = stack == "decoder"
         shards = self.replicas.column_parallel(f"{scope}.attention.heads.qkv", self._norm(f"{scope}.ln_1", x))
-        tables = np.split(self.variables.entries(POSITION_TABLES[stack]), len(shards))
+        tables = np.split(self.variables.as_rows(POSITION_TABLES[stack]), len(shards))
         buckets = self._buckets(len(x), is_causal)
         penalty = MASK_PENALTY if self.inputs.dtype == "float16" else FLOAT32_MASK_PENALTY
         mask = causal_mask(len(x), penalty if is_causal else 0.0)

@@ -89,7 +89,7 @@ TABLE = Table(
         Stack("decoder.{n}.", "decoder.block.{n}.", DECODER),
     ),
     final_norm=(rms_norm("ln_f", "decoder.final_layer_norm"),),
-    layouts=(replace(LM, cuts_logits=False, exact_vocab=LOGITS, loaded_by=("run_validation.py",)), BARE),
+    layouts=(replace(LM, truncates_logits=False, exact_vocab=LOGITS, loaded_by=("run_validation.py",)), BARE),
 )
 
 

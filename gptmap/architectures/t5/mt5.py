@@ -27,7 +27,7 @@ class MT5Config(T5Config):
     feed_forward_proj: str = "gated-gelu"
 
     @classmethod
-    def respell(cls, given: dict[str, object], where: str) -> None:
+    def normalise(cls, given: dict[str, object], where: str) -> None:
         """Keep a tie only from transformers 4, which then scales the output. Release 5 saves every mT5 as tied."""
         given.pop(SCALES, None)
         given["tie_word_embeddings"] = _is_from_release_4(given) and bool(given.get("tie_word_embeddings"))
@@ -36,8 +36,8 @@ class MT5Config(T5Config):
     def fields(self) -> dict[str, object]:
         return {**super().fields, VERSION: self.as_given[VERSION]} if self.is_tied else super().fields
 
-    def settled(self, where: str) -> Self:
-        return replace(super().settled(where), may_omit_head=True)
+    def validated(self, where: str) -> Self:
+        return replace(super().validated(where), may_omit_head=True)
 
 
 CLASSES = HfClasses("MT5ForConditionalGeneration", "MT5Model", since="4.25")

@@ -27,8 +27,8 @@ ShardsReader = Callable[[Reader, Path], Shards]
 def find_shards(folder: Path, for_optimizer: bool = False) -> tuple[Reader, Path] | None:
     """Return the reader and the folder of the shards that this folder has, if it has any."""
     for reader in READERS:
-        if found := reader.find(folder, for_optimizer):
-            return reader, found
+        if shards_folder := reader.find(folder, for_optimizer):
+            return reader, shards_folder
     return None
 
 

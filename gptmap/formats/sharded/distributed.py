@@ -39,11 +39,11 @@ CHUNK_CLASSES = re.compile(
 
 def find(folder: Path, for_optimizer: bool) -> Path | None:
     inner = sorted(folder.glob(OPTIMIZER_FOLDERS if for_optimizer else MODEL_FOLDERS))
-    found = [place for place in inner if any(place.glob("*.distcp"))]
-    if len(found) > 1:
-        raise GptmapError(f"{folder} holds both {found[0].name} and {found[1].name}. Name one of them.")
-    if found:
-        return found[0]
+    with_shards = [place for place in inner if any(place.glob("*.distcp"))]
+    if len(with_shards) > 1:
+        raise GptmapError(f"{folder} holds both {with_shards[0].name} and {with_shards[1].name}. Name one of them.")
+    if with_shards:
+        return with_shards[0]
     return folder if any(folder.glob("*.distcp")) else None
 
 

@@ -61,8 +61,8 @@ class Shards:
         """Return the optimizer's state dict, in which parameters are known by their names."""
         roots = self.optimizer_roots
         if len(roots) != 1:
-            found = f"{len(roots)} optimizers, under {', '.join(roots)}" if roots else "no optimizer."
-            raise GptmapError(f"{self.folder} holds {found}")
+            contents = f"{len(roots)} optimizers, under {', '.join(roots)}" if roots else "no optimizer."
+            raise GptmapError(f"{self.folder} holds {contents}")
         groups_key = f"{roots[0]}param_groups"
         groups = (
             self.values[groups_key]() if groups_key in self.values else _as_groups(self._by_owner(f"{groups_key}."))
@@ -71,12 +71,12 @@ class Shards:
 
     def _by_owner(self, prefix: str) -> dict[str, dict[str, object]]:
         """Gather the keys of the form PREFIX + OWNER + "." + FIELD."""
-        found: dict[str, dict[str, object]] = {}
+        fields: dict[str, dict[str, object]] = {}
         for key in (*self.tensors, *self.values):
             if key.startswith(prefix):
                 owner, _, name = key[len(prefix) :].rpartition(".")
-                found.setdefault(owner, {})[name] = self.tensors[key] if key in self.tensors else self.values[key]()
-        return found
+                fields.setdefault(owner, {})[name] = self.tensors[key] if key in self.tensors else self.values[key]()
+        return fields
 
 
 def _as_groups(settings: Mapping[str, Mapping[str, object]]) -> list[Mapping[str, object]]:

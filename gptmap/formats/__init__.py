@@ -1,1 +1,1 @@
-"""Files: reading arrays from them, laying them out, committing them. Nothing here knows a model."""
+"""Reading and writing the file formats that hold arrays. Nothing here knows about models."""

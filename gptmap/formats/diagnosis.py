@@ -1,4 +1,4 @@
-"""What a file that cannot be read really is."""
+"""Recognising what a file or a folder is, so that one which gptmap cannot read is refused with the right reason."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ CONVERT_MEGATRON = (
 
 
 def weights_format(file: SourceFile) -> Literal["safetensors", "torch"]:
-    """Decided by the first bytes. Any other file is refused as what it is."""
+    """Tell from its first bytes whether a file is in safetensors' format or torch's, and refuse any other file."""
     path = file.path
     check_not_placeholder(path)
     with file.open() as stream:
@@ -71,7 +71,10 @@ def _foreign_kind(path: Path, start: bytes) -> str:
 
 
 def foreign_folder(folder: Path | str, names: Collection[str] = ()) -> str:
-    """The refusal for a folder in another program's format; empty for any other. A remote one needs its `names`."""
+    """Return the error message for a folder in another program's format, or "" for any other folder.
+
+    For a folder on the Hub, `names` must list its files.
+    """
 
     def holds(*patterns: str) -> bool:
         return any(any(Path(folder).glob(pattern)) or fnmatch.filter(names, pattern) for pattern in patterns)
@@ -101,7 +104,7 @@ def foreign_folder(folder: Path | str, names: Collection[str] = ()) -> str:
 
 
 def check_not_placeholder(path: Path) -> None:
-    """Refuse the things that a failed download leaves under a file's name."""
+    """Refuse a file that a failed download has left: an empty one, a git-LFS pointer or an HTML page."""
     with open(path, "rb") as file:
         start = file.read(64).lstrip().lower()
     if not path.stat().st_size:
@@ -113,5 +116,6 @@ def check_not_placeholder(path: Path) -> None:
 
 
 def damaged(path: Path, reason: object) -> GptmapError:
+    """Return the error for a file that is truncated or corrupt."""
     brief = str(reason).partition("\n")[0][:160].rstrip(".") or type(reason).__name__
     return GptmapError(f"{path} is truncated or corrupt ({brief}).\nDownload or copy it again.")

@@ -1,4 +1,4 @@
-"""Configs, indexes and other small documents."""
+"""Reading and writing small JSON, YAML and text files, such as configs and indexes."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ def read_document(path: Path, limit: int = limits.HEADER_BYTES) -> bytes:
 
 
 def read_json(path: Path, limit: int = limits.HEADER_BYTES) -> dict[str, Any]:
+    """Read a file that holds one JSON object."""
     try:
         document = json.loads(read_document(path, limit))
     except (ValueError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""Unpickling that imports, calls and runs nothing, in bounded time and memory.
+"""Reading a pickle safely: nothing that it names is imported or called, and time and memory are limited.
 
 It builds on the standard library's Python unpickler, whose instructions can be replaced one by one. The C one cannot
 be made safe: a few bytes make it allocate gigabytes for its memo, or overflow the stack while it hashes a key.
@@ -28,16 +28,16 @@ MOST_BYTES = 2**20
 
 @dataclass(frozen=True, eq=False)
 class Placeholder:
-    """Stands for a class, a function or an object, and keeps only its dotted name."""
+    """A harmless stand-in for a pickled class, function or object. It keeps only the dotted name."""
 
     name: str
 
     def take_state(self, state: object) -> None:
-        """A pickle offers the object's attributes."""
+        """Receive the attributes that the pickle has for this object. This base class ignores them."""
 
 
 class PickleBytes(io.BytesIO):
-    """One or more pickles. Being in memory, they cannot make a read allocate more than their size."""
+    """The bytes of one or more pickles, held in memory so that no read can allocate more than their size."""
 
     steps = 0  # that unpickling has taken so far, in all of them
     most_steps = limits.PICKLE_STEPS
@@ -50,7 +50,10 @@ class PickleBytes(io.BytesIO):
 
 
 class InertUnpickler(pickle._Unpickler):
-    """Yields plain values and placeholders. A subclass gives some names a meaning by overriding `call`."""
+    """An unpickler that returns only plain values and placeholders.
+
+    A subclass can give a meaning to some of the pickle's names by overriding `call`.
+    """
 
     stack: list[object]
     pop_mark: Callable[[], list[object]]
@@ -63,10 +66,11 @@ class InertUnpickler(pickle._Unpickler):
         self.dispatch = _Instructions(self)  # type: ignore[misc, assignment]
 
     def call(self, name: str, arguments: tuple[object, ...]) -> object:
-        """What stands for the result of calling or instantiating `name`."""
+        """Return what to use in place of the result of calling `name`. This base class returns a placeholder."""
         return Placeholder(name)
 
     def spend(self, steps: int) -> None:
+        """Count unpickling instructions, and refuse the file once there are too many."""
         taken = self._pickles.steps = self._pickles.steps + steps
         if taken > self._pickles.most_steps:  # the message is too costly to build for each instruction
             limits.enforce(f"The number of pickle instructions in {self._where}", taken, self._pickles.most_steps)
@@ -146,7 +150,7 @@ class InertUnpickler(pickle._Unpickler):
 
 
 class _Instructions:
-    """The unpickler's table of instructions, which counts each use."""
+    """The unpickler's table of opcodes. It replaces the unsafe ones, and counts every use against a limit."""
 
     def __init__(self, unpickler: InertUnpickler) -> None:
         standard = cast("dict[int, Callable[[InertUnpickler], None]]", pickle._Unpickler.dispatch)
@@ -184,7 +188,7 @@ def placeholder_for(value: object) -> Placeholder:
 
 
 def _harmless_key(key: object, keys_before: int) -> object:
-    """Return the key, or a placeholder if hashing or comparing it could take any time or stack."""
+    """Return a dict key unchanged, or a placeholder if hashing it could take unbounded time or stack."""
     if isinstance(key, (tuple, float)) and keys_before >= COLLIDING_KEYS:
         return placeholder_for(key)
     parts = key if isinstance(key, tuple) and len(key) <= KEY_PARTS else (key,)
@@ -201,7 +205,7 @@ def _is_small(value: object) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class PickledInstance(Placeholder):
-    """What a pickle says of an object: the arguments that make it, and its attributes."""
+    """A pickled object that was not built: only its class name, its arguments and its attributes are kept."""
 
     arguments: tuple[object, ...]
     attributes: dict[object, object] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-""".npz files of one array. They are read in bands, without pickles, and with their CRC checked."""
+"""Reading and writing .npz files that hold one array. Reading checks the CRC, and never unpickles."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ FORTRAN_BLOCK_ELEMENTS = 2**22
 
 
 def read_npz(source: SourceFile) -> LazyArray:
-    """Return the array, which must be the only one and be named as the file is."""
+    """Open the one array of an .npz file, without reading its values. It must have the file's own name."""
     path = source.path
     try:
         check_not_placeholder(path)
@@ -99,7 +99,7 @@ class _ByteSwappedArray(LazyArray):
 
 
 class _FortranArray(LazyArray):
-    """Each row of `inner` is one of this array's columns, in which the first of the other axes runs fastest."""
+    """An array that is stored in Fortran order. Each row of `inner` is one column of this array."""
 
     is_column_major = True
 
@@ -124,11 +124,13 @@ class _FortranArray(LazyArray):
         return out.T
 
     def scan(self, rows: range, columns: range, visit: Visit, least_rows: int = 1) -> None:
-        """Scan in tall blocks, since each block takes a pass over its columns."""
+        """Scan the array in tall blocks, because each block needs one pass over the stored columns."""
         super().scan(rows, columns, visit, 1 + FORTRAN_BLOCK_ELEMENTS // max(1, len(columns)))
 
 
 class NpzContainer(Container):
+    """An .npz output file that holds one array."""
+
     def __init__(self, name: str, spec: ArraySpec) -> None:
         header = io.BytesIO()
         fields = {"descr": np.dtype(spec.dtype).str, "fortran_order": False, "shape": spec.shape}

@@ -21,7 +21,7 @@ CHECKPOINT_FILES = (
 
 
 class RunCheckpoint(NamedTuple):
-    """One checkpoint of a run."""
+    """One checkpoint of a training run: its step and its folder."""
 
     step: int
     path: Path
@@ -44,7 +44,10 @@ def _inner_folders(folder: Path) -> list[Path]:
 
 
 def _numbered_in(folder: Path) -> list[RunCheckpoint]:
-    """A folder without weights counts too if it is named like the others, since it is then a save that has failed."""
+    """Return the checkpoints directly inside a folder.
+
+    A folder without weights counts too if it is named like the others, because it is then a save that has failed.
+    """
     numbered = [
         RunCheckpoint(step, inner) for inner in _inner_folders(folder) if (step := step_in(inner.name)) is not None
     ]
@@ -67,7 +70,7 @@ def _has_weights(folder: Path) -> bool:
 
 
 def refuse_run_folder(folder: Path) -> None:
-    """Refuse a folder that holds checkpoints, where only a checkpoint itself will do."""
+    """Refuse a folder of several checkpoints where a single checkpoint is needed."""
     checkpoints = list_checkpoints(folder)
     if checkpoints:
         names = ", ".join(str(saved.path.relative_to(folder)) for saved in checkpoints)

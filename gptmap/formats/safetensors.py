@@ -1,4 +1,8 @@
-"""safetensors files. The library cannot move data in bands, and it maps a file, which a truncation makes fatal."""
+"""Reading and writing safetensors files.
+
+The safetensors library is not used here. It cannot move a tensor a few rows at a time, and it maps the file into
+memory, so a truncated file would kill the process.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +30,7 @@ MOST_AXES = 32
 
 
 def read_safetensors(source: SourceFile) -> dict[str, LazyArray]:
+    """Read a file's header, and return its tensors as lazy arrays."""
     with source.open() as file:
         check_not_placeholder(source.path)
         text = _header_text(file, source.path)
@@ -85,7 +90,7 @@ def _header_text(file: io.RawIOBase, path: Path) -> bytes:
 
 
 def _span(name: str, entry: object) -> tuple[int, int]:
-    """Where a tensor starts and ends, if that agrees with its shape and dtype."""
+    """Return the offsets at which a tensor's bytes start and end, after checking them against its shape and dtype."""
     fields = entry if isinstance(entry, dict) else {}
     shape = fields.get("shape")
     span = fields.get("data_offsets")
@@ -119,6 +124,8 @@ def spec_of(name: str, shape: Sequence[int], dtype_code: str) -> ArraySpec:
 
 
 class SafetensorsContainer(Container):
+    """A safetensors output file."""
+
     def __init__(self, name: str, arrays: Sequence[ArraySpec]) -> None:
         entries: dict[str, object] = {"__metadata__": {"format": "pt"}}  # transformers 4.25 insists on it
         for spec, start in zip(arrays, Container(name, arrays).offsets.values()):

@@ -1,4 +1,4 @@
-"""An input file, held to what it was when it was first seen, and the ways of reading one."""
+"""Reading an input file, with a check that it does not change while it is read."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ READ_AHEAD_BYTES = 2**17  # Linux may ignore the rest of a longer request
 
 
 class WholeReadFile(io.FileIO):
-    """The system may answer a read with fewer bytes than there are, so this asks again."""
+    """An unbuffered file whose `read` returns all the bytes that were asked for, unless the file ends."""
 
     def read(self, size: int | None = -1) -> bytes:
         if size is None or size < 0:
@@ -34,7 +34,10 @@ class WholeReadFile(io.FileIO):
 
 
 class SourceFile:
-    """Made before the file's header is read, so that no read can mix two versions of it."""
+    """An input file, with the size and times that it had when it was first seen.
+
+    Create it before reading the file's header. Every later read is refused if the file has changed since.
+    """
 
     def __init__(self, path: Path) -> None:
         status = path.stat()
@@ -44,7 +47,7 @@ class SourceFile:
 
     @contextmanager
     def open(self) -> Iterator[io.RawIOBase]:
-        """Unbuffered. What was read counts only if the block ends without an error."""
+        """Open the file without buffering. If the file has changed when the block ends, raise an error."""
         try:
             file = WholeReadFile(self.path)
         except FileNotFoundError as error:
@@ -61,7 +64,7 @@ class SourceFile:
             pass
 
     def is_worth_skipping(self, size: int) -> bool:
-        """Whether two reads are cheaper than one that also takes these bytes between them."""
+        """Whether it is faster to seek past this many unwanted bytes than to read through them."""
         return size > (COMPILED_READ_BYTES if library.kernel else PYTHON_READ_BYTES)
 
     def _check(self, status: os.stat_result) -> None:
@@ -77,7 +80,7 @@ def _signature(status: os.stat_result) -> tuple[int, ...]:
 
 
 def read_at(file: io.RawIOBase, offset: int, out: memoryview) -> bool:
-    """Fill `out`. False if the file ends too soon."""
+    """Fill a buffer from this offset of a file. Return False if the file ends too soon."""
     file.seek(offset)
     while out:
         count = file.readinto(out)
@@ -88,7 +91,10 @@ def read_at(file: io.RawIOBase, offset: int, out: memoryview) -> bool:
 
 
 def read_runs(file: io.RawIOBase, offset: int, stride: int, out: np.ndarray) -> bool:
-    """Fill the rows of a contiguous matrix of bytes from places `stride` apart. False if the file ends too soon."""
+    """Fill each row of a byte matrix from the file, at offsets `stride` apart.
+
+    Return False if the file ends too soon.
+    """
     count, length = out.shape
     done = library.kernel.gather(file.fileno(), offset, stride, out.ctypes.data, length, count) if library.kernel else 0
     return all(read_at(file, offset + row * stride, out[row].data) for row in range(done, count))

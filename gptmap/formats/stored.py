@@ -1,4 +1,4 @@
-"""Arrays in memory and in files. They are read a block at a time, and a file's checksum is taken on the way."""
+"""Lazy arrays, whose values are read from memory or a file one block at a time, and the base class of output files."""
 
 from __future__ import annotations
 
@@ -55,7 +55,10 @@ def _continued(checksum: int, file: io.RawIOBase, start: int, end: int) -> int |
 
 
 class CheckedRange:
-    """Bytes of a file that must have this CRC, as a zip member's must. They are checked once, if they are used."""
+    """A range of a file's bytes that must have a given CRC, as a zip member must.
+
+    The CRC is checked once, and only if some of the bytes are used.
+    """
 
     def __init__(self, file: SourceFile, start: int, size: int, crc: int) -> None:
         self._file = file
@@ -66,7 +69,7 @@ class CheckedRange:
         self._lock = threading.Lock()
 
     def require(self) -> None:
-        """Check now, or when the postponed checks finish."""
+        """Check the CRC now or, inside `postponed_checks`, when that block ends."""
         postponed = _postponed.get()
         if postponed is None:
             self.check()
@@ -74,11 +77,11 @@ class CheckedRange:
             postponed.add(self)
 
     def awaits(self, end: int) -> bool:
-        """Whether some bytes before this offset are still to be read."""
+        """Whether any bytes before this offset have not yet gone into the checksum."""
         return self._position < end
 
     def feed(self, file: io.RawIOBase, start: int, data: memoryview) -> None:
-        """Take bytes that were read anyway. Any that were skipped before them are read now."""
+        """Add bytes that have just been read to the checksum. Any earlier bytes that were skipped are read first."""
         with self._lock:
             self._catch_up(file, start)
             fresh = data[self._position - start : self._end - start]
@@ -104,7 +107,10 @@ class CheckedRange:
 
 
 class PostponedChecks:
-    """Lets a reader feed the checksums as it goes, and so read only once. Nothing read counts before `finish`."""
+    """A set of CRC checks that are put off until `finish`, so that each file is read only once.
+
+    No value that was read may be trusted before `finish` has returned.
+    """
 
     def __init__(self) -> None:
         self._ranges: set[CheckedRange] = set()
@@ -127,7 +133,7 @@ class PostponedChecks:
 
 @contextmanager
 def postponed_checks() -> Iterator[None]:
-    """Check what this thread reads in the block at the block's end."""
+    """Put off the CRC checks of everything that this thread reads in the block until the block ends."""
     checks = PostponedChecks()
     with checks.collecting():
         yield
@@ -136,6 +142,8 @@ def postponed_checks() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class ArraySpec:
+    """The name, shape and dtype of an array."""
+
     name: str
     shape: tuple[int, ...]
     dtype: str
@@ -168,23 +176,27 @@ class LazyArray(ArraySpec, ABC):
 
     @abstractmethod
     def block(self, rows: slice, columns: slice) -> np.ndarray:
-        """Return part of the flattened array, possibly a view of the original. bfloat16 comes as float32."""
+        """Read some rows and columns of the array, seen as a matrix.
+
+        The result may be a view of the original. bfloat16 values are returned as float32.
+        """
 
     def read(self) -> np.ndarray:
         return self.block(ALL, ALL).reshape(self.shape)
 
     def reshaped(self, shape: tuple[int, int]) -> LazyArray:
-        """Return the same values as a matrix, each of whose rows is a whole number of this array's rows."""
+        """Return the same values as a matrix of this shape, whose rows each join several of this array's rows."""
         return _ReshapedArray(self, shape)
 
     def read_rows_into(self, out: np.ndarray, top: int) -> bool:
-        """Fill `out` with the rows from `top` on, if that takes neither a cast nor a copy. Return whether it did."""
+        """Read the rows from `top` on straight into `out` if no cast is needed. Return whether that was possible."""
         return False
 
     def scan(self, rows: range, columns: range, visit: Visit, least_rows: int = 1) -> None:
-        """Show a block to `visit`, some rows at a time: a multiple of `least_rows`, if memory allows.
+        """Read a block a few rows at a time, and call `visit` with each such tile.
 
-        A tile is valid only during the call, and bfloat16 may come as `BFLOAT16`.
+        A tile's height is a multiple of `least_rows` if memory allows. It is valid only during the call, and bfloat16
+        values may come as `BFLOAT16`.
         """
         step = least_rows * max(1, BLOCK_ELEMENTS // (least_rows * max(1, self.flat_shape[1])))
         for done in range(0, len(rows), step):
@@ -205,6 +217,8 @@ class _ReshapedArray(LazyArray):
 
 
 class MemoryArray(LazyArray):
+    """A numpy array with the interface of a lazy one."""
+
     def __init__(self, name: str, array: np.ndarray) -> None:
         super().__init__(name, array.shape, array.dtype.name)
         self._array = array
@@ -214,9 +228,10 @@ class MemoryArray(LazyArray):
 
 
 class FileArray(LazyArray):
-    """C-order bytes at an offset in a file. They are read and never mapped, so a truncation is only an error.
+    """An array that is stored in C order at an offset in a file.
 
-    `checked` is a range round them that has a CRC, such as a zip member. Several arrays may share one.
+    The file is read and never mapped, so a truncated file gives an error and not a crash. `checked` is a surrounding
+    range that has a CRC, such as a zip member. Several arrays may share one.
     """
 
     def __init__(self, spec: ArraySpec, file: SourceFile, offset: int = 0, checked: CheckedRange | None = None) -> None:
@@ -311,6 +326,8 @@ def widen_bfloat16(values: np.ndarray) -> np.ndarray:
 
 
 class TorchArray(LazyArray):
+    """A torch tensor with the interface of a lazy array."""
+
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
         super().__init__(name, tuple(tensor.shape), str(tensor.dtype).replace("torch.", ""))
         self.tensor = tensor.detach()
@@ -323,7 +340,7 @@ class TorchArray(LazyArray):
 
 
 def as_stored(name: str, value: object) -> LazyArray | None:
-    """Return a torch tensor, a numpy array or a lazy one, under this name; None for anything else."""
+    """Wrap a torch tensor, a numpy array or a lazy array as a lazy array of this name. Return None for other values."""
     if isinstance(value, LazyArray):
         renamed = copy.copy(value)
         object.__setattr__(renamed, "name", name)  # frozen, and each subclass has a constructor of its own
@@ -334,9 +351,9 @@ def as_stored(name: str, value: object) -> LazyArray | None:
 
 
 class Container:
-    """An output file whose arrays have fixed places, so that threads and hosts can fill them in any order.
+    """An output file in which each array has a fixed offset, so that threads can write them in any order.
 
-    They lie back to back after `header_bytes`. This base class is the headerless form.
+    The arrays follow one another after `header_bytes`. This base class is a file without a header.
     """
 
     def __init__(self, name: str, arrays: Sequence[ArraySpec], header_bytes: int = 0) -> None:
@@ -346,7 +363,7 @@ class Container:
         self.offsets = dict(zip((spec.name for spec in arrays), starts))
 
     def seal(self, path: Path, checksums: Mapping[str, int]) -> Path:
-        """Turn the filled file into its format, and return it. Sealing again must give the same result."""
+        """Write the format's headers around the arrays, and return the file's path. It is safe to call this twice."""
         return path
 
     def frame(self, path: Path, header: bytes, trailer: bytes = b"") -> Path:

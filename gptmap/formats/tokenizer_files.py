@@ -1,4 +1,4 @@
-"""The tokenizer and generation files that are copied with the weights, and which win when two folders have them."""
+"""The names of the tokenizer and generation files that are copied with a model, and how two sets of them combine."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ TOKENIZER_FILES = (*VOCABULARIES, SETTINGS, SPECIAL, ADDED, MERGES, TEMPLATE, PR
 
 
 def is_tokenizer_file(name: str) -> bool:
-    """`name` is relative to the model's folder."""
+    """Whether a file of a model's folder is one of its tokenizer's, or its generation settings."""
     folder, _, file = name.rpartition("/")
     if file.startswith("."):
         return False
@@ -39,6 +39,7 @@ def is_tokenizer_file(name: str) -> bool:
 
 
 def tokenizer_files_in(folder: Path | None) -> dict[str, Path]:
+    """Return the tokenizer and generation files of a folder, by their names."""
     if folder is None:
         return {}
     paths = sorted([*folder.glob("*"), *folder.glob(f"{TEMPLATES}/*")], key=str)
@@ -51,7 +52,7 @@ def has_vocabulary(tokenizer_files: Mapping[str, Path]) -> bool:
 
 
 def preferring(first: Mapping[str, Path], second: Mapping[str, Path]) -> dict[str, Path]:
-    """Combine the files of two folders so that whatever the first says wins.
+    """Combine the tokenizer files of two folders, so that the first folder's settings win.
 
     Two vocabularies are never mixed. If the first has only settings, it takes the second's vocabulary.
     """
@@ -63,7 +64,7 @@ def preferring(first: Mapping[str, Path], second: Mapping[str, Path]) -> dict[st
 
 
 def _would_overrule(name: str, file: Path, winners: Mapping[str, Path]) -> bool:
-    """Whether transformers would obey this file in place of something that the winners' settings say."""
+    """Whether transformers would obey this file in place of the settings in `winners`, which must have priority."""
     if name in (TEMPLATE, PROCESSOR_TEMPLATE) or name.startswith(f"{TEMPLATES}/"):
         return bool(chat_templates(winners))
     if name != SPECIAL or SETTINGS not in winners:
@@ -95,12 +96,12 @@ def chat_templates(files: Mapping[str, Path]) -> dict[str, str]:
 
 
 def token_text(token: Any) -> Any:
-    """Return a special token's text. It is saved as that, or as a dict that has flags too."""
+    """Return the text of a special token, which is saved either as a string or as a dict with flags."""
     return token.get("content") if isinstance(token, dict) else token
 
 
 def _readable_json(path: Path) -> dict[str, Any]:
-    """Read a file of settings. A damaged one says nothing here, and is reported where the tokenizer is loaded."""
+    """Read a file of settings, or return {} if it is damaged. The damage is reported when the tokenizer is loaded."""
     with suppress(GptmapError):
         return read_json(path, TOKENIZER_BYTES)
     return {}

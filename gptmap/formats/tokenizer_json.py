@@ -29,6 +29,7 @@ def read_merges(file: Path) -> list[str]:
 
 
 def token_ids(documents: Documents) -> dict[str, int]:
+    """Return the id of every token, including the added ones."""
     fast = documents.get(FAST, {"model": {"vocab": {}}})
     vocabulary = fast["model"]["vocab"]
     if isinstance(vocabulary, list):  # a unigram model's pieces, each with its score
@@ -40,7 +41,7 @@ def token_ids(documents: Documents) -> dict[str, int]:
 
 
 def token_settings(documents: Documents) -> dict[str, Any]:
-    """Return the settings, with the roles of special tokens. Their own file wins."""
+    """Return the tokenizer's settings, merged with special_tokens_map.json, which has priority."""
     return {**documents.get(SETTINGS, {}), **documents.get(SPECIAL, {})}
 
 
@@ -67,13 +68,14 @@ def count_tokens(tokenizer_files: Mapping[str, Path], without: Collection[str] =
 
 
 def ids_after_adding(documents: Mapping[str, Any], tokens: Sequence[str]) -> dict[str, int]:
-    """As in the application, a token that the tokenizer lacks gets its next id, whatever rows the model has."""
+    """Return the id that each token has once it is added. A new token takes the tokenizer's next free id."""
     known = token_ids(documents)
     next_ids = itertools.count(len(set(known.values())))
     return {token: known[token] if token in known else next(next_ids) for token in tokens}
 
 
 def add_tokens(documents: dict[str, Any], new_ids: Mapping[str, int]) -> None:
+    """Add special tokens with these ids to each of the tokenizer's documents that lists added tokens."""
     known = token_ids(documents)
     new_ids = {token: number for token, number in new_ids.items() if token not in known}
     if not new_ids:
@@ -87,6 +89,7 @@ def add_tokens(documents: dict[str, Any], new_ids: Mapping[str, int]) -> None:
 
 
 def assign_roles(documents: dict[str, Any], roles: Mapping[str, str]) -> None:
+    """Make these tokens the tokenizer's pad_token, sep_token and so on."""
     for name in (SPECIAL, SETTINGS):
         document = documents.setdefault(name, {})
         document.update({role: token for role, token in roles.items() if token_text(document.get(role)) != token})
@@ -97,7 +100,7 @@ def _as_added(ids: Mapping[str, int]) -> list[dict[str, object]]:
 
 
 def pair_template(sep: str, cls: str, new_ids: Mapping[str, int]) -> dict[str, object]:
-    """Make the template that builds `text SEP pair CLS`, as the application does."""
+    """Return the post-processor that encodes a pair of texts as `text SEP pair CLS`, as Graphcore's classifier does."""
     first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
     between, last = ({"SpecialToken": {"id": token, "type_id": 0}} for token in (sep, cls))
     return {
@@ -120,7 +123,10 @@ def special_texts(documents: Documents) -> dict[str, dict[str, Any]]:
 
 
 def byte_level_tokenizer(documents: Documents, merges_file: Path) -> dict[str, object]:
-    """Return the tokenizer.json that vocab.json and merges.txt stand for. Only that file can hold a template."""
+    """Build the tokenizer.json that is equivalent to a vocab.json with its merges.txt.
+
+    Only tokenizer.json can hold a post-processor.
+    """
     settings = documents.get(SETTINGS, {})
     ids = token_ids(documents)
     special = {END_OF_TEXT: TOKEN_FLAGS, **special_texts(documents)}

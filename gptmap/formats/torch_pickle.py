@@ -1,4 +1,4 @@
-"""What the names in torch's pickles mean. Each is only looked up in the tables here."""
+"""Decoding the tensors and storages in a torch pickle, without importing or calling anything that it names."""
 
 from __future__ import annotations
 
@@ -45,7 +45,10 @@ MAX_RANK = 64  # torch's own
 
 @dataclass(frozen=True, eq=False)
 class Storage(Placeholder):
-    """`count` elements from `start` on, in the file's storage `key`. Only pre-1.6 files have a start."""
+    """A torch storage: `count` elements of the file's data under `key`.
+
+    Only files from before torch 1.6 set `start`.
+    """
 
     key: str
     dtype: str
@@ -55,7 +58,7 @@ class Storage(Placeholder):
 
 @dataclass(frozen=True, eq=False)
 class TensorView(Placeholder):
-    """A tensor. Offset and strides count its own elements."""
+    """A tensor, described as a view of a storage. Its offset and strides are in elements, not bytes."""
 
     storage: Storage
     dtype: str
@@ -68,7 +71,7 @@ class TensorView(Placeholder):
 
 @dataclass(frozen=True, eq=False)
 class _NumberType(Placeholder):
-    """A numpy dtype, which learns its byte order only after it is made."""
+    """A pickled numpy dtype. The pickle gives its byte order separately, after creating it."""
 
     code: str
     state: dict[str, bool] = field(default_factory=dict)
@@ -78,6 +81,8 @@ class _NumberType(Placeholder):
 
 
 class TorchUnpickler(InertUnpickler):
+    """A safe unpickler that understands torch's tensors, storages and ordered dicts."""
+
     def __init__(self, pickles: PickleBytes, where: str) -> None:
         super().__init__(pickles, where)
         self.storages: dict[str, Storage] = {}
@@ -153,7 +158,7 @@ def _view(
 
 
 def _tensor(storage: object, offset: object, shape: object, strides: object, *rest: object) -> TensorView:
-    """`rest` is nothing, or requires_grad, hooks and perhaps flags."""
+    """Rebuild a tensor's description. `rest` may hold requires_grad, the hooks and the flags."""
     return _view(storage, None, offset, shape, strides, rest[2] if len(rest) > 2 else None)
 
 
@@ -175,7 +180,7 @@ def _data_of(tensor: object, *_: object) -> object:
 
 
 def _instance_of(kind: object = None, *_: object) -> Placeholder | None:
-    """Stand in for a helper that makes an object of a given class, since the class's name says more."""
+    """Return a placeholder that is named after the class which a pickle's helper function would instantiate."""
     return Placeholder(kind.name) if isinstance(kind, Placeholder) else None
 
 
@@ -191,7 +196,10 @@ def _number(kind: object, data: object = None) -> object:
 
 
 def _bytes(text: object, encoding: object = None) -> object:
-    """Only a number's bytes are needed. Encoding a long text over and over could fill the memory."""
+    """Encode a short text as the bytes of a number.
+
+    Longer texts become placeholders, so they cannot fill the memory.
+    """
     if isinstance(text, str) and len(text) <= NUMBER_BYTES and encoding == "latin1":
         return text.encode("latin1")
     return Placeholder("builtins.bytes")

@@ -1,6 +1,7 @@
 """Reading torch's files without torch. Nothing that a file names is imported, called or run.
 
-A file is a pickle and the bytes of its storages, in one of two framings. Its tensors are views of those storages.
+A file has a pickle and the bytes of its storages, either in a zip or in torch's older format. Its tensors are views of
+those storages.
 """
 
 from __future__ import annotations
@@ -181,7 +182,7 @@ class _TorchZip:
         return StorageBytes(file, start, size, CheckedRange(file, start, size, member.CRC) if self._has_crcs else None)
 
     def _data_start(self, member: zipfile.ZipInfo) -> int:
-        """The directory does not tell: torch pads only the local header."""
+        """Return the offset of a zip member's data. It must be read from the local header, which torch pads."""
         if 0 <= member.header_offset <= len(self._window) - SIGNED_LOCAL_HEADER.size:
             self._stream.seek(self._window.start + member.header_offset)
             signature, name_bytes, extra_bytes = SIGNED_LOCAL_HEADER.unpack(self._stream.read(SIGNED_LOCAL_HEADER.size))
@@ -197,6 +198,7 @@ class _StridedAxis(NamedTuple):
 
 
 def lazy_tensor(name: str, view: TensorView, saved: TorchFile) -> LazyArray:
+    """Return the lazy array for a tensor's description, after checking that it stays inside its storage."""
     spec = ArraySpec(name, view.shape, view.dtype)
     storage = saved.storages[view.storage.key]
     item_bytes, stored_item_bytes = (storage_dtype(dtype).itemsize for dtype in (view.dtype, view.storage.dtype))
@@ -218,7 +220,7 @@ def lazy_tensor(name: str, view: TensorView, saved: TorchFile) -> LazyArray:
 
 
 def _reach(axes: list[_StridedAxis]) -> int:
-    """Measure the bytes from the first element to the last."""
+    """Return the distance in bytes from the first element of a strided view to its last."""
     return sum((axis.size - 1) * axis.stride for axis in axes)
 
 
@@ -242,13 +244,13 @@ class _TransposedView(LazyArray):
         return self._stored.block(columns, rows).T
 
     def scan(self, rows: range, columns: range, visit: Visit, least_rows: int = 1) -> None:
-        """Scan in tall blocks, since a block's height is the length of each read."""
+        """Scan the matrix in tall blocks, because a taller block makes each read from the file longer."""
         times = max(1, TRANSPOSED_BLOCK_ELEMENTS // (least_rows * max(1, len(columns))))
         super().scan(rows, columns, visit, least_rows * times)
 
 
 class _StridedView(LazyArray):
-    """A view with any strides. Reading it takes the memory of the block that is asked for, and of one window."""
+    """A tensor with arbitrary strides. It is read through a small window, so memory use stays low."""
 
     def __init__(
         self,
@@ -291,7 +293,7 @@ class _StridedView(LazyArray):
                 self._gather(stream, box, self._start + offset + left * self._column_stride, axes)
 
     def _gather(self, stream: io.RawIOBase, out: np.ndarray, begin: int, axes: list[_StridedAxis]) -> None:
-        """Halve the box along the axis that reaches furthest, until a window holds it."""
+        """Copy a strided box of values from the file. A box that spans more than one window is halved first."""
         span = _reach(axes) + out.itemsize
         if span <= WINDOW_BYTES:
             window = np.empty(span, np.uint8).data
@@ -308,7 +310,7 @@ class _StridedView(LazyArray):
 
 
 def _boxes(axes: list[_StridedAxis], start: int, stop: int) -> Iterator[tuple[int, list[_StridedAxis]]]:
-    """Cut a range of rows, counted through all these axes, into rectangular boxes. Each comes with its offset."""
+    """Split a range of the flattened rows of a strided view into rectangular boxes, and yield each with its offset."""
     outer, *inner = axes
     rows_inside = math.prod(axis.size for axis in inner)
     while start < stop:
@@ -325,10 +327,10 @@ def _boxes(axes: list[_StridedAxis], start: int, stop: int) -> Iterator[tuple[in
 
 
 class TorchContents(NamedTuple):
-    """`content` is a finite tree of dicts, lists and tuples.
+    """The contents of a torch file.
 
-    Its leaves are numbers, strings, None, placeholders, and lazy tensors that are named by their paths.
-    `placeholders` has the distinct names of the placeholders, sorted.
+    `content` is a tree of dicts, lists and tuples. Its leaves are numbers, strings, None, placeholders and lazy
+    tensors. `placeholders` lists the class names of the objects that were not built.
     """
 
     content: object
@@ -336,7 +338,7 @@ class TorchContents(NamedTuple):
 
 
 def read_torch(file: SourceFile, window: range | None = None) -> TorchContents:
-    """Read a zip or pre-1.6 file's structure. The tensors' values are read, and checked, when they are asked for."""
+    """Read the structure of a torch file. A tensor's values are read and checked only when they are needed."""
     try:
         saved = open_torch_file(file, window)
         tree = _TreeBuilder(saved, str(file.path))
@@ -347,7 +349,7 @@ def read_torch(file: SourceFile, window: range | None = None) -> TorchContents:
 
 
 class _TreeBuilder:
-    """Unfolds what a pickle made, which may share values and contain itself, into a tree within the limits."""
+    """Turns unpickled values, which may be shared or contain themselves, into a plain tree of limited size."""
 
     def __init__(self, saved: TorchFile, where: str) -> None:
         self.placeholders: set[str] = set()

@@ -22,9 +22,10 @@ PROTOCOL = 2  # the only one that weights_only=True reads
 
 
 class TorchContainer(Container):
-    """A file that torch.load reads as `saved`: a tree of dicts, lists, tuples, numbers, strings and None.
+    """An output file in torch's format, which torch.load reads back as `saved`.
 
-    Each ArraySpec in it is a tensor that is filled in place, and each numpy array a small one that `seal` writes.
+    `saved` is a tree of dicts, lists, tuples, numbers, strings and None. Each ArraySpec in it becomes a tensor whose
+    values are written later, and each numpy array a small tensor that `seal` writes.
     """
 
     def __init__(self, name: str, saved: object) -> None:
@@ -63,14 +64,17 @@ class TorchContainer(Container):
 
 
 def torch_bytes(saved: object) -> bytes:
-    """Return the whole file, for a tree that holds no ArraySpec."""
+    """Return the bytes of a torch file for a tree of plain values and numpy arrays."""
     file = io.BytesIO()
     TorchContainer("", saved).write_around_arrays(file, {})
     return file.getvalue()
 
 
 class _Pickler:
-    """The standard pickler would import torch to name its functions, and its bytes depend on objects' identities."""
+    """A minimal pickler for torch files.
+
+    The standard one would have to import torch, and its output depends on which objects are shared.
+    """
 
     def __init__(self) -> None:
         self.storages: list[bytes | ArraySpec] = []

@@ -1,4 +1,4 @@
-"""Measuring a YAML document before it is built: aliases and merges let a few bytes stand for any number of values."""
+"""Limiting the size of a YAML document before it is loaded, because aliases let a small file expand without bound."""
 
 from __future__ import annotations
 

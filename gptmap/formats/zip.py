@@ -1,7 +1,7 @@
-"""Zip archives, which .npz and torch files both are: opening one, inflating a member, and framing a new one.
+"""Reading and writing the zip archives behind .npz and torch files.
 
-A new one is framed here, in the ZIP64 form at any size, because zipfile cannot take bytes that are already in place,
-and its CRC would cost a fifth of a conversion.
+gptmap writes the zip headers itself, always in the ZIP64 form. The zipfile module cannot wrap bytes that are already in
+place, and its CRC would take a fifth of a conversion's time.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ PADDING_FIELD = struct.Struct("<2sH")
 
 
 class _BoundedFile(WholeReadFile):
-    """zipfile reads an archive's whole directory in one call, whatever size the archive claims for it."""
+    """A file that refuses very large reads, so that a damaged zip cannot make zipfile allocate without limit."""
 
     def read(self, size: int | None = -1) -> bytes:
         limits.enforce(f"The header size of {self.name!s} in bytes", size or 0, limits.HEADER_BYTES)
@@ -87,7 +87,7 @@ else:
 
 
 class InflatedFile(SourceFile):
-    """A compressed member, read as a file of its own. Its deflated bytes lie in this range of the archive."""
+    """A compressed member of a zip archive, which can be read as if it were an uncompressed file."""
 
     _thread = threading.local()
 
@@ -115,7 +115,10 @@ class InflatedFile(SourceFile):
 
 
 class _InflatingStream(io.RawIOBase):
-    """Seeking resumes from the nearest bookmark. They are left at even distances, on the first way through."""
+    """A seekable stream of a compressed zip member.
+
+    It saves the decompressor's state at regular distances, and a seek resumes from the nearest of those bookmarks.
+    """
 
     archive: io.RawIOBase
 
@@ -143,7 +146,7 @@ class _InflatingStream(io.RawIOBase):
         return len(data)
 
     def _inflate(self, most: int) -> bytes:
-        """Return the next bytes, or none at the end."""
+        """Decompress and return the next bytes. At the end of the member, return no bytes."""
         next_bookmark = len(self._bookmarks) * self._spacing
         most = min(most, OUTPUT_BYTES, next_bookmark - self._position)
         data = b""
@@ -161,7 +164,7 @@ class _InflatingStream(io.RawIOBase):
 
 
 class MemberFrame(NamedTuple):
-    """An uncompressed member of `size` bytes, whose local header lies at `offset`."""
+    """The headers of one uncompressed zip member of `size` bytes, which starts at `offset` in the archive."""
 
     name: str
     size: int
@@ -197,7 +200,7 @@ class MemberFrame(NamedTuple):
 
 
 def directory(entries: Sequence[bytes], start: int) -> bytes:
-    """Build the zip directory that follows the last member, which ends at `start`."""
+    """Build the central directory of a zip archive. `start` is the offset at which it will be written."""
     listed = b"".join(entries)
     count = len(entries)
     size = len(listed)

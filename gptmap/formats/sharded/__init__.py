@@ -1,4 +1,4 @@
-"""The checkpoints that large GPU runs leave behind, as folders of shards. Each format is one module here."""
+"""Reading the sharded checkpoints of large GPU runs. Each format is one module here."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from gptmap.formats.sharded.shards import Shards
 
 
 class Reader(Protocol):
-    """What the module of a format defines."""
+    """The two functions that the module of a sharded format must define."""
 
     def find(self, folder: Path, for_optimizer: bool) -> Path | None:
         """Return the folder that has the shards, which is this one or one in it, or None if there are none."""
 
     def read(self, folder: Path) -> Shards:
-        """Read the headers in a folder that `find` has returned, and refuse it unless it is one whole save."""
+        """Read the headers of the shards in a folder. Refuse them unless they are one complete save."""
 
 
 READERS: tuple[Reader, ...] = (distributed, safetensors_shards, deepspeed)

@@ -1,4 +1,4 @@
-"""DeepSpeed's ZeRO checkpoints, of stages 1 to 3.
+"""Reading DeepSpeed's ZeRO checkpoints, of stages 1 to 3.
 
 Each rank's optimizer file has its part of the float32 master weights, and of Adam's moments, in flat buffers. The model
 file says which tensors those hold. Below stage 3 it also has all weights, rounded to 16 bits.
@@ -92,7 +92,7 @@ def _unsupported(file: Path, kind: str) -> GptmapError:
 
 @contextmanager
 def _understanding(file: SourceFile) -> Iterator[None]:
-    """Anything may stand anywhere in a torch file. What is not as DeepSpeed writes it is refused."""
+    """Report any error in the block as a damaged file, since it means that DeepSpeed did not write it so."""
     try:
         yield
     except GptmapError:
@@ -102,7 +102,7 @@ def _understanding(file: SourceFile) -> Iterator[None]:
 
 
 class _Rank(NamedTuple):
-    """One rank's optimizer file."""
+    """The contents of one rank's optimizer file: its master weights, Adam's moments, and their layout."""
 
     file: SourceFile
     is_stage_3: bool
@@ -139,14 +139,14 @@ def _read_ranks(folder: Path) -> list[_Rank]:
 
 
 def _are_alike(first: _Rank, second: _Rank) -> bool:
-    """Whether two ranks have what all ranks of one save have in common."""
+    """Whether two ranks have the same stage, rank count and buffer sizes, as ranks of one save must."""
 
     def form(rank: _Rank) -> object:
         dtypes = [buffer.dtype for buffers in (rank.masters, *rank.moments.values()) for buffer in buffers]
         return rank.is_stage_3, rank.rank_count, list(rank.moments), dtypes, rank.gaps
 
     def padded_lengths(rank: _Rank) -> list[set[int]]:
-        """Most optimizers cut the padding off a master, and BF16_Optimizer keeps it."""
+        """Return each buffer's length with and without padding, which only BF16_Optimizer saves."""
         return [{master.shape[0], master.shape[0] + padding} for master, padding in zip(rank.masters, rank.paddings)]
 
     return form(first) == form(second) and all(a & b for a, b in zip(padded_lengths(first), padded_lengths(second)))
@@ -189,7 +189,7 @@ def _read_rank(file: SourceFile) -> _Rank:
 
 
 def _flat(tensor: Any, file: SourceFile) -> FileArray:
-    """Return a tensor as one run of values in its file."""
+    """Return a contiguous tensor as a one-dimensional array in its file."""
     spec = ArraySpec(tensor.name, (math.prod(tensor.shape),), tensor.dtype)
     if isinstance(tensor, FileArray):
         return FileArray(spec, tensor.file, tensor.offset, tensor.checked)
@@ -204,13 +204,13 @@ def _group_of(buffer: int, groups: Sequence[Mapping[str, Any]]) -> Mapping[str, 
 
 
 def _step(state: Mapping[str, Any], group: Mapping[str, Any]) -> float | None:
-    """Older releases of FusedAdam count the steps of a whole group."""
+    """Return Adam's step count. Older releases of FusedAdam keep it in the group, and not with each parameter."""
     step = state.get("step", group.get("step"))
     return float(step.read().item()) if isinstance(step, LazyArray) else step
 
 
 class _ModelFile(NamedTuple):
-    """A model file. At stage 3 each rank has one, and only the first one's is kept whole."""
+    """The contents of a DeepSpeed model file. At stage 3 each rank has one, and only the first is kept in full."""
 
     file: SourceFile
     step: object
@@ -287,7 +287,7 @@ class _Layout(ABC):
 
 
 class _FlatLayout(_Layout):
-    """Stages 1 and 2: each group's tensors are stored one after another, and that whole is split among the ranks."""
+    """The layout of ZeRO stages 1 and 2: a group's tensors are concatenated, and the result is split among the ranks."""
 
     def __init__(self, ranks: Sequence[_Rank], model: _ModelFile) -> None:
         super().__init__(ranks)
@@ -322,7 +322,7 @@ class _FlatLayout(_Layout):
 
 
 class _Stage3Layout(_Layout):
-    """Stage 3: each tensor is split among all ranks, and each rank stores its parts one after another."""
+    """The layout of ZeRO stage 3: each tensor is split among all ranks, and each rank concatenates its parts."""
 
     def __init__(self, ranks: Sequence[_Rank], model: _ModelFile) -> None:
         super().__init__(ranks)
@@ -356,7 +356,10 @@ def _unpadded_shares(shape: Sequence[int], rank_count: int) -> list[int]:
 
 
 def _check_rounds_to_module(layout: _Layout, model: _ModelFile) -> None:
-    """Compare both ends of each rank's part of each tensor with the rounded copy. That shows a wrong rank or layout."""
+    """Check samples of the float32 master weights against the model file's 16-bit copy.
+
+    Both ends of each rank's part of each tensor are compared, which shows a wrong rank or a wrong layout.
+    """
     for name in layout.shapes:
         rounded = model.content["module"].get(name)
         if not isinstance(rounded, FileArray):
@@ -378,14 +381,14 @@ def _check_rounds_to_module(layout: _Layout, model: _ModelFile) -> None:
 
 
 def _peek(run: Run) -> np.ndarray:
-    """Read a few values without their buffer's checksum, which would take the whole buffer."""
+    """Read a few values of a buffer without checking its CRC, which would mean reading the whole buffer."""
     array = run.as_array(run.buffer.name, (run.length,))
     array.checked = None
     return array.read().astype(np.float32)
 
 
 def _frozen_tensors(models: Sequence[_ModelFile]) -> dict[str, LazyArray]:
-    """At stage 3, each rank's model file has a fragment of each frozen tensor."""
+    """Return the frozen tensors of a stage 3 save, joined from the fragments in each rank's model file."""
     tensors: dict[str, LazyArray] = {}
     for name, sizes in (models[0].content.get("frozen_param_shapes") or {}).items():
         spec = ArraySpec(name, _shape(sizes), models[0].frozen_fragments[name].dtype)
@@ -403,7 +406,7 @@ def _frozen_tensors(models: Sequence[_ModelFile]) -> dict[str, LazyArray]:
 def _with_the_rest(
     masters: Mapping[str, LazyArray], frozen: Mapping[str, LazyArray], model: _ModelFile
 ) -> dict[str, LazyArray]:
-    """Add the tensors that have no master, and the second names of tied ones. A master wins over any rounded copy."""
+    """Return all weights: the float32 masters, the frozen tensors, the buffers, and the second names of tied tensors."""
     module = {name: tensor for name, tensor in model.content["module"].items() if isinstance(tensor, LazyArray)}
     weights = {**{name: tensor for name, tensor in module.items() if 0 not in tensor.shape}, **frozen, **masters}
     # Releases before 0.9.2 record no ties, but tied tensors share their place in the file.

@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint, which FSDP, accelerate and torchtitan write.
+"""Reading the format of torch.distributed.checkpoint, which FSDP, accelerate and torchtitan write.
 
 The pickle `.metadata` says which range of which `.distcp` file holds each chunk. Each range is a whole torch zip.
 """
@@ -89,7 +89,7 @@ def _check_is_usual(folder: Path) -> None:
 
 
 class _Record(Placeholder):
-    """An object of the metadata. Its state is what the pickle gives it, usually the dict of its attributes."""
+    """A stand-in for an object in `.metadata`. Its `state` is usually the dict of the object's attributes."""
 
     state: Any = None
 
@@ -98,7 +98,7 @@ class _Record(Placeholder):
 
 
 class _MetadataUnpickler(InertUnpickler):
-    """Reads `.metadata`, which has some seventy instructions for each chunk."""
+    """A safe unpickler for `.metadata`, with a limit on instructions that grows with the file's size."""
 
     def __init__(self, pickled: bytes, where: str) -> None:
         pickles = PickleBytes(pickled)
@@ -115,7 +115,7 @@ class _MetadataUnpickler(InertUnpickler):
 
     @property
     def has_only_own_classes(self) -> bool:
-        """Whether torch, which unpickles freely, would meet nothing but the format's classes."""
+        """Whether the pickle names only this format's own classes, so that it is safe to let torch load it."""
         are_own = all(name in TENSOR_DTYPES or METADATA_CLASSES.fullmatch(name) for name in self.names)
         return are_own and not self._changes_a_class
 
@@ -144,7 +144,7 @@ class _Place(NamedTuple):
 
 
 class _Places:
-    """The places of all chunks and values, by their keys and offsets."""
+    """An index of where each chunk and each plain value is stored in the `.distcp` files."""
 
     def __init__(self, folder: Path, storage: Mapping[Any, Any]) -> None:
         self._folder = folder
@@ -182,7 +182,7 @@ class _Places:
         return self._folder / METADATA
 
     def check_files(self) -> None:
-        """Refuse files that are cut short, or that belong to another save."""
+        """Refuse files that are truncated, or that belong to another save."""
         for name, file in self.files.items():
             if file.size != self._ends[name]:
                 check_not_placeholder(file.path)
@@ -219,7 +219,7 @@ def _tensor(key: str, entry: Mapping[str, Any], places: _Places) -> LazyArray:
 
 
 def _nested_paths(planner_data: object) -> dict[str, Sequence[object]]:
-    """Return the path of each key, where it is one that spells the key."""
+    """Return, for each dotted key, the keys of the nested dicts that it was made from, if the save records them."""
     recorded = planner_data.items() if isinstance(planner_data, dict) else ()
     return {
         key: path

@@ -17,7 +17,7 @@ Shape = Sequence[int]
 
 
 class Chunk:
-    """A rectangle of an array, which is seen as a matrix. Its file is opened only when its values are needed."""
+    """One rectangular part of a sharded matrix. Its file is opened only when its values are needed."""
 
     def __init__(self, rows: range, columns: range, load: Callable[[], LazyArray]) -> None:
         self.rows = rows
@@ -30,13 +30,13 @@ class Chunk:
 
 
 class Box(NamedTuple):
-    """Where a chunk is in a tensor of any rank."""
+    """The offsets and sizes of one chunk within its tensor."""
 
     offsets: Shape
     sizes: Shape
 
     def as_chunk(self, whole: ArraySpec, load: Callable[[], LazyArray]) -> Chunk:
-        """Place it in the tensor's flattened form, whose rows run over all axes but the last."""
+        """Convert the box to a chunk of the tensor seen as a matrix, whose columns are the tensor's last axis."""
         if tuple(self.sizes[1:-1]) != whole.shape[1:-1]:
             raise GptmapError(f"{whole.name} is split along an inner axis, as no weight of a supported model is.")
         top = self.offsets[0] * math.prod(whole.shape[1:-1]) if len(whole.shape) > 1 else 0
@@ -72,7 +72,7 @@ def tile_exactly(boxes: Sequence[Box], shape: Shape) -> bool:
 
 
 class GridArray(LazyArray):
-    """An array made of chunks that tile it. They are listed only when it is first read."""
+    """An array that is joined from chunks as it is read. The chunks are listed at the first read."""
 
     def __init__(self, spec: ArraySpec, list_chunks: Callable[[], list[Chunk]]) -> None:
         super().__init__(spec.name, spec.shape, spec.dtype)
@@ -110,7 +110,7 @@ class GridArray(LazyArray):
         return is_in_one and chunks[0].array.read_rows_into(out, top - chunks[0].rows.start)
 
     def scan(self, rows: range, columns: range, visit: Visit, least_rows: int = 1) -> None:
-        """Show rows that one chunk has straight from its file, and join only the others."""
+        """Scan a block. Rows that are all in one chunk come straight from its file, and the others are joined first."""
         done = rows.start
         spanning = [chunk for chunk in self._chunks_in(rows, columns) if _overlap(chunk.columns, columns) == columns]
         for chunk in sorted(spanning, key=lambda chunk: chunk.rows.start):
@@ -143,20 +143,20 @@ def _shifted(visit: Visit, rows: int) -> Visit:
 
 
 class Run(NamedTuple):
-    """Consecutive values of a flat buffer."""
+    """A run of consecutive values in a flat buffer."""
 
     buffer: FileArray
     start: int
     length: int
 
     def as_array(self, name: str, shape: tuple[int, ...]) -> FileArray:
-        """Return the values from its start on, in this shape."""
+        """Return the run's first values as an array of this shape."""
         offset = self.buffer.offset + self.start * storage_dtype(self.buffer.dtype).itemsize
         return FileArray(ArraySpec(name, shape, self.buffer.dtype), self.buffer.file, offset, self.buffer.checked)
 
 
 def chunks_of_runs(spec: ArraySpec, runs: Sequence[Run]) -> list[Chunk]:
-    """Return the chunks of an array whose values are these runs, one after another. A run may end within a row."""
+    """Describe an array as chunks, given the runs that hold its values in order. A run may end within a row."""
     width = spec.flat_shape[1]
     chunks = []
     position = 0

@@ -1,4 +1,4 @@
-"""The safetensors files that torch's HuggingFaceStorageWriter writes for each rank.
+"""Reading the safetensors files that torch's HuggingFaceStorageWriter writes for each rank.
 
 A file's metadata says where each of its tensors starts in the whole one. Nothing records the whole shapes.
 """
@@ -47,7 +47,7 @@ def read(folder: Path) -> Shards:
 
 
 def _check_ranks(folder: Path, names: Sequence[re.Match[str]]) -> None:
-    """Ranks are numbered from 1. A missing last one shows only in the shapes."""
+    """Refuse files of different saves, or a gap in the rank numbers. A missing last rank cannot be seen here."""
     ranks = {int(name["rank"]) for name in names}
     for rank in range(1, len(ranks) + 1):
         if rank not in ranks:

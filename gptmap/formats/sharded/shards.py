@@ -70,7 +70,7 @@ class Shards:
         return {"state": self._by_owner(f"{roots[0]}state."), "param_groups": groups}
 
     def _by_owner(self, prefix: str) -> dict[str, dict[str, object]]:
-        """Gather the keys of the form PREFIX + OWNER + "." + FIELD."""
+        """Group the values whose keys have the form PREFIX + OWNER + "." + FIELD, by owner and then by field."""
         fields: dict[str, dict[str, object]] = {}
         for key in (*self.tensors, *self.values):
             if key.startswith(prefix):
@@ -80,7 +80,7 @@ class Shards:
 
 
 def _as_groups(settings: Mapping[str, Mapping[str, object]]) -> list[Mapping[str, object]]:
-    """Groups are stored under their numbers or, in torchtitan's form, once for each parameter under its name."""
+    """Rebuild an optimizer's param_groups, which are saved by number or, by torchtitan, once for each parameter."""
     if all(owner.isdecimal() for owner in settings):
         return [settings[number] for number in sorted(settings, key=int)]
     groups: dict[str, dict[str, Any]] = {}

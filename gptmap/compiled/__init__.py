@@ -1,1 +1,1 @@
-"""The optional C kernel: its source, building it and loading it. Everything works without it, more slowly."""
+"""The optional C kernel, and the code that builds and loads it. Without the kernel, gptmap is only slower."""

@@ -1,4 +1,4 @@
-"""Compiling the kernel. Installing does this; `python -m gptmap.compiled.build` does it again, in place.
+"""Compiling the C kernel. Installing does this, and `python -m gptmap.compiled.build` does it again.
 
 The wheel's build runs this file by its path, so it imports only the standard library.
 """
@@ -16,13 +16,13 @@ FLAGS = ("-std=gnu11", "-O3", "-ffp-contract=off", "-shared", "-fPIC")
 
 
 def library_name() -> str:
-    """Named after its source, so that a checkout never loads a stale build."""
+    """Return the compiled library's file name. It has a checksum of the source, so a stale build is never loaded."""
     source = b"".join((FOLDER / name).read_bytes() for name in SOURCES)
     return f"kernel-{zlib.crc32(source):08x}.so"
 
 
 def compile_kernel(folder: Path = FOLDER, flags: Sequence[str] = ()) -> Path | None:
-    """Return the library, built in this folder with $CC or cc. None if no compiler can build it."""
+    """Compile the kernel into this folder with $CC or cc. Return its path, or None if it cannot be built."""
     import shlex
     import subprocess
     import tempfile

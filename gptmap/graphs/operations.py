@@ -1,8 +1,8 @@
-"""The operations that the graphs are made of, with their sums where the IPU has them.
+"""The operations of a sharded forward pass, which add up the shards' results at the same places as the IPU does.
 
 Activations are float32, of shape (tokens, features). Shard i of a layer holds some of its heads or of its inner
-features, and a two-dimensional graph also cuts the hidden features into blocks j. Within a shard, attention heads have
-the shape (heads, tokens, head size).
+features, and a two-dimensional graph also splits the hidden features into blocks j. Within a shard, attention heads
+have the shape (heads, tokens, head size).
 """
 
 from __future__ import annotations
@@ -37,26 +37,27 @@ LAYER_NUMBER = re.compile(r"^\w+\.\d+\.")
 
 
 class Peaks:
-    """The largest magnitude at each place, since the last `take`."""
+    """A record of the largest magnitude that a forward pass has produced at each named place."""
 
     def __init__(self) -> None:
         self._largest: dict[str, float] = {}
 
     def see(self, place: str, values: np.ndarray) -> np.ndarray:
-        """Record the values, and return them. NaN has no magnitude, and is left to the other checks."""
+        """Record the largest magnitude of these values, and return them unchanged. NaN is ignored here."""
         magnitude = float(max(values.max(), -values.min()))
         if magnitude >= self._largest.get(place, 0.0):
             self._largest[place] = magnitude
         return values
 
     def take(self) -> dict[str, float]:
+        """Return the magnitudes that have been recorded, and start afresh."""
         largest = self._largest
         self._largest = {}
         return largest
 
 
 def as_graph_has_it(name: str) -> str:
-    """A graph with a GELU computes the tanh form, even where a config asks for the exact one."""
+    """Return the activation that Graphcore's graph uses for this name. Every GELU becomes the tanh form."""
     return TANH_GELU if name in GELUS else name
 
 
@@ -95,21 +96,22 @@ def _normal_cdf(x: np.ndarray) -> np.ndarray:
 
 
 def split_heads(fused: np.ndarray, parts: int, head_size: int) -> list[np.ndarray]:
-    """Cut a shard's output into equal parts, and each part into heads."""
+    """Split a shard's fused output into equal parts, such as Q, K and V, and each part into heads."""
     return [part.reshape(len(fused), -1, head_size).swapaxes(0, 1) for part in np.hsplit(fused, parts)]
 
 
 def causal_mask(tokens: int, penalty: float = -math.inf) -> np.ndarray:
-    """Return what is added to the scores: the penalty where the key comes after the query."""
+    """Return the mask to add to attention scores. It has the penalty wherever the key comes after the query."""
     return np.triu(np.full((tokens, tokens), penalty, np.float32), 1)
 
 
 def attend(
     query: np.ndarray, key: np.ndarray, value: np.ndarray, scale: float, biases: Sequence[np.ndarray], peaks: Peaks
 ) -> np.ndarray:
-    """Return the heads' outputs side by side. Each bias is one for all heads, or has a first axis of heads.
+    """Compute attention for one shard's heads, and return their outputs side by side.
 
-    Consecutive query heads share a key-value head if there are fewer of those.
+    Each bias is either shared by all heads, or has a first axis of heads. If there are fewer key-value heads,
+    consecutive query heads share one.
     """
     sharing = len(query) // len(key)
     outputs = []
@@ -133,7 +135,7 @@ def token_losses(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 class Replicas:
-    """The operations that read the sharded variables."""
+    """The layer operations, such as embeddings, norms and linear layers, computed on sharded variables."""
 
     def __init__(self, variables: GraphVariables, peaks: Peaks, vocab: int | None = None) -> None:
         self._variables = variables
@@ -149,9 +151,10 @@ class Replicas:
         self._shares = [slice(first, None, count) for first in range(count)]
 
     def look_up(self, tables: Sequence[str], ids: np.ndarray, offsets: str | None = None) -> np.ndarray:
-        """Each shard gives the rows of `id - offset`, and zeros where that is out of its range.
+        """Look token ids up in a sharded embedding. Each shard contributes the rows that it holds.
 
-        A replica's tables lie side by side. Without a variable of offsets, the host subtracts them.
+        A replica may hold several tables side by side. `offsets` names the variable with each shard's first row, if the
+        graph has one.
         """
         matrices = [self._variables.matrix(table) for table in tables]
         height = matrices[0].height
@@ -178,7 +181,7 @@ class Replicas:
         return np.asarray(x / root * self._variables.whole(f"{name}.weight"))
 
     def column_parallel(self, name: str, x: np.ndarray, bias: str | None = None) -> list[np.ndarray]:
-        """Return the output of each shard i, summed over j, with the shard's own entry of the bias."""
+        """Apply a linear layer whose outputs are sharded, and return the output of each shard."""
         matrix = self._variables.matrix(f"{name}.weight")
         blocks = np.hsplit(x, self._blocks)
         outputs = []
@@ -190,12 +193,12 @@ class Replicas:
         return [output + bias_row for output, bias_row in zip(outputs, self._variables.as_rows(bias))]
 
     def row_parallel(self, name: str, inputs: Sequence[np.ndarray], bias: str | None = None) -> np.ndarray:
-        """Return the sum over the shards i, to which the bias is added once."""
+        """Apply a linear layer whose inputs are sharded. The shards' results are summed, and the bias is added once."""
         output = np.concatenate([self.row_block(name, inputs, j) for j in range(self._blocks)], axis=-1)
         return output if bias is None else output + self._variables.whole(bias)
 
     def row_block(self, name: str, inputs: Sequence[np.ndarray], j: int) -> np.ndarray:
-        """Block j of the features of `row_parallel`."""
+        """Compute only block j of the output features of a row-parallel linear layer."""
         matrix = self._variables.matrix(f"{name}.weight")
         return self._sum(name, [self._product(name, x, matrix, i * self._blocks + j) for i, x in enumerate(inputs)])
 
@@ -203,15 +206,15 @@ class Replicas:
         return self._peaks.see("residual", residual + update)
 
     def scores(self, name: str, x: np.ndarray, bias: str | None = None) -> np.ndarray:
-        """Return a head's output, padding included."""
+        """Apply a sharded output head, and return its whole output, including any padding."""
         return self._peaks.see("logits", _side_by_side(self.column_parallel(name, x, bias)))
 
     def logits(self, name: str, x: np.ndarray, bias: str | None = None) -> np.ndarray:
-        """Return the output of a head that scores tokens."""
+        """Apply a language-model head, and record the magnitude of the winning logits."""
         return self._with_winners_seen(self.scores(name, x, bias))
 
     def tied_logits(self, tables: Sequence[str], x: np.ndarray) -> np.ndarray:
-        """Return the product with every row of an embedding, padding included."""
+        """Compute logits with the word embedding as the head. The result includes the padding tokens."""
         matrices = [self._variables.matrix(table) for table in tables]
         blocks = np.hsplit(x, self._blocks * len(matrices))
         shards = []
@@ -237,7 +240,7 @@ class Replicas:
         band_elements = CACHED_ELEMENTS if len(x) <= FEW_TOKENS else None
 
         def multiply(share: slice) -> np.ndarray | None:
-            """A band that has all inputs fills its own outputs. Return the sum of the others, if there are any."""
+            """Multiply one thread's bands. Return the partial sum of those that cover only some of the inputs."""
             partial_sum = None
             with np.errstate(all="ignore"):
                 for rows, columns, values in matrix.bands(replica, band_elements, share):

@@ -1,7 +1,7 @@
-"""Where each of the source's elements belongs in a variable.
+"""Placements, which say where each element of a Hugging Face tensor belongs in a sharded variable.
 
-Positions are those of the (in, out) matrix, and a vector is a matrix of one row. A replica's part may reach beyond
-the source: the rest is padding.
+Positions are those of the (in, out) matrix, and a vector is a matrix of one row. Where a replica's part reaches beyond
+the source tensor, the rest is padding.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ Array = TypeVar("Array", bound=Any)  # numpy's or torch's
 
 
 class SourceRectangle(NamedTuple):
-    """A rectangle of a source tensor, as high as a replica. A replica holds its pieces side by side."""
+    """A rectangle of a source tensor that one replica holds. A replica stores its rectangles side by side."""
 
     source: str
     top: int
@@ -27,7 +27,10 @@ class SourceRectangle(NamedTuple):
 
 
 class Placement(ABC):
-    """A variable, and the source tensors that it holds. `transposed` says that they are stored (out, in)."""
+    """The rule by which one variable holds the elements of its source tensors.
+
+    `transposed` says that those tensors are stored as (out, in).
+    """
 
     def __init__(self, variable: str, *sources: str, transposed: bool = False) -> None:
         self.variable = variable
@@ -42,18 +45,18 @@ class Placement(ABC):
 
     @abstractmethod
     def pieces(self, i: int, j: int, variable: ShardedVariable, source_width: int) -> list[SourceRectangle]:
-        """What replica (i, j) holds. The replicas of a vector are all numbered by i."""
+        """Return the rectangles of the source that replica (i, j) holds. For a vector, only i counts."""
 
 
 class Rows(Placement):
-    """Shard i holds block i of the rows, and of those block j of the columns."""
+    """A placement that splits a matrix by rows among the shards i, and by columns among the blocks j."""
 
     def pieces(self, i: int, j: int, variable: ShardedVariable, source_width: int) -> list[SourceRectangle]:
         return [SourceRectangle(self.sources[0], i * variable.height, j * variable.width, variable.width)]
 
 
 class Columns(Placement):
-    """Shard i holds block i of the columns of each source in turn, and of those block j of the rows."""
+    """A placement that splits each source by columns among the shards i, and by rows among the blocks j."""
 
     def pieces(self, i: int, j: int, variable: ShardedVariable, source_width: int) -> list[SourceRectangle]:
         width = variable.width // len(self.sources)
@@ -61,7 +64,7 @@ class Columns(Placement):
 
 
 class Thirds(Placement):
-    """The source's columns are all queries, all keys and all values. Shard i holds block i of each."""
+    """A placement for a fused QKV tensor. Each shard holds its own part of the queries, the keys and the values."""
 
     def pieces(self, i: int, j: int, variable: ShardedVariable, source_width: int) -> list[SourceRectangle]:
         width = variable.width // 3
@@ -70,15 +73,15 @@ class Thirds(Placement):
 
 
 class PooledThirds(Thirds):
-    """A vector of which all shards share each entry. A reader takes the mean entry for every shard's."""
+    """The placement of the QKV bias in the stock two-dimensional graph, where all shards add the same bias."""
 
     def pool(self, tensor: np.ndarray, width: int) -> np.ndarray:
-        """Return the mean over the shards of a source vector's entries, which have this width."""
+        """Average a fused QKV vector over the shards, each of which holds `width` of its values."""
         return np.ravel(tensor.reshape(3, -1, width // 3).mean(axis=1, dtype=np.float64))
 
 
 class HeadByHead(Placement):
-    """The source's columns are one head's query, key and value, then the next head's.
+    """A placement for a fused QKV tensor that has each head's query, key and value next to one another.
 
     Shard i holds the queries of its heads, then their keys, then their values.
     """
@@ -95,9 +98,10 @@ class HeadByHead(Placement):
 
 
 class Gathered(Placement):
-    """Shard i holds block i of each of some parts of one (out, in) source, such as its keys and its values.
+    """A placement for some parts of one fused (out, in) tensor, such as its keys and its values.
 
-    `parts` gives for each where its columns start in the source: one start for each run of `run` columns.
+    Each shard holds its share of each part. `parts` lists where a part's columns start in the source, with one start
+    for each run of `run` columns.
     """
 
     def __init__(self, variable: str, source: str, parts: Sequence[Sequence[int]], run: int) -> None:
@@ -118,10 +122,10 @@ class Gathered(Placement):
 
 
 def whole(variable: str, source: str) -> Placement:
-    """Return a vector whose replicas, one after another, are the source."""
+    """Return the placement of a vector whose replicas, joined in order, equal the source."""
     return Columns(variable, source)
 
 
 def weight_and_bias(variable: str, source: str) -> list[Placement]:
-    """Return the two vectors of a layer norm."""
+    """Return the placements of a layer norm's weight and bias."""
     return [whole(f"{variable}.{kind}", f"{source}.{kind}") for kind in ("weight", "bias")]

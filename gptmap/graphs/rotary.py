@@ -1,4 +1,4 @@
-"""Rotary position embeddings, with each of the scalings that a config can ask of an adapted graph."""
+"""Rotary position embeddings, with the scalings that a Hugging Face config can ask for."""
 
 from __future__ import annotations
 
@@ -18,18 +18,18 @@ class Rotary(NamedTuple):
 
     @classmethod
     def of(cls, tokens: int, features: int, base: float, scaling: Mapping[str, Any] | None = None) -> Rotary:
-        """`scaling` is a config's `rope_scaling`, together with the lengths that the model was trained with."""
+        """Build the tables for this many tokens. `scaling` is a config's `rope_scaling`, with its trained lengths."""
         frequencies, gain = scaled_frequencies(features, base, scaling or {}, tokens)
         angles = np.outer(np.arange(tokens), frequencies)
         return cls((gain * np.cos(angles)).astype(np.float32), (gain * np.sin(angles)).astype(np.float32))
 
     def turn_halves(self, heads: np.ndarray) -> np.ndarray:
-        """Feature n is paired with feature n of the second half of the turned features."""
+        """Apply the rotation as Llama does, pairing each feature of the first half with one of the second."""
         pairs = self.cos.shape[1]
         return self._turn(heads, slice(0, pairs), slice(pairs, 2 * pairs))
 
     def turn_neighbours(self, heads: np.ndarray) -> np.ndarray:
-        """Each even feature is paired with the next."""
+        """Apply the rotation as GPT-J does, pairing each even feature with the next one."""
         features = 2 * self.cos.shape[1]
         return self._turn(heads, slice(0, features, 2), slice(1, features, 2))
 
@@ -41,7 +41,7 @@ class Rotary(NamedTuple):
 
 
 def scaled_frequencies(features: int, base: float, scaling: Mapping[str, Any], tokens: int) -> tuple[np.ndarray, float]:
-    """Return each pair's angle for one position, and the factor by which both tables grow."""
+    """Return the rotary frequency of each pair of features, and the factor that multiplies the sines and cosines."""
     kind = scaling.get("rope_type", scaling.get("type"))
     plain = _frequencies(features, base)
     try:
@@ -71,13 +71,13 @@ def _original_length(scaling: Mapping[str, Any]) -> int:
 
 
 def _dynamic(features: int, base: float, scaling: Mapping[str, Any], tokens: int) -> np.ndarray:
-    """The base grows once the sequence is longer than the model was trained on."""
+    """Return the frequencies of dynamic scaling, whose base grows once the input is longer than the trained length."""
     stretch = 1 + scaling["factor"] * max(0, tokens / scaling["max_position_embeddings"] - 1)
     return _frequencies(features, base * stretch ** (features / (features - 2)))
 
 
 def _by_wavelength(plain: np.ndarray, scaling: Mapping[str, Any]) -> np.ndarray:
-    """Pairs that turn often within the original length stay, slow ones are stretched, and those between are blended."""
+    """Return the frequencies of Llama 3's scaling: high ones stay, low ones are divided, and the rest are blended."""
     turns = _original_length(scaling) * plain / (2 * math.pi)
     kept = np.interp(turns, [scaling["low_freq_factor"], scaling["high_freq_factor"]], [0, 1])
     return np.asarray(plain * (kept + (1 - kept) / scaling["factor"]))

@@ -1,4 +1,4 @@
-"""An application's graph as a list of stages, which can be run alone or beside transformers."""
+"""A forward pass as a list of stages, each of which can run alone or beside the same part of transformers' model."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ MOST_TOKENS = 256
 
 
 class StackNames(NamedTuple):
-    """Where transformers' model has one stack of layers, and what else of that stack is not to be run with a layer."""
+    """The attribute names of one stack of layers in transformers' model, with its norms and its position table."""
 
     layers: str
     norms: tuple[str, ...]
@@ -34,11 +34,11 @@ class StackNames(NamedTuple):
 
 
 class TransformersModel(Protocol):
-    """transformers' model, which only `verify` has. `stack` is a `StackNames.module`."""
+    """The interface of transformers' model that `verify` compares each stage with."""
 
     @property
     def output_scale(self) -> float:
-        """What it multiplies the head's input by."""
+        """The factor by which the model multiplies its hidden state before the head."""
 
     def layer(
         self, number: int, weights: SourceWeights, x: np.ndarray, stack: str = "", memory: np.ndarray | None = None
@@ -48,12 +48,12 @@ class TransformersModel(Protocol):
 
 
 def is_coarse(peak: Float16Peak) -> bool:
-    """Whether this is a winning logit so large that float16 cannot tell it from its rivals."""
+    """Whether this is a winning logit so large that float16 cannot tell it from the next-best logits."""
     return peak.place == WINNING_LOGIT and peak.value >= COARSE_LOGIT
 
 
 def describe_overflow(peaks: Sequence[Float16Peak], margin: float = 1) -> str | None:
-    """Say where the values first fail to fit float16, if they do. They must fit `margin` times."""
+    """Return a message about the first value that overflows float16 when multiplied by `margin`, or None."""
     first = next((peak for peak in peaks if peak.value * margin > LARGEST_FLOAT16), None)
     if first:
         where = "outside the layers" if first.layer is None else f"first in layer {first.layer}"
@@ -75,10 +75,10 @@ def describe_overflow(peaks: Sequence[Float16Peak], margin: float = 1) -> str | 
 
 @dataclass
 class StageReading:
-    """How a stage's variables stand to the source, where they are not simply its values."""
+    """What `verify` must allow for in one stage whose variables are computed from the source, and not copied."""
 
     rewritten: dict[str, np.ndarray] = field(default_factory=dict)  # source tensors, as the graph needs them
-    derived: dict[str, np.ndarray] = field(default_factory=dict)  # vectors, as a reader sees them: a row for each shard
+    derived: dict[str, np.ndarray] = field(default_factory=dict)  # vectors as an export sees them, by shard
     computed: set[str] = field(default_factory=set)  # those of the derived vectors that took arithmetic
     faults: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -87,7 +87,7 @@ class StageReading:
 
 @dataclass(frozen=True)
 class Stage:
-    """One step of the forward pass. The first takes the token ids, and each other the output of the one before."""
+    """One step of the forward pass, such as a layer. Its input is the token ids or the previous stage's output."""
 
     title: str
     run: Callable[[np.ndarray], np.ndarray]  # on the sharded variables
@@ -100,7 +100,7 @@ class Stage:
 
 
 class TokenChoice(Enum):
-    """The tokens from which a session's generation chooses."""
+    """Which tokens a session can choose when it generates: none, those of its vocabulary, or padding too."""
 
     NONE = auto()
     SESSION = auto()  # the logits are cut off at the session's vocabulary
@@ -109,7 +109,7 @@ class TokenChoice(Enum):
 
 @dataclass(frozen=True)
 class HeadUse:
-    """What the application does with the last stage's output."""
+    """How an application uses the head's output: which tokens it can choose, and how it computes its loss."""
 
     choice: TokenChoice = TokenChoice.SESSION
     predicts_tokens: bool = True  # and not classes
@@ -120,7 +120,7 @@ class HeadUse:
 
 @dataclass(frozen=True)
 class GraphInputs:
-    """What a graph is built for, apart from its config."""
+    """The variables that a forward pass runs on, and the facts about their session that it needs."""
 
     weights: Mapping[str, LazyArray]  # by their state names, without `fwd.`
     source_names: frozenset[str]
@@ -153,16 +153,16 @@ class Graph(ABC, Generic[ConfigT]):
 
     @abstractmethod
     def stages(self, ids: np.ndarray) -> Iterator[Stage]:
-        """The steps from these token ids to the output."""
+        """Yield the stages of the forward pass for these token ids."""
 
     @property
     @abstractmethod
     def head(self) -> HeadUse | None:
-        """What the application does with the head, or None if the output is the final norm's."""
+        """How the application uses the head's output, or None if the model has no head."""
 
     @property
     def positions(self) -> int | None:
-        """The longest input that it can take, if there is a limit."""
+        """The length of the longest input that the model can take, or None if there is no limit."""
         return None
 
     @property
@@ -170,18 +170,18 @@ class Graph(ABC, Generic[ConfigT]):
         return min(self.positions or MOST_TOKENS, MOST_TOKENS)
 
     def as_input(self, ids: np.ndarray) -> np.ndarray:
-        """Make these tokens into an input of the same length, as every real one is."""
+        """Adjust token ids so that they look like a real input of the model. Most families change nothing."""
         return ids
 
     def stages_to_continue(self, prompt: np.ndarray, continuation: np.ndarray) -> Iterator[Stage]:
-        """Yield the stages whose last row of output scores the next token. They take `first_input`."""
+        """Yield the stages that compute the next token's logits. Their input comes from `first_input`."""
         return self.stages(self.first_input(prompt, continuation))
 
     def first_input(self, prompt: np.ndarray, continuation: np.ndarray) -> np.ndarray:
         return np.concatenate([prompt, continuation])
 
     def run(self, stages: Iterable[Stage], x: np.ndarray, peaks: list[Float16Peak]) -> np.ndarray:
-        """Run the stages on the variables alone, and add the largest values of each to `peaks`."""
+        """Run the stages one after another, and append the largest values of each to `peaks`."""
         with np.errstate(all="ignore"), postponed_checks():
             for stage in stages:
                 x = stage.run(x)
@@ -189,7 +189,7 @@ class Graph(ABC, Generic[ConfigT]):
         return x
 
     def embedding_stage(self, variable: str, source: str) -> Stage:
-        """Return a word embedding whose offsets the host subtracts."""
+        """Return the stage of a plain word embedding, which has no variable for its shards' offsets."""
         return Stage(
             "The embedding",
             run=partial(self.replicas.look_up, [variable]),
@@ -212,7 +212,7 @@ class Graph(ABC, Generic[ConfigT]):
         return Stage("The final norm", run, lambda weights, x: self.reference.norm(source, weights, x), places)
 
     def head_stage(self, name: str, source: str) -> Stage:
-        """Return a head with a matrix of its own, and no bias."""
+        """Return the stage of a language-model head that has a matrix of its own and no bias."""
         return Stage(
             "The head",
             run=partial(self.replicas.logits, name),
@@ -221,7 +221,7 @@ class Graph(ABC, Generic[ConfigT]):
         )
 
     def tied_head_stage(self, tables: Sequence[Placement]) -> Stage:
-        """Return a head that is the word embedding, of which each replica holds these tables side by side."""
+        """Return the stage of a language-model head that reuses the word embedding's tables."""
         return Stage(
             "The tied head",
             run=partial(self.replicas.tied_logits, [table.variable for table in tables]),

@@ -1,4 +1,4 @@
-"""A state's variables as a graph addresses them: by name and by replica, a band at a time, decoded if 4-bit."""
+"""Reading a session's variables by name and by replica for a forward pass. 4-bit weights are decoded on the way."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ SUFFIXES = ("_compressed", "_decompression_scale", "_decompression_bias")
 
 
 class Band(NamedTuple):
-    """Part of one replica's (in, out) matrix. It may be a view of a live session, so it is never written to."""
+    """Some rows or columns of one replica's matrix. The values may belong to a live session, so never write to them."""
 
     rows: slice
     columns: slice
@@ -31,7 +31,7 @@ def as_float32(values: np.ndarray) -> np.ndarray:
 
 
 def spans(length: int, step: int) -> Iterator[slice]:
-    """Consecutive slices of at most `step` that cover the length."""
+    """Yield consecutive slices of at most `step` elements that together cover the length."""
     for start in range(0, length, step):
         yield slice(start, min(start + step, length))
 
@@ -41,7 +41,7 @@ def band_spans(height: int, width: int, elements: int | None = None) -> Iterator
 
 
 class ShardedVariable:
-    """One matrix for each replica. A vector is a matrix of one row."""
+    """A variable, seen as one matrix for each replica. A vector counts as a matrix of one row."""
 
     def __init__(self, stored: LazyArray, is_vector: bool) -> None:
         self.name = stored.name
@@ -57,7 +57,7 @@ class ShardedVariable:
         return self._stored.block(slice(first + rows.start, first + rows.stop), ALL)
 
     def bands(self, replica: int, elements: int | None = None, share: slice = ALL) -> Iterator[Band]:
-        """Yield the replica's matrix in parts, each of which lies together where it is stored. `share` picks some."""
+        """Yield one replica's matrix in bands that are contiguous in storage. `share` selects some of the bands."""
         if self._stored.is_column_major and not self.is_vector:
             own_rows = slice(replica * self.height, (replica + 1) * self.height)
             for columns in list(band_spans(self.width, self.height, elements))[share]:
@@ -68,7 +68,7 @@ class ShardedVariable:
 
 
 class GraphVariables:
-    """The state by short names. Replica (i, j) has the index i * b + j, where b is `feature_blocks`."""
+    """A session's variables by their short names. Replica (i, j) has the index i * feature_blocks + j."""
 
     def __init__(self, stored: Mapping[str, LazyArray], feature_blocks: int) -> None:
         self.stored = stored
@@ -88,11 +88,11 @@ class GraphVariables:
         return ShardedVariable(self.stored[name], is_vector=True)
 
     def as_rows(self, name: str) -> np.ndarray:
-        """Return a small variable in float32, flattened to rows: of a vector, one for each replica."""
+        """Read a small variable in float32 as a matrix. A sharded vector gives one row for each replica."""
         return as_float32(self.stored[name].block(ALL, ALL))
 
     def whole(self, name: str) -> np.ndarray:
-        """Return a vector in float32, with its replicas one after another."""
+        """Read a sharded vector in float32, with its shards joined."""
         return self.as_rows(name).flatten()
 
 
@@ -104,7 +104,7 @@ def _codes_of_words() -> np.ndarray:
 
 
 class CodedVariable(ShardedVariable):
-    """A weight that is stored as codes, scales and biases, with its grouped axis last."""
+    """A 4-bit weight, which is stored as codes, scales and biases, and is decoded as it is read."""
 
     def __init__(self, codes: LazyArray, scale: LazyArray, bias: LazyArray, groups_inputs: bool) -> None:
         self._lines, self._groups, words = codes.shape[-3:]
@@ -136,7 +136,7 @@ class CodedVariable(ShardedVariable):
 
 
 class CodedVariables(GraphVariables):
-    """A state with 4-bit weights. `groups_inputs` says of each whether its groups run along its inputs."""
+    """The variables of a session with 4-bit weights. `groups_inputs` tells along which axis each is grouped."""
 
     def __init__(self, stored: Mapping[str, LazyArray], groups_inputs: Callable[[str], bool]) -> None:
         super().__init__(stored, feature_blocks=1)

@@ -1,4 +1,4 @@
-"""Values that are worked out when they are read: formulas, padding, LoRA sums and seeded random draws."""
+"""Matrices whose values are computed when they are read: formulas, padding, LoRA sums and seeded random draws."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ STRIP_COLUMNS = 256
 
 
 class ComputedMatrix(Matrix):
-    """`compute` gives the block of these rows and columns. It is rounded once, to the dtype that is read."""
+    """A matrix whose blocks come from the function `compute`. Values are rounded once, to the dtype that is read."""
 
     def __init__(self, name: str, shape: tuple[int, int], compute: Callable[[slice, slice], np.ndarray]) -> None:
         self.name = name
@@ -43,14 +43,17 @@ class ComputedMatrix(Matrix):
 
 
 def _as_half_if_it_fits(values: np.ndarray) -> np.ndarray:
-    """The usual cast goes through float32, and so rounds twice. It is left to report what does not fit."""
+    """Round values straight to float16, unless one overflows.
+
+    The usual cast goes through float32 and so rounds twice. Values that overflow are left for that cast to report.
+    """
     with np.errstate(over="ignore"):
         halves = values.astype(np.float16)
     return halves if np.isfinite(halves).all() else values
 
 
 def computed_whole(name: str, shape: tuple[int, int], compute: Callable[[], np.ndarray]) -> Matrix:
-    """Return a small matrix, all of which is computed at each read."""
+    """Return a lazy matrix for a small result, which is computed in full each time that it is read."""
     return ComputedMatrix(name, shape, lambda rows, columns: compute().reshape(shape)[rows, columns])
 
 
@@ -59,7 +62,7 @@ def as_float64(matrix: Matrix) -> np.ndarray:
 
 
 def vector_times(vector: np.ndarray, matrix: Matrix) -> np.ndarray:
-    """`vector @ matrix` in float64, a band at a time."""
+    """Compute `vector @ matrix` in float64, reading the matrix a few rows at a time."""
     total = np.zeros(matrix.shape[1])
     top = 0
     for band in matrix.bands("float32"):
@@ -69,6 +72,7 @@ def vector_times(vector: np.ndarray, matrix: Matrix) -> np.ndarray:
 
 
 def padded(matrix: Matrix, shape: tuple[int, int], fill: float = 0) -> Matrix:
+    """Pad a matrix at the bottom and on the right until it has this shape."""
     (height, width) = matrix.shape
     (rows, columns) = shape
     if rows > height:
@@ -79,6 +83,8 @@ def padded(matrix: Matrix, shape: tuple[int, int], fill: float = 0) -> Matrix:
 
 
 def scaled(name: str, matrix: Matrix, factor: float) -> Matrix:
+    """Return a lazy matrix that is this one times a factor."""
+
     def compute(source: Matrix, rows: slice, columns: slice) -> np.ndarray:
         return np.asarray(factor * as_float64(source[rows, columns]))
 
@@ -88,7 +94,10 @@ def scaled(name: str, matrix: Matrix, factor: float) -> Matrix:
 
 
 def mean_row(matrix: Matrix, dtype: str) -> np.ndarray:
-    """Average the rows after casting them, and in float64, so that a reshard gives the same bits."""
+    """Return the mean of a matrix's rows.
+
+    The rows are cast to the dtype first and summed in float64, so that resharding gives the same bits.
+    """
     total = np.zeros(matrix.shape[1])
     for band in matrix.bands(dtype):
         total += sum_of_rows(band)
@@ -102,7 +111,7 @@ def centred(name: str, matrix: Matrix) -> Matrix:
 
 
 def with_mean_rows(matrix: Matrix, height: int, dtype: str) -> Matrix:
-    """Return the matrix, grown to this height with its mean row."""
+    """Pad a matrix to this height with copies of its mean row."""
     shape = height - matrix.shape[0], matrix.shape[1]
     if shape[0] <= 0:
         return matrix
@@ -119,7 +128,7 @@ def _block(tensor: LazyArray, rows: slice, columns: slice) -> np.ndarray:
 
 
 class ScaledSum(LazyArray):
-    """`base + scale * update`."""
+    """The lazy array `base + scale * update`, which is a bias with a LoRA update merged into it."""
 
     def __init__(self, base: LazyArray, update: LazyArray, scale: float) -> None:
         super().__init__(base.name, base.shape, "float32")
@@ -135,7 +144,10 @@ class ScaledSum(LazyArray):
 
 
 class LowRankSum(LazyArray):
-    """`base + scale * up @ down`, transposed if the base is (in, out). `magnitude` is the norm to give each output."""
+    """The lazy array `base + scale * up @ down`, which is a weight with a LoRA update merged into it.
+
+    The update is transposed if the base is (in, out). For DoRA, `magnitude` is the norm that each output's weights get.
+    """
 
     def __init__(
         self,
@@ -173,7 +185,7 @@ class LowRankSum(LazyArray):
 
     @cached_property
     def _factors(self) -> np.ndarray:
-        """What brings each output's weights to its magnitude."""
+        """For DoRA, the factor that scales each output's weights to the adapter's magnitude."""
         assert self.magnitude is not None
         height, width = self.flat_shape
         step = max(1, NORM_BLOCK_ELEMENTS // width)
@@ -194,6 +206,7 @@ def check_seed(seed: int) -> None:
 
 
 def draw_truncated_normal(shape: tuple[int, int], seed: int, stream: int) -> np.ndarray:
+    """Draw a small matrix from a truncated normal distribution. The same seed and stream give the same values."""
     from scipy.stats import truncnorm
 
     # Quantiles of a frozen stream, since scipy's rvs draws differently from release to release.
@@ -202,7 +215,7 @@ def draw_truncated_normal(shape: tuple[int, int], seed: int, stream: int) -> np.
 
 
 class RandomArray(LazyArray):
-    """A matrix too large for scipy, in which a value depends only on the seed, the name and its place.
+    """A large random matrix in which each value depends only on the seed, the name and the value's position.
 
     Each strip of columns has its own stream of 16-bit numbers, which index a table of quantiles.
     """

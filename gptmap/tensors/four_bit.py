@@ -1,4 +1,4 @@
-"""4-bit group quantisation. Every step is rounded to float16, as the reference does."""
+"""Quantising weights to 4 bits in groups, and decoding them. Each step rounds to float16, as Graphcore's code does."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ LARGEST_CODE = 15
 
 
 def encode(name: str, group: int, band: np.ndarray) -> Sequence[np.ndarray]:
-    """Turn rows of finite float16 into rows of codes, of scales and of biases."""
+    """Quantise rows of finite float16 values, and return their codes, scales and biases."""
     groups = band.reshape(-1, group)
     codes = np.empty((len(groups), group // 4), np.uint16)
     scale, bias = np.empty((2, len(groups), 1), np.float16)
@@ -35,7 +35,7 @@ def _encode_compiled(groups: np.ndarray, *results: np.ndarray) -> bool:
 
 
 def _round_to_half(values: np.ndarray) -> np.ndarray:
-    """Round in place. Rounding float32's result gives what float16 arithmetic would, far faster than numpy's."""
+    """Round float32 values to float16's precision in place. This imitates float16 arithmetic, and is much faster."""
     cast_into(cast(values, "float16"), values)
     return values
 
@@ -60,14 +60,17 @@ def _encode_groups(name: str, groups: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 
 def _choose_sign_of_zero(values: np.ndarray, low: np.ndarray) -> None:
-    """Of zeros of both signs, the last is the minimum. Left to numpy, that would depend on the processor."""
+    """Where a group's minimum is zero, give it the sign of the group's last zero.
+
+    numpy's own choice between 0 and -0 depends on the processor.
+    """
     groups = np.flatnonzero(low == 0)
     backwards = values[groups, ::-1]
     low[groups] = np.take_along_axis(backwards, (backwards == 0).argmax(axis=1)[:, None], axis=1)
 
 
 class DecodedArray(LazyArray):
-    """The weight that three quantised variables stand for, with the grouped axis last, in the dtype of its scales."""
+    """The weight that 4-bit codes, scales and biases decode to. Its last axis is the one that is grouped."""
 
     def __init__(self, codes: LazyArray, scale: LazyArray, bias: LazyArray) -> None:
         *leading, self._groups, words = codes.shape

@@ -1,4 +1,4 @@
-"""The inner loop: cast, check and transpose. The compiled kernel does it if it can, and numpy otherwise.
+"""The inner loops that cast, check and transpose values, with the compiled kernel if possible and numpy otherwise.
 
 The kernel gives up at a value that is not finite, so the bits of a NaN are always numpy's.
 """
@@ -28,7 +28,7 @@ _is_tolerant = ContextVar("tolerates values that are not finite", default=False)
 
 @contextmanager
 def tolerating_non_finite() -> Iterator[None]:
-    """In this block and thread, copies pass NaN and infinity on, for a reader that reports them itself."""
+    """Within this block and thread, copy NaN and infinity instead of refusing them. The caller reports them."""
     token = _is_tolerant.set(True)
     try:
         yield
@@ -41,13 +41,14 @@ def is_tolerant() -> bool:
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Return a new array that starts at a cache line. The kernel transposes into one twice as fast."""
+    """Allocate an array that starts at a cache line, which makes transposing into it twice as fast."""
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + CACHE_LINE_BYTES, np.uint8)
     return np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % CACHE_LINE_BYTES)
 
 
 def copy_or_refuse(name: str, source: np.ndarray, out: np.ndarray) -> None:
+    """Copy and cast a matrix into `out`, and raise an error that names it if a value is not finite there."""
     if not copy_checked(source, out):
         raise _bad_value(name, source, "bfloat16" if out.dtype == BFLOAT16 else out.dtype.name)
 
@@ -64,7 +65,7 @@ def _bad_value(name: str, values: np.ndarray, dtype: str) -> GptmapError:
 
 
 def copy_checked(source: np.ndarray, out: np.ndarray) -> bool:
-    """Do `out[...] = source` for matrices. False if a value is not finite in `out`'s dtype."""
+    """Copy and cast a matrix into `out`. Return False if a value is not finite in `out`'s dtype."""
     if _is_column_major(source):
         source = source.T
         out = out.T
@@ -107,7 +108,7 @@ def _copy_compiled(source: np.ndarray, out: np.ndarray) -> bool:
 
 
 def sum_of_rows(values: np.ndarray) -> np.ndarray:
-    """Add a matrix's rows up in float64, from the first to the last."""
+    """Sum a matrix's rows in float64, in order, so that the result is the same on every machine."""
     total = np.zeros(values.shape[1])
     is_compact = values.dtype == np.float16 and values.flags.c_contiguous
     if library.kernel and is_compact and library.kernel.add_rows(values.ctypes.data, *values.shape, total.ctypes.data):
@@ -116,7 +117,7 @@ def sum_of_rows(values: np.ndarray) -> np.ndarray:
 
 
 def add_product(weights: np.ndarray, x: np.ndarray, sums: np.ndarray) -> None:
-    """Do `sums += weights @ x` in float32. `x` and `sums` are contiguous, and have a column for each token."""
+    """Add `weights @ x` to `sums`, in float32. `x` and `sums` are contiguous, with a column for each token."""
     if (
         library.kernel
         and x.shape[1] == KERNEL_TOKENS
@@ -138,14 +139,14 @@ def all_finite(values: np.ndarray) -> bool:
 
 
 def cast(values: np.ndarray, dtype: str) -> np.ndarray:
-    """Return a new array. bfloat16 comes as `BFLOAT16`."""
+    """Return a copy of the values in another dtype. bfloat16, which numpy lacks, has the dtype `BFLOAT16`."""
     out = np.empty(values.shape, array_dtype(dtype))
     cast_into(values, out)
     return out
 
 
 def cast_into(source: np.ndarray, out: np.ndarray) -> None:
-    """Round to nearest even into a contiguous array. Overflow gives infinity."""
+    """Cast values into a contiguous array, rounding to the nearest. A value that overflows becomes infinite."""
     with np.errstate(over="ignore", invalid="ignore"):
         if source.dtype == np.float64:
             source = source.astype(np.float32)  # so that it converts as its float32 values do

@@ -1,4 +1,4 @@
-"""Lazy matrices. Slicing, joining and transposing them is free; values move once, when a band is read.
+"""Lazy matrices. Slicing, joining or transposing one only makes a view, and values move when they are read.
 
 >>> x = from_array("x", np.arange(6.0).reshape(2, 3))
 >>> concat([x.T[1:, :], ConstantMatrix((1, 2), 9)]).read("float32").tolist()
@@ -31,7 +31,7 @@ LONG_ROW_BYTES = 2**12
 
 
 class BlockCopy(NamedTuple):
-    """The block that starts at this row and column, and where it goes."""
+    """One copy that is to be made: the block of `stored` that starts at (top, left) goes into `out`."""
 
     stored: LazyArray
     top: int
@@ -44,6 +44,7 @@ class BlockCopy(NamedTuple):
 
 
 def copy_pieces(pieces: Sequence[BlockCopy]) -> None:
+    """Make these copies. Blocks that are close together in the same rows of a file are read together."""
     same_rows = defaultdict(list)
     for piece in sorted(pieces, key=lambda piece: (piece.top, piece.left)):  # a checksum is fed in the file's order
         if piece.out.size:
@@ -82,11 +83,16 @@ def _copy_together(pieces: Sequence[BlockCopy]) -> None:
 
 
 class Matrix(ABC):
+    """A matrix whose values are read or computed only when they are needed."""
+
     shape: tuple[int, int]
 
     @abstractmethod
     def copy_to(self, out: np.ndarray, top: int, left: int) -> None:
-        """Fill `out` with the block that starts here, cast to its dtype and checked."""
+        """Fill `out` with the block that starts at (top, left), cast to `out`'s dtype.
+
+        Refuse values that are not finite.
+        """
 
     @property
     def T(self) -> Matrix:
@@ -102,7 +108,7 @@ class Matrix(ABC):
         return out
 
     def bands(self, dtype: str, memory: np.ndarray | None = None) -> Iterator[np.ndarray]:
-        """Whole rows, top to bottom, as many at a time as fit the memory. Each band is overwritten by the next."""
+        """Yield the matrix from top to bottom in bands of whole rows. Each band reuses the memory of the one before."""
         height, width = self.shape
         row_bytes = width * np.dtype(dtype).itemsize
         if memory is None or memory.nbytes < row_bytes:
@@ -115,11 +121,11 @@ class Matrix(ABC):
             yield band
 
     def built(self) -> Matrix:
-        """Return the same matrix, ready for many reads."""
+        """Return an equal matrix that is no longer deferred, and so is cheaper to read many times."""
         return self
 
     def is_stored_along(self, axis: int) -> bool:
-        """Whether its rows (axis 0) or its columns (axis 1) are known to be rows of its source."""
+        """Whether its rows (axis 0) or its columns (axis 1) are known to be contiguous where they are stored."""
         return False
 
     def part_boundaries(self, axis: int) -> Sequence[int]:
@@ -127,12 +133,12 @@ class Matrix(ABC):
         return ()
 
     def _collect(self, pieces: list[BlockCopy], out: np.ndarray, top: int, left: int) -> None:
-        """Fill `out` now, or add the pieces that will."""
+        """Add to `pieces` the copies that fill `out`. A matrix that computes its values fills `out` at once instead."""
         self.copy_to(out, top, left)
 
 
 class _ArrangedMatrix(Matrix):
-    """A matrix that computes nothing: it only says which stored values go where."""
+    """A matrix that only rearranges stored values, and computes nothing."""
 
     def copy_to(self, out: np.ndarray, top: int, left: int) -> None:
         pieces: list[BlockCopy] = []
@@ -144,6 +150,8 @@ class _ArrangedMatrix(Matrix):
 
 
 class ArrayMatrix(_ArrangedMatrix):
+    """A stored array, seen as a matrix."""
+
     def __init__(self, stored: LazyArray) -> None:
         self.stored = stored
         self.shape = stored.flat_shape
@@ -160,6 +168,8 @@ def from_array(name: str, array: np.ndarray) -> Matrix:
 
 
 class ConstantMatrix(Matrix):
+    """A matrix in which every element has the same value."""
+
     def __init__(self, shape: tuple[int, int], value: float = 0) -> None:
         self.shape = shape
         self.value = value
@@ -172,7 +182,7 @@ class ConstantMatrix(Matrix):
 
 
 class DeferredMatrix(_ArrangedMatrix):
-    """A matrix that is built at each read, so that a plan stays small and reads no weights."""
+    """A matrix that a function builds each time it is read, so that planning stays cheap and reads no weights."""
 
     def __init__(self, shape: tuple[int, int], build: Callable[[], Matrix]) -> None:
         self.shape = shape
@@ -249,6 +259,7 @@ class _StackedMatrix(_ArrangedMatrix):
 
 
 def concat(parts: Sequence[Matrix], axis: int = 0) -> Matrix:
+    """Join matrices one below another (axis 0), or side by side (axis 1)."""
     if len(parts) == 1:
         return parts[0]
     return _StackedMatrix([part.T for part in parts]).T if axis else _StackedMatrix(parts)
@@ -260,10 +271,10 @@ def same_values(first: Matrix, second: Matrix) -> bool:
 
 
 def band_rows(matrix: Matrix, row_bytes: int, memory_bytes: int) -> list[range]:
-    """Return the rows of each band, from top to bottom.
+    """Divide a matrix's rows into the bands in which it is to be read.
 
-    Long rows that lie as their source's do go in bands that stay in the cache. Otherwise a band is as tall as the
-    memory allows: a transposed band's height is the length of each read, and narrow shards share their reads.
+    Long rows that are contiguous in the source go in bands that stay in the cache. Otherwise a band is as tall as the
+    memory allows, because that makes the reads of a transposed matrix longer, and lets narrow shards share their reads.
     """
     if matrix.is_stored_along(0) and row_bytes >= LONG_ROW_BYTES:
         memory_bytes = min(memory_bytes, CACHED_BAND_BYTES)

@@ -1,4 +1,4 @@
-"""Streaming reductions: how far two matrices differ, and what kinds of value an array holds."""
+"""Comparing two matrices, and counting the special values of an array, without holding either in memory."""
 
 from __future__ import annotations
 
@@ -35,9 +35,9 @@ class ValueCounts(NamedTuple):
 
 
 def compare(first: Matrix, second: Matrix, dtype: str) -> MatrixDistance:
-    """Compare two matrices of one shape, after casting both to float16, bfloat16 or float32.
+    """Measure how far two matrices of one shape differ, after casting both to this dtype.
 
-    They are equal if their bits are, but for the signs of zeros. What is not finite shows in the norms.
+    They are equal if they have the same bits, except for the signs of zeros. NaN and infinity show in the norms.
 
     >>> from gptmap.tensors.matrix import ConstantMatrix
     >>> compare(ConstantMatrix((2, 2), 3), ConstantMatrix((2, 2), 2), "float16")
@@ -83,7 +83,7 @@ def _tile_pairs(first: Matrix, second: Matrix, dtype: str) -> Iterator[tuple[np.
 
 
 class _TileComparer:
-    """Keeps its memory from tile to tile, since fresh pages would cost more than the arithmetic."""
+    """Compares two matrices one tile at a time. It reuses its buffers, since allocating them would be slower."""
 
     def __init__(self, dtype: str) -> None:
         wide = np.float32 if dtype == "float16" else np.float64  # in which no square overflows or vanishes
@@ -124,7 +124,7 @@ def _bits(values: np.ndarray) -> np.ndarray:
 
 
 def summarise(stored: LazyArray, rows: slice = ALL) -> ValueCounts:
-    """Count the kinds of value in these rows of the flattened array.
+    """Count the NaNs, infinities, negative values and zeros in some rows of an array, and find the largest magnitude.
 
     >>> from gptmap.formats.stored import MemoryArray
     >>> summarise(MemoryArray("x", np.array([np.nan, -np.inf, -2, -0.0, 1], np.float16)))

@@ -1,1 +1,1 @@
-"""Running a plan: threads, MPI, resuming and committing."""
+"""Carrying out a planned conversion: threads, MPI, resuming, and committing the output."""

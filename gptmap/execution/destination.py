@@ -48,6 +48,7 @@ class Destination:
 
 
 def check_free_space(destination: Path, needed: int) -> None:
+    """Refuse an output that needs more bytes than its disk has free."""
     existing = next(folder for folder in destination.parents if folder.exists())
     try:
         disk = shutil.disk_usage(existing)
@@ -61,9 +62,9 @@ def check_free_space(destination: Path, needed: int) -> None:
 
 
 def private_mode(destination: Path, origin: Origin) -> int:
-    """The widest permissions that open the output's folder to nobody who cannot enter its inputs' or the old one.
+    """Return permissions for the output's folder that are no more open than those of its inputs or the old output.
 
-    Files are not asked, since `save_pretrained` makes its own private whatever their folder is.
+    Only folders count, because `save_pretrained` makes its files private whatever their folder is.
     """
     files = [file.path for file in origin.files]
     folders = {destination, *(file.parent for file in files), *(file.resolve().parent for file in files)}

@@ -1,4 +1,4 @@
-"""Running steps on threads. numpy, the casts, the checksums and file I/O all release the GIL."""
+"""Running the steps of a conversion on several threads. Casts, checksums and file I/O all release the GIL."""
 
 from __future__ import annotations
 
@@ -26,8 +26,10 @@ MOST_DEFAULT_JOBS = 16  # more than these wait for the disk
 
 
 class Executor:
+    """Runs steps on a pool of threads, within a limit on memory."""
+
     def __init__(self, jobs: int | None = None, memory_bytes: int = ALL_BANDS_BYTES) -> None:
-        """`memory_bytes` is for the bands of all threads together."""
+        """Use `jobs` threads, whose buffers together take at most `memory_bytes`."""
         if jobs is not None:
             jobs = limits.check_size(option("jobs"), jobs, limits.JOBS)
         self.jobs = jobs or min(_cores(), MOST_DEFAULT_JOBS)
@@ -36,7 +38,10 @@ class Executor:
         self._thread = threading.local()
 
     def run(self, steps: Sequence[Step], work: Callable[[Step], None], probe: ReadingCheck | None = None) -> None:
-        """Do the work for each step: in the probe's order, or else the largest first. A failure stops the rest."""
+        """Call `work` for each step, and stop at the first failure.
+
+        Steps run in the order in which the probe reads their weights or, without a probe, from the largest down.
+        """
         self._stopping.clear()
         waiting = sorted(steps, key=lambda step: -step.nbytes)
         futures: list[Future[None]] = []
@@ -59,12 +64,15 @@ class Executor:
                 raise
 
     def _urgent_sources(self, waiting: Sequence[Step]) -> list[str]:
-        """Name the largest step if it must start now, or else it would run on alone after all the others."""
+        """Return the source of the largest waiting step, if that must start now so as not to finish last, alone."""
         rest = sum(step.nbytes for step in waiting)
         return [step.source for step in waiting[:1] if TAIL_FACTOR * (self.jobs - 1) * step.nbytes > rest]
 
     def bands(self, step: Step) -> Iterator[Sequence[np.ndarray]]:
-        """The next rows of each of the step's targets. The source's checksums hold once the last band has come."""
+        """Read a step's matrix a few rows at a time, and yield those rows for each of its target arrays.
+
+        The source's CRCs are checked before the last rows are yielded.
+        """
         height, width = step.matrix.shape
         row_bytes = width * np.dtype(step.band_dtype).itemsize
         memory = self._memory(row_bytes)
@@ -88,7 +96,7 @@ class Executor:
                 yield arrays
 
     def check(self, steps: Sequence[Step], probe: ReadingCheck | None = None) -> None:
-        """Raise whatever running the steps would, and keep none of their values."""
+        """Read every value of the steps and discard it, only to raise any error that writing them would raise."""
 
         def read(step: Step) -> None:
             for _ in self.bands(step):
@@ -105,7 +113,7 @@ class Executor:
         self.check(steps, probe)
 
     def _memory(self, least_bytes: int) -> np.ndarray:
-        """Return this thread's buffer. It is kept from step to step, since fresh pages must be zeroed."""
+        """Return this thread's buffer, which is reused from step to step because new memory is slow."""
         size = max(least_bytes, self._band_bytes)
         if len(getattr(self._thread, "memory", ())) < size:
             self._thread.memory = aligned_empty((size,), np.dtype(np.uint8))
@@ -113,7 +121,7 @@ class Executor:
         return memory
 
     def to_arrays(self, steps: Sequence[Step], probe: ReadingCheck | None = None) -> dict[str, np.ndarray]:
-        """Return every target by its name. bfloat16 comes as its bits, in uint16."""
+        """Run the steps into new numpy arrays, and return those by name. bfloat16 is returned as uint16 bits."""
         targets = (target for step in steps for target in step.targets)
         arrays = {target.name: aligned_empty(target.shape, storage_dtype(target.dtype)) for target in targets}
 
@@ -135,7 +143,7 @@ class Executor:
 
 @contextmanager
 def _steps_fail_first(futures: Sequence[Future[None]]) -> Iterator[None]:
-    """If the block fails, prefer the error of a step that has begun: a bad weight explains a bad activation."""
+    """If the block fails, raise the error of a failed step instead, since a bad weight explains a bad activation."""
     try:
         yield
     except GptmapError:

@@ -20,7 +20,7 @@ from gptmap.results.conversion import Share
 
 
 class FolderJob:
-    """One rank's part in writing one plan."""
+    """One process's share of writing a plan into a folder. Under MPI, each rank has one."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class FolderJob:
         check_free_space(self._destination.path, self._writer.parts.bytes_needed())
 
     def run(self, executor: Executor) -> list[Share]:
-        """Return what each rank wrote, with the new output in place; or raise, with the old one."""
+        """Write and commit the output, and return what each rank wrote. If this raises, the old output is unchanged."""
         group = self._group
         if len(set(group.gather(self._fingerprint.shared))) > 1:
             raise GptmapError("The ranks see different sources or options. They need one shared file system.")
@@ -117,7 +117,7 @@ class FolderJob:
             raise GptmapError(f"{self._destination.path.parent} is not on a file system that all ranks share.")
 
     def _hand_over(self, checksums: Mapping[str, int]) -> None:
-        """Vouch for this rank's share, which the leader is to commit."""
+        """Flush this rank's files and check that they are intact, before the first rank commits them."""
         self._writer.flush()
         self._origin.check_unchanged()
         # Network file systems cache whole pages, so hosts that fill one file can overwrite each other's edges.

@@ -1,4 +1,4 @@
-"""Running a plan into a folder, so that the result is complete or absent."""
+"""Writing a planned folder, so that afterwards it is either complete or absent."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from gptmap.results.conversion import Conversion, PlanRow
 
 @dataclass
 class Output:
-    """The folder that a function is to write. Plan within `planning`, and then call `write`."""
+    """The folder that a public function writes. Build the plan inside `planning`, and then pass it to `write`."""
 
     out: PathLike
     request: Arguments  # the function's other arguments
@@ -37,7 +37,7 @@ class Output:
 
     @contextmanager
     def planning(self) -> Iterator[None]:
-        """A failure in this block is shared by all ranks, which would otherwise wait for one another for ever."""
+        """Enclose the code that builds the plan. Under MPI, an error on one rank is then raised on all of them."""
         with ExitStack() as stack:
             stack.enter_context(deferring_signals(CTRL_C if self.mpi else ()))
             stack.enter_context(os_errors())
@@ -52,7 +52,7 @@ class Output:
             self._until_written = stack.pop_all()
 
     def write(self, plan: FolderPlan) -> Conversion:
-        """Return with the new output in place, or raise with the old one."""
+        """Write the plan into the folder. If this raises, any old output is unchanged."""
         group = self._group
         with self._until_written, reporting(self.progress) as progress:
             with group.together():

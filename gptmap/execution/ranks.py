@@ -1,6 +1,6 @@
-"""The processes that share a conversion, and the signals that must not part them.
+"""Coordinating the MPI ranks that share a conversion, and deferring signals so that the ranks stay in step.
 
-Python runs signal handlers in the main thread only, so another thread is never interrupted and holds nothing back.
+Python runs signal handlers only in the main thread, so other threads have nothing to defer.
 """
 
 from __future__ import annotations
@@ -32,14 +32,14 @@ POLL_SECONDS = 0.002
 
 
 def exit_follows(does: bool = True) -> None:
-    """Say whether the process ends with its conversion. If so, a later signal must not change the exit status."""
+    """Declare whether the process exits after its conversion. If it does, signals after the commit are ignored."""
     global _exits_when_done
     _exits_when_done = does
 
 
 @contextmanager
 def deferring_signals(numbers: Iterable[int]) -> Iterator[None]:
-    """Keep these signals for the end of the block. If it ends well, a KeyboardInterrupt is too late, and is dropped."""
+    """Defer these signals until the block ends. If the block succeeds, a deferred Ctrl-C is dropped."""
     taken = [number for number in numbers if _can_hold(number)]
     try:
         for number in taken:
@@ -57,9 +57,9 @@ def deferring_signals(numbers: Iterable[int]) -> Iterator[None]:
 
 @contextmanager
 def ctrl_c_allowed(kills: bool = False) -> Iterator[None]:
-    """Let a held Ctrl-C through within the block, beginning with one that has been waiting.
+    """Let Ctrl-C through again inside a block that defers signals, including one that is already waiting.
 
-    With `kills` it ends the process instead of raising, which works in a call that never returns to Python too.
+    With `kills`, Ctrl-C ends the process instead of raising. That also works in a call that never returns to Python.
     """
     if not (_in_main_thread() and signal.SIGINT in _usual_handlers):
         yield
@@ -73,7 +73,7 @@ def ctrl_c_allowed(kills: bool = False) -> Iterator[None]:
 
 
 def ctrl_c_is_waiting() -> bool:
-    """Whether a KeyboardInterrupt is held back. A program's own handler may have other plans."""
+    """Whether a Ctrl-C has been deferred, and will raise KeyboardInterrupt."""
     raises = _usual_handlers.get(signal.SIGINT) is signal.default_int_handler
     return raises and signal.SIGINT in _waiting and _in_main_thread()
 
@@ -83,7 +83,7 @@ def _in_main_thread() -> bool:
 
 
 def _can_hold(number: int) -> bool:
-    """Whether the signal's handler can be put back. One that was set outside Python, shown as None, cannot."""
+    """Whether this signal can be deferred. That needs the main thread, and a handler that Python can restore."""
     return _in_main_thread() and signal.getsignal(number) not in (None, signal.SIG_IGN, _keep)
 
 
@@ -110,6 +110,8 @@ def _nothing() -> None:
 
 
 class ProcessGroup:
+    """The processes that share a conversion. This base class is a single process."""
+
     rank = 0
     size = 1
 
@@ -123,18 +125,18 @@ class ProcessGroup:
 
     @contextmanager
     def together(self, stop_others: Callable[[], None] = _nothing) -> Iterator[None]:
-        """Every rank runs the block, and waits for all. If it fails or is interrupted on one, it is on each.
+        """Run the block on every rank, and wait for all. An error or a Ctrl-C on one rank is raised on all.
 
-        That rank calls `stop_others`, to spare them the rest of their work.
+        The rank that fails calls `stop_others`, so that the others can skip the rest of their work.
         """
         yield
 
     def leader_finishes(self, work: Callable[[], None]) -> None:
-        """The leader does the work once every rank is here. No Ctrl-C gets through, and a failure is shared."""
+        """Wait for all ranks, and then run `work` on the first one only. If it fails, every rank raises."""
         work()
 
     def share(self, sizes: Sequence[int]) -> list[int]:
-        """Return the rank that takes each item: the largest first, to whichever rank has least."""
+        """Assign items of these sizes to the ranks as evenly as possible, and return each item's rank."""
         loads = [0] * self.size
         owners = [0] * len(sizes)
         for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
@@ -144,7 +146,10 @@ class ProcessGroup:
 
 
 class MpiGroup(ProcessGroup):
-    """Use it with Ctrl-C held: a rank that left between two meetings would keep the others waiting for ever."""
+    """The processes that mpiexec has started.
+
+    Use it only while Ctrl-C is deferred. A rank that left early would keep the others waiting for ever.
+    """
 
     def __init__(self) -> None:
         require(option("mpi", True), "mpi4py")
@@ -187,7 +192,7 @@ class MpiGroup(ProcessGroup):
         self._share_outcome(None)
 
     def _wait_for_all(self, on_ctrl_c: Callable[[], None]) -> None:
-        """MPI's own waiting is deaf to signals, and spins on a core that a writer could use."""
+        """Wait for all ranks by polling, because MPI's own barrier ignores signals and keeps a core busy."""
         meeting = self._world.Ibarrier()
         while not meeting.Test():
             if ctrl_c_is_waiting():
@@ -196,7 +201,7 @@ class MpiGroup(ProcessGroup):
             time.sleep(POLL_SECONDS)
 
     def _share_outcome(self, error: BaseException | None) -> None:
-        """Raise the same on every rank, unless all have succeeded."""
+        """If any rank has failed, raise its error on every rank."""
         if any(self.gather(isinstance(error, KeyboardInterrupt))):
             raise KeyboardInterrupt
         failures = self.gather(_describe(error) if error else None)

@@ -1,4 +1,4 @@
-"""Building a folder beside its destination: locking it, flushing it, and committing it by renaming."""
+"""Building an output in a hidden folder beside its destination, and committing it by renaming that folder."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ LONGEST_NAME = 200
 
 
 class Claim:
-    """Keeps two runs out of one folder, on file systems with locks and without.
+    """A lock that keeps two runs from writing the same output, even on a file system without locks.
 
     A run puts a claim into the folder and then looks for others, so of two runs at least one sees its rival. Where
     there are locks, each run holds one beside its claim, and the kernel frees it when the run dies, on any host.
@@ -61,11 +61,11 @@ class Claim:
 
     @property
     def is_held(self) -> bool:
-        """False also once somebody has taken this run for dead, and removed its claim."""
+        """Whether this run's claim file still exists. Another run removes it if it takes this one for dead."""
         return self._path.exists()
 
     def acquire(self) -> Path | None:
-        """Claim the folder, or return the file of the run that has it."""
+        """Claim the folder. If another run has it, return that run's claim file instead."""
         for _ in range(ATTEMPTS - 1):
             with suppress(FileNotFoundError):  # a run that finished took the folder with it
                 if self._try() is None:
@@ -133,7 +133,7 @@ def _may_be_running(process: int) -> bool:
 
 @contextmanager
 def background_flushes() -> Iterator[Callable[[Path], None]]:
-    """Gives a function that starts to flush a file. The block's end waits for all, and raises the first failure."""
+    """Provide a function that starts flushing a file to the disk. When the block ends, wait for all the flushes."""
     flushes: list[Future[None]] = []
     with ThreadPoolExecutor(THREADS) as pool:
         try:
@@ -180,7 +180,7 @@ class Leftovers:
 
 
 def sort_leftovers(folder: Path) -> Leftovers:
-    """Sort everything in the partial folder but its claims."""
+    """List what is in a staging folder, as gptmap's own files, its own folders, and anything foreign."""
     leftovers = Leftovers()
     try:
         with os.scandir(folder) as scan:
@@ -208,7 +208,7 @@ def _is_harmless(name: str) -> bool:
 
 
 class Staging:
-    """The hidden folder in which one destination is built: `lock`, fill `folder`, `commit`, and `remove`.
+    """The hidden folder in which an output is built. Call `lock`, fill `folder`, then call `commit` and `remove`.
 
     Files get their real names only at the commit, so that leftovers never look like a checkpoint.
     Both folders are made with `mode`, less the umask.
@@ -242,7 +242,7 @@ class Staging:
         )
 
     def lock(self) -> None:
-        """Claim the destination."""
+        """Claim the destination for this run, and clean up after any run that was killed."""
         self.check_folder()
         self._made_parents = [folder for folder in self.destination.parents if not folder.exists()]
         self.destination.parent.mkdir(parents=True, exist_ok=True)
@@ -263,20 +263,23 @@ class Staging:
             raise
 
     def _narrow(self) -> None:
-        """An earlier run may have left the folder more open than this run's files may be."""
+        """Tighten the staging folder's permissions, in case an earlier run left it more open than this one may be."""
         mode = stat.S_IMODE(self.folder.stat().st_mode)
         if mode & 0o777 & ~self._mode:
             with suppress(OSError):  # some file systems have no permissions to change
                 self.folder.chmod(mode & (self._mode | 0o7000))
 
     def new_scratch_folder(self) -> Path:
-        """Make a scratch folder, for a caller that has other programs write its files."""
+        """Make a folder inside the staging folder, into which other libraries can write the output's files."""
         folder = self.folder / f"files.{self._claim.token}"
         folder.mkdir()
         return folder
 
     def check_still_locked(self) -> None:
-        """Locks that hold on one host only, as some mounts have them, let another host take a run for dead."""
+        """Refuse to go on if another run has taken the folder over.
+
+        That can happen on a mount whose locks hold only on one host.
+        """
         if self.is_locked and not self._claim.is_held:
             raise GptmapError(f"Another gptmap run has taken {self.folder} over, or it was deleted.")
 
@@ -296,7 +299,7 @@ class Staging:
                 path.unlink(missing_ok=True)
 
     def remove(self) -> None:
-        """Delete the partial folder, and the replaced output in it. The outcome is decided, so a failure only warns."""
+        """Delete the staging folder, including the old output that was replaced. A failure only gives a warning."""
         try:
             if self._claim.is_held and not self._displaced_output():
                 failure = self._delete_folders()
@@ -324,7 +327,7 @@ class Staging:
                         flush(file)
 
     def arrange(self, files: Mapping[str, Path]) -> None:
-        """Give the files their names, in a folder that is still hidden."""
+        """Move the staged files to their final names, inside a folder that is still hidden."""
         self.check_still_locked()
         self._new.mkdir(self._mode)
         for inner in set(map(os.path.dirname, files)):
@@ -360,7 +363,7 @@ class Staging:
         return sort_leftovers(self.folder)
 
     def _delete_folders(self) -> OSError | None:
-        """Delete as much as can be, and return a failure if there is one."""
+        """Delete the folders that runs have left in the staging folder. Return an error instead of raising it."""
         failure = None
         for folder in self._leftovers().folders:
             try:
@@ -372,7 +375,7 @@ class Staging:
         return failure
 
     def _displaced_output(self) -> Path | None:
-        """An output whose replacement stopped between the two renames. Later, it may be half deleted."""
+        """Return an old output that a killed run had moved aside and not yet replaced, if there is one."""
         if not self.destination.exists():
             for folder in self._leftovers().folders:
                 age, _, token = folder.name.partition(".")
@@ -393,7 +396,7 @@ class Staging:
 
 
 def _warn_only(message: str) -> None:
-    """An exception would say that the old output is in place, so a filter may not make this warning one."""
+    """Give a warning that no filter can turn into an exception, because an exception would imply that nothing changed."""
     try:
         warn(message)
     except GptmapWarning as warning:
@@ -401,7 +404,7 @@ def _warn_only(message: str) -> None:
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """Swap two folders atomically; False where the system or the file system (NFS, for one) cannot."""
+    """Swap two folders atomically. Return False if the system cannot do that, as on NFS."""
     try:
         renameat2 = ctypes.CDLL(None).renameat2
     except AttributeError:  # only Linux has it

@@ -1,4 +1,4 @@
-"""A conversion as data: every name, shape and dtype is known before any weight is read."""
+"""The plan of a conversion, which knows every name, shape and dtype before any weight is read."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from gptmap.tensors.matrix import Matrix
 
 @dataclass(frozen=True)
 class Step:
-    """One matrix that becomes one array, or through `encode` several."""
+    """One unit of a conversion: a matrix that is written as one array or, if it is quantised, as several."""
 
     source: str
     matrix: Matrix
@@ -36,7 +36,7 @@ class Step:
 
     @property
     def band_dtype(self) -> str:
-        """What the matrix is read as. bfloat16, which numpy lacks, is rounded from float32."""
+        """The dtype in which the matrix is read. For bfloat16, which numpy lacks, that is float32."""
         return "float32" if self.dtype == "bfloat16" else self.dtype
 
     @property
@@ -45,7 +45,7 @@ class Step:
         return not self.encode and self.band_dtype == self.targets[0].dtype
 
     def finish(self, band: np.ndarray) -> list[np.ndarray]:
-        """Return a band of the matrix as a band of each target, in that target's dtype."""
+        """Convert some rows of the matrix into the matching rows of each target array."""
         arrays = self.encode(band) if self.encode else [band]
         return [self._as_target(array, target.dtype) for array, target in zip(arrays, self.targets)]
 

@@ -35,14 +35,17 @@ EARLY_FLUSH_BYTES = 2**20  # smaller arrays wait for their file's last flush
 
 
 class Fingerprint(NamedTuple):
-    """Changes with the source's files, with any option that shapes the output, and with gptmap's version."""
+    """A digest of a conversion's source files, its options and gptmap's version.
+
+    A resumed run must have the same one.
+    """
 
     shared: str  # the same on every host
     inodes: str  # some network file systems number files anew on each host
 
     @classmethod
     def of(cls, plan: FolderPlan, request: Arguments) -> Fingerprint:
-        """`request` has all arguments that may shape the output. Files count as they were when they were opened."""
+        """Compute the fingerprint of a plan and of the arguments that it was made from."""
         inodes = []
         files = []
         for file in plan.origin.files:
@@ -62,7 +65,7 @@ class Fingerprint(NamedTuple):
 
 
 def _comparable(argument: object) -> object:
-    """Spell an argument alike in every process. A live object, which cannot be resumed, counts by its class."""
+    """Return an argument in a form that is the same in every process. A live object is reduced to its class name."""
     if isinstance(argument, (str, os.PathLike)):
         path = os.path.expanduser(argument)
         return os.path.realpath(path) if os.path.exists(path) else path
@@ -76,7 +79,10 @@ def _digest(facts: object) -> str:
 
 
 class Journal:
-    """The checksum of each finished array. Each rank has its own file, since NFS cannot append atomically."""
+    """A record of the arrays that are finished, with their checksums, from which a run can resume.
+
+    Each rank has its own file, because NFS cannot append atomically.
+    """
 
     def __init__(self, folder: Path, rank: int) -> None:
         self._folder = folder
@@ -102,6 +108,8 @@ class Journal:
 
 
 class StagedFiles:
+    """The output's files while they are written in the staging folder."""
+
     def __init__(self, plan: FolderPlan, folder: Path) -> None:
         self._plan = plan
         self._folder = folder
@@ -113,7 +121,7 @@ class StagedFiles:
         }
 
     def bytes_needed(self) -> int:
-        """Return the disk space that is still to be taken."""
+        """Return how much more disk space the output needs."""
         containers = self._plan.containers
         documents = self._plan.documents.values()
         total = sum(container.end for container in containers)
@@ -125,7 +133,7 @@ class StagedFiles:
         return {self._places[target.name][0] for step in steps for target in step.targets}
 
     def interleaved(self, steps: Sequence[Step]) -> list[Step]:
-        """Return an order in which threads mostly write to different files: the kernel lets one at a time into each."""
+        """Order the steps so that threads mostly write to different files, since Linux serialises writes to one file."""
         return sorted(steps, key=lambda step: self._places[step.targets[0].name][1])
 
     def write(self, step: Step, bands: Iterable[Sequence[np.ndarray]]) -> dict[str, int]:
@@ -146,7 +154,10 @@ class StagedFiles:
         return file
 
     def holds(self, step: Step, checksums: Mapping[str, int]) -> bool:
-        """Whether the step's bytes are on disk. A journal's word is not enough after a power cut."""
+        """Whether a step's arrays are on disk with these checksums.
+
+        The journal alone cannot be trusted after a power cut.
+        """
         for target in step.targets:
             path, offset = self._places[target.name]
             if target.name not in checksums or not path.exists():
@@ -156,7 +167,7 @@ class StagedFiles:
         return True
 
     def seal(self, checksums: Mapping[str, int]) -> dict[str, Path]:
-        """Finish every file, and say what each is to be called."""
+        """Write every file's headers and the small documents. Return each file's path under its final name."""
         files = {entry.name: entry.seal(path, checksums) for path, entry in zip(self._paths, self._plan.containers)}
         for index, (name, content) in enumerate(self._plan.documents.items()):
             files[name] = self._folder / f"document-{index}.part"
@@ -168,7 +179,7 @@ class StagedFiles:
 
 
 def _reserve(file: BinaryIO, offset: int, size: int) -> None:
-    """Make writing cheaper on Linux. A failure does not matter, since the writes report a full disk.
+    """Preallocate space in a file, which makes writing faster on Linux. A failure is ignored.
 
     Not os.posix_fallocate: where the call is missing, as on older NFS, glibc reads and writes every block instead.
     """
@@ -190,6 +201,8 @@ def _write_checksummed(file: BinaryIO, array: np.ndarray, checksum: int) -> int:
 
 
 class ShareWriter:
+    """Writes one process's steps into the staged files, and records each in the journal."""
+
     def __init__(
         self, plan: FolderPlan, steps: Sequence[Step], staging: Staging, journal: Journal, progress: Progress | None
     ) -> None:
@@ -206,7 +219,7 @@ class ShareWriter:
         self._lock = threading.Lock()
 
     def write(self, executor: Executor, probe: ReadingCheck | None) -> Share:
-        """Write each step that an earlier run has not finished. The disk takes large ones while the next are made."""
+        """Write each step that an earlier run has not finished. Large arrays are flushed in the background."""
         earlier = self._journal.checksums()
 
         def work(step: Step) -> None:
@@ -229,11 +242,14 @@ class ShareWriter:
         return Share(sum(len(step.targets) for step in self._written), sum(step.nbytes for step in self._written))
 
     def flush(self) -> None:
-        """A host can flush only what is in its own cache, so the leader cannot do this for the other ranks."""
+        """Flush this rank's files to the disk.
+
+        Each rank must do that itself, since a host flushes only its own cache.
+        """
         self._staging.flush(self.parts.files_of(self.steps))
 
     def stop_all(self) -> None:
-        """Have every rank skip the steps that it has not begun."""
+        """Tell every rank to skip the steps that it has not yet begun."""
         with suppress(OSError):  # on a full disk, they will fail by themselves
             self._stop_sign.touch()
 

@@ -1,1 +1,1 @@
-"""What a family is described in, shard geometry, and the logical model. Nothing here opens a file."""
+"""The types that describe a model family and its sharding, and the logical model. Nothing here opens a file."""

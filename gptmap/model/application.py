@@ -1,4 +1,4 @@
-"""One of Graphcore's PopXL applications: its variables, its graph, and the settings of its YAML file."""
+"""The description of one of Graphcore's applications: its variables, its graph, and the settings in its YAML file."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from gptmap.model.table import Table, Task
 
 
 class MatchRule(Enum):
-    """How a setting must compare with the model's own value."""
+    """How a preset's setting must relate to the model's own value: equal, at least as large, or close."""
 
     EQUAL = auto()
     AT_LEAST = auto()
@@ -19,6 +19,8 @@ class MatchRule(Enum):
 
 
 class YamlSetting(NamedTuple):
+    """One setting in an application's YAML file, and the config attribute that it corresponds to."""
+
     path: str
     default: object = None  # what the application assumes if its YAML file leaves the setting out
     key: str = ""  # the attribute of the family's config that it stands for, if it describes the model
@@ -28,7 +30,7 @@ class YamlSetting(NamedTuple):
 
 
 class PresetFacts(NamedTuple):
-    """What a preset and a model show of the script that they are meant for."""
+    """The clues from which gptmap infers which of an application's scripts a preset is meant for."""
 
     file_name: str
     trains: bool
@@ -50,12 +52,12 @@ class YamlSchema(NamedTuple):
     recipes: Mapping[Task, Mapping[str, float]] = {}
 
     def recipe_for(self, task: Task) -> Mapping[str, float]:
-        """Return the training settings of this task's script, or else those of the first."""
+        """Return the default training settings for this task. If it has none, return those of the first task."""
         return self.recipes.get(task) or next(iter(self.recipes.values()))
 
 
 def model_settings(keys: Mapping[str, str], layers: int, hidden: int, heads: int, vocab: int) -> dict[str, YamlSetting]:
-    """What every application has, with this one's defaults."""
+    """Return the settings that every application has, given this application's default sizes."""
     return {
         "layers": YamlSetting("model.layers", layers, keys["layers"]),
         "hidden": YamlSetting("model.hidden_size", hidden, keys["hidden"]),
@@ -86,7 +88,7 @@ TRAINING_SETTINGS = {
 
 
 def recipe(rate: float, weight_decay: float, loss_scaling: int, **warm_up: float) -> dict[str, float]:
-    """Return a script's training settings by their paths. The applications name their warm-up differently."""
+    """Return a script's default training settings, keyed by their paths in the YAML file."""
     return {
         "training.optimizer.learning_rate.maximum": rate,
         **{f"training.optimizer.learning_rate.{name}": length for name, length in warm_up.items()},
@@ -96,7 +98,7 @@ def recipe(rate: float, weight_decay: float, loss_scaling: int, **warm_up: float
 
 
 class TrainingScript(NamedTuple):
-    """What the application's training script does."""
+    """Facts about an application's training script: whether it saves its optimizer, and how many saves it keeps."""
 
     optimizer_in_state: bool = True  # it lists its optimizer's variables in session.state
     kept_checkpoints: int = 1
@@ -104,7 +106,7 @@ class TrainingScript(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Application:
-    """An application owns the variables and the graph. Several Hugging Face model types may run on it."""
+    """One of Graphcore's applications, with its variables and its graph. Several model types may run on it."""
 
     name: str  # of its folder, and of its drop-in module
     title: str

@@ -1,4 +1,4 @@
-"""A Hugging Face model type: its config, and the conventions of its tensors."""
+"""Hugging Face model types: parsing their configs, and the naming conventions of their tensors."""
 
 from __future__ import annotations
 
@@ -41,13 +41,18 @@ SIZE_LIMITS = {"layers": limits.LAYERS, "heads": limits.HEADS}
 
 
 class HeadTie(Enum):
+    """How a family's language-model head relates to its word embedding."""
+
     IN_GRAPH = auto()  # the graph uses the word embedding as its head
     NEVER = auto()  # the head is a variable, and every export has it
     WHILE_EQUAL = auto()  # the head is a variable, and a tied model stays tied until the two differ
 
 
 class HfConventions:
-    """Names are without the prefix, and `{n}` in one stands for any layer's number."""
+    """How transformers names and ties the tensors of one model type.
+
+    Names here leave out the model's prefix, and `{n}` stands for any layer's number.
+    """
 
     prefix: ClassVar[str] = ""  # of the body's names, in a model that has a head
     tie: ClassVar[HeadTie] = HeadTie.WHILE_EQUAL
@@ -57,11 +62,11 @@ class HfConventions:
     copies: ClassVar[Mapping[str, str]] = {}  # a name that a live model has as well, for the same tensor
 
     def head_is_embedding(self, config: ModelConfig, names: Collection[str]) -> bool:
-        """Whether the embedding stands for the head, in a file that has none."""
+        """Whether a file that has no head means that the head equals the embedding."""
         return config.is_tied
 
     def embedding_is_head(self, config: ModelConfig) -> bool:
-        """Whether the head stands for the embedding, in a file that has none."""
+        """Whether a file that has no embedding means that the embedding equals the head."""
         return config.is_tied
 
     def parameter_orders(self, names: Sequence[str]) -> list[list[str]]:
@@ -69,7 +74,7 @@ class HfConventions:
         return [list(names)]
 
     def live_head(self) -> str:
-        """What the installed transformers calls the head in a state dict."""
+        """Return the head's name in a state dict of the installed transformers."""
         return self.head
 
     def embedded_config(self, saved: Mapping[object, object]) -> Mapping[str, object] | None:
@@ -77,30 +82,30 @@ class HfConventions:
         return None
 
     def omitted(self, saved: Mapping[object, object], config: ModelConfig) -> Collection[str]:
-        """Return the tensors that such a script leaves out because they are zero."""
+        """Return the names of the tensors that a training script left out of its save because they are zero."""
         return ()
 
     def flipped(self, tensors: Mapping[str, LazyArray], config: ModelConfig) -> Collection[str]:
-        """Return the matrices that are stored transposed, against transformers' custom."""
+        """Return the names of the matrices that this file stores transposed, compared with transformers."""
         return ()
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """A Hugging Face config in one canonical form, however it was spelled."""
+    """A parsed Hugging Face config. Different spellings of the same settings give equal objects."""
 
     SIZE_KEYS: ClassVar[Mapping[str, str]]  # the key of each size that has one
-    UNSEEN_KEYS: ClassVar[tuple[str, ...]]  # those that a checkpoint's shapes do not show
-    INERT_KEYS: ClassVar[tuple[str, ...]] = ("vocab_size", "tie_word_embeddings")  # the tensors say all that these do
+    UNSEEN_KEYS: ClassVar[tuple[str, ...]]  # the keys whose values a checkpoint's shapes do not show
+    INERT_KEYS: ClassVar[tuple[str, ...]] = ("vocab_size", "tie_word_embeddings")  # these do not affect `arithmetic`
     ALIASES: ClassVar[Mapping[str, str]] = {}
     OTHER_DEFAULTS: ClassVar[Mapping[str, object]] = {}
     NULL_IS_A_VALUE: ClassVar[tuple[str, ...]] = ("bos_token_id", "eos_token_id", "pad_token_id")
     PROBABILITIES: ClassVar[tuple[str, ...]] = ()
     TIED_BY_DEFAULT: ClassVar[bool] = False
-    LENGTH_ADVICE: ClassVar[str] = ""  # a further way to a long session in float16
+    LENGTH_ADVICE: ClassVar[str] = ""  # another way to run long sequences in float16
 
     model_type: ModelType = field(repr=False, compare=False, metadata=NOT_A_KEY)
-    other: Mapping[str, object] = field(default_factory=dict, metadata=NOT_A_KEY)  # keys that only travel along
+    other: Mapping[str, object] = field(default_factory=dict, metadata=NOT_A_KEY)  # keys that are only copied
     classes: int = field(default=0, metadata=NOT_A_KEY)  # of the score head, if the model has one
     # Its tokenizer has tokens of its own in the rows that a classifier's new tokens would have.
     owns_last_rows: bool = field(default=False, compare=False, metadata=NOT_A_KEY)
@@ -111,34 +116,34 @@ class ModelConfig:
     @classmethod
     @lru_cache(maxsize=None)
     def declared_keys(cls) -> dict[str, type]:
-        """Return each key that the config declares, with the kind of its values."""
+        """Return the config.json keys that this class has fields for, each with the type of its values."""
         declared = (entry for entry in dataclasses.fields(cls) if entry.metadata.get("is_key", True))
         # An annotation that is not in the table fails here, so that no key goes unchecked.
         return {entry.name: KINDS[str(entry.type).replace(" | None", "")] for entry in declared}
 
     @classmethod
     def recognises(cls, raw: Mapping[str, object]) -> bool:
-        """Whether a config that names neither a model type nor a class is this family's."""
+        """Whether a config without a model_type or a class name belongs to this family."""
         return False
 
     @classmethod
     def normalise(cls, given: dict[str, object], where: str) -> None:
-        """Bring other spellings than plain aliases into the declared keys, in place."""
+        """Rewrite older or newer spellings of settings in `given` into the keys that this class declares."""
         return
 
     def validated(self, where: str) -> Self:
-        """Fill in what follows from other keys, and refuse keys that contradict each other."""
+        """Return the config with its derived settings filled in. Refuse settings that contradict each other."""
         return self
 
     def mismatches(self, layout: Layout | None = None) -> list[ConfigMismatch]:
-        """List where the config asks for other arithmetic than the application's graph does."""
+        """List the settings of this config that Graphcore's graph does not compute."""
         return [
             *refused_if(not self._is_causal, "is_causal", "is_causal is not true; the graph's attention is causal"),
             *(entry for key in UNREAD for entry in refused_if(self.other.get(key), key, f"{key} {UNREAD[key]}")),
         ]
 
     def length_mismatches(self, length: int | None, dtype: str) -> list[ConfigMismatch]:
-        """List where a session of this sequence length computes another model. The length may be unknown."""
+        """List the reasons why a session of this sequence length would compute the model wrongly."""
         texts = {}
         if self.window and length is None:
             texts["sliding_window"] = (
@@ -159,28 +164,28 @@ class ModelConfig:
         return bool(self.other.get("is_causal", True))
 
     def arithmetic(self) -> dict[str, object]:
-        """Return the settings that decide what the model computes with its tensors, each in one spelling."""
+        """Return the settings that affect the model's outputs, in a form in which two configs can be compared."""
         values = {key: getattr(self, key) for key in self.declared_keys() if key not in self.INERT_KEYS}
         values.update({key: canonical_activation(values[key]) for key in values if key in ACTIVATION_KEYS})
         undeclared = {key: self.other.get(key) or None for key in (*UNREAD, *CACHE_KEYS)}
         return {**undeclared, **values, "is_causal": self._is_causal}
 
     def oldest_transformers(self) -> tuple[str, str]:
-        """Return the first release of transformers that computes this model, and what it is needed for."""
+        """Return the first release of transformers that supports this model, and a description of the model."""
         return self.model_type.classes.since, f"a {self.model_type.title}"
 
     def translate(self, given: dict[str, object]) -> None:
-        """Respell, in place, what only older releases of transformers can read in a config of this family."""
+        """Rewrite, in place, the settings in `given` that newer releases of transformers would refuse."""
         return
 
     @property
     def window(self) -> int | None:
-        """How far back attention reaches, if a sliding window limits that."""
+        """The size of the sliding attention window, or None if the model has none."""
         return None
 
     @property
     def trained_length(self) -> int | None:
-        """The longest input that the model is meant for, where its config says so and no table limits it."""
+        """The longest input that a model with rotary positions is meant for. It is None for other models."""
         return None
 
     @property
@@ -198,7 +203,7 @@ class ModelConfig:
 
     @property
     def fields(self) -> dict[str, object]:
-        """The keys and values, as config.json has them."""
+        """The config as the dict that config.json would hold."""
         declared = {key: getattr(self, key) for key in self.declared_keys()}
         kept = {key: value for key, value in declared.items() if value is not None or key in self.NULL_IS_A_VALUE}
         return {**self.other, **kept, "model_type": self.model_type.name}
@@ -226,13 +231,16 @@ class ModelConfig:
 
     @property
     def class_names(self) -> list[str]:
-        """The labels, or placeholders if they are not one for each class of the score head."""
+        """The name of each of a classifier's classes.
+
+        They are LABEL_0 and so on if the config does not name them all.
+        """
         labels = self.labels or []
         return labels if len(labels) == self.classes else [f"LABEL_{number}" for number in range(self.classes)]
 
     @property
     def labelled_classes(self) -> int | None:
-        """How many classes the labels ask of a new score head. A language model's placeholders ask for nothing."""
+        """How many classes a new score head should have according to the config's labels, or None if they do not say."""
         labels = self.labels or []
         are_placeholders = labels == [f"LABEL_{number}" for number in range(len(labels))]
         if self.classes or (are_placeholders and not self.default_layout.classifies):
@@ -260,7 +268,7 @@ class ModelConfig:
         return self.updated(id2label={str(number): label for number, label in enumerate(labels)})
 
     def to_json(self, layout: Layout) -> dict[str, object]:
-        """Return the config of this model as the layout holds it."""
+        """Return the config.json of this model, with the class and the labels that suit this layout."""
         tie = self.model_type.conventions.tie
         is_tied = self.is_tied if tie is HeadTie.WHILE_EQUAL else tie is HeadTie.IN_GRAPH
         fields = {**self.fields, "architectures": [self.model_type.hf_class(layout)], "tie_word_embeddings": is_tied}
@@ -274,7 +282,7 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class ScalableRotaryConfig(ModelConfig):
-    """The config of a family whose rotary angles transformers can scale."""
+    """The config of a family that has rotary positions and supports `rope_scaling`."""
 
     DEFAULT_POSITIONS: ClassVar[int] = 2048  # transformers' max_position_embeddings
 
@@ -282,7 +290,7 @@ class ScalableRotaryConfig(ModelConfig):
 
     @property
     def rotary_scaling(self) -> dict[str, object]:
-        """`rope_scaling`, with the lengths that it may depend on."""
+        """The config's `rope_scaling`, together with the trained lengths that some scalings need."""
         if not self.rope_scaling:
             return {}
         lengths = {key: self.other[key] for key in TRAINED_LENGTHS if key in self.other}
@@ -339,7 +347,7 @@ class ModelType:
 
     @property
     def plain_name(self) -> str:
-        """The name that this type and its variants share."""
+        """The model type's name or, if it is only a variant of another type, the name of that one."""
         return self.variant_of or self.name
 
     @cached_property
@@ -356,7 +364,7 @@ class ModelType:
 
     @cached_property
     def head_names(self) -> frozenset[str]:
-        """These tensors lie outside the body, and so never have its prefix."""
+        """The names of the head's tensors, which are saved without the model's prefix."""
         own = (name for layout in self.table.layouts for param in layout.head for name in param.form.names)
         return frozenset((self.conventions.head, *own))
 
@@ -381,7 +389,10 @@ class ModelType:
 
 
 def parse_as(model_type: ModelType, raw: Mapping[str, object], where: str, is_recorded: bool) -> ModelConfig:
-    """Type a config. Only the sizes of a recorded one are checked: an earlier release may have accepted more."""
+    """Parse a config as this model type.
+
+    If it was recorded in gptmap.json, only its sizes are checked, because an earlier release may have accepted more.
+    """
     config_class = model_type.config
     nullable = (*config_class.NULL_IS_A_VALUE, "is_causal")
     given = {key: value for key, value in raw.items() if value is not None or key in nullable}

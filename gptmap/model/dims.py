@@ -1,4 +1,4 @@
-"""The dimensions of weights, the mesh of IPUs that cuts them, and the rows and columns that each shard holds."""
+"""Sharding geometry: the dimensions of weights, the mesh of IPUs, and the rows and columns that each shard holds."""
 
 from __future__ import annotations
 
@@ -17,15 +17,17 @@ NOUNS = {"hidden": "hidden units", "inner": "feed-forward units", "heads": "atte
 
 
 class Axis(Enum):
-    """A direction of the mesh. Its value is the option that gives its degree."""
+    """An axis of the mesh of IPUs. Each value is the name of the option that sets its degree."""
 
     TP = "tp"
-    TP2 = "tp2"  # of length 1, but for two-dimensional layouts
+    TP2 = "tp2"  # its degree is 1, except in two-dimensional layouts
     ATTENTION = "attention_tp"
 
 
 @dataclass(frozen=True)
 class Mesh:
+    """The degrees of parallelism: how many ways the layers, the hidden size and attention are split."""
+
     tp: int
     tp2: int
     attention_tp: int
@@ -40,7 +42,7 @@ class Mesh:
 
 @dataclass(frozen=True)
 class Dim:
-    """A dimension of a weight, and how the mesh cuts it."""
+    """One dimension of a weight, and the axis of the mesh along which it is split."""
 
     size: str | None  # a name in Sizes; None for a length of 1
     axis: Axis | None = None
@@ -61,7 +63,7 @@ def shape_of(dims: tuple[Dim, ...], sizes: Sizes) -> tuple[int, ...]:
 
 
 def matrix_shape(dims: tuple[Dim, ...], sizes: Sizes) -> tuple[int, int]:
-    """A vector counts as a matrix of one row."""
+    """Return a weight's shape as a matrix. A vector counts as a matrix of one row."""
     *rows, columns = shape_of(dims, sizes)
     return (rows[0] if rows else 1), columns
 
@@ -80,7 +82,7 @@ def counted(sizes: Sizes, name: str) -> str:
 
 
 class DimSplit(NamedTuple):
-    """One dimension: `fused` blocks, each cut into `shards` parts of `part` entries, padding included."""
+    """How one dimension is split: into `fused` blocks, each of `shards` parts of `part` elements, with padding."""
 
     shards: int = 1
     part: int = 1
@@ -107,7 +109,7 @@ class DimSplit(NamedTuple):
 
 
 class Geometry:
-    """A weight on a mesh. A vector counts as a matrix of one row.
+    """How one weight is split over a mesh of IPUs. A vector counts as a matrix of one row.
 
     >>> from gptmap.model.dims import HIDDEN, TOKENS
     >>> Geometry((TOKENS, HIDDEN), {"vocab": 50257, "hidden": 768}, Mesh.of(4)).host_shape
@@ -132,7 +134,7 @@ class Geometry:
         return [(row, column) for row in rows for column in columns]
 
     def shrunk(self, along_rows: bool, factor: int) -> Geometry:
-        """Return the geometry of an array that has one value for so many of the weight's rows, or of its columns."""
+        """Return the geometry of an array that has one value for every `factor` rows or columns of this weight."""
         split = self.rows if along_rows else self.columns
         if split.part % factor:  # values then span a shard's fused blocks, which count as one
             split = DimSplit(split.shards, split.per_shard)
@@ -147,7 +149,7 @@ class Geometry:
 
 
 def leading_axis(shards: int) -> tuple[int, ...]:
-    """A variable of one shard has none."""
+    """Return the shape of the axis that stacks a variable's shards. With only one shard, there is no such axis."""
     return (shards,) if shards > 1 else ()
 
 

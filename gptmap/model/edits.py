@@ -12,37 +12,40 @@ ModelT = TypeVar("ModelT")  # the logical model, which cannot be imported here s
 
 
 class StockGraph(Protocol[ModelT]):
-    """A published graph that holds some vectors as *entries*: one row for each index along `tp2`."""
+    """The operations that convert a model for Graphcore's two-dimensional graph, whose QKV bias is grouped wrongly.
+
+    That graph stores the bias as *bias rows*: one row for each index along `tp2`, which all head groups share.
+    """
 
     def with_bias_rows(self, model: ModelT, mesh: Mesh) -> ModelT:
-        """Return a model that computes the same on this graph, whose vectors are entries."""
+        """Return an equivalent model for the stock graph, with each QKV bias stored as bias rows."""
 
     def without_bias_rows(self, model: ModelT, mesh: Mesh) -> ModelT:
-        """Return the ordinary model that is nearest to what this graph computes with these entries."""
+        """Return the ordinary model that is closest to what the stock graph computes with these bias rows."""
 
     def fold_sensitivity(self, model: ModelT, mesh: Mesh) -> Mapping[str, Matrix]:
-        """Bound how far rounding the model moves each element that the fold computes, in units of that rounding.
+        """Return a bound on how much rounding the model's weights can change each folded element.
 
-        The result has only the tensors that are folded, under transformers' names.
+        The bounds are in units of that rounding. The result has only the folded tensors, under transformers' names.
         """
 
     def unequal_biases(self, model: ModelT, mesh: Mesh) -> Mapping[str, Matrix]:
-        """Return the vectors whose entries no ordinary model expresses, by transformers' names, with a row for each."""
+        """Return the QKV biases whose rows training has made unequal, under transformers' names."""
 
 
 class Classifier(Protocol[ModelT]):
-    """How a language model becomes the IPU's classifier, and that one Hugging Face's."""
+    """The operations that turn a language model into Graphcore's classifier, and that into transformers' one."""
 
     @property
     def new_tokens(self) -> Mapping[str, str]:
-        """The new tokens by their roles in a tokenizer, in the order of their rows."""
+        """The tokens that the classifier adds, by their tokenizer roles, in the order of their embedding rows."""
 
     @property
     def default_classes(self) -> int: ...
 
     @property
     def usual_vocab(self) -> int:
-        """The size of the family's own tokenizer."""
+        """The number of tokens in the family's standard tokenizer."""
 
     def from_model(self, model: ModelT, classes: int | None, seed: int) -> ModelT:
         """Add the new tokens and a score head, where the model lacks them."""
@@ -51,7 +54,7 @@ class Classifier(Protocol[ModelT]):
         """Drop the new tokens again if the optimizer's state shows that training has used none of them."""
 
     def without_score_bias(self, model: ModelT, dtype: str) -> ModelT:
-        """Hugging Face's head has no bias."""
+        """Fold the score head's bias into the final norm, because transformers' classifier has no such bias."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The logical model: unpadded, unsharded (in, out) matrices. Every source presents it, every destination takes it."""
+"""The logical model: a model's weights as unpadded, unsharded (in, out) matrices, whatever form they came from."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from gptmap.tensors.matrix import ConstantMatrix, Matrix
 
 @dataclass(frozen=True)
 class AdamState:
-    """Optimizer state, under the keys of the weights."""
+    """Adam's moments and step counts for each weight of a model."""
 
     first: Mapping[str, Matrix]
     second: Mapping[str, Matrix]
@@ -38,7 +38,10 @@ class AdamState:
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a model is read from: what an output must not replace, and what must not change under a run."""
+    """Where a model is read from.
+
+    An output must not replace these files, and they must not change while they are read.
+    """
 
     files: tuple[SourceFile, ...] = ()
     folder: Path | None = None
@@ -57,6 +60,8 @@ class Origin:
 
 @dataclass(frozen=True)
 class Model:
+    """A model's config and its lazy weights, with its optimizer state and its tokenizer's files."""
+
     config: ModelConfig
     layout: Layout  # decides which heads it has
     weights: Mapping[str, Matrix]  # by Weight.key; a vector is one row
@@ -67,11 +72,11 @@ class Model:
     training_files: Mapping[str, Path] = field(default_factory=dict)
     checks: tuple[Callable[[], object], ...] = ()  # those that read weights: run before writing, and not in a dry run
     was_float16_state: bool = False  # it comes from a PopXL state in float16
-    has_trained_bias_rows: bool = False  # its vectors are still a StockGraph's entries, as they were read
+    has_trained_bias_rows: bool = False  # its QKV biases are still the stock graph's rows, as they were read
 
     @property
     def table(self) -> list[Weight]:
-        """The rows that are part of the model."""
+        """The model's weights as the family's table describes them, without the variables that the graph never uses."""
         weights = self.config.model_type.table.weights(self.layout, self.config.sizes["layers"])
         return [weight for weight in weights if weight.role is not Role.UNUSED]
 

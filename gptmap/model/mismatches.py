@@ -1,4 +1,4 @@
-"""Where a config asks for other arithmetic than an application's graph does."""
+"""Finding and reporting the settings of a config that Graphcore's graph does not compute."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ class Severity(Enum):
 
 
 class ConfigMismatch(NamedTuple):
+    """One setting in which a model differs from what Graphcore's graph computes."""
+
     key: str
     graph_value: object
     severity: Severity
@@ -28,7 +30,7 @@ class ConfigMismatch(NamedTuple):
 
 
 def unless_equal(key: str, value: object, graph_value: object, change: str = "") -> list[ConfigMismatch]:
-    """Report a value that is not the graph's. `change` says how to adapt the graph, if the value does not."""
+    """Return a mismatch if a config's value differs from the graph's. `change` says how to adapt the graph."""
     if value == graph_value:
         return []
     text = f"{key} is {value!r}; the graph has {graph_value!r}" + (f". {change}" if change else "")
@@ -62,12 +64,14 @@ def inner_size_mismatches(key: str, inner: int, hidden_key: str, hidden: int, ho
 
 
 def check_possible(mismatches: Iterable[ConfigMismatch]) -> None:
+    """Refuse a model that no change to the graph could make it hold."""
     lines = [f"  {entry.text}" for entry in mismatches if entry.severity is Severity.REFUSE]
     if lines:
         raise GptmapError("\n".join(["The application's graph cannot hold this model:", *lines]))
 
 
 def check_arithmetic(mismatches: list[ConfigMismatch], allow_mismatch: bool) -> None:
+    """Refuse a model that Graphcore's graph would compute wrongly, unless the user has allowed that."""
     check_possible(mismatches)
     lines = [f"  {entry.text}" for entry in mismatches if entry.severity is Severity.ADAPT]
     mismatch = "\n".join(["The stock graph would compute another model:", *lines])
@@ -83,7 +87,7 @@ def check_arithmetic(mismatches: list[ConfigMismatch], allow_mismatch: bool) -> 
 
 
 def check_cache(uses_cache: object, dtype: str) -> None:
-    """Refuse a float16 session with a key-value cache, whose graph multiplies positions and frequencies in float16."""
+    """Refuse a float16 session with a key-value cache, because its graph gets the rotary angles wrong."""
     if uses_cache and dtype == "float16":
         raise GptmapError(
             "With the key-value cache, the graph computes its rotary angles in float16 and gets them wrong.\n"
@@ -92,7 +96,7 @@ def check_cache(uses_cache: object, dtype: str) -> None:
 
 
 def normalise_rotary(given: dict[str, object], older_keys: Mapping[str, str], where: str) -> None:
-    """Turn `rope_parameters` into `rope_scaling` and the family's `older_keys`, in place.
+    """Rewrite transformers 5's `rope_parameters` as `rope_scaling` and the family's older keys, in place.
 
     As in transformers, a `rope_scaling` takes the place of all of `rope_parameters`, and either wins over an older key.
     """
@@ -119,7 +123,7 @@ def scaling_kind(scaling: Mapping[str, object]) -> object:
 
 
 def canonical_activation(name: object) -> object:
-    """Return one name for all the names of a function."""
+    """Return one standard name for an activation function that transformers knows by several names."""
     for names in (TANH_GELU, EXACT_GELU, ("silu", "swish")):
         if name in names:
             return names[0]

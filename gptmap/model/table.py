@@ -1,4 +1,7 @@
-"""The table that drives both directions: each row is a variable, its dimensions, and its form in Hugging Face."""
+"""A family's table, which lists each PopXL variable with its dimensions and its Hugging Face tensors.
+
+The same table drives the conversion in both directions.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,10 @@ ALTERNATIVES = re.compile(r"(.*)\{(.*)\}(.*)")
 
 
 class Form:
-    """Tensors side by side along the outputs. With no names, Hugging Face lacks the weight."""
+    """How Hugging Face stores one weight: as these tensors, joined along the outputs.
+
+    With no names, it has no such weight.
+    """
 
     transposed = False  # the tensors are (out, in)
 
@@ -23,15 +29,17 @@ class Form:
         self.registered: Sequence[int] = range(len(names))  # their order in `model.parameters()`
 
     def shape(self, logical: tuple[int, ...]) -> tuple[int, ...]:
-        """Return the shape that each of the tensors has."""
+        """Return the shape of each Hugging Face tensor, given the shape of the whole weight."""
         *rows, columns = logical
         shape = (*rows, columns // len(self.names))
         return shape[::-1] if self.transposed else shape
 
     def assemble(self, tensors: Sequence[Matrix], sizes: Sizes) -> Matrix:
+        """Build the (in, out) matrix from its Hugging Face tensors."""
         return concat([tensor.T if self.transposed else tensor for tensor in tensors], axis=1)
 
     def disassemble(self, matrix: Matrix, sizes: Sizes) -> list[Matrix]:
+        """Split the (in, out) matrix into its Hugging Face tensors."""
         return [block.T if self.transposed else block for block in column_blocks(matrix, len(self.names))]
 
 
@@ -39,24 +47,24 @@ ABSENT = Form()
 
 
 class AsIs(Form):
-    """One tensor that lies as the logical matrix does: a vector, an embedding, or an (in, out) matrix."""
+    """A weight that Hugging Face stores as one tensor, with no transpose: a vector, an embedding or a Conv1D weight."""
 
 
 class Linear(Form):
-    """The (out, in) weight of an `nn.Linear`."""
+    """A weight that Hugging Face stores as an `nn.Linear` does, as (out, in)."""
 
     transposed = True
 
 
 class Separate(Linear):
-    """Several `nn.Linear` weights that the IPU fuses.
+    """A weight that is fused on the IPU, and that Hugging Face stores as several `nn.Linear` weights.
 
     >>> Separate("{q,k,v}.weight").names
     ('q.weight', 'k.weight', 'v.weight')
     """
 
     def __init__(self, pattern: str, registered: str = "") -> None:
-        """`registered` gives the alternatives in transformers' order, if that is another."""
+        """Expand a pattern such as "{q,k,v}.weight". `registered` gives transformers' order, if that differs."""
         before, alternatives, after = ALTERNATIVES.findall(pattern)[0]
         blocks = alternatives.split(",")
         super().__init__(*(before + block + after for block in blocks))
@@ -65,7 +73,10 @@ class Separate(Linear):
 
 
 class LinearPart(Linear):
-    """Some of the outputs of an `nn.Linear` weight that several rows share. Both arguments name sizes to add up."""
+    """A weight that is only some of the outputs of a fused `nn.Linear`.
+
+    `before` names the sizes of the outputs that precede it, and `own` names its own.
+    """
 
     def __init__(self, name: str, before: tuple[str, ...], own: tuple[str, ...]) -> None:
         super().__init__(name)
@@ -78,7 +89,7 @@ class LinearPart(Linear):
 
 
 class Interleaved(Form):
-    """A vector that has the first head's q, k and v, then the second head's, and so on."""
+    """A fused QKV bias that Hugging Face stores head by head: the first head's q, k and v, then the second's."""
 
     def assemble(self, tensors: Sequence[Matrix], sizes: Sizes) -> Matrix:
         return _regrouped(super().assemble(tensors, sizes), outer=sizes["heads"], inner=3)
@@ -88,7 +99,7 @@ class Interleaved(Form):
 
 
 class InterleavedLinear(Interleaved):
-    """An `nn.Linear` weight whose outputs are in that order."""
+    """A fused QKV weight that Hugging Face stores head by head, as an `nn.Linear` weight."""
 
     transposed = True
 
@@ -99,13 +110,13 @@ def column_blocks(matrix: Matrix, count: int) -> list[Matrix]:
 
 
 def _regrouped(matrix: Matrix, outer: int, inner: int) -> Matrix:
-    """Column blocks in the order (outer, inner) go into the order (inner, outer)."""
+    """Reorder a matrix's column blocks from the order (outer, inner) to the order (inner, outer)."""
     blocks = column_blocks(matrix, outer * inner)
     return concat([block for first in range(inner) for block in blocks[first::inner]], axis=1)
 
 
 class Role(Enum):
-    """What a weight is for. Shared code asks for a role, and never for a name."""
+    """What a weight is for, such as the word embedding or a bias. Code outside a family finds weights by their role."""
 
     WORD_EMBEDDING = auto()
     LOOKUP = auto()  # any other table that is indexed, not multiplied
@@ -121,7 +132,7 @@ class Role(Enum):
 
 @dataclass(frozen=True)
 class Param:
-    """A weight. Matrices are (in, out), as the session stores them."""
+    """One row of a family's table: a weight's PopXL name, its dimensions, its Hugging Face form and its role."""
 
     ipu: str
     dims: tuple[Dim, ...]
@@ -134,7 +145,7 @@ class Param:
 
 
 class Constant(NamedTuple):
-    """A variable that is no weight. It is made anew for each checkpoint, and never exported."""
+    """A variable that is computed from a formula, such as a causal mask. It is never exported."""
 
     ipu: str
     dims: tuple[Dim, ...]
@@ -143,7 +154,7 @@ class Constant(NamedTuple):
 
 @dataclass(frozen=True)
 class Stack:
-    """Rows that every layer has. `{n}` in the two prefixes is the layer's number."""
+    """The weights that every layer has. In the two prefixes, `{n}` stands for the layer's number."""
 
     ipu: str
     hf: str
@@ -184,6 +195,8 @@ class Task(Enum):
 
 @dataclass(frozen=True)
 class Layout:
+    """The set of variables that one of an application's scripts has, with the prefixes of their names."""
+
     name: str
     task: Task
     body_prefix: str = ""
@@ -215,13 +228,13 @@ class Layout:
 
 
 def language_model_layouts(application: str, head: tuple[Param, ...]) -> tuple[Layout, Layout]:
-    """Make the two layouts of an application whose head is a variable: the session's state, and the bare body."""
+    """Return the two layouts of an application that has a separate head: one with the head, and one without."""
     with_head = Layout(f"{application}-lm", Task.GENERATION, "transformer.", "lm_head.", head, fwd=True)
     return with_head, Layout(f"{application}-model", Task.BARE)
 
 
 class Weight(NamedTuple):
-    """A row of a table at one layer of one layout."""
+    """One weight of a particular layer and layout, with its full PopXL and Hugging Face names."""
 
     key: str  # the same in every layout
     variable: str  # without `fwd.`
@@ -240,7 +253,7 @@ class Weight(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """Rows stand in the order in which transformers registers the parameters."""
+    """All the weights of a family, in the order in which transformers registers its parameters."""
 
     body: tuple[Param | Stack, ...]
     final_norm: tuple[Param, ...]  # the applications move it into the head
@@ -289,7 +302,7 @@ class Table:
         return shapes
 
     def sample_weights(self) -> Iterator[Weight]:
-        """Yield every row of every layout, in a model of one layer."""
+        """Yield the weights of every layout, for a model that has one layer."""
         for layout in self.layouts:
             yield from self.weights(layout, 1)
 

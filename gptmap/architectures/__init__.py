@@ -32,7 +32,7 @@ BYTE_LEVEL_TOKENIZER = "GPT2Tokenizer"  # transformers' class for a vocab.json w
 
 
 def parse_config(raw: Mapping[str, object], where: str, is_recorded: bool = False) -> ModelConfig:
-    """Return the typed config of whichever family these keys describe."""
+    """Parse the keys of a config.json into the typed config of the model type that they describe."""
     if raw.get("quantization_config"):
         raise GptmapError(
             f"{where} has a quantization_config, so it describes quantised weights (GPTQ or bitsandbytes).\n"

@@ -1,1 +1,1 @@
-"""BLOOM."""
+"""The description of Graphcore's BLOOM application."""

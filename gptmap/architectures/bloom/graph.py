@@ -1,4 +1,4 @@
-"""BLOOM's graph, which is always two-dimensional."""
+"""BLOOM's forward pass, as Graphcore's two-dimensional graph computes it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ FINAL_NORM = weight_and_bias("ln_f", "ln_f")
 
 
 class EmbeddingHalf(Placement):
-    """The left (0) or right (1) half of the columns of each replica's part of the embedding."""
+    """The placement of the left (0) or the right (1) half of the columns of each replica's embedding shard."""
 
     def __init__(self, side: int, source: str) -> None:
         super().__init__(f"embedding.weight_{side + 1}", source)
@@ -106,7 +106,7 @@ class BloomGraph(Graph[BloomConfig]):
         return np.array([2.0 ** (-exponent / power) for exponent in exponents])
 
     def _stored_alibi(self) -> np.ndarray:
-        """Both factors are rounded to the session's dtype, and multiplied in it."""
+        """Return the ALiBi biases as the session stores them, with the slopes and positions rounded to its dtype."""
         dtype = self.inputs.dtype
         return np.outer(self._slopes().astype(dtype), np.arange(self._sequence_length).astype(dtype))
 
@@ -126,7 +126,7 @@ class BloomGraph(Graph[BloomConfig]):
         return self.replicas.add(normed if adds_to_normed else x, self._feed_forward(mlp, normed))
 
     def _attention(self, scope: str, x: np.ndarray) -> np.ndarray:
-        """The slopes are not rounded here: float16's rounding of `alibi` is not a fault."""
+        """Compute one layer's attention. It uses exact ALiBi slopes, since rounding them is not a conversion fault."""
         shards = self.replicas.column_parallel(f"{scope}.qkv", x, f"{scope}.qkv_bias")
         alibi = (self._slopes()[:, None, None] * np.arange(len(x))).astype(np.float32)
         mask = causal_mask(len(x), MASK_PENALTY)

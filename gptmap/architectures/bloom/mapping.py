@@ -31,7 +31,7 @@ MASKED = -10000.0
 
 
 def alibi(sizes: Sizes, dtype: str) -> Matrix:
-    """Multiply each head's slope by each position. Both are rounded to the dtype first, as in the application."""
+    """Return the ALiBi biases: each head's slope times each position, both rounded to the dtype as Graphcore does."""
     heads = sizes["heads"]
     length = sizes["sequence_length"]
     power_of_two = 1 << (heads.bit_length() - 1)

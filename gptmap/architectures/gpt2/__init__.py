@@ -1,1 +1,1 @@
-"""GPT-2, and GPT-3 in its shape."""
+"""The description of Graphcore's GPT-2 and GPT-3 applications."""

@@ -1,4 +1,4 @@
-"""GPT-2's config, and the keys that GPT-J took over from it."""
+"""GPT-2's config, and the base class that it shares with GPT-J's."""
 
 from __future__ import annotations
 
@@ -120,7 +120,10 @@ class GPT2Config(GPTConfig):
 
     @property
     def has_new_tokens(self) -> bool:
-        """PAD's id shows it. A classifier that pads with a token of its own records SEP's and CLS's instead."""
+        """Whether the vocabulary ends with the classifier's PAD, SEP and CLS.
+
+        pad_token_id shows that. A classifier with a pad token of its own records sep_token_id and cls_token_id instead.
+        """
         first = self.vocab_size - len(NEW_TOKENS)
         pad, sep, cls = (self.other.get(f"{role}_id") for role in NEW_TOKENS)
         return (pad == first and not self.owns_last_rows) or (sep, cls) == (first + 1, first + 2)
@@ -137,7 +140,10 @@ class GPT2Config(GPTConfig):
         return self.grown(keeps_pad=self.default_layout.classifies or bool(self.classes and has_own_pad))
 
     def grown(self, keeps_pad: bool) -> GPT2Config:
-        """Add rows for the new tokens. An export appends CLS to each text unless the model keeps its own padding."""
+        """Return the config with PAD, SEP and CLS added to its vocabulary.
+
+        `keeps_pad` keeps the model's own pad token.
+        """
         first = self.vocab_size
         grown = replace(self, vocab_size=first + len(NEW_TOKENS), owns_last_rows=False)
         if keeps_pad and self.other.get("pad_token_id") != first:

@@ -89,7 +89,10 @@ class GPT2Classifier:
         return replace(model, config=config, weights=shortened(model.weights), adam=adam)
 
     def without_score_bias(self, model: Model, dtype: str) -> Model:
-        """Add to ln_f.bias the least-norm δ for which δ·W is the head's bias."""
+        """Fold the score head's bias into the final norm's bias.
+
+        ln_f.bias gains the shortest vector whose product with the score weights is the head's bias.
+        """
         bias = as_float64(model.weights[SCORE_BIAS])[0] if SCORE_BIAS in model.weights else np.zeros(1)
         if not bias.any():
             return model
@@ -130,7 +133,7 @@ def _extended(matrices: Mapping[str, Matrix], rows: Mapping[str, Matrix]) -> dic
 
 
 def widen(model: Model, degree: int) -> Model:
-    """Give the model the next head count that the degree divides, without changing its function.
+    """Add attention heads until the degree divides their number, without changing the model's outputs.
 
     The head size stays, so the residual stream grows from h to H. With c = sqrt(H/h), a vector x of the stream becomes
     c·[x, mean(x), …, mean(x)]. That keeps its variance, and a layer norm sends the new features to zero.

@@ -1,4 +1,4 @@
-"""GPT-2's graphs: the one-dimensional one, and the two-dimensional one both stock and corrected."""
+"""GPT-2's forward pass, for the one-dimensional graph and for both versions of the two-dimensional one."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def _layer_placements(number: int, is_2d: bool, is_stock: bool) -> list[Placemen
 
 
 def _read_score_head(variables: GraphVariables) -> StageReading:
-    """transformers' classifier has no bias, so an export adds to `ln_f.bias` the shortest shift that gives it."""
+    """Fold a classifier's score bias into `ln_f.bias`, as an export does, so that the two can be compared."""
     score = variables.as_rows("score.weight").astype(float)
     bias = variables.whole("score.bias").astype(float)
     if not bias.any() or not np.isfinite(score).all():
@@ -78,7 +78,7 @@ def _read_score_head(variables: GraphVariables) -> StageReading:
 
 
 def _read_stock_layer(variables: GraphVariables, weights: SourceWeights, number: int, heads: int) -> StageReading:
-    """Return a layer of the stock 2D graph as a reader sees it, and the source as that graph needs it."""
+    """Prepare a layer of the stock two-dimensional graph for comparison, by folding the source's layer likewise."""
     shards = variables.matrix(f"decoder.{number}.attention.output.weight").replicas // variables.feature_blocks
     reading = _read_bias_rows(variables, number, shards)
     groups = weights(f"h.{number}.attn.c_attn.bias").reshape(3, shards, -1)
@@ -102,7 +102,7 @@ def _read_bias_rows(variables: GraphVariables, number: int, shards: int) -> Stag
         reading.computed.add(names.attention)
     if queries.any():
         reading.excess = (
-            "Training has pulled the query thirds of qkv_bias apart, which no GPT-2 expresses. "
+            "Training has made the query parts of qkv_bias's rows unequal, which no GPT-2 can express. "
             "The layers' errors show what taking their mean costs."
         )
         reading.notes.append(reading.excess)
@@ -110,7 +110,7 @@ def _read_bias_rows(variables: GraphVariables, number: int, shards: int) -> Stag
 
 
 def _shift(variables: GraphVariables, output: str, values: np.ndarray) -> np.ndarray:
-    """What each block j of the attention's output gains from its entry's own value bias."""
+    """Return what each block of the attention's output gains from the value part of its own bias row."""
     matrix = variables.matrix(output)
     blocks = variables.feature_blocks
     shift = np.zeros((blocks, matrix.width))
@@ -122,7 +122,7 @@ def _shift(variables: GraphVariables, output: str, values: np.ndarray) -> np.nda
 
 
 def _fold(weights: SourceWeights, scope: str, heads: int, reading: StageReading) -> None:
-    """Rewrite a layer so that all its heads have the same bias, and it computes what it did."""
+    """Rewrite a layer so that all its heads share one QKV bias, without changing its outputs."""
     fused = weights(f"{scope}.attn.c_attn.weight").astype(float)
     matrix = fused.reshape(len(fused), 3, heads, -1)
     bias = weights(f"{scope}.attn.c_attn.bias").astype(float).reshape(3, heads, -1)
@@ -256,7 +256,7 @@ class GPT2Graph(Graph[GPT2Config]):
         if not self._is_stock:
             heads = [self._attend(number, shard + bias_row) for shard, bias_row in zip(shards, bias_rows)]
             return self.replicas.row_parallel(f"{scope}.output", heads)
-        # In the stock graph, replica (i, j) adds entry j.
+        # In the stock graph, replica (i, j) adds bias row j.
         blocks = []
         for j, bias_row in enumerate(bias_rows):
             heads = [self._attend(number, shard + bias_row) for shard in shards]
@@ -277,7 +277,10 @@ class GPT2Graph(Graph[GPT2Config]):
         return _read_stock_layer(self.variables, weights, number, self.config.n_head)
 
     def _output_stages(self) -> Iterator[Stage]:
-        """A layout that has no head to compare runs the tied one all the same, for the figures of its logits."""
+        """Yield the final norm and the head.
+
+        A layout without a head gets the tied one, so that its logits can be reported.
+        """
         norm = self.norm_stage(partial(self._norm, "ln_f"), "ln_f", weight_and_bias("ln_f", "ln_f"))
         if self._compares_scores:
             yield Stage(
@@ -297,13 +300,13 @@ class GPT2Graph(Graph[GPT2Config]):
         yield self._tied_head_stage()
 
     def _tied_head_stage(self) -> Stage:
-        """A source whose head is not its embedding is another model, for a layout that uses the head."""
+        """Return the stage of the tied head. If the source has a head of its own, that must equal the embedding."""
         has_head = "lm_head.weight" in self.inputs.source_names and (self._is_pretraining or self._generates)
         source = "lm_head.weight" if has_head else "wte.weight"
         return self.tied_head_stage([Rows(f"{WORDS}.weight", source)])
 
     def _score(self, x: np.ndarray) -> np.ndarray:
-        """Return the classes' logits, after each token."""
+        """Return the classifier's logits at every position."""
         return self.replicas.scores("score", self._norm("ln_f", x), "score.bias")
 
 

@@ -77,7 +77,7 @@ SCOPED_NAME = re.compile(r"(optim\.)?(embeddings\.|decoder\.[0-9]+\.|head\.)(.+)
 
 
 def _mapped_file(variable: str) -> str:
-    """The application names a file by the variable's id, which has `fwd.` or `optim.` after the layer."""
+    """Return the name of a variable's memory-mapped file, in which `fwd.` or `optim.` follows the layer's number."""
     return SCOPED_NAME.sub(lambda match: f"{match[2]}{match[1] or 'fwd.'}{match[3]}.npy", variable)
 
 
@@ -148,7 +148,10 @@ class GPT2Conventions(HfConventions):
         return [name for name in names if name.endswith(".bias")]
 
     def flipped(self, tensors: Mapping[str, LazyArray], config: ModelConfig) -> Collection[str]:
-        """nanoGPT's matrices are nn.Linear's. The square ones cannot show that, and follow the others."""
+        """Return all layer matrices if the file stores them transposed, as nanoGPT does.
+
+        Only the matrices that are not square can show that.
+        """
         hidden = config.sizes["hidden"]
         inner = config.sizes["inner"]
         linear_shapes = {
@@ -178,7 +181,7 @@ def _positions(default: int) -> YamlSetting:
 
 
 def _task_of(facts: PresetFacts) -> Task:
-    """A preset does not name its script, but its file, its `training` section and its vocabulary show it."""
+    """Infer which task a preset is for, from its file's name, its `training` section and its vocabulary."""
     has_room_for_new_tokens = facts.trains and facts.spare_tokens == len(NEW_TOKENS)
     if facts.is_classifier or has_room_for_new_tokens or "mnli" in facts.file_name.lower():
         return Task.CLASSIFICATION

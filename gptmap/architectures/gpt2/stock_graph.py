@@ -1,11 +1,11 @@
-"""Graphcore's two-dimensional graph as it is published, and the fold that makes a model right on it.
+"""Converting GPT-2 for Graphcore's published two-dimensional graph, which adds the QKV bias to the wrong heads.
 
-Replica (i, j) computes head group i, but adds entry j of `qkv_bias`. So every head group gets the same bias, and
-block j of the attention's output is computed with entry j.
+Replica (i, j) computes head group i, but adds row j of `qkv_bias`. So every head group gets the same bias, and block j
+of the attention's output is computed with row j.
 
-The fold rewrites a layer so that all of its heads have the same bias. The key bias cancels in the softmax, and the
-value bias moves into the output's. Each head's queries are then reflected and scaled until their bias is (c, …, c),
-and its keys inversely, which keeps every score.
+The *fold* rewrites a layer so that all of its heads have the same bias. The key bias cancels in the softmax, and the
+value bias moves into the output's. Each head's queries are then reflected and scaled until their bias is (c, …, c). Its
+keys get the inverse transform, which keeps every score.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ WIDEST_RATIO = 64  # of the longest query bias to the shortest; it keeps every s
 
 
 class _HeadTransform(NamedTuple):
-    """For each head, the unit normal of its mirror (zero for none) and the scale that follows."""
+    """A reflection and a scale for each attention head. A head whose normal is zero is only scaled."""
 
     normals: np.ndarray
     scales: np.ndarray
@@ -55,7 +55,7 @@ class _HeadTransform(NamedTuple):
         return ComputedMatrix(name, matrix.shape, compute)
 
     def sensitivity(self, magnitudes: Matrix, bias_change: np.ndarray) -> Matrix:
-        """Bound each turned element's change, given that of the query biases as a share of each head's length."""
+        """Bound how much each transformed element changes when the weights and the query biases are rounded."""
         normals = np.abs(self.normals)
         scale_change = np.linalg.norm(bias_change, axis=1, keepdims=True)
         # A mirror's normal is the unit bias plus another unit vector, divided by a length of at least √2.
@@ -75,7 +75,7 @@ class _HeadTransform(NamedTuple):
 
 
 def fold_layer(layer: Mapping[str, Matrix], number: int, heads: int) -> dict[str, Matrix]:
-    """Return the layer's CHANGED weights. This reads its biases and the matrices that they pass through."""
+    """Rewrite one layer so that all heads share one QKV bias, and return the four tensors that change."""
     weight = layer[QKV_WEIGHT]
     hidden = weight.shape[0]
     bias, lift, live = _lifted_bias(layer, heads)
@@ -104,7 +104,10 @@ def fold_layer(layer: Mapping[str, Matrix], number: int, heads: int) -> dict[str
 
 
 def _lifted_bias(layer: Mapping[str, Matrix], heads: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the QKV bias that is to be folded, what the norm's bias gains in exchange, and which heads are live."""
+    """Return the QKV bias to fold, a shift for the norm's bias, and which heads are in use.
+
+    The shift is zero unless some head's query bias is too short to be transformed.
+    """
     weight = layer[QKV_WEIGHT]
     hidden = weight.shape[0]
     bias = as_float64(layer[QKV_BIAS])[0]
@@ -117,7 +120,7 @@ def _lifted_bias(layer: Mapping[str, Matrix], heads: int) -> tuple[np.ndarray, n
 
 
 def fold_sensitivity(layer: Mapping[str, Matrix], heads: int) -> dict[str, Matrix]:
-    """Bound how far each folded element moves if every weight of the layer changes by its own size times a small u.
+    """Bound how far each folded element moves when every weight of the layer has a small relative error u.
 
     The bounds are in units of u, to first order.
     """
@@ -152,7 +155,7 @@ def _magnitudes(matrix: Matrix) -> Matrix:
 
 
 def _live_heads(weight: Matrix, query_biases: np.ndarray) -> np.ndarray:
-    """A head is dead if its queries are always zero, as a widened model's new heads are."""
+    """Return which heads are in use. A head is unused if its queries are always zero, as after widening."""
     live = np.asarray(query_biases.any(axis=1))
     size = query_biases.shape[1]
     for head in np.flatnonzero(~live).tolist():
@@ -167,7 +170,7 @@ def _too_short_head(query_bias: np.ndarray, live: np.ndarray) -> int | None:
 
 
 def _head_transforms(query_biases: np.ndarray, live: np.ndarray) -> tuple[float, _HeadTransform, _HeadTransform]:
-    """Return the common bias c, and the turns of the queries and of the keys. A dead head's keys become zero."""
+    """Return the common query bias, and the transforms of the queries and of the keys that give it to every head."""
     normals = np.zeros_like(query_biases)
     scales = np.ones(len(live))
     common = 0.0
@@ -185,6 +188,8 @@ def _head_transforms(query_biases: np.ndarray, live: np.ndarray) -> tuple[float,
 
 
 class Stock2DGraph:
+    """Converts GPT-2's QKV biases to and from the rows that the stock two-dimensional graph stores."""
+
     def with_bias_rows(self, model: Model, mesh: Mesh) -> Model:
         layers = [_FoldedLayer(model, number, mesh) for number in range(model.config.sizes["layers"])]
         folded = model.with_weights({key: matrix for layer in layers for key, matrix in layer.weights().items()})
@@ -213,7 +218,7 @@ class Stock2DGraph:
             if weight.param.ipu == QKV_BIAS:
                 thirds = _thirds(model.weights[weight.key])
                 if np.ptp(thirds[:, 0], axis=0).any():
-                    thirds[:, 1:] = _mean(thirds)[1:]  # an ordinary model can express how these differ
+                    thirds[:, 1:] = _mean(thirds)[1:]  # an export keeps the effect of these, so they do not count
                     biases[weight.hf[0]] = from_array(weight.key, np.tile(thirds, mesh.tp).reshape(mesh.tp2, -1))
         return biases
 
@@ -227,7 +232,7 @@ def _layer_of(model: Model, scope: str) -> dict[str, Matrix]:
 
 
 def _with_biases(model: Model, convert: Callable[[Matrix], Matrix]) -> Model:
-    """Convert every QKV bias, and its moments alike."""
+    """Apply a function to every layer's QKV bias, and to that bias's Adam moments."""
     keys = [scope + QKV_BIAS for scope in _scopes(model)]
 
     def converted(matrices: Mapping[str, Matrix]) -> dict[str, Matrix]:
@@ -240,7 +245,7 @@ def _with_biases(model: Model, convert: Callable[[Matrix], Matrix]) -> Model:
 
 
 def _head_groups(bias: Matrix, mesh: Mesh) -> np.ndarray:
-    """Indexed by head group, third and feature."""
+    """Reshape a QKV bias to (head group, Q or K or V, feature)."""
     return as_float64(bias).reshape(3, mesh.tp, -1).swapaxes(0, 1)
 
 
@@ -250,12 +255,12 @@ def _groups_differ(bias: Matrix, mesh: Mesh) -> bool:
 
 
 def _thirds(bias_rows: Matrix) -> np.ndarray:
-    """Indexed by entry, third and feature."""
+    """Reshape the stock graph's bias rows to (row, Q or K or V, feature)."""
     return as_float64(bias_rows).reshape(bias_rows.shape[0], 3, -1)
 
 
 def _mean(rows: np.ndarray) -> np.ndarray:
-    """Equal rows keep their bits, the sign of a zero included."""
+    """Average the rows. Where all rows are equal, their exact bits are kept, including the sign of a zero."""
     return np.asarray(np.where((rows == rows[0]).all(axis=0), rows[0], rows.mean(axis=0)))
 
 
@@ -274,7 +279,7 @@ def _from_bias_rows(bias_rows: Matrix, mesh: Mesh) -> Matrix:
 
 
 class _FoldedLayer:
-    """A layer that is folded when it is first read, unless its head groups have the same bias already."""
+    """A layer that is folded when it is first read. If its head groups already share one bias, it stays as it is."""
 
     def __init__(self, model: Model, number: int, mesh: Mesh) -> None:
         self._scope = f"decoder.{number}."
@@ -323,7 +328,7 @@ def _has_trained_moments(model: Model) -> bool:
 
 
 def _merged_output_bias(weights: Mapping[str, Matrix], scope: str, mesh: Mesh) -> Matrix:
-    """Block j of the output bias takes over what entry j's value bias has beyond the mean."""
+    """Return the attention's output bias, corrected for the differences between the value parts of the bias rows."""
     bias = weights[scope + OUTPUT_BIAS]
     output = weights[scope + OUTPUT_WEIGHT]
 
@@ -343,7 +348,7 @@ def _warn_if_queries_differ(bias_rows: Sequence[Matrix]) -> None:
     spreads = [float(np.ptp(_thirds(layer)[:, 0], axis=0).max()) for layer in bias_rows]
     if max(spreads):
         warn(
-            "The result is approximate: training the stock graph has pulled the query parts of qkv_bias's entries "
+            "The result is approximate: training the stock graph has pulled the query parts of qkv_bias's rows "
             "apart, which no GPT-2 expresses, so their mean is taken. "
             f"The largest difference is {max(spreads):.3g}, in layer {spreads.index(max(spreads))}."
         )

@@ -1,4 +1,4 @@
-"""GPT-SW3: a GPT-2 whose model type tells transformers to take another tokenizer class."""
+"""GPT-SW3, which is a GPT-2 with another tokenizer class."""
 
 from dataclasses import replace
 

@@ -1,1 +1,1 @@
-"""GPT-J."""
+"""The description of Graphcore's GPT-J application."""

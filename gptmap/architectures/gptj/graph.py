@@ -1,4 +1,4 @@
-"""GPT-J's graph, with plain or 4-bit weights."""
+"""GPT-J's forward pass, with plain or 4-bit weights."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ HIGHEST_PADDING_BIAS = -1e3
 
 
 def _qkv_placement(variable: str, scope: str, hidden: int, source_names: Collection[str]) -> Placement:
-    """CodeGen has one tensor: the queries, values and keys of a quarter of the heads, and then of the next."""
+    """Return the placement of the QKV weight, from GPT-J's three tensors or from CodeGen's fused one."""
     if f"{scope}.qkv_proj.weight" not in source_names:
         return Columns(variable, *(f"{scope}.{part}_proj.weight" for part in "qkv"), transposed=True)
     run = hidden // 4

@@ -65,7 +65,10 @@ class GPTJConventions(HfConventions):
     aliases: ClassVar = {"lm_head.decoder.weight": "lm_head.weight"}
 
     def head_is_embedding(self, config: ModelConfig, names: Collection[str]) -> bool:
-        """transformers 4 leaves a true tie_word_embeddings out, so a head's bias without its weight is the sign."""
+        """Whether the head equals the embedding, which shows as a head bias without a head weight.
+
+        The config cannot be asked, because transformers 4 leaves out a true tie_word_embeddings.
+        """
         return "lm_head.bias" in names and config.tie_word_embeddings is not False
 
 

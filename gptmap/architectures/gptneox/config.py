@@ -1,4 +1,4 @@
-"""GPT-NeoX's config, and what its graph fixes."""
+"""GPT-NeoX's config, and the settings in it that Graphcore's graph does not compute."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""GPT-NeoX's graph, as the Dolly application has it."""
+"""GPT-NeoX's forward pass, as Graphcore's Dolly application computes it."""
 
 from __future__ import annotations
 

@@ -69,7 +69,7 @@ class GPTNeoXConventions(HfConventions):
     aliases: ClassVar = {NEWER_HEAD: head}
 
     def live_head(self) -> str:
-        """transformers 5 renamed the head in its models, and kept the old name in its files."""
+        """Return the head's name in the installed transformers. Release 5 renamed it in models, but not in files."""
         if find_spec("transformers") is None:
             return self.head
         import transformers
@@ -99,7 +99,7 @@ def _complete_config(fields: dict[str, object]) -> None:
 
 
 def _rotated_share(rotated: int, head_size: int) -> float:
-    """transformers multiplies it by the head size and truncates, which must give `rotated` again."""
+    """Return the rotary_pct from which transformers computes exactly this number of rotated features."""
     share = rotated / head_size
     return share if int(head_size * share) == rotated else (rotated + 0.5) / head_size
 
@@ -108,9 +108,10 @@ SCHEMAS = (YamlSchema(SETTINGS, complete_config=_complete_config),)
 
 
 def _rescale(model: Model, excess: Mapping[str, float]) -> Model:
-    """Take out of the keys the large constant that the norm's bias and their own put there.
+    """Shrink the attention scores by removing a large constant from the keys, without changing the outputs.
 
-    In the features that are not rotated, it adds the same to all the scores of a query, and the softmax ignores that.
+    The constant comes from the norm's bias and the keys' own. In the features that are not rotated, it adds the same
+    amount to all scores of a query, and the softmax ignores that.
     """
     config = cast(GPTNeoXConfig, model.config)
     changed = {}

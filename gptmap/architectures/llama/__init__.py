@@ -1,1 +1,1 @@
-"""Llama, with grouped key-value heads or without."""
+"""The description of Graphcore's Llama application, and of the model types that run on it."""

@@ -1,4 +1,4 @@
-"""Llama's graph."""
+"""Llama's forward pass, as Graphcore's application computes it."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def _separate_inputs(scope: str, source: str) -> list[Placement]:
 
 
 def _fused_inputs(scope: str, source: str, config: LlamaConfig) -> list[Placement]:
-    """Phi-3 has all queries, all keys and all values in one tensor, and the gate before the up projection."""
+    """Return the placements for Phi-3, which fuses Q, K and V in one tensor, and the gate and up projections in another."""
     qkv = f"{source}.self_attn.qkv_proj.weight"
     gate_up = f"{source}.mlp.gate_up_proj.weight"
     queries = config.hidden_size
@@ -64,7 +64,10 @@ class LlamaGraph(Graph[LlamaConfig]):
 
     @property
     def positions(self) -> int | None:
-        """The graph has no sliding window, so it computes such a model only while the input fits into that."""
+        """The longest input that is computed exactly.
+
+        The graph has no sliding window, so the input must fit in the model's.
+        """
         return self.config.window
 
     @property

@@ -48,7 +48,10 @@ class MistralConfig(LlamaConfig):
 
     @property
     def fields(self) -> dict[str, object]:
-        """The keys and values of config.json. transformers loads a Mistral with `layer_types` as a Ministral."""
+        """The config as config.json would hold it.
+
+        A config with `layer_types` also gets the `head_dim` that Ministral needs.
+        """
         is_ministral = "layer_types" in self.other or self.model_type.variant_of == MODEL_TYPE.name
         return {**super().fields, "head_dim": self.head_dim or self.head_size} if is_ministral else super().fields
 

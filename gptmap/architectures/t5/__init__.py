@@ -1,1 +1,1 @@
-"""T5 version 1.1, and Flan-T5."""
+"""The description of Graphcore's T5 application, which runs T5 1.1, Flan-T5 and mT5."""

@@ -1,4 +1,4 @@
-"""T5's config, and what its graph fixes."""
+"""T5's config, and the settings in it that Graphcore's graph does not compute."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ GATED = "is_gated_act"
 
 @dataclass(frozen=True)
 class T5Config(ModelConfig):
-    """As in transformers 4, `tie_word_embeddings` also says whether the output is scaled."""
+    """T5's config. As in transformers 4, `tie_word_embeddings` also says whether the decoder's output is scaled."""
 
     SIZE_KEYS: ClassVar = {
         "layers": "num_layers",

@@ -1,6 +1,6 @@
-"""T5's graph. The encoder's layers are numbered first.
+"""T5's forward pass. The encoder's layers are numbered before the decoder's.
 
-In the decoder, what passes from stage to stage is the decoder's tokens with the encoder's output beneath them.
+Each stage of the decoder passes on one array, which has the decoder's hidden states above the encoder's output.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ FLOAT32_MASK_PENALTY = -1e9
 
 
 def _layer_placements(stack: str, number: int) -> list[Placement]:
-    """Every layer uses the position table of its stack's first."""
+    """Return the placements of one encoder or decoder layer. All layers of a stack share one position table."""
     scope = f"{stack}.{number}"
     source = f"{stack}.block.{number}.layer"
     last = f"{source}.{2 if stack == 'decoder' else 1}"
@@ -56,7 +56,7 @@ def _cross_attention_placements(scope: str, source: str) -> list[Placement]:
 
 
 def _unused_variables(number: int) -> list[str]:
-    """Return the encoder's cross-attention, whose result the graph multiplies by zero."""
+    """Return the names of an encoder layer's cross-attention variables, whose result the graph multiplies by zero."""
     return [place.variable for place in _cross_attention_placements(f"encoder.{number}", source="")]
 
 
@@ -65,7 +65,7 @@ class T5Graph(Graph[T5Config]):
     has_encoder = True
 
     def as_input(self, ids: np.ndarray) -> np.ndarray:
-        """Every real input ends with the end token, and that is where the largest values arise."""
+        """Replace the last token with the end token, as in a real input. The largest activations arise there."""
         end = self.config.other.get("eos_token_id")
         end = end[0] if isinstance(end, list) and end else end
         return np.append(ids[:-1], end) if isinstance(end, int) and 0 <= end < self.config.vocab_size else ids
@@ -83,7 +83,7 @@ class T5Graph(Graph[T5Config]):
         return HeadUse(TokenChoice.PADDED, labels_are_next_tokens=False, loss_covers_padding=True)
 
     def stages(self, ids: np.ndarray, decoder_ids: np.ndarray | None = None) -> Iterator[Stage]:
-        """By default the decoder gets the same tokens, shifted right."""
+        """Yield the stages for these encoder tokens. By default, the decoder gets the same tokens, shifted right."""
         layers = self.config.num_layers
         if decoder_ids is None:
             decoder_ids = np.append(self._start_token, ids[:-1])
@@ -210,7 +210,7 @@ class T5Graph(Graph[T5Config]):
 
 
 def _with_first_table(weights: SourceWeights) -> SourceWeights:
-    """The reference runs every layer as its first, which is the one that holds the position table."""
+    """Return a weight lookup that gives every layer the position table of its stack's first layer."""
 
     def look_up(name: str) -> np.ndarray:
         if name.endswith(POSITION_SOURCE):

@@ -101,7 +101,7 @@ class T5Conventions(HfConventions):
         return config.is_tied or (isinstance(config, T5Config) and config.may_omit_head)
 
     def embedding_is_head(self, config: ModelConfig) -> bool:
-        """transformers 5 calls every T5 tied, so that word cannot be trusted."""
+        """Return False. transformers 5 saves every T5 as tied, so the head cannot be assumed to equal the embedding."""
         return False
 
 
@@ -126,9 +126,9 @@ SCHEMAS = (YamlSchema(SETTINGS, complete_config=_complete_config, recipes={Task.
 
 
 def _rescale(model: Model, excess: Mapping[str, float]) -> Model:
-    """Shrink all that writes to the residual stream, which every reader of it normalises, and the gated product.
+    """Shrink T5's residual stream and gated products so that they fit float16, without changing the outputs.
 
-    The factors are powers of two, so that no weight is rounded.
+    The stream can shrink because every layer normalises it. The factors are powers of two, so no weight is rounded.
     """
 
     def factor_for(*places: str) -> float:

@@ -1,4 +1,4 @@
-"""mT5: a T5 1.1 whose head is its own if the file has one, and whose output only transformers 4 scales."""
+"""mT5, a T5 1.1 whose config transformers 4 and 5 read differently."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class MT5Config(T5Config):
 
     @classmethod
     def normalise(cls, given: dict[str, object], where: str) -> None:
-        """Keep a tie only from transformers 4, which then scales the output. Release 5 saves every mT5 as tied."""
+        """Keep tie_word_embeddings only if transformers 4 wrote the config, because release 5 saves every mT5 as tied."""
         given.pop(SCALES, None)
         given["tie_word_embeddings"] = _is_from_release_4(given) and bool(given.get("tie_word_embeddings"))
 

@@ -1,4 +1,4 @@
-"""The settings beside a model's arithmetic that change the answers that a user gets from it."""
+"""Comparing the settings that change a model's answers but not its logits, such as labels and generation settings."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from gptmap.model.config import ModelConfig
 
 
 class ModelSettings(NamedTuple):
-    """A model as one side of a comparison."""
+    """A model's config, with its tokenizer and generation files."""
 
     config: ModelConfig
     files: Mapping[str, Path]  # its tokenizer and generation files
 
     @property
     def has_files(self) -> bool:
-        """Whether it comes with such files at all. A live model, for one, does not."""
+        """Whether the model comes with a tokenizer or generation settings. A live model does not."""
         return GENERATION in self.files or has_vocabulary(self.files)
 
 

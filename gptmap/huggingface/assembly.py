@@ -18,7 +18,10 @@ from gptmap.tensors.matrix import ArrayMatrix, Matrix, concat, same_values
 
 
 def assemble_model(source: HfStateDict, layout: Layout) -> Model:
-    """Return the weights that the layout needs, but for a score head that is still to be made."""
+    """Check a state dict, and build the logical model with the weights that this layout needs.
+
+    If the layout needs a score head that the source lacks, that is added later.
+    """
     check_keys(source, layout)
     config = source.config_for(layout)
     tensors = source.tensors
@@ -39,6 +42,7 @@ def assemble_model(source: HfStateDict, layout: Layout) -> Model:
 
 
 def assemble(weight: Weight, tensors: Mapping[str, LazyArray], sizes: Sizes) -> Matrix:
+    """Build one weight's (in, out) matrix from its Hugging Face tensors."""
     return weight.param.form.assemble([ArrayMatrix(tensors[name]) for name in weight.hf], sizes)
 
 
@@ -54,7 +58,7 @@ def hf_tensors(model: Model, matrices: Mapping[str, Matrix]) -> dict[str, Matrix
 
 
 def tensor_steps(model: Model, matrices: Mapping[str, Matrix], dtype: str, suffix: str = "") -> dict[str, Step]:
-    """Return a step for each of transformers' parameters, in their order and under the same names."""
+    """Return a step that writes each of transformers' parameters, in the order of `model.parameters()`."""
     model_type = model.config.model_type
     tensors = hf_tensors(model, matrices)
     sources = {name: model.names.get(weight.key, weight.key) for weight in model.table for name in weight.hf}
@@ -66,13 +70,13 @@ def tensor_steps(model: Model, matrices: Mapping[str, Matrix], dtype: str, suffi
 
 
 def head_equals_embedding(model: Model) -> bool:
-    """Whether the two have the same values. It reads both, up to their first difference."""
+    """Whether the head has the same values as the embedding. Both are read as far as their first difference."""
     head = model.matrix_of(Role.HEAD)
     embedding = model.matrix_of(Role.WORD_EMBEDDING)
     return head is not None and embedding is not None and same_values(head.T, embedding)
 
 
 def may_stay_tied(model: Model) -> bool:
-    """Whether the model has a head that is a copy of its embedding, unless training has changed one."""
+    """Whether the config ties a head that the IPU stores separately, so that an export is tied if the two are equal."""
     can_be_tied = model.config.model_type.conventions.tie is HeadTie.WHILE_EQUAL
     return can_be_tied and model.config.is_tied and model.layout.predicts_tokens

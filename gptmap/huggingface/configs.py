@@ -1,4 +1,4 @@
-"""Getting a config from wherever the user has it."""
+"""Reading a model's config from a file, a folder, the Hub, a dict or a transformers object."""
 
 from __future__ import annotations
 
@@ -24,8 +24,10 @@ MANIFEST = "gptmap.json"
 
 @dataclass(frozen=True)
 class ModelDescription:
+    """A model's config, with the tokenizer files beside it and the files that it was read from."""
+
     config: ModelConfig
-    tokenizer_files: Mapping[str, Path] = field(default_factory=dict)  # those that lie beside it
+    tokenizer_files: Mapping[str, Path] = field(default_factory=dict)  # those in the same folder
     files: tuple[SourceFile, ...] = ()
 
 
@@ -77,6 +79,7 @@ def _as_json(fields: Mapping[str, object]) -> Mapping[str, object]:
 
 
 def config_of(live_model: object) -> ModelConfig:
+    """Return the config of a live transformers model."""
     module = unwrapped(live_model)
     class_name = type(module).__name__
     if not hasattr(module, "config"):
@@ -94,7 +97,10 @@ def unwrapped(live_model: object) -> object:
 
 
 def read_named_model_or_config(source: ConfigLike) -> ModelDescription:
-    """Presets have an underscore in their names, so such a name that is no file is not looked for on the Hub."""
+    """Return the config of a named model, such as "gpt2_small", or read one as `read_config` does.
+
+    A name with an underscore and no slash is taken for a named model, and is not looked for on the Hub.
+    """
     name = source if isinstance(source, str) else ""
     if name in PRESETS or ("_" in name and "/" not in name and not os.path.exists(name)):
         return read_config(get_preset(name).config)

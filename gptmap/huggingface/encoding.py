@@ -35,10 +35,10 @@ WORD_END = re.compile(r"(?<=\S)\s")
 
 
 class TextCodec:
-    """A transformers tokenizer, with the few calls that gptmap makes on it."""
+    """A wrapper that encodes and decodes text with a transformers tokenizer."""
 
     def __init__(self, tokenizer: Any, unencodable: Sequence[str] = ()) -> None:
-        """`unencodable` are the tokens after which the installed release would give wrong ids."""
+        """Wrap a tokenizer. Texts that contain an `unencodable` token are refused, since they would get wrong ids."""
         self.tokenizer = tokenizer
         self._unencodable = unencodable
 
@@ -55,7 +55,7 @@ class TextCodec:
             raise GptmapError(f"The tokenizer cannot encode this text: {_first_line(error)}") from error
 
     def as_chat(self, prompt: str, files: Mapping[str, Path]) -> str:
-        """Return the text in which the prompt is the user's turn, and the model's turn begins."""
+        """Apply the chat template, with the prompt as the user's turn and the start of the model's reply after it."""
         template = chat_templates(files).get("default")
         if template is None:
             raise GptmapError(f"The tokenizer has no chat template. Leave out {option('chat', True)}.")
@@ -100,11 +100,11 @@ class TextCodec:
         return marked[:start], marked[start + len(plain) :]
 
     def _continuing(self, context: str, text: str) -> list[int]:
-        """Encode a text as it is encoded after the context, and not as the start of an input."""
+        """Return the ids that a text gets when it follows `context`, which may differ from those at an input's start."""
         return self.encode(context + text, special=False)[len(self.encode(context, special=False)) :]
 
     def _last_safe_boundary(self, text: str) -> int | None:
-        """Find a place near the text's end at which the tokens before it do not depend on what follows."""
+        """Find a position near the end of a text at which it can be split without changing its tokens."""
         first = max(CONTEXT_CHARACTERS, len(text) - 2 * CONTEXT_CHARACTERS)
         last = len(text) - CONTEXT_CHARACTERS
         word_ends = [match.start() for match in WORD_END.finditer(text, first, max(first, last))]
@@ -154,7 +154,7 @@ def _without_logs() -> Iterator[None]:
 
 
 def _write_copy(folder: Path, files: Mapping[str, Path], documents: Documents) -> None:
-    """Gather the files, which may come from two folders. The copy names no code and no other file."""
+    """Copy a tokenizer's files into one folder, without the settings that refer to code or to other files."""
     for name, path in files.items():
         if name in documents:
             own = documents[name]
@@ -166,14 +166,17 @@ def _write_copy(folder: Path, files: Mapping[str, Path], documents: Documents) -
 
 
 def _model_fields(folder: Path, config: ModelConfig) -> Mapping[str, Any]:
-    """Return the config that chooses the tokenizer's class: the one beside its files, or else the model's."""
+    """Return the config from which transformers picks the tokenizer's class: the one in its folder, or the model's."""
     with suppress(GptmapError, OSError):
         return read_json(folder / CONFIG)
     return config.fields
 
 
 def _from_folder(folder: str, documents: Documents, model: Mapping[str, Any], ids: Mapping[str, int]) -> Any:
-    """Load the first candidate that has the files' own ids. A class whose files are absent loads as an empty one."""
+    """Load the tokenizer with the first class that gives the ids which its files record.
+
+    The ids must be checked, because a class whose own files are absent loads as an empty tokenizer.
+    """
     failure: Exception | None = None
     for loader, options in _candidates(documents, model, Path(folder)):
         try:
@@ -189,7 +192,7 @@ def _from_folder(folder: str, documents: Documents, model: Mapping[str, Any], id
 
 
 def _candidates(documents: Documents, model: Mapping[str, Any], folder: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """Yield the classes that may read the files, with their arguments. The later ones are for older releases."""
+    """Yield the tokenizer classes to try, each with its arguments. The later ones are for older transformers."""
     import transformers
 
     named = documents.get(SETTINGS, {}).get("tokenizer_class") or model.get("tokenizer_class")

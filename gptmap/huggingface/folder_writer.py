@@ -1,4 +1,4 @@
-"""The files of a Hugging Face model, as a plan."""
+"""Planning the weights files and the config.json of a Hugging Face folder."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ def check_folder_options(dtype: str | None, file_format: str) -> None:
 
 
 def plan_folder(model: Model, dtype: str, file_format: str, tokenizer_files: Mapping[str, bytes | Path]) -> FolderPlan:
+    """Plan a folder that `from_pretrained` loads, with the weights in this dtype and file format."""
     warn_of_tokenizer_code(model.tokenizer_files)
     steps = tensor_steps(model, model.weights, dtype)
     fields = {**model.config.to_json(model.layout), "dtype": dtype, "torch_dtype": dtype}
@@ -52,7 +53,7 @@ def plan_folder(model: Model, dtype: str, file_format: str, tokenizer_files: Map
 
 
 def _mended_generation_settings(model: Model) -> dict[str, bytes]:
-    """Return mended generation settings, or nothing if the file can be copied as it is or cannot be understood."""
+    """Return a corrected generation_config.json if its token ids are outside the vocabulary, and otherwise nothing."""
     settings: Mapping[str, object] = {}
     if GENERATION in model.tokenizer_files:
         with suppress(GptmapError):
@@ -62,7 +63,7 @@ def _mended_generation_settings(model: Model) -> dict[str, bytes]:
 
 
 def _mended_token_ids(fields: Mapping[str, object], model: Model) -> dict[str, object]:
-    """An id outside the vocabulary, as a family's default is in a small model, becomes the tokenizer's or null."""
+    """Return replacements for the special-token ids that are outside the vocabulary: the tokenizer's ids, or null."""
     config = model.config
 
     def is_inside(token: object) -> bool:

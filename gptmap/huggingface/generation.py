@@ -23,7 +23,7 @@ SAMPLING_SETTINGS: Mapping[str, object] = {"temperature": 1, "top_k": 50, "top_p
 
 
 class GenerationSettings(NamedTuple):
-    """A model's generation_config.json or, where it has none, its config."""
+    """A model's generation settings, from its generation_config.json or else from its config."""
 
     values: Mapping[str, object]
     config: ModelConfig
@@ -33,7 +33,7 @@ class GenerationSettings(NamedTuple):
         return cls(read_json(files[GENERATION]) if GENERATION in files else config.other, config)
 
     def end_tokens(self) -> list[int]:
-        """Return the ids at which generation stops. One outside the vocabulary can never come, and is left out."""
+        """Return the ids at which generation stops, without any that are outside the vocabulary."""
         ends = self.values.get("eos_token_id", self.config.other.get("eos_token_id"))
         tokens = [limits.whole(end) for end in (ends if isinstance(ends, list) else [ends]) if end is not None]
         if not all(isinstance(token, int) for token in tokens):

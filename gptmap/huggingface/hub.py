@@ -1,4 +1,4 @@
-"""A model's folder, on disk or on the Hub."""
+"""Finding a model's folder on disk or on the Hub, and fetching its files."""
 
 from __future__ import annotations
 
@@ -42,11 +42,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class TransientHubError(GptmapError):
-    """An outage that may be over in a moment."""
+    """A failure of the Hub that is worth retrying, such as a server error."""
 
 
 def refusal(error: Exception, name: str, revision: str | None) -> GptmapError:
-    """Put the client's error into words, with the Hub's own reason."""
+    """Turn an error of the Hub's client into a GptmapError that says what to do."""
     if _is_a(error, "GatedRepoError"):
         return GptmapError(f"{name} is gated on the Hub.\nAccept its terms on its page there, and {LOG_IN}.")
     if _is_a(error, "RevisionNotFoundError"):
@@ -66,19 +66,19 @@ def refusal(error: Exception, name: str, revision: str | None) -> GptmapError:
 
 
 def is_outage(error: Exception) -> bool:
-    """Whether the Hub is down, failing or silent, and so has said nothing about this model."""
+    """Whether an error means that the Hub is unreachable or failing, and not that it refuses this model."""
     status = _status(error)
     is_answer = status is not None and 400 <= status < 500 and status not in BUSY_STATUSES
     return not is_wrong_request(error) and not is_answer
 
 
 def is_wrong_request(error: Exception) -> bool:
-    """Whether the id or the revision cannot be, so that nothing in the cache may stand in."""
+    """Whether an error means that the model id or the revision is invalid. The cache must not be used then."""
     return _is_a(error, "RevisionNotFoundError") or _is_a(error, "HFValidationError")
 
 
 def is_local_fault(error: Exception) -> bool:
-    """Whether the error is this machine's, such as a full disk under the cache."""
+    """Whether an error comes from this machine and not from the Hub, as a full disk does."""
     return isinstance(error, OSError) and bool(error.errno) and not isinstance(error, (ConnectionError, TimeoutError))
 
 
@@ -112,14 +112,14 @@ def _reason(error: Exception) -> str:
 
 
 def _timeout() -> float:
-    """Return the client's own limit. Releases before 0.19 have none."""
+    """Return the Hub client's timeout in seconds, or a default for releases before 0.19, which have none."""
     from huggingface_hub import constants
 
     return getattr(constants, "HF_HUB_ETAG_TIMEOUT", DEFAULT_TIMEOUT_SECONDS)
 
 
 def retrying(function: Function) -> Function:
-    """Call a function again after a hiccup of the Hub. A model that the cache has never gets this far."""
+    """Decorate a function so that it is called up to twice more after a transient failure of the Hub."""
 
     @wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
@@ -138,7 +138,7 @@ def retrying(function: Function) -> Function:
 
 @contextmanager
 def waiting_once() -> Iterator[None]:
-    """Within this, a Hub that has failed to answer for one id is not waited for again."""
+    """Within this block, wait for an unreachable Hub only once. Later model ids go straight to the cache."""
     outer = _outages.get()
     token = _outages.set([] if outer is None else outer)
     try:
@@ -148,7 +148,7 @@ def waiting_once() -> Iterator[None]:
 
 
 class Repository:
-    """Held at the commit that the Hub's client gives. Its small files are fetched at once, and others on demand."""
+    """A model on the Hub, pinned to one commit. Its small files are fetched at once, and its weights on demand."""
 
     path: Path
     names: Collection[str]
@@ -193,7 +193,7 @@ class Repository:
         return self._download(name, self.path.name)
 
     def header(self, name: str) -> list[ArraySpec]:
-        """Return the tensors of a safetensors file, which is not fetched."""
+        """Return the names, shapes and dtypes in a safetensors file on the Hub, without downloading the file."""
         self.check_reached()
         return read_header(partial(self._read_range, name), f"{self._name}/{name}")
 
@@ -211,7 +211,7 @@ class Repository:
         return True
 
     def _request(self, method: str, name: str, revision: str | None, **headers: str) -> bytes:
-        """Ask once. The client's own functions would try again for a minute, in some releases."""
+        """Send one HTTP request for a file. The client's own functions are avoided, since some retry for a minute."""
         from huggingface_hub import hf_hub_url
         from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]
 
@@ -223,7 +223,10 @@ class Repository:
         return bytes(response.content)
 
     def _find_first_file(self) -> str | Exception:
-        """Ask before downloading, since a download falls back on the cache without saying that it did."""
+        """Return the name of a small file that the model has, or the error with which the Hub failed.
+
+        This asks before any download, because a download falls back on the cache without saying so.
+        """
         outages = _outages.get()
         if outages:
             return outages[0]
@@ -284,19 +287,21 @@ class Repository:
 
 
 class Folder(Protocol):
+    """A model's folder, which may be local or on the Hub."""
+
     @property
     def path(self) -> Path:
-        """Where its files are, once they are fetched."""
+        """The local folder that holds the files once they are fetched."""
 
     @property
     def names(self) -> Collection[str]: ...
 
     @property
     def is_reached(self) -> bool:
-        """Whether the Hub answered. If the cache stands in for it, a file that is not found may yet exist."""
+        """Whether the Hub answered. If it did not, only cached files are known, and others may exist."""
 
     def check_reached(self) -> None:
-        """Call this before saying that a file is absent."""
+        """Raise the Hub's error if it did not answer. Call this before reporting that a file is missing."""
 
     def has(self, name: str) -> bool: ...
 
@@ -316,7 +321,7 @@ class LocalFolder:
         pass
 
     def has(self, name: str) -> bool:
-        """A link that leads nowhere counts, so that it is reported and no other file is read in its place."""
+        """Whether the folder has this file. A broken link counts, so that it is reported and not skipped."""
         return os.path.lexists(self.path / name)
 
     def fetch(self, name: str) -> Path:
@@ -327,12 +332,14 @@ class LocalFolder:
 
 
 class Location(NamedTuple):
+    """A model's folder, and one file in it if the user named a file."""
+
     folder: Folder
     file: str | None = None  # if the user named one
 
 
 def local_path(source: PathLike) -> Path | None:
-    """Return the existing path, or None for a Hub id."""
+    """Return the source as a path if it exists, or None if it looks like a Hub id. Refuse anything else."""
     if not isinstance(source, (str, os.PathLike)):
         raise GptmapError(f"A path or a Hub id is needed, not a {type(source).__name__}.")
     path = Path(os.path.expanduser(source))

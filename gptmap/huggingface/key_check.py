@@ -17,6 +17,7 @@ FOREIGN_SCORE = "score.weight"  # transformers' name for a classifier's head, in
 
 
 def check_keys(source: HfStateDict, layout: Layout) -> None:
+    """Refuse a state dict whose tensors are missing, unknown or misshapen for this layout."""
     if source.head_obstacle and layout.predicts_tokens:
         raise GptmapError(f"{source.head_obstacle}\n{convert_the_body(source)}")
     model_type = source.config.model_type
@@ -37,7 +38,7 @@ def check_keys(source: HfStateDict, layout: Layout) -> None:
 
 
 def check_body(source: HfStateDict) -> None:
-    """Check the names and shapes of the tensors that every layout needs."""
+    """Check the names and shapes of a model's tensors, without requiring a language-model head."""
     task = Task.CLASSIFICATION if source.config.classes else Task.BARE
     check_keys(source, source.config.model_type.layout_for(task))
 
@@ -74,14 +75,14 @@ def _likely_causes(source: HfStateDict, layout: Layout, expected: Collection[str
 
 
 def _missing(source: HfStateDict, expected: Collection[str]) -> list[str]:
-    """List the tensors that are missing, spelled as the source spells the others."""
+    """List the missing tensors, with the prefix that the source's other tensors have."""
     model_type = source.config.model_type
     is_prefixed = any(model_type.conventions.prefix in tensor.name for tensor in source.tensors.values())
     return [model_type.saved_name(name, is_prefixed) for name in expected if name not in source.tensors]
 
 
 def _unexpected(source: HfStateDict, layout: Layout, expected: Collection[str]) -> list[str]:
-    """A language model may lose its head to a layout that has none."""
+    """List the tensors that the layout has no place for. A language-model head may be dropped, and is not listed."""
     model_type = source.config.model_type
     droppable = () if layout.predicts_tokens else model_type.head_names - {model_type.table.hf_name(Role.SCORE)}
     return [tensor.name for name, tensor in source.tensors.items() if name not in expected and name not in droppable]
@@ -102,7 +103,7 @@ def _advice_on_extras(source: HfStateDict) -> str:
 
 
 def check_no_head_is_lost(source: HfStateDict, layout: Layout) -> None:
-    """Refuse a layout that only the config's class has chosen if it drops a head that is not the embedding again."""
+    """Refuse a default layout that would drop a language-model head which differs from the embedding."""
     model_type = source.config.model_type
     tensors = source.tensors
     if layout.predicts_tokens:
@@ -118,7 +119,7 @@ def check_no_head_is_lost(source: HfStateDict, layout: Layout) -> None:
 
 
 def check_ties(source: HfStateDict, layout: Layout) -> None:
-    """Where a file has one tensor under two names, they must be equal."""
+    """Refuse a model whose tied tensors are both stored and differ."""
     for name, copies in source.copies.items():
         for copy in copies:
             if not are_equal(copy, source.tensors[name]):

@@ -1,4 +1,4 @@
-"""From the logical model into torch: a state dict, or the parameters of a live model."""
+"""Copying the logical model into torch, either as a new state dict or into the parameters of a live model."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 
 def state_dict(model: Model, dtype: str) -> dict[str, torch.Tensor]:
+    """Return the model's weights as the state dict of its transformers class."""
     import torch
 
     model = without_score_bias(model, dtype)
@@ -42,7 +43,10 @@ def state_dict(model: Model, dtype: str) -> dict[str, torch.Tensor]:
 
 
 def fill(module: torch.nn.Module, target: HfStateDict, model: Model) -> None:
-    """`target` is the module as a source. Every value is checked before the first parameter changes."""
+    """Copy a model's weights into a live transformers model, after checking every value.
+
+    `target` is that same live model, opened as a source.
+    """
     import torch
 
     parameters = _parameters(module, target)
@@ -85,7 +89,7 @@ def fill(module: torch.nn.Module, target: HfStateDict, model: Model) -> None:
 
 
 def _parameters(module: torch.nn.Module, target: HfStateDict) -> dict[str, list[torch.Tensor]]:
-    """Return the distinct tensors that the module has for each name."""
+    """Return, for each tensor name, the distinct torch tensors that the module has under that name."""
     state = module.state_dict()
     parameters = {}
     for name, stored in target.tensors.items():
@@ -97,7 +101,7 @@ def _parameters(module: torch.nn.Module, target: HfStateDict) -> dict[str, list[
 
 
 def _untie(module: torch.nn.Module, parameter_name: str) -> torch.Tensor:
-    """Otherwise the head and the embedding would overwrite each other."""
+    """Give the head a parameter of its own, so that it no longer shares memory with the embedding."""
     import torch
 
     owner_name, _, attribute = parameter_name.rpartition(".")
@@ -110,7 +114,7 @@ def _untie(module: torch.nn.Module, parameter_name: str) -> torch.Tensor:
 
 
 def _check_values(model: Model, dtypes: Mapping[str, str], executor: Executor) -> None:
-    """Reading is checking. The logical matrices lie as the session's do, so this costs no transpose."""
+    """Read every weight, and refuse one that is not finite in the dtype that it is going to have."""
     steps = []
     for weight in model.table:
         for dtype in {dtypes[name] for name in weight.hf}:

@@ -71,6 +71,8 @@ LOW_RANK_KEY = re.compile(
 
 @dataclass(frozen=True)
 class Adapter:
+    """A PEFT adapter whose settings and tensor headers have been read."""
+
     where: str
     settings: Mapping[str, object]
     contents: FileContents
@@ -121,7 +123,7 @@ def has_adapter(folder: Folder) -> bool:
 
 
 def is_adapter(place: Location) -> bool:
-    """Whether it is one of an adapter's files, or a folder that has no other weights."""
+    """Whether a location is one of an adapter's files, or a folder with an adapter and no full weights."""
     if place.file:
         return place.file in (SETTINGS, *WEIGHTS, MLX_WEIGHTS)
     return has_adapter(place.folder) and (MLX_WEIGHTS in place.folder.names or not has_weights(place.folder))
@@ -149,7 +151,10 @@ def read_adapter(place: Location, read_safetensors: SafetensorsReader) -> Adapte
 
 
 def split_live_adapter(model: Any) -> tuple[Mapping[str, object], Adapter | None]:
-    """Part a live PeftModel into its base model's state dict and its active adapter, unless that is merged already."""
+    """Separate a live PeftModel into its base model's state dict and its active adapter.
+
+    The adapter is None if it has been merged already.
+    """
     from peft import get_peft_model_state_dict
 
     where = "of the live model"
@@ -187,7 +192,7 @@ def _check_variant(settings: Mapping[str, object], where: str) -> None:
 
 @dataclass
 class LoraUpdate:
-    """The low-rank tensors of one module."""
+    """The tensors that an adapter has for one module, such as its A and B matrices."""
 
     module: str  # as the adapter names it
     parts: dict[str, LazyArray] = field(default_factory=dict)  # by their endings
@@ -195,7 +200,7 @@ class LoraUpdate:
 
 @dataclass
 class AdapterChanges:
-    """What an adapter changes, by the name of the base model's tensor."""
+    """The tensors that an adapter replaces, and those that it updates, by their names in the base model."""
 
     replacements: dict[str, LazyArray] = field(default_factory=dict)
     updates: dict[str, LoraUpdate] = field(default_factory=dict)
@@ -212,7 +217,7 @@ class _AdapterKey(NamedTuple):
 
 
 def sort_changes(adapter: Adapter, model_type: ModelType, ignoring: IgnoreGlobs, report: Report) -> AdapterChanges:
-    """Whatever fits nowhere goes into the report."""
+    """Sort an adapter's tensors into replacements and low-rank updates. Tensors that fit neither go into the report."""
     names = names_of(model_type)
     prefix = model_type.conventions.prefix
     changes = AdapterChanges()
@@ -265,7 +270,7 @@ def _put(tensors: dict[str, LazyArray], slot: str, tensor: LazyArray, report: Re
 
 
 def _resolve_copies(changes: AdapterChanges, model_type: ModelType, report: Report) -> None:
-    """Where several modules share one tensor, a change to only some of them cannot be held."""
+    """Apply changes to a tied tensor under its main name. Report a change to only one of its names as a fault."""
     copies = model_type.conventions.copies
     replaced = set(changes.replacements)
     for name, original in copies.items():
@@ -279,6 +284,7 @@ def _resolve_copies(changes: AdapterChanges, model_type: ModelType, report: Repo
 
 
 def merge_adapter(source: HfStateDict, adapter: Adapter, ignoring: IgnoreGlobs) -> HfStateDict:
+    """Return the state dict with the adapter merged into it. The sums are computed when they are read."""
     report = Report()
     model_type = source.config.model_type
     changes = sort_changes(adapter, model_type, ignoring, report)
@@ -311,7 +317,7 @@ class _LoraMerger:
     report: Report
 
     def add(self, name: str, update: LoraUpdate) -> None:
-        """Add the update to the weight of this name, and to its bias if it has one for that."""
+        """Add a low-rank update to the weight of this name, and to its bias if the adapter trained one."""
         base = self.tensors.get(name)
         parts = update.parts
         if base is None and name == self.model_type.conventions.head and self.model_type.head_is_tied:
@@ -358,7 +364,10 @@ class _LoraMerger:
 def _with_tie_resolved(
     merged: HfStateDict, base: HfStateDict, changes: AdapterChanges, adapter: Adapter
 ) -> HfStateDict:
-    """The model that was trained has each update in its own half only, whereas PEFT's merge adds both to both."""
+    """Untie the head from the embedding if the adapter has changed only one of them.
+
+    That matches the model that was trained. PEFT's own merge would add each update to both.
+    """
     model_type = base.config.model_type
     settings = adapter.settings
     embedding = model_type.embedding_name

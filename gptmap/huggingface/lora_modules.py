@@ -1,4 +1,4 @@
-"""Which of an adapter's settings hold for which module, by PEFT's rules."""
+"""Matching an adapter's target modules and its rank and alpha patterns to module names, by PEFT's rules."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ def _endings(module: str) -> list[str]:
 
 
 class ModuleSettings:
-    """A pattern that is simply the end of a module's name is looked up, so one for each module takes linear time."""
+    """Finds out whether an adapter targets a module, and which rank and alpha it gives to that module.
+
+    Patterns that are plain name endings are looked up in a dict, which keeps this fast if each module has its own.
+    """
 
     def __init__(self, settings: Mapping[str, Any], modules: Collection[str], where: str) -> None:
         self._settings = settings
@@ -35,7 +38,7 @@ class ModuleSettings:
             self._expressions[key] = {pattern: self._compiled(key, rf"(.*\.)?({pattern})$") for pattern in others}
 
     def look_up(self, key: str, module: str, default: object) -> object:
-        """Return the value of the first of these patterns that matches the module."""
+        """Return the value of the first pattern under `key` that matches the module, or else the default."""
         places = self._places[key]
         matching = [ending for ending in _endings(module) if ending in places]
         matching += [pattern for pattern, expression in self._expressions[key].items() if expression.match(module)]

@@ -1,6 +1,6 @@
 """Making the older transformers and tokenizers of IPU hosts read a tokenizer that a later release saved.
 
-They ignore some settings in silence. Each of those is rewritten in the older spelling, or else refused.
+Older releases ignore some settings without saying so. Each such setting is rewritten in the older form, or refused.
 """
 
 from __future__ import annotations
@@ -20,13 +20,16 @@ def too_old(job: str, package: str, release: str) -> GptmapError:
 
 
 def is_from_a_later_release(documents: Documents) -> bool:
-    """Whether transformers 5 saved these files and 4 is installed. Its classes would then change tokenizer.json."""
+    """Whether transformers 5 saved these files and release 4 is installed, whose classes would alter the tokenizer."""
     is_from_5 = FAST in documents and "backend" in documents.get(SETTINGS, {})
     return is_from_5 and installed_release("transformers") < (5,)
 
 
 def adapt(documents: Documents) -> list[str]:
-    """Rewrite the documents in place for the installed releases. Return the tokens that a text must then not have."""
+    """Rewrite a tokenizer's documents in place for the installed libraries.
+
+    Return the special tokens that those libraries would encode wrongly.
+    """
     if installed_release("transformers") < (5,) and SETTINGS in documents:
         _adapt_settings(documents[SETTINGS])
     if FAST not in documents:
@@ -43,7 +46,7 @@ def adapt(documents: Documents) -> list[str]:
 
 
 def add_missing_tokens(tokenizer: Any, documents: Documents) -> None:
-    """Add the tokens that only the settings list, which transformers ignores before 4.34."""
+    """Add the tokens that are listed only in tokenizer_config.json, which transformers before 4.34 ignores."""
     from tokenizers import AddedToken
 
     known = tokenizer.get_vocab()
@@ -70,7 +73,7 @@ def _join_merges(model: dict[str, Any]) -> None:
 
 
 def _adapt_metaspace(description: dict[str, Any]) -> list[str]:
-    """Spell Metaspace with `add_prefix_space`. One that does not split the text becomes a normalizer."""
+    """Rewrite Metaspace steps for tokenizers before 0.19. Return the tokens after which it would still be wrong."""
     for step in _metaspaces(description.get("decoder")):
         step.setdefault("add_prefix_space", step.get("prepend_scheme") != "never")
     marks_only_the_start = False
@@ -97,7 +100,7 @@ def _metaspaces(step: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
 
 
 def _as_normalizers(metaspace: dict[str, Any]) -> list[dict[str, Any]]:
-    """Replace each space with the mark, and put one mark before a text that does not start with one."""
+    """Return normalizers that imitate a Metaspace step: they replace spaces with its mark, and start a text with one."""
     from tokenizers import normalizers
 
     mark = metaspace["replacement"]

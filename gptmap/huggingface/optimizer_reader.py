@@ -1,4 +1,4 @@
-"""From torch's Adam state to the logical model's: finding it, naming its parameters, and joining its moments."""
+"""Reading the state of torch's Adam: finding it, naming its parameters, and joining its moments as the IPU has them."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ BITSANDBYTES_KEY = "__bnb_optimizer_quant_state__"
 SUPPORTED = "gptmap carries the state of torch.optim.Adam and AdamW."
 Grouping = Mapping[object, str]  # from each key of the optimizer's state to a parameter's name
 
-# The usual ways of sparing parameters from weight decay. transformers' Trainer has the second.
+# The usual ways of exempting parameters from weight decay. transformers' Trainer has the second.
 DECAY_EXEMPTIONS: tuple[Callable[[str, TorchParameter], bool], ...] = (
     lambda name, parameter: len(parameter.shape) == 1,
     lambda name, parameter: len(parameter.shape) == 1 or "bias" in name,
@@ -55,19 +55,21 @@ LARGEST_STEP = 2**24  # that float32 counts exactly
 
 @dataclass(frozen=True)
 class SavedAdam:
+    """A torch optimizer's state dict, with the files and the Trainer's state that it came with."""
+
     groups: Sequence[Mapping[str, Any]]
     state: Mapping[object, Any]  # by each parameter's number or name
     files: tuple[SourceFile, ...] = ()
     folder: Path | None = None  # if it was given as a run's folder
     trainer_state: Mapping[str, Any] | None = None
-    has_own_model: bool = False  # it is a script's, whose parameters lie otherwise than transformers' do
+    has_own_model: bool = False  # its model is a script's own class, and not transformers'
     moment_keys: tuple[str, str] = MOMENTS  # what its file calls the two moments
     shards: Shards | None = None
 
 
 @contextmanager
 def as_adam_state() -> Iterator[None]:
-    """Anything may stand anywhere in a state dict. What cannot be used as Adam's is refused."""
+    """Report any error in the block as an optimizer state that does not have the structure of Adam's."""
     try:
         yield
     except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -77,7 +79,10 @@ def as_adam_state() -> Iterator[None]:
 
 
 def open_optimizer(optimizer: TorchLike, source: HfStateDict | None = None) -> SavedAdam:
-    """Open an optimizer's state. `source` is its model, whose files may hold it too and have been read already."""
+    """Open an optimizer's state from a file, a folder, a state dict or a live optimizer.
+
+    If `source` is the model and its files hold the optimizer too, they are not read a second time.
+    """
     if not isinstance(optimizer, (str, os.PathLike)):
         saved = optimizer.state_dict() if isinstance(optimizer, HasStateDict) else optimizer
         return _adam_in(saved, "The optimizer state")
@@ -194,7 +199,7 @@ def _is_group(group: object) -> bool:
 
 
 def _check_no_other_state(state: Mapping[object, Any]) -> None:
-    """Adam's relatives have its two moments, and more."""
+    """Refuse an optimizer that keeps tensors other than Adam's two moments and its step."""
     for own in filter(None, state.values()):
         others = [str(key) for key, value in own.items() if is_tensor(value) and key not in (*MOMENTS, "step")]
         if others:
@@ -221,11 +226,12 @@ Parameters = Mapping[str, TorchParameter]  # in the model's order
 
 
 def name_parameters(saved: SavedAdam, parameters: Parameters, model_type: ModelType) -> Grouping:
+    """Find out which parameter each key of the optimizer's state belongs to."""
     return _by_stated_names(saved, parameters, model_type) or _by_position(saved, parameters, model_type)
 
 
 def _by_stated_names(saved: SavedAdam, parameters: Parameters, model_type: ModelType) -> Grouping:
-    """Name the parameters by the state's own keys, as FSDP has them, or by `param_names`, if those name each once."""
+    """Name the parameters from the optimizer's own keys or its `param_names`. Return {} if it has no usable names."""
     stated: dict[object, object] = {key: key for key in saved.state if isinstance(key, str)}
     is_keyed_by_name = bool(stated)
     if not is_keyed_by_name:
@@ -252,7 +258,7 @@ def _parameter_name(stated: str, parameters: Parameters, model_type: ModelType) 
 
 
 def _by_position(saved: SavedAdam, parameters: Parameters, model_type: ModelType) -> Grouping:
-    """Return the one usual grouping that has groups of these sizes, and moments of these shapes."""
+    """Name the parameters by their order, using the one common grouping that fits the groups' sizes and shapes."""
     groups = [group["params"] for group in saved.groups if group["params"]]
     keys = list(chain(*groups))
     sizes = [len(group) for group in groups]
@@ -272,10 +278,10 @@ def _by_position(saved: SavedAdam, parameters: Parameters, model_type: ModelType
 def _usual_groups(parameters: Parameters) -> Iterator[list[list[str]]]:
     yield [list(parameters)]
     for is_exempt in DECAY_EXEMPTIONS:
-        spared = [name for name, parameter in parameters.items() if is_exempt(name, parameter)]
+        exempt = [name for name, parameter in parameters.items() if is_exempt(name, parameter)]
         decayed = [name for name, parameter in parameters.items() if not is_exempt(name, parameter)]
-        yield [decayed, spared]
-        yield [spared, decayed]
+        yield [decayed, exempt]
+        yield [exempt, decayed]
 
 
 def _frozen() -> str:
@@ -308,7 +314,7 @@ def _shapes_agree(saved: SavedAdam, grouping: Grouping, parameters: Parameters) 
 
 
 class ParameterState(NamedTuple):
-    """The moments lie as the source's tensor of that name does."""
+    """Adam's two moments and its step count for one parameter, in that parameter's own orientation."""
 
     exp_avg: LazyArray
     exp_avg_sq: LazyArray
@@ -333,7 +339,7 @@ def parameters_of(config: ModelConfig, layout: Layout) -> dict[str, TorchParamet
 
 
 def read_named_adam(source: HfStateDict, layout: Layout, optimizer: TorchLike) -> NamedAdam:
-    """Return the state of each of the source's parameters. `layout` is the destination's."""
+    """Read Adam's state for each of the source's parameters, and check that this layout can hold it."""
     parameters = _own_parameters(source, layout)
     saved = open_optimizer(optimizer, source)
     with as_adam_state():
@@ -343,6 +349,7 @@ def read_named_adam(source: HfStateDict, layout: Layout, optimizer: TorchLike) -
 
 
 def with_optimizer(model: Model, source: HfStateDict, optimizer: TorchLike) -> Model:
+    """Return the model with a torch optimizer's state added to it."""
     named = read_named_adam(source, model.layout, optimizer)
     adam = _assembled(named.states, model) if named.states else AdamState.fresh(model.weights)
     run_steps = named.saved.trainer_state["global_step"] if named.saved.trainer_state else None
@@ -415,7 +422,7 @@ def _assembled(states: Mapping[str, ParameterState], model: Model) -> AdamState:
 
 
 def _shared_step(states: Mapping[str, ParameterState]) -> float:
-    """Return the step count that the parameters of one variable share."""
+    """Return the step count of parameters that the IPU fuses into one variable. They must all have the same one."""
     names = ", ".join(states)
     counts = sorted({state.step for state in states.values()})
     if len(counts) > 1:
@@ -428,7 +435,7 @@ def _shared_step(states: Mapping[str, ParameterState]) -> float:
 
 
 def _hyperparameters(saved: SavedAdam, grouping: Grouping, parameters: Parameters) -> list[dict[str, object]]:
-    """Return the settings of the matrices and of the biases (or else the norms), unless groups divide either."""
+    """Return the optimizer's settings for the matrices and for the biases. Return [] if either has mixed settings."""
     roles = {parameter.role for parameter in parameters.values()}
     result = []
     for role in (Role.MATRIX, Role.BIAS if Role.BIAS in roles else Role.GAIN):

@@ -22,7 +22,7 @@ SWITCHES = {"amsgrad": False, "maximize": False, "foreach": None, "capturable": 
 
 @dataclass(frozen=True)
 class Hyperparameters:
-    """The hyperparameters that the user chose."""
+    """The optimizer settings that the user gave for an export. None means that a setting was not given."""
 
     lr: float | None = None
     betas: Sequence[float] | None = None
@@ -30,7 +30,7 @@ class Hyperparameters:
     weight_decay: float | None = None
 
     def given(self) -> dict[str, object]:
-        """Check those that were given, and return them under the keys of an optimizer's groups."""
+        """Validate the settings that were given, and return them under torch's keys."""
         numbers = {"lr": self.lr, "eps": self.eps, "weight_decay": self.weight_decay}
         given: dict[str, object] = {name: _checked(name, value) for name, value in numbers.items() if value is not None}
         if self.betas is not None:
@@ -47,7 +47,7 @@ def _checked(name: str, value: float) -> float:
 
 
 class OptimizerForm(NamedTuple):
-    """All of an optimizer's file but its moments and step counts."""
+    """The structure of an optimizer's file: its groups, its settings and its names, but not its tensors."""
 
     grouping: Grouping
     groups: Sequence[Mapping[str, object]]
@@ -76,7 +76,7 @@ def trained_with(model: Model, settings: Mapping[str, object]) -> Model:
 
 
 def plan_usual_optimizer(model: Model, chosen: Hyperparameters) -> FolderPlan:
-    """Plan an optimizer of two groups: the matrices, then the biases and norms."""
+    """Plan an optimizer.pt with two parameter groups: the matrices first, then the biases and norms."""
     matrix_settings, vector_settings = _usual_settings(adam_of(model), chosen.given())
     parameters = parameters_of(model.config, model.layout)
     matrices = [name for name, parameter in parameters.items() if len(parameter.shape) == 2]
@@ -106,7 +106,7 @@ def plan_optimizer(model: Model, form: OptimizerForm) -> FolderPlan:
 
 
 def _usual_settings(adam: AdamState, given: Mapping[str, object]) -> Sequence[dict[str, Any]]:
-    """load_state_dict overwrites an optimizer's hyperparameters, so they must all be there."""
+    """Return complete settings for both parameter groups, since `load_state_dict` replaces all of an optimizer's own."""
     kept: Sequence[Mapping[str, object]] = adam.groups or [{}, {"weight_decay": 0.0}]
     if "lr" not in given and not all("lr" in group for group in kept):
         raise GptmapError(

@@ -1,4 +1,4 @@
-"""The rest of a training run's folder, like an earlier one's but moved on by the steps that the IPU has made."""
+"""Planning a checkpoint from which an earlier training run can resume, advanced by the steps made on the IPU."""
 
 from __future__ import annotations
 
@@ -63,12 +63,14 @@ Group = Dict[str, Any]  # one of an optimizer's param_groups
 
 
 class Schedule(NamedTuple):
+    """A learning-rate schedule of transformers' Trainer."""
+
     kind: str
     warm_up: int
     total: int
 
     def share_at(self, step: int) -> float:
-        """Return the share of the full rate that this step has."""
+        """Return the learning rate at this step, as a fraction of the highest rate."""
         if step < self.warm_up and self.kind != "constant":
             return step / self.warm_up
         decay_steps = max(1, self.total - self.warm_up)
@@ -81,7 +83,7 @@ class Schedule(NamedTuple):
 
 
 def read_schedule(folder: Path, total: object) -> Schedule | None:
-    """Read the schedule that the run's arguments name, over `total` steps, if it is one of the usual ones."""
+    """Read the schedule from a Trainer's training_args.bin. Return None unless it is linear, cosine or constant."""
     arguments = read_attributes(folder / ARGUMENTS)
     kind = _name_of(arguments.get("lr_scheduler_type"))
     if kind not in KINDS or arguments.get("lr_scheduler_kwargs") or not isinstance(total, int):
@@ -90,14 +92,14 @@ def read_schedule(folder: Path, total: object) -> Schedule | None:
 
 
 def _name_of(kind: object) -> str:
-    """A member of an enumeration is pickled by its value or, on some Pythons, by its name."""
+    """Return the lower-case name of a pickled scheduler type, which is stored by its value or by its name."""
     if isinstance(kind, PickledInstance) and kind.arguments:
         kind = kind.arguments[-1]
     return kind.lower() if isinstance(kind, str) else ""
 
 
 def _warm_up(arguments: Mapping[object, object], total: int) -> int:
-    """transformers 5 takes a share of the run as `warmup_steps`, where 4 had `warmup_ratio`."""
+    """Return the number of warm-up steps. A ratio may be in `warmup_ratio` or, in transformers 5, in `warmup_steps`."""
     length = arguments.get("warmup_steps") or arguments.get("warmup_ratio")
     if not isinstance(length, (int, float)):
         return 0
@@ -111,7 +113,7 @@ def with_vocabulary_of(model: Model, like: SavedAdam) -> Model:
 
 
 def _lacks_new_tokens(like: SavedAdam, config: ModelConfig) -> bool:
-    """Whether the run's embedding is this model's without the tokens that a classifier adds."""
+    """Whether the earlier run's embedding is smaller than this model's by exactly the classifier's new tokens."""
     with as_adam_state():
         shapes = {tuple(state["exp_avg"].shape) for state in like.state.values() if state}
     hidden = config.sizes["hidden"]
@@ -119,6 +121,7 @@ def _lacks_new_tokens(like: SavedAdam, config: ModelConfig) -> bool:
 
 
 def plan_like(model: Model, like: SavedAdam, chosen: Hyperparameters) -> FolderPlan:
+    """Plan the optimizer, the scheduler and the Trainer's state in the form that an earlier run has them."""
     if like.has_own_model:
         return _plan_with_settings_of(model, like, chosen)
     step = adam_of(model).step
@@ -157,7 +160,7 @@ def plan_like(model: Model, like: SavedAdam, chosen: Hyperparameters) -> FolderP
 
 
 def _plan_with_settings_of(model: Model, like: SavedAdam, chosen: Hyperparameters) -> FolderPlan:
-    """The export is transformers' model, so of another model's optimizer only the two groups' settings carry over."""
+    """Plan the usual optimizer with the settings of a run whose model was not transformers', such as nanoGPT's."""
     with as_adam_state():
         groups = [group_settings(like.groups[0]), group_settings(like.groups[-1])]
     optimizer = plan_usual_optimizer(replace(model, adam=replace(adam_of(model), groups=groups)), chosen)
@@ -165,7 +168,7 @@ def _plan_with_settings_of(model: Model, like: SavedAdam, chosen: Hyperparameter
 
 
 def _warn_of_what_stays(like: SavedAdam, written: Collection[str]) -> None:
-    """Any other file may hold old weights or moments, so it is named and not copied."""
+    """Warn about the run's files that are not copied. They are left out because they may hold old weights."""
     names = LocalFolder(like.folder).names if like.folder else ()
     others = [name for name in names if not (name in written or is_tokenizer_file(name) or NOT_NEEDED.fullmatch(name))]
     if others:
@@ -203,7 +206,7 @@ def _scheduler_file(like: SavedAdam) -> Path | None:
 
 
 def _writable(value: Any, where: str) -> Any:
-    """Return a copy of what a torch file held, which can be written again."""
+    """Copy a value from a torch file into plain values that can be written again. Refuse pickled objects."""
     if isinstance(value, Placeholder):
         raise GptmapError(f"{where} hold a {value.name}, which gptmap cannot write again without running its code.")
     if isinstance(value, dict):
@@ -214,7 +217,10 @@ def _writable(value: Any, where: str) -> Any:
 
 
 def _with_given(old: Mapping[str, object], chosen: Hyperparameters, has_matrices: bool) -> Group:
-    """A given rate is the schedule's full one, and a given weight decay is the matrices'."""
+    """Apply the user's settings to one parameter group.
+
+    A given rate replaces the schedule's highest rate, and a given weight decay applies only to matrices.
+    """
     given = chosen.given()
     if not has_matrices:
         given.pop("weight_decay", None)
@@ -249,7 +255,7 @@ def _state_moved_on(state: Mapping[str, Any], steps_made: int) -> dict[str, obje
 
 
 def _length_of_epoch(state: Mapping[str, Any], steps_per_epoch: int) -> float:
-    """Measure an epoch in full steps. With gradient accumulation, its last step may have fewer batches."""
+    """Return an epoch's length in steps. With gradient accumulation, its last step may count only as a fraction."""
     logged = [entry for entry in state.get("log_history") or () if isinstance(entry, dict)]
     for entry in ({**state, "step": state["global_step"]}, *reversed(logged)):
         step = entry.get("step")
@@ -262,7 +268,7 @@ def _length_of_epoch(state: Mapping[str, Any], steps_per_epoch: int) -> float:
 
 
 def _scheduler_moved_on(path: Path, like: SavedAdam, groups: list[Group], old_step: int, steps_made: int) -> bytes:
-    """The groups get the new rate too, since the first step takes its rate from them."""
+    """Return the scheduler's file, advanced by the steps that were made. The groups get the new learning rate too."""
     scheduler = _writable(read_torch(SourceFile(path)).content, f"The contents of {path}")
     try:
         if "lr_lambdas" not in scheduler:
@@ -282,7 +288,7 @@ def _scheduler_moved_on(path: Path, like: SavedAdam, groups: list[Group], old_st
 
 
 def _known_schedule(scheduler: Mapping[str, Any], like: SavedAdam, old_step: int) -> Schedule:
-    """The run's arguments must explain its last rates, since a Trainer that is given a scheduler ignores them."""
+    """Return the schedule that the run's arguments name, after checking that the run's learning rates followed it."""
     if not (like.folder and like.trainer_state):
         raise _unknown_rates(like, f"only a Trainer's folder, with its {TRAINER_STATE}, records a schedule")
     if not (like.folder / ARGUMENTS).is_file():

@@ -57,7 +57,7 @@ class NoConfigError(GptmapError):
 
 @dataclass(frozen=True)
 class SourceOptions:
-    """How a source is to be read. The first six are the public functions' options of the same names."""
+    """How to read a Hugging Face model. The first six fields are the public options of the same names."""
 
     config: ConfigLike | ModelDescription | None = None
     revision: str | None = None
@@ -81,7 +81,10 @@ class SourceOptions:
 @waiting_once()
 @retrying
 def open_source(source: TorchLike, options: SourceOptions = SourceOptions()) -> HfStateDict:
-    """Locate it, read its headers, pick the model's tensors, normalise_tensors them, and merge any adapter."""
+    """Open a Hugging Face model in any form, without reading its weights.
+
+    This finds its files, reads their headers, picks the model's tensors, normalises them, and merges any adapter.
+    """
     globs = options.shared_globs or IgnoreGlobs(options.ignore)
     description = None if options.config is None else read_config(options.config)
     folder: Folder | None = None
@@ -129,7 +132,7 @@ def open_source(source: TorchLike, options: SourceOptions = SourceOptions()) -> 
 
 
 def _locate_base_and_adapter(source: PathLike, options: SourceOptions) -> tuple[Location, Adapter | None]:
-    """A source that is an adapter brings its own base model."""
+    """Return the base model's location and the adapter, if any. A source that is an adapter names its own base."""
     location = locate(source, options.revision, options.cache_dir)
     if not is_adapter(location):
         adapter = _read_chosen_adapter(options)
@@ -151,7 +154,7 @@ def _read_chosen_adapter(options: SourceOptions) -> Adapter | None:
 
 
 def _check_no_adapter_beside(location: Location, adapter: Adapter | None) -> None:
-    """transformers applies an adapter that lies beside full weights, and yet they may hold it already."""
+    """Refuse a folder that has both full weights and an adapter, since the adapter may or may not be merged already."""
     folder = location.folder
     is_chosen = adapter is not None and adapter.files[0].path.parent.samefile(folder.path)
     if has_adapter(folder) and not location.file and not is_chosen:
@@ -166,7 +169,7 @@ def _check_no_adapter_beside(location: Location, adapter: Adapter | None) -> Non
 
 
 def _is_standard(location: Location) -> bool:
-    """Whether it is a folder as transformers saves one."""
+    """Whether the location is a folder with config.json and weights under transformers' usual names."""
     return not location.file and location.folder.has(CONFIG) and any(map(location.folder.has, STANDARD_FILES))
 
 
@@ -188,14 +191,14 @@ def _read_headers(location: Location, description: ModelDescription | None, opti
 
 
 def _folder_with_config(folder: Folder, contents: FileContents) -> Folder:
-    """Where the user has named the inner folder that holds a Trainer's shards, the config is one level up."""
+    """Return the folder that has the config. For the inner folder of a Trainer's shards, that is one level up."""
     outer = LocalFolder(folder.path.absolute().parent)
     is_inner = contents.origin.shards and INNER_FOLDER.fullmatch(folder.path.absolute().name) and not folder.has(CONFIG)
     return outer if is_inner and outer.has(CONFIG) else folder
 
 
 def _check_has_last_shard(source: HfStateDict) -> None:
-    """Where a save records no shapes, a missing last rank would look like a smaller vocabulary."""
+    """Refuse a sharded save whose embedding is smaller than the config says, because its last rank is then missing."""
     embedding = source.tensors.get(source.config.model_type.embedding_name)
     shards = source.origin.shards
     if shards is None or shards.records_shapes or embedding is None:
@@ -227,7 +230,7 @@ def _config_of_live(source: object, options: SourceOptions) -> ModelDescription 
 
 
 def _find_config(contents: FileContents, folder: Folder | None, options: SourceOptions) -> ModelDescription:
-    """Look among the tensors, then beside them."""
+    """Find the config inside the saved file, or else in its folder, or else use the fallback."""
     for model_type in MODEL_TYPES:
         embedded = model_type.conventions.embedded_config(contents.saved)
         if embedded:

@@ -24,6 +24,8 @@ from gptmap.model.table import Layout, Role, Task
 
 @dataclass(frozen=True)
 class HfStateDict:
+    """A Hugging Face model whose headers have been read: its config, its lazy tensors and its tokenizer's files."""
+
     config: ModelConfig
     tensors: Mapping[str, LazyArray]  # by transformers' names, without the family's prefix
     extras: Mapping[str, str] = field(default_factory=dict)  # other tensors: their names as stored, and unprefixed
@@ -53,6 +55,7 @@ class TransposedArray(LazyArray):
 
 
 def normalise_tensors(source: HfStateDict, saved: Saved) -> HfStateDict:
+    """Bring a model's tensors into one standard form: the usual orientation, with omitted and tied tensors filled in."""
     source = _with_copies_apart(source)
     source = _in_usual_orientation(source)
     source = _with_omitted_zeros(source, saved)
@@ -108,7 +111,7 @@ def zeros(name: str, shape: tuple[int, ...]) -> LazyArray:
 
 
 def sized_by_tensors(source: HfStateDict) -> HfStateDict:
-    """The tensors know the vocabulary and the classes better than the config does."""
+    """Correct the config's vocabulary size and number of classes to match the tensors."""
     config = source.config
     model_type = source.config.model_type
     vocab = _vocabulary(source)
@@ -121,7 +124,7 @@ def sized_by_tensors(source: HfStateDict) -> HfStateDict:
 
 
 def _height(source: HfStateDict, name: str) -> int | None:
-    """Count a tensor's rows. Return None for what is no matrix, which the key check reports."""
+    """Return a tensor's number of rows, or None if it is absent or is not a matrix."""
     shape = source.tensors[name].shape if name in source.tensors else ()
     return shape[0] if len(shape) == 2 and all(shape) else None
 
@@ -139,7 +142,7 @@ def _vocabulary(source: HfStateDict) -> int:
 
 
 def own_layout(source: HfStateDict) -> Layout:
-    """Return the layout that has the heads that the source has tensors for."""
+    """Return the layout that matches the source's stored head: a classifier, a language model or the bare body."""
     model_type = source.config.model_type
     if source.config.classes:
         return model_type.layout_for(Task.CLASSIFICATION)
@@ -148,7 +151,7 @@ def own_layout(source: HfStateDict) -> Layout:
 
 
 def fullest_layout(source: HfStateDict) -> Layout:
-    """Return `own_layout`, but with a tied head too if the config calls the model a language model."""
+    """Return the layout that keeps the most of the source, including a tied head that is not stored."""
     layout = own_layout(source)
     default = source.config.default_layout
     model_type = source.config.model_type

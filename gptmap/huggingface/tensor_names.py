@@ -1,4 +1,4 @@
-"""Picking one model's tensors out of all that a file holds, whatever a training run has made of their names."""
+"""Picking one model's tensors out of a saved file, whatever prefixes and wrappers a training run gave their names."""
 
 from __future__ import annotations
 
@@ -27,11 +27,12 @@ QUANTIZED = re.compile(r"\.(qweight|qzeros|g_idx|SCB|absmax|quant_map|quant_stat
 
 
 def without_inner_wrappers(name: str) -> str:
+    """Remove the parts that torch.compile, FSDP and activation checkpointing add to a tensor's name."""
     return INNER_WRAPPERS.sub("", name)
 
 
 def without_wrappers(name: str) -> list[str]:
-    """Return the name, and what is left of it as each of the usual wrappers comes off."""
+    """Return a name, and each shorter name that results from removing a leading wrapper such as `module.`."""
     names = [without_inner_wrappers(name)]
     while match := LEADING_WRAPPER.match(names[-1]):
         names.append(names[-1][match.end() :])
@@ -39,7 +40,7 @@ def without_wrappers(name: str) -> list[str]:
 
 
 def common_prefix(names: Sequence[str]) -> str:
-    """Return the prefix that all the names share, in whole parts with their dots.
+    """Return the dotted prefix that all the names share.
 
     >>> common_prefix(["run.student.body", "run.student_ema.body"])
     'run.'
@@ -50,7 +51,7 @@ def common_prefix(names: Sequence[str]) -> str:
 
 
 def shorter_names(name: str, prefix: str) -> list[str]:
-    """Return the name, and what is left of it as each part comes off that it shares with the prefix.
+    """Return a name, and each shorter name that results from removing one more part of the prefix from it.
 
     >>> shorter_names("run.student.head.weight", "run.student.body.")
     ['run.student.head.weight', 'student.head.weight', 'head.weight']
@@ -65,7 +66,7 @@ class SplitName(NamedTuple):
 
 
 class TensorNames:
-    """The tensors that one family may have, at any layer."""
+    """Recognises the names that one family's tensors can have, under any prefix and in any layer."""
 
     def __init__(self, model_type: ModelType) -> None:
         conventions = model_type.conventions
@@ -84,11 +85,11 @@ class TensorNames:
         return SplitName(name[: match.start()], self._aliases.get(match[1], match[1])) if match else None
 
     def owner(self, prefix: str) -> tuple[str, ...]:
-        """Return the same for all prefixes of one model, such as its body's and its head's."""
+        """Return the parts of a prefix that identify a model, without wrappers. A model's body and head share them."""
         return tuple(part for part in prefix.split(".") if part and part not in self._meaningless)
 
     def distinguishing_part(self, prefix: str) -> str:
-        """Return the prefix up to its last part that tells one model from another."""
+        """Return a prefix without its trailing wrappers, as the user would pass it to choose that model."""
         parts = prefix.split(".")
         while parts and not self.owner(parts[-1]):
             parts.pop()
@@ -115,7 +116,7 @@ def _as_tuple(globs: object) -> tuple[str, ...]:
 
 
 class IgnoreGlobs:
-    """The user's globs, and which of them have matched."""
+    """The user's `ignore` patterns, with a record of which ones have matched a tensor."""
 
     def __init__(self, globs: Globs | None) -> None:
         self.globs = _as_tuple(globs or ())
@@ -132,11 +133,14 @@ class IgnoreGlobs:
 
 
 class PrefixError(GptmapError):
-    """Nothing lies under the prefix that the user chose."""
+    """No tensor's name starts with the prefix that the user chose."""
 
 
 def wrapper_scope(contents: FileContents) -> str:
-    """The usual keys that lead to the weights. They win over other entries, such as an average of the weights."""
+    """Return the path of wrapper keys, such as `state_dict.`, under which a file keeps its weights.
+
+    Anything outside that path, such as a moving average of the weights, is ignored.
+    """
     scope = ""
     wrapped = _wrapped_in(contents.saved)
     while wrapped:
@@ -172,7 +176,7 @@ def under_prefix(entries: Sequence[SavedEntry], prefix: str, where: str) -> list
             dropped.append(entry)
     others = listed(dict.fromkeys(map(_first_name, dropped)))
     if not kept:
-        raise PrefixError(f"{option('prefix', prefix)} matches nothing in {where}, whose tensors lie under {others}.")
+        raise PrefixError(f"{option('prefix', prefix)} matches nothing in {where}, whose tensors are under {others}.")
     if dropped:
         warn(f"{option('prefix', prefix)} drops {len(dropped)} tensors of {where}, under {others}.")
     return kept
@@ -210,7 +214,7 @@ def select(contents: FileContents, config: ModelConfig, prefix: str | None, igno
     # Globs are tried twice: now, so that they can drop a whole model, and again once the model's prefix is known.
     entries = [entry for entry in entries if not ignoring.matches(entry.key, entry.path, *without_wrappers(entry.path))]
     model = _find_model(entries, names, contents.where)
-    if not prefix and not scope:  # what lies beside an unusual wrapper is the training script's
+    if not prefix and not scope:  # tensors outside the model's dict belong to the training script
         entries = [entry for entry in entries if entry.container.startswith(model.container)]
 
     tensors: dict[str, LazyArray] = {}
@@ -239,7 +243,7 @@ def _entries_in(contents: FileContents, scope: str) -> list[SavedEntry]:
 
 
 def _find_model(entries: Sequence[SavedEntry], names: TensorNames, where: str) -> _ModelTensors:
-    """The entries that have the family's names under one prefix. Only a prefix with layers counts as a model's."""
+    """Find the tensors that have the family's names under one prefix. Refuse a file that holds several models."""
     known = [(entry, split) for entry in entries if (split := names.split(entry.path))]
     prefixes = {names.owner(split.prefix): split.prefix for _, split in known if LAYER_NUMBER.match(split.name)}
     if len(prefixes) > 1:
@@ -265,7 +269,7 @@ def _several_models(prefixes: Sequence[str], names: TensorNames, where: str) -> 
 
 
 def _refuse_whole_object(entries: Sequence[SavedEntry], where: str) -> None:
-    """In a file that has no layers of a model, an object under a usual key is the model. So is a lone one."""
+    """Refuse a file in which the model was pickled as a whole object, and not saved as a state dict."""
     objects = {entry.key: entry.value for entry in entries if isinstance(entry.value, Placeholder)}
     for key, value in objects.items():
         if key in WRAPPERS or len(entries) == 1:

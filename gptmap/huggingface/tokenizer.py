@@ -49,7 +49,7 @@ def read_tokenizer(source: TokenizerLike, cache_dir: str | None = None) -> dict[
 
 
 def warn_of_tokenizer_code(tokenizer_files: Mapping[str, Path]) -> None:
-    """A tokenizer's own module is not among the files that travel."""
+    """Warn if the tokenizer depends on Python code of its own, which gptmap does not copy."""
     with suppress(GptmapError):
         named = (
             read_json(tokenizer_files[SETTINGS], TOKENIZER_BYTES).get("auto_map")

@@ -1,4 +1,4 @@
-"""Whether two saved tokenizers treat text alike."""
+"""Finding out whether two saved tokenizers encode text in the same way."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ SAMPLED_TOKENS = 2000
 
 
 def tokenizer_difference(first: Mapping[str, Path], second: Mapping[str, Path], config: ModelConfig) -> str | None:
-    """Say how two tokenizers differ, if both are there. The tokens that a classifier adds do not count."""
+    """Describe how two tokenizers differ, or return None. The tokens that a classifier adds are ignored."""
     if not (has_vocabulary(first) and has_vocabulary(second)):
         return None
     if chat_templates(first) != chat_templates(second):
@@ -61,7 +61,7 @@ def _merges(codec: TextCodec) -> object:
 
 
 def _encoding_difference(first: TextCodec, second: TextCodec, config: ModelConfig) -> str | None:
-    """Find what the vocabularies do not show, such as lower-casing, on a text that is made of their own tokens."""
+    """Encode sample texts with both tokenizers, to find differences such as lower-casing that vocabularies hide."""
     ids = random.Random(0).choices(range(len(first.tokenizer)), k=SAMPLED_TOKENS)
     texts = [SAMPLE, first.decode(ids), f"{SAMPLE}{first.tokenizer.eos_token or ''}{SAMPLE}"]
     special = not config.has_new_tokens  # an exported classifier's tokenizer appends CLS

@@ -1,4 +1,4 @@
-"""Which of a folder's files hold its weights, and what their headers say."""
+"""Choosing the files of a folder that hold its weights, and reading their headers."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def weight_files(place: Location) -> WeightFiles:
 
 
 def _named_in_config(folder: Folder) -> str | None:
-    """transformers loads the file that `transformers_weights` names, whatever else is there."""
+    """Return the weights file that the config names in `transformers_weights`, which transformers prefers to any other."""
     named = None
     with suppress(GptmapError, OSError):  # a config is judged where it is needed, and another may have been given
         named = read_json(folder.path / CONFIG).get("transformers_weights")
@@ -84,7 +84,7 @@ def _usual_file(folder: Folder) -> str | None:
 
 
 def _unusual_files(folder: Folder) -> list[str]:
-    """Return the only weights file or index, or the only set of numbered shards."""
+    """Find weights that lack the usual names. There must be only one file, one index or one set of numbered shards."""
     candidates = _candidates(folder)
     foreign = foreign_folder(str(folder), folder.names)
     is_only_beside = candidates and folder.has(CONFIG) and not folder.has(FOREIGN_CONFIG)  # as an ONNX export may be
@@ -142,7 +142,7 @@ def _indexed(folder: Folder, index_name: str) -> WeightFiles:
 
 
 def _shards_in(folder: Folder, index_name: str) -> list[str]:
-    """An index only names files. Their tensors are judged by the key check."""
+    """Return the names of the files that an index lists. Which tensors they hold is checked later."""
     index = folder.fetch(index_name)
     places = read_json(index).get("weight_map")
     if not places or not isinstance(places, dict) or not all(isinstance(shard, str) for shard in places.values()):
@@ -170,7 +170,7 @@ class FileContents:
 
 
 class SavedEntry(NamedTuple):
-    """A tensor, or an object that may stand where one should."""
+    """One tensor in a saved file, or an unbuilt object in a tensor's place, with the keys that lead to it."""
 
     container: str  # the keys that lead to its dict, each with a dot after it
     key: str
@@ -186,7 +186,7 @@ class SavedEntry(NamedTuple):
 
 
 def read_saved(file: SourceFile, is_read_already: bool = False) -> object:
-    """Return the contents of a torch file. Its objects are warned of only when it is first read."""
+    """Return the contents of a torch file. Warn about the objects in it, unless the file has been read before."""
     unpickled = _unpickle(file)
     if not is_read_already:
         _warn_of_objects(str(file.path), unpickled.placeholders)
@@ -234,7 +234,7 @@ def read_contents(files: Sequence[SourceFile], where: str, read_safetensors: Saf
 
 
 def read_sharded(folder: Path, read_shards: ShardsReader) -> FileContents | None:
-    """Read the headers of a folder's sharded save, if it has one. That wins over any other weights beside it."""
+    """Read the headers of a folder's FSDP or DeepSpeed shards, or return None if it has none."""
     with _offering_other_weights(folder):
         reader_and_folder = find_shards(folder)
         if reader_and_folder is None:
@@ -277,7 +277,7 @@ def is_tensor(value: object) -> bool:
 
 
 def entries_of(saved: Saved, container: str = "", depth: int = 1) -> Iterator[SavedEntry]:
-    """Nested keys join with dots."""
+    """Yield every tensor in nested dicts, with the keys that lead to it joined by dots."""
     limits.enforce("The depth of nesting in the source", depth, limits.NESTING)
     for key, value in saved.items():
         if isinstance(value, Mapping):
@@ -297,7 +297,7 @@ class UnfetchedTensor(LazyArray):
 
 
 def are_equal(first: LazyArray, second: LazyArray) -> bool:
-    """As far as can be known without fetching."""
+    """Whether two tensors are equal. If one has not been fetched from the Hub, only their shapes are compared."""
     if isinstance(first, UnfetchedTensor) or isinstance(second, UnfetchedTensor) or 0 in first.shape:
         return first.shape == second.shape
     return first is second or (first.shape == second.shape and same_values(ArrayMatrix(first), ArrayMatrix(second)))

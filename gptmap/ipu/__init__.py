@@ -1,1 +1,1 @@
-"""PopXL's side: checkpoints and sessions as sources and destinations."""
+"""Reading and writing PopXL checkpoints and live sessions."""

@@ -1,4 +1,4 @@
-"""A PopXL application's own config: the live object, or a preset in its YAML file."""
+"""Reading an application's own config, from its live object or from a preset in its YAML file."""
 
 from __future__ import annotations
 
@@ -28,13 +28,16 @@ USUAL_EPSILONS = 1e-6, 1e-5  # Graphcore's presets and their models have these t
 
 
 def _are_near_epsilons(first: float, second: float) -> bool:
-    """A rescaled model's is far smaller, since its values are, and a usual one would swamp those."""
+    """Whether two norm epsilons are both usual values, or nearly equal.
+
+    A rescaled model's is far smaller than usual.
+    """
     low, high = USUAL_EPSILONS
     return low <= min(first, second) <= max(first, second) <= high or math.isclose(first, second, rel_tol=0.01)
 
 
 class NearEpsilon(NamedTuple):
-    """A preset's epsilon that is not the model's, but so near it that only running the model shows the effect."""
+    """A preset's norm epsilon that differs slightly from the model's. The probe measures whether that matters."""
 
     statement: str  # says which setting has which value
     own: float
@@ -42,7 +45,7 @@ class NearEpsilon(NamedTuple):
 
 
 class AppSettings(NamedTuple):
-    """The values that one config gives to an application's settings."""
+    """The values of an application's settings, as one preset or one live config gives them."""
 
     schema: YamlSchema
     values: Mapping[str, Any]
@@ -91,7 +94,7 @@ class AppSettings(NamedTuple):
         return None
 
     def misfits(self, config: ModelConfig) -> dict[str, object]:
-        """Return the model's own value of each setting that rules it out."""
+        """Return the settings that contradict the model, each with the model's own value."""
         wrong: dict[str, object] = {}
         for name, setting, own in self._beside(config):
             has_room = setting.rule is MatchRule.AT_LEAST and self.values[name] > own
@@ -101,7 +104,7 @@ class AppSettings(NamedTuple):
         return wrong
 
     def misfits_of_form(self, sharding: Sharding) -> dict[str, object]:
-        """Return the state's own value of each setting that would give a session other variables."""
+        """Return the settings that contradict a checkpoint's or a session's variables, each with the value that those have."""
         quantization = sharding.quantization
         layout = sharding.layout
         mesh = sharding.mesh
@@ -129,7 +132,7 @@ class AppSettings(NamedTuple):
         return [f"{settings[name].path} is {self.get(name)}; {other} has {own}" for name, own in wrong.items()]
 
     def _beside(self, config: ModelConfig) -> Iterator[tuple[str, YamlSetting, Any]]:
-        """Pair each given setting that describes the model with the model's own value."""
+        """Yield each setting that describes the model, together with the model's own value for it."""
         for name, setting in self.schema.settings.items():
             if setting.key and name in self.values:
                 # A classifier's vocabulary may be given with its new tokens or without.
@@ -150,6 +153,8 @@ class AppSettings(NamedTuple):
 
 
 class AppConfig(NamedTuple):
+    """An application's config: either its live object, or one preset from its YAML file."""
+
     node: object
     where: str = "The application's config"
     file_name: str = ""  # of a preset, whose omitted settings have the application's defaults
@@ -199,14 +204,14 @@ class AppConfig(NamedTuple):
         return _lookup(self.node, setting.path)
 
     def _degree(self, has_two_degrees: bool) -> object:
-        """The two-dimensional application's one-dimensional model takes the first of its two degrees."""
+        """Return the tensor-parallel degree, from `tensor_parallel` or from `tensor_parallel_1`."""
         only = self._given(ONE_DEGREE["tp"].path)
         first = self._given(TWO_DEGREES["tp"].path)
         preferred, other = (first, only) if has_two_degrees else (only, first)
         return other if preferred is None else preferred
 
     def _dtype(self, setting: YamlSetting) -> object:
-        """Name the dtype, which may be popxl's, numpy's, a member of an enumeration, or a text."""
+        """Return the name of the config's dtype, whether it is given as popxl's, numpy's, an enum member or a string."""
         dtype = self._given(LIVE_DTYPE) or self._given(setting.path)
         if hasattr(dtype, "as_numpy"):
             dtype = dtype.as_numpy()

@@ -1,4 +1,4 @@
-"""Checkpoint folders: TaskSession's, and the flat kind whose headerless files a session maps into memory."""
+"""Reading and planning PopXL checkpoint folders, including the flat folders of memory-mapped files."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ DATALOADER = "dataloader.bin"
 
 
 def mapped_variables(model_type: ModelType, layers: int) -> dict[str, str]:
-    """Map each file that such a model may have to its variable."""
+    """Return the name of each memory-mapped file that a model of this type can have, with its variable's name."""
     layout = mapped_layouts()[model_type]
     assert layout.mapped_file
     moments = ("float32", "float32") if model_type.application.training else None
@@ -56,7 +56,10 @@ def family_of_files(file_names: Collection[str]) -> ModelType:
 def read_headerless(
     files: Mapping[str, SourceFile], others: Mapping[str, LazyArray], config: ModelConfig, mesh: Mesh, where: str
 ) -> dict[str, LazyArray]:
-    """Give each file its shape and dtype, and check its size. `others` have headers, and are a newer save's."""
+    """Work out the shape and dtype of each memory-mapped file, and check its size.
+
+    `others` are variables from .npz files. They come from a newer save, and replace the mapped files of the same names.
+    """
     layouts = mapped_layouts()
     if config.model_type not in layouts:
         names = " and ".join(dict.fromkeys(layout.name for layout in layouts.values()))
@@ -95,7 +98,7 @@ def _with_dtypes(sharding: Sharding, lengths: Mapping[str, int]) -> Sharding:
 
 
 def _with_session_sizes(sharding: Sharding, lengths: Mapping[str, int]) -> Sharding:
-    """A size that is the session's own follows from the length of a variable that grows with it."""
+    """Infer the session's vocabulary, positions and sequence length from the sizes of its files."""
     rows: list[tuple[str, tuple[Dim, ...]]] = [(name, row.dims) for name, row in sharding.constants.items()]
     rows += [(sharding.weight_specs(weight)[0].name, weight.dims) for weight in sharding.table]
     for size in (*EXTENSIBLE_SIZES, *sharding.model_type.table.session_sizes):
@@ -121,11 +124,11 @@ def _with_graph(sharding: Sharding, lengths: Mapping[str, int]) -> Sharding:
 
 
 class NoShapesError(GptmapError):
-    """Headerless files come without the config and the degrees that give their shapes."""
+    """Memory-mapped files cannot be read, because neither their config nor their degrees are known."""
 
 
 def _variable_file_names(folder: Path) -> Iterator[str]:
-    """Hidden files are an editor's or macOS's (`._name`), never variables."""
+    """Yield the names of a folder's .npz and .npy files. Hidden files, such as macOS leaves, are skipped."""
     if folder.is_dir():
         with os.scandir(folder) as entries:
             names = (entry.name for entry in entries)
@@ -133,7 +136,7 @@ def _variable_file_names(folder: Path) -> Iterator[str]:
 
 
 def find_checkpoint(path: Path) -> tuple[Path, Path] | None:
-    """Return the checkpoint's folder and the one that holds its variables, if the path is either."""
+    """Return a checkpoint's folder and the folder of its variables, given either. Return None for any other path."""
     if any(_variable_file_names(path / MODEL)):
         return path, path / MODEL
     if any("decoder.0." in name for name in _variable_file_names(path)):
@@ -146,7 +149,7 @@ def find_checkpoint(path: Path) -> tuple[Path, Path] | None:
 
 @dataclass(frozen=True)
 class RawState:
-    """What can be read of a checkpoint or a session before its model is known."""
+    """The files of a checkpoint, or the arrays of a session, before it is known which model they hold."""
 
     where: str
     with_headers: Mapping[str, LazyArray]
@@ -164,7 +167,10 @@ class RawState:
         return recognise_layout((name for name in self.with_headers if not name.startswith(OPTIM)), self.where)[0]
 
     def state(self, config: ModelConfig | None, mesh: Mesh | None) -> State:
-        """`config` and `mesh` give their shapes to headerless files that come without gptmap.json."""
+        """Recognise the variables' layout and degrees.
+
+        Memory-mapped files without gptmap.json need `config` and `mesh`, from which their shapes follow.
+        """
         folder = self.origin.folder
         variables = dict(self.with_headers)
         if self._has_variables_without_headers():
@@ -192,7 +198,7 @@ class RawState:
         )
 
     def _has_variables_without_headers(self) -> bool:
-        """A later save may have written each headerless variable again, as an .npz file."""
+        """Whether some variable exists only as a memory-mapped file, and not also as a newer .npz file."""
         if not self.headerless:
             return False
         mapped_file = mapped_layouts()[family_of_files(self.headerless)].mapped_file
@@ -229,6 +235,7 @@ def read_checkpoint(checkpoint: PathLike) -> RawState:
 
 
 def plan_checkpoint(model: Model, layout: Layout, target: Target) -> FolderPlan:
+    """Plan the checkpoint folder that holds a model in this layout and form."""
     seed = DEFAULT_SEED if target.seed is None else target.seed
     model = retarget(model, layout, target.classes, seed)
     sharding = target.sharding(model.config, layout, model.adam.dtypes if model.adam else None)
@@ -282,13 +289,14 @@ def _under_state_names(step: Step, sharding: Sharding) -> Step:
 
 
 def _session_info(model: Model) -> bytes:
-    """Loading replaces the session's own record, and the pretraining scripts read both keys from it."""
+    """Return the contents of session_info.json, with the step counts that the application's scripts read from it."""
     keys = ("steps", "total_steps") if model.layout.task is Task.PRETRAINING else ("steps",)
     steps = (model.adam.run_steps or model.adam.step) if model.adam else 0
     return json_bytes(dict.fromkeys(keys, steps))
 
 
 def is_popxl(source: object) -> bool:
+    """Whether the source is a PopXL checkpoint or a live session."""
     return _folders(source) is not None or hasattr(source, "get_named_tensors_data")
 
 

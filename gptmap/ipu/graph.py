@@ -1,4 +1,4 @@
-"""Building an application's forward pass over a state's variables, or over a model that has not been converted."""
+"""Building a family's forward pass over a checkpoint's variables, or over a model that has not been converted yet."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ REUSED_ELEMENTS = 2**17  # from this size on, a block is a band that is used at 
 def build_graph(
     config: ModelConfig, sharding: Sharding, variables: Mapping[str, LazyArray], source_names: Collection[str] = ()
 ) -> Graph[Any]:
-    """Build the application's forward pass over these variables. It is imported only now."""
+    """Build the family's forward pass over these variables."""
     from gptmap.graphs.stages import GraphInputs
 
     weights = {name: array for name, array in variables.items() if not name.startswith(OPTIM)}
@@ -35,10 +35,13 @@ def build_graph(
 
 
 class UnwrittenVariable(LazyArray):
-    """A variable in float32, read from the source in whichever direction that is stored."""
+    """A variable that exists only in a plan. Its values are read from the source, in float32, when they are needed."""
 
     def __init__(self, spec: ArraySpec, matrix: Matrix, memory: threading.local | None = None) -> None:
-        """With `memory`, each thread reuses one buffer for large blocks, which are then valid only until its next."""
+        """Wrap a matrix as a variable.
+
+        With `memory`, a large block is valid only until the same thread reads another.
+        """
         super().__init__(spec.name, spec.shape, "float32" if spec.dtype in FLOATS else spec.dtype)
         self._matrix = matrix.built()
         self._memory = memory

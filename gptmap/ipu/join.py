@@ -1,4 +1,4 @@
-"""From a session's variables to the logical model. Padding and constants are dropped unread."""
+"""Joining a session's sharded variables into the logical model. Padding and constants are dropped."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ from gptmap.tensors.matrix import ArrayMatrix, Matrix, concat
 
 
 def join_model(state: State, config: ModelConfig, sharding: Sharding, keep_bias_rows: bool = False) -> Model:
-    """Join the shards. `keep_bias_rows` is for a destination of the stock graph on the same mesh."""
+    """Join a state's shards into the logical model.
+
+    `keep_bias_rows` leaves the stock graph's QKV biases as they are, for a destination with the same graph and mesh.
+    """
     joiner = Joiner(state, config.sizes, sharding)
     model = Model(config, sharding.layout, {}, origin=state.origin)
     table = model.table
@@ -43,6 +46,8 @@ def join_model(state: State, config: ModelConfig, sharding: Sharding, keep_bias_
 
 
 class Joiner(NamedTuple):
+    """Joins the shards of one state's weights and moments."""
+
     state: State
     sizes: Sizes | None  # the model's own, if they are known
     sharding: Sharding
@@ -64,7 +69,7 @@ class Joiner(NamedTuple):
         return self._joined(concat([ArrayMatrix(part) for part in parts], axis=1), weight)
 
     def padded_moment(self, weight: Weight, spec: ArraySpec) -> Matrix:
-        """Join a moment's shards. Of data-parallel copies, the first is taken."""
+        """Join the shards of one Adam moment. If it has a copy for each data-parallel replica, the first is used."""
         return self._joined(ArrayMatrix(self.state.variables[spec.name]), weight)
 
     def adam(self, table: list[Weight]) -> AdamState | None:
@@ -104,5 +109,5 @@ class Joiner(NamedTuple):
 
 
 def _without_scheduled_rate(group: Mapping[str, object]) -> Mapping[str, object]:
-    """A rate that a schedule has set holds only for the step at which it was recorded."""
+    """Drop a group's learning rate if a schedule set it, because it was right only for the step that was recorded."""
     return {key: value for key, value in group.items() if key != "lr" or "initial_lr" not in group}

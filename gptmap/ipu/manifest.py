@@ -1,4 +1,7 @@
-"""gptmap.json: what a checkpoint's own files do not record. It names no path, so equal inputs give equal bytes."""
+"""Reading and writing gptmap.json, which records a checkpoint's config and options.
+
+It has no path and no time in it, so equal inputs give equal bytes.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +26,8 @@ SIZE_OPTIONS = {"vocab": "vocab_size", "positions": "positions", "sequence_lengt
 
 
 class Manifest(NamedTuple):
+    """The parsed contents of a checkpoint's gptmap.json."""
+
     path: Path
     config: ModelConfig
     layout: str
@@ -42,7 +47,7 @@ class Manifest(NamedTuple):
         return GptmapError(f"{self.path} {problem}.\nIf it is stale, remove it and pass {option('config')}.")
 
     def check_arithmetic(self, config: ModelConfig) -> None:
-        """Refuse a config that computes something else than the recorded one. `confirm` compares their sizes."""
+        """Refuse a config whose settings, other than its sizes, would give other outputs than the recorded config."""
         if config.model_type.application is not self.config.model_type.application:
             return  # the variables show that, and their message says more
         recorded = self.config.arithmetic()
@@ -59,7 +64,7 @@ class Manifest(NamedTuple):
                 )
 
     def confirm(self, config: ModelConfig, sharding: Sharding) -> Sharding:
-        """Check what the variables and a given config say against this record, and add the session's exact sizes."""
+        """Check the variables and a config against gptmap.json, and return the sharding with the recorded exact sizes."""
         if (self.layout, self.mesh, self.dtype) != (sharding.layout.name, sharding.mesh, sharding.dtype):
             raise self.stale(
                 f"says {self.layout}, tp {self.mesh.tp}, tp2 {self.mesh.tp2}, {self.dtype}, but the "

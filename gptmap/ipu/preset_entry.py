@@ -1,4 +1,4 @@
-"""Writing the preset that makes an application build a given model."""
+"""Writing a preset for an application's YAML file, so that the application builds a given model."""
 
 from __future__ import annotations
 

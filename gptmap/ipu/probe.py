@@ -1,4 +1,4 @@
-"""The probe: a few tokens that run through the graph to see whether a session's dtype and epsilon suit a model."""
+"""The probe: a short forward pass that checks whether a model works with a session's dtype and norm epsilon."""
 
 from __future__ import annotations
 
@@ -30,14 +30,17 @@ LARGEST_EPSILON_SHIFT = 0.1  # of a logit
 
 
 class Probe:
-    """A forward pass on seeded tokens. It runs stage by stage, so that a conversion can read each layer only once.
+    """A forward pass on a few seeded tokens. It runs one stage at a time, so a conversion can share its reads.
 
     Attributes:
         peaks: The largest values at each place, once it has run.
     """
 
     def __init__(self, model: Model, checks_float16: bool = False, epsilon: NearEpsilon | None = None) -> None:
-        """With `epsilon`, a second pass uses the preset's value in place of the model's."""
+        """Prepare the probe.
+
+        With `epsilon`, it also runs the model with the preset's epsilon, and compares the outputs.
+        """
         self._model = model
         self._checks_float16 = checks_float16
         self._epsilon = epsilon
@@ -53,11 +56,11 @@ class Probe:
         return cls(model, checks_float16, epsilon) if checks_float16 or epsilon else None
 
     def run(self) -> None:
-        """Run it without a conversion beside it."""
+        """Run the probe by itself, and not as part of a conversion."""
         Executor().check([], self)
 
     def __call__(self, pool: Pool, threads: int) -> Generator[Collection[str], None, None]:
-        """Before each stage, yield the names of the source's weights that no later stage reads."""
+        """Run the probe. Before each stage, yield the names of the weights that this stage is the last to read."""
         from threadpoolctl import threadpool_limits
 
         own = _ProbePass(self._model, self._model.config, pool, threads)
@@ -76,7 +79,7 @@ class Probe:
 
 
 class _ProbePass:
-    """The probe's tokens on their way through one graph. It has one shard, so each matrix is read in one sweep."""
+    """One forward pass of the probe's tokens. It uses a single shard, so that each matrix is read in order."""
 
     def __init__(self, model: Model, config: ModelConfig, pool: Pool, threads: int) -> None:
         sizes = {**config.sizes, "sequence_length": PROBE_TOKENS}
@@ -96,7 +99,7 @@ class _ProbePass:
         self._waiting = iter(self._stages)
 
     def last_reads(self) -> list[set[str]]:
-        """Return for each stage the source's weights that it reads for the last time."""
+        """Return, for each stage, the names of the weights that no later stage reads."""
         last_stage = {}
         for number, stage in enumerate(self._stages):
             for place in stage.places:
@@ -107,14 +110,14 @@ class _ProbePass:
         return reads
 
     def advance(self) -> list[Float16Peak]:
-        """Run the next stage, and return its peaks."""
+        """Run the next stage, and return the largest values that it produced."""
         peaks: list[Float16Peak] = []
         self.output = self._graph.run([next(self._waiting)], self.output, peaks)
         return peaks
 
 
 def _frequent_tokens(vocab: int, positions: int | None) -> np.ndarray:
-    """Draw ids log-uniformly. Frequent tokens give the largest values, and tokenizers give them low ids."""
+    """Draw the probe's token ids, favouring low ones. Those are frequent tokens, which give the largest activations."""
     count = min(PROBE_TOKENS, positions or PROBE_TOKENS)
     ranks = np.exp(np.random.RandomState(0).uniform(0, math.log(vocab + 1), count))
     return np.asarray(ranks - 1, int)

@@ -1,6 +1,6 @@
-"""Telling a state's form from its names and shapes, and holding it against a model's config.
+"""Recognising a state's layout, degrees and sizes from its variables, and checking them against a model's config.
 
-Each property is put to a vote among the variables, so that the strict check blames the odd ones out.
+Each property is decided by a majority of the variables, so that an error can name the few that disagree.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ QUANTIZED = re.compile(f"({'|'.join(SUFFIXES)})$")
 
 
 class _VariableShape(NamedTuple):
-    """What one variable's shape says."""
+    """One variable's dimensions, with the number and the shape of its shards."""
 
     dims: tuple[Dim, ...]
     shards: int
@@ -51,6 +51,7 @@ class _VariableShape(NamedTuple):
 
 
 def without_fwd(state: Mapping[str, T]) -> dict[str, T]:
+    """Remove the leading `fwd.` from the names of a state's variables."""
     limits.enforce("The number of variables", len(state), limits.VARIABLES)
     twice = [name for name in state if FWD + name in state]
     if twice:
@@ -61,7 +62,7 @@ def without_fwd(state: Mapping[str, T]) -> dict[str, T]:
 def recognise(
     specs: Mapping[str, ArraySpec], where: str, live_variables: Mapping[str, object] | None = None
 ) -> Sharding:
-    """Tell the form of these variables. Its vocabulary and its positions include their padding."""
+    """Infer the layout, degrees, dtype and sizes from a state's variables. The sizes include any padding."""
     own = {name: spec for name, spec in specs.items() if not name.startswith(OPTIM)}
     model_type, layout = recognise_layout(own, where)
     layers = count_layers(own)
@@ -76,12 +77,12 @@ def recognise(
 
 
 def first_layer_names(model_type: ModelType, layout: Layout) -> set[str]:
-    """Return the variables of a model of one layer, without optimizer state."""
+    """Return the names of the variables that a one-layer model has in this layout, without optimizer state."""
     return set(Sharding(model_type, layout, Mesh.of(1), "float16", {"layers": 1}).variables())
 
 
 def as_in_first_layer(name: str) -> str:
-    """Return the name among `first_layer_names` that a variable stands for."""
+    """Return a variable's name with its layer number set to 0, and without any suffix of quantisation."""
     return QUANTIZED.sub("", in_first_layer(name))
 
 
@@ -158,7 +159,7 @@ def _moments(specs: Mapping[str, ArraySpec]) -> tuple[str, str] | None:
 
 
 def moments_that_show_dp(sharding: Sharding) -> list[ArraySpec]:
-    """Return the moments whose length shows the data-parallel degree, whichever the graph."""
+    """Return the Adam moments whose length grows with the data-parallel degree."""
     uneven = [w for w in sharding.table if sharding.is_unevenly_shared(w) and not sharding.may_have_bias_rows(w)]
     return [spec for weight in uneven for spec in sharding.optimizer_specs(weight)[: len(MOMENTS)]]
 
@@ -188,7 +189,7 @@ def _with_graph(form: Sharding, specs: Mapping[str, ArraySpec]) -> Sharding:
 
 
 def _with_live_graph(form: Sharding, variables: Mapping[str, object]) -> Sharding:
-    """A live variable says which of its entries each replica gets, and so shows the graph where its shape does not."""
+    """Find out from a live variable's replica grouping whether the two-dimensional graph is stock or corrected."""
     weight = next(filter(form.may_have_bias_rows, form.table), None)
     if weight is None or form.graph or form.mesh.tp == 1:
         return form
@@ -212,7 +213,10 @@ def check_family(form: Sharding, config: ModelConfig, where: str) -> None:
 
 
 def fit_to_model(form: Sharding, specs: Mapping[str, ArraySpec], config: ModelConfig, where: str) -> Sharding:
-    """The sharding of this model that has exactly these variables. Without `form.moments`, `optim.` is passed over."""
+    """Return the sharding in which this model has exactly these variables, or raise an error that lists the differences.
+
+    Optimizer variables are checked only if `form` has moments.
+    """
     check_family(form, config, where)
     wanted = config.sizes
     report = Report()
@@ -247,7 +251,10 @@ def compare_variables(sharding: Sharding, specs: Mapping[str, ArraySpec], report
 
 
 def resolve_graph(form: Sharding, given: str | None, option_name: str, where: str, recorded: str | None) -> Sharding:
-    """The variables decide which graph a state is for, then the user, then the record. The default is stock."""
+    """Decide whether a two-dimensional state is for the stock graph or the corrected one.
+
+    The variables have priority, then the user's option, and then gptmap.json. The default is stock.
+    """
     if not form.layout.has_two_graphs:
         return form
     if form.graph and given and form.graph != given:

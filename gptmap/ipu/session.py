@@ -1,4 +1,4 @@
-"""Live sessions, through the few members that gptmap uses. popxl is never imported."""
+"""Reading and filling live PopXL sessions. Only a few of their methods are used, and popxl is never imported."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class VariableDtype(Protocol):
 
 
 class PopxlVariable(Protocol):
-    """A popxl variable. It is hashable; its `.name` and `.shape` are not the state's."""
+    """The part of a popxl variable's interface that gptmap uses: its shape on the host, and its dtype."""
 
     @property
     def shape_on_host(self) -> Sequence[int]: ...
@@ -40,7 +40,7 @@ class PopxlVariable(Protocol):
 
 
 class NamedTree(Protocol):
-    """popxl-addons' NamedTensors, or the like tree of arrays."""
+    """A tree of named values, such as popxl-addons' NamedTensors."""
 
     def to_dict(self) -> Mapping[str, Any]: ...
 
@@ -74,6 +74,7 @@ def check_has(session: object, member: str) -> None:
 
 
 def read_session(session: Session) -> RawState:
+    """Fetch a live session's variables. Refuse a session whose trained weights can no longer be fetched."""
     check_has(session, "get_named_tensors_data")
     arrays = session.get_named_tensors_data().to_dict()
     variables = without_fwd({name: MemoryArray(name, np.asarray(array)) for name, array in arrays.items()})
@@ -96,7 +97,7 @@ def is_left_unfetched(session: object) -> bool:
 
 
 def _trains(session: Any, form: Sharding) -> bool:
-    """Whether running the session changes its weights. Its graph has an optimizer even where its state lists none."""
+    """Whether the session trains. Its graph is asked too, because a state may leave its optimizer's variables out."""
     if form.moments or form.layout.task is Task.PRETRAINING:
         return True
     graph = getattr(getattr(session, "ir", None), "main_graph", None)
@@ -106,7 +107,7 @@ def _trains(session: Any, form: Sharding) -> bool:
 
 
 def known_length(session: object) -> int | None:
-    """A HostSession knows its sequence length, if it was given one."""
+    """Return the session's sequence length if it is a HostSession that was given one, and otherwise None."""
     return getattr(session, "_sequence_length", None)
 
 
@@ -115,21 +116,18 @@ def adaptation_of(session: object) -> Adaptation | None:
 
 
 def beyond_adaptation(session: object, config: ModelConfig, mismatches: list[ConfigMismatch]) -> list[ConfigMismatch]:
-    """Leave out the mismatches that a live session's graph was adapted to."""
+    """Return the config mismatches that remain after any adaptation of the session's graph."""
     adaptation = adaptation_of(session)
     return adaptation(config, mismatches) if adaptation else mismatches
 
 
 def fetch(session: Session) -> None:
-    """An attached session uploads every variable at each write, those outside its state too.
-
-    Without a fetch first, that would revert all that it has trained and that is not written.
-    """
+    """Copy the device's weights to the host, so that the next write does not upload stale ones."""
     session.get_named_tensors_data()
 
 
 class SessionSpecs:
-    """The names, shapes and dtypes of a session's variables, and the sharding that they show."""
+    """The names, shapes and dtypes of a session's variables, and the sharding that follows from them."""
 
     def __init__(self, form: Sharding, specs: Mapping[str, ArraySpec]) -> None:
         self.form = form
@@ -137,7 +135,7 @@ class SessionSpecs:
 
 
 class SessionVariables(SessionSpecs):
-    """A session's state as a destination. Nothing is read from the device to plan for it."""
+    """The variables of a live session that is to be filled. Nothing is read from the device until it is written."""
 
     def __init__(self, state: NamedTree) -> None:
         check_has(state, "to_dict")
@@ -157,9 +155,10 @@ class SessionVariables(SessionSpecs):
     def write(
         self, session: Session, steps: Sequence[Step], probe: ReadingCheck | None, origin: Origin, jobs: int | None
     ) -> None:
-        """Write in one call, since each uploads the whole state, but with one variable in memory at a time.
+        """Write the steps' values into the session, holding one variable in memory at a time.
 
-        Every value is read once beforehand, so that a bad one leaves the session as it was.
+        Every value is checked first, so a bad one leaves the session unchanged. There is only one write call, because
+        each call uploads the whole state.
         """
         executor = Executor(jobs)
         written = 0

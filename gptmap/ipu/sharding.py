@@ -1,4 +1,4 @@
-"""The form of a session's state, the variables that follow from it, and which forms a graph can have."""
+"""How a model is sharded on IPUs, which variables that gives, and which shardings Graphcore's graphs allow."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ STOCK = "stock"
 
 
 class Quantization(NamedTuple):
+    """The settings of 4-bit weights: the size of a group, and the dimension along which groups run."""
+
     group: int
     dim: int
 
@@ -38,7 +40,7 @@ class Quantization(NamedTuple):
         return self.dim == 0 or weight.role is Role.HEAD
 
     def grouped_shape(self, weight: Weight, host_shape: tuple[int, ...]) -> tuple[int, ...]:
-        """Return the host shape with the grouped axis last."""
+        """Return a weight's host shape, with the axis that is quantised in groups moved to the end."""
         *leading, rows, columns = host_shape
         return (*leading, columns, rows) if self.groups_inputs(weight) else host_shape
 
@@ -55,7 +57,10 @@ class Quantization(NamedTuple):
 
 @dataclass(frozen=True)
 class Sharding:
-    """Variables are named here without the leading `fwd.`, which `state_name` adds."""
+    """How one model is laid out on IPUs: its layout, degrees, dtype and sizes.
+
+    It gives every variable's name and shape. Names here lack the leading `fwd.`, which `state_name` adds.
+    """
 
     model_type: ModelType
     layout: Layout
@@ -83,11 +88,11 @@ class Sharding:
 
     @cached_property
     def _geometry_of(self) -> Callable[[tuple[Dim, ...]], Geometry]:
-        """Every layer has the same few."""
+        """A cached function from a weight's dimensions to its geometry, since all layers have the same dimensions."""
         return lru_cache(maxsize=None)(partial(Geometry, sizes=self.sizes, mesh=self.mesh))
 
     def padded_size(self, size: str) -> int:
-        """Return the least that any variable pads this size to."""
+        """Return this size after padding. If variables pad it differently, return the smallest result."""
         dims = {dim for weight in self.table for dim in weight.dims if dim.size == size}
         return min((DimSplit.of(dim, self.sizes, self.mesh).padded for dim in dims), default=0)
 
@@ -98,11 +103,14 @@ class Sharding:
         return self.graph == STOCK and self.may_have_bias_rows(weight)
 
     def bias_row_assignment(self) -> list[int]:
-        """The row of such a weight that each replica (i, j) adds: j in the stock graph, and i in the corrected one."""
+        """Return which row of the QKV bias each replica (i, j) adds: j in the stock graph, and i in the corrected one."""
         return [j if self.graph == STOCK else i for i in range(self.mesh.tp) for j in range(self.mesh.tp2)]
 
     def is_unevenly_shared(self, weight: Weight) -> bool:
-        """Whether data-parallel replicas that hold the same shard are not evenly spaced, which popxl cannot map."""
+        """Whether popxl must copy this weight for each data-parallel replica.
+
+        That happens if the replicas which hold the same shard are not evenly spaced.
+        """
         is_split_by_tp_alone = {dim.axis for dim in weight.dims} == {Axis.TP}
         return is_split_by_tp_alone and self.mesh.tp > 1 and self.mesh.tp2 > 1 and not self.has_bias_rows(weight)
 
@@ -121,7 +129,7 @@ class Sharding:
         return self.quantization if self.quantization and self.quantization.applies_to(weight) else None
 
     def weight_specs(self, weight: Weight) -> tuple[ArraySpec, ...]:
-        """Describe a weight's variables: one, the pieces of one, or the three of a quantised weight."""
+        """Return the variables that hold one weight. Usually there is one, and a quantised weight has three."""
         shape = self.host_shape(weight)
         quantization = self.quantization_of(weight)
         pieces = weight.param.pieces
@@ -138,7 +146,7 @@ class Sharding:
         return [shard * rows.part for shard in range(rows.shards)]
 
     def optimizer_specs(self, weight: Weight) -> list[ArraySpec]:
-        """Describe a weight's two moments and its step count, if the state has them."""
+        """Return the variables of a weight's two moments and its step count, or none if there is no optimizer state."""
         if not self.moments:
             return []
         name = OPTIM + weight.variable
@@ -151,6 +159,7 @@ class Sharding:
         return ArraySpec(name, self.geometry(self.constants[name]).host_shape, self.dtype)
 
     def variables(self) -> dict[str, ArraySpec]:
+        """Return the name, shape and dtype of every variable that the session has."""
         specs: list[ArraySpec] = []
         for weight in self.table:
             specs += [*self.weight_specs(weight), *self.offset_specs(weight), *self.optimizer_specs(weight)]
@@ -198,6 +207,7 @@ class Sharding:
 
 
 def check_feasible(sharding: Sharding) -> None:
+    """Refuse a sharding that the application's graph cannot have, and say which values would fit."""
     if sharding.dtype not in get_args(Dtype):
         raise GptmapError(f"The dtype is {sharding.dtype}; sessions hold {' or '.join(get_args(Dtype))}.")
     _check_degree(sharding)
@@ -219,14 +229,17 @@ def check_trains(model_type: ModelType) -> None:
 
 
 def sharded_sizes(model_type: ModelType, *axes: Axis) -> list[str]:
-    """Return the sizes that a degree along these axes must divide, head counts first."""
+    """Return the names of the sizes that a degree along these axes must divide, with head counts first."""
     dims = [dim for weight in model_type.table.sample_weights() for dim in weight.dims]
     sharded = sorted((dim for dim in dims if dim.axis in axes and not dim.align), key=lambda dim: not dim.units)
     return list(dict.fromkeys(dim.units or str(dim.size) for dim in sharded))
 
 
 def fitting_degrees(model_type: ModelType, sizes: Sizes, *axes: Axis) -> list[int]:
-    """List the degrees that fit. By default they are those of `tp`, with attention cut as many ways."""
+    """List the degrees along these axes that divide the model's sizes.
+
+    The default is `tp`, with attention split alike.
+    """
     names = sharded_sizes(model_type, *(axes or (Axis.TP, Axis.ATTENTION)))
     return divisors(_gcd(sizes[name] for name in names))
 
@@ -244,7 +257,7 @@ def needed_vocab(sharding: Sharding) -> int:
 
 
 def unbuildable_vocab(sharding: Sharding) -> str | None:
-    """Why the application cannot build its graph for this vocabulary, if it cannot."""
+    """Return a message if the application cannot build its graph for this vocabulary size, and otherwise None."""
     vocab = sharding.sizes["vocab"]
     needed = needed_vocab(sharding)
     if needed == vocab:
@@ -278,7 +291,7 @@ def _check_degree(sharding: Sharding) -> None:
     ]
     if mesh.tp in fitting_degrees(model_type, sizes, Axis.TP):
         attention = best_attention_degree(model_type, sizes, mesh.tp)
-        lines.append(f"Or cut attention fewer ways than the rest, with {option('attention_tp', attention)}.")
+        lines.append(f"Or split attention fewer ways than the rest, with {option('attention_tp', attention)}.")
     if model_type.application.edits.widen:
         lines.append(f"Or give it more heads, with {command('widen')} and {option('tp', mesh.tp)}.")
     raise GptmapError("\n".join(lines))

@@ -1,6 +1,6 @@
-"""Signs that a state is not the model that was trained: stale files, two saves in one, or more rows than its config.
+"""Detecting a checkpoint that has the right shapes but is not the model that was trained.
 
-Each function returns a sentence that names the fault and the way out, or None.
+Each function returns a message that names the fault and what to do about it, or None.
 """
 
 from __future__ import annotations
@@ -21,14 +21,17 @@ from gptmap.tensors.computed import mean_row
 from gptmap.tensors.kernels import tolerating_non_finite
 from gptmap.tensors.matrix import Matrix
 
-# Rows count as padding while they lie this close together, as a share of the spread of the real rows.
+# Rows count as padding while they are this close together, as a share of the spread of the real rows.
 PADDING_SPREAD = 0.1
 # One trained row among a thousand that are equal hardly shows in their spread, so each is judged too.
 PADDING_OUTLIER = 0.5
 
 
 def stale_fault(state: State) -> str | None:
-    """A session reads the unevenly shared weights of a memory-mapped folder when it starts, and never writes them."""
+    """Detect a memory-mapped folder that a data-parallel run has trained.
+
+    Such a run copies some biases at its start and never writes them back, so their files are out of date.
+    """
     form = state.form
     if not state.is_mapped_folder or form.dp == 1:
         return None
@@ -43,7 +46,7 @@ def stale_fault(state: State) -> str | None:
 
 
 def mixture_fault(state: State) -> str | None:
-    """A run steps all its weights together, so their step counts differ only if they come from two saves."""
+    """Detect variables from two different saves, by step counts that differ between weights."""
     steps = {name: count for name, count in state.steps().items() if 0 <= count < math.inf}
 
     if state.manifest and set(steps.values()) == state.manifest.uneven_steps:
@@ -66,7 +69,7 @@ def mixture_fault(state: State) -> str | None:
 
 
 def dropped_rows_fault(state: State, config: ModelConfig, sharding: Sharding) -> str | None:
-    """Whether rows that the config has no place for were trained. Those that its own size pads to are not read."""
+    """Detect trained rows beyond the config's vocabulary or positions, which would be dropped as padding."""
     joiner = Joiner(state, config.sizes, sharding)
     for weight in sharding.table:
         dim = next((dim for dim in weight.dims if dim.align and dim.size), None)
@@ -94,7 +97,7 @@ def _are_trained(further: Matrix, real: Matrix) -> bool:
         spread = _root_mean_square(_distances(real.bands("float32"), mean))
 
         def bands() -> Iterator[np.ndarray]:
-            """A conversion pads with zeros, with the mean row, or with some of each."""
+            """Yield the padding rows, with rows of zeros replaced by the mean, since either may be padding."""
             for band in further.bands("float32"):
                 yield np.where(band.any(axis=1, keepdims=True), band, mean)
 

@@ -1,4 +1,4 @@
-"""From the logical model to a session's variables: padding, cutting, offsets, constants, casting and quantising."""
+"""Turning the logical model into a session's variables: padding, sharding, casting and quantising its weights."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from gptmap.tensors.matrix import ArrayMatrix, ConstantMatrix, DeferredMatrix, M
 
 
 def split(padded: Matrix, geometry: Geometry, transposed: bool) -> Matrix:
-    """Return the shards one under another, as a variable's bytes lie."""
+    """Shard a padded matrix, and return the shards stacked one below another, as a variable stores them."""
     rows = geometry.rows
     columns = geometry.columns
 
@@ -35,7 +35,7 @@ def split(padded: Matrix, geometry: Geometry, transposed: bool) -> Matrix:
 
 
 def join(variable: Matrix, geometry: Geometry, transposed: bool = False) -> Matrix:
-    """Undo `split`."""
+    """Join a variable's stacked shards into the padded matrix. This is the inverse of `split`."""
     rows = geometry.rows
     columns = geometry.columns
     height = columns.per_shard if transposed else rows.per_shard
@@ -53,13 +53,13 @@ def join(variable: Matrix, geometry: Geometry, transposed: bool = False) -> Matr
 
 
 class CodedMatrix(Matrix):
-    """A decoded weight that remembers the codes that it is stored as, so that they can be moved without loss.
+    """A decoded 4-bit weight that keeps its codes, so that resharding can move them without loss.
 
     Any edit of the weight makes another matrix, which has no codes.
     """
 
     def __init__(self, decoded: Matrix, parts: Sequence[LazyArray], sharding: Sharding) -> None:
-        """`parts` are the variables of the codes, the scales and the biases, in a state of this sharding."""
+        """Keep a decoded weight with `parts`, which are its codes, scales and biases in this sharding."""
         self.shape = decoded.shape
         self.parts = parts
         self.sharding = sharding
@@ -98,7 +98,10 @@ class CodedMatrix(Matrix):
 
 
 def for_graph(model: Model, sharding: Sharding) -> Model:
-    """Return the model as the destination's graph must hold it."""
+    """Fold the model's QKV bias if the destination is the stock two-dimensional graph.
+
+    Otherwise return it unchanged.
+    """
     stock_graph = model.edits.stock_graph
     if stock_graph and sharding.graph == STOCK and not model.has_trained_bias_rows:
         return stock_graph.with_bias_rows(model, sharding.mesh)
@@ -106,7 +109,7 @@ def for_graph(model: Model, sharding: Sharding) -> Model:
 
 
 def check_requantize(model: Model, sharding: Sharding, requantize: bool) -> None:
-    """Refuse to decode 4-bit weights, unless the user has accepted that. Codes that move as they are lose nothing."""
+    """Refuse to decode 4-bit weights and lose precision, unless the user has accepted that."""
     coded = [(weight, model.weights.get(weight.key)) for weight in sharding.table]
     if not requantize and any(
         isinstance(matrix, CodedMatrix) and not matrix.fits(weight, sharding) for weight, matrix in coded
@@ -119,7 +122,7 @@ def check_requantize(model: Model, sharding: Sharding, requantize: bool) -> None
 
 
 def variable_steps(model: Model, sharding: Sharding, pad_rows: str | None) -> list[Step]:
-    """Steps for the weights that the model has, and for its optimizer state if the sharding has a place for it."""
+    """Return the steps that write the model's variables, including Adam's if the sharding has them."""
     adam = model.adam if sharding.moments else None
     steps = []
     for weight in sharding.table:
@@ -154,7 +157,10 @@ def constant_steps(sharding: Sharding) -> list[Step]:
 
 
 def _with_mean_tokens(model: Model, weight: Weight, sharding: Sharding, pad_rows: str | None) -> Matrix:
-    """A zero logit beats a trained model's real ones, so the padding of the weight that gives them gets their mean."""
+    """Pad the weight that gives the logits with its mean row.
+
+    Rows of zeros would beat a trained model's real logits.
+    """
     matrix = model.weights[weight.key]
     layout = sharding.layout
     geometry = sharding.geometry(weight)
@@ -182,7 +188,7 @@ def _shards(matrix: Matrix, weight: Weight, sharding: Sharding, fill: float = 0,
 
 
 def _description(weight: Weight, sharding: Sharding) -> str:
-    return "one entry for each of tp2" if sharding.has_bias_rows(weight) else sharding.geometry(weight).describe()
+    return "one row for each index of tp2" if sharding.has_bias_rows(weight) else sharding.geometry(weight).describe()
 
 
 def _weight_steps(source: str, matrix: Matrix, weight: Weight, sharding: Sharding) -> list[Step]:

@@ -1,4 +1,4 @@
-"""The variables of a checkpoint or a session, and what is known about them."""
+"""A state: the variables of a checkpoint or a session, and what is known about them."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from gptmap.model.table import Layout
 
 @dataclass(frozen=True)
 class State:
+    """The lazy variables of a checkpoint or a session, with their sharding and the files that belong to them."""
+
     where: str
     variables: Mapping[str, LazyArray]  # by their names without `fwd.`
     form: Sharding  # as the variables themselves show it
@@ -27,7 +29,7 @@ class State:
     tokenizer_files: Mapping[str, Path] = field(default_factory=dict)
     training_files: Mapping[str, Path] = field(default_factory=dict)
     is_mapped_folder: bool = False  # a session trains such a folder in place, and leaves its gptmap.json as it was
-    graph_is_assumed: bool = False  # nothing has told it
+    graph_is_assumed: bool = False  # neither the variables, the user nor gptmap.json has named the graph
     sequence_length: int | None = None  # the session's, where its variables, its record or the session itself tell it
 
     @property
@@ -36,11 +38,11 @@ class State:
 
     @property
     def has_unasked_moments(self) -> bool:
-        """A run maps its moments into the folder, whether or not its script has them in its state."""
+        """Whether a run may have added Adam's moments to this memory-mapped folder after gptmap wrote it."""
         return self.is_mapped_folder and not (self.manifest and self.manifest.has_optimizer)
 
     def with_graph(self, given: str | None, option_name: str) -> State:
-        """Decide what the shapes leave open: the graph, and the data-parallel degree."""
+        """Return the state with its graph and its data-parallel degree filled in, where the shapes do not show them."""
         manifest = self.manifest
         shown = self.form.graph
         if manifest and shown and shown != manifest.graph and not self.is_mapped_folder:
@@ -51,18 +53,18 @@ class State:
         return replace(self, form=form, graph_is_assumed=not (shown or given or manifest))
 
     def config_as_stored(self, config: ModelConfig) -> ModelConfig:
-        """Return the config with the heads that this state has."""
+        """Adjust a config to this state: a classifier gets its new tokens and classes, and any other model has no classes."""
         return with_heads_of(config, self.layout, self.form.sizes.get("classes", 0))
 
     def fit_to_model(self, config: ModelConfig, with_optimizer: bool) -> tuple[ModelConfig, Sharding]:
-        """Return the model that this state holds, and its sharding."""
+        """Check the variables against a config, and return the config of the stored model with its sharding."""
         form = self.form if with_optimizer else replace(self.form, moments=None)
         config = self.config_as_stored(config)
         sharding = fit_to_model(form, self.variables, config, self.where)
         return config, self.manifest.confirm(config, sharding) if self.manifest else sharding
 
     def check_graphs_agree(self, option_name: str) -> None:
-        """Both graphs compute the same while the entries are equal. Once they differ, a guess may be another model."""
+        """Refuse a state whose graph is unknown, if the stock and the corrected graph would read it as different models."""
         if not self.graph_is_assumed:
             return
         for weight in filter(self.form.has_bias_rows, self.form.table):

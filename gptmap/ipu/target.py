@@ -1,4 +1,4 @@
-"""The form that the user asks a PopXL checkpoint to have."""
+"""The options with which the user describes the PopXL checkpoint that is to be written."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ MAY_BE_ZERO = ("vocab_size", "positions", "quantize_group")
 
 @dataclass
 class Target:
-    """The fields are the public functions' options of the same names. None stands for what was not chosen."""
+    """The requested form of a checkpoint. Each field is the public option of the same name, or None if not given."""
 
     tp: int | None = None
     tp2: int | None = None
@@ -64,7 +64,7 @@ class Target:
                 setattr(self, name, limits.check_size(option(name), size, limit))
 
     def or_else(self, **fallbacks: Any) -> Target:
-        """Fill the fields that were not chosen."""
+        """Return a copy in which the options that were not given have these values."""
         return replace(self, **{name: value for name, value in fallbacks.items() if getattr(self, name) is None})
 
     def choose_layout(self, config: ModelConfig, default: Layout) -> Layout:
@@ -89,12 +89,15 @@ class Target:
         return model_type.layout_for(task_of(preset.facts(config))) if task_of else layouts[0]
 
     def hides_weights_behind_optimizer(self, layout: Layout) -> bool:
-        """Whether the preset's script only infers, and would not know the names that optimizer state brings."""
+        """Whether the preset's script would load nothing from a checkpoint that has optimizer state.
+
+        That state puts `fwd.` before every name, which an inference script does not expect.
+        """
         preset = self.app_preset
         return bool(preset and not (preset.trains or layout.fwd or layout.two_dimensional))
 
     def with_preset(self, config: ModelConfig, layout: Layout) -> Target:
-        """Fill what the options left open from the application's preset, and check the model against that."""
+        """Fill the options that were not given from the application's preset, and check the model against that preset."""
         if not self.app_preset:
             return self
         settings = self.app_preset.settings(config.model_type, layout)
@@ -114,11 +117,11 @@ class Target:
         return self.or_else(**given)
 
     def preset_settings(self, model: Model) -> AppSettings | None:
-        """Return what the preset says to the application of this model, if a preset was named."""
+        """Return the preset's settings for this model's application, or None if no preset was named."""
         return self.app_preset.settings(model.config.model_type, model.layout) if self.app_preset else None
 
     def inheriting(self, state: State, config: ModelConfig, layout: Layout) -> Target:
-        """Fill what is still open from the checkpoint that is resharded."""
+        """Fill the options that are still unset from the checkpoint that is being resharded."""
         old = state.form
         manifest = state.manifest
         mesh = state.form.mesh
@@ -193,13 +196,13 @@ class Target:
         return Quantization(self.quantize_group, 0 if self.quantize_dim == 0 else -1) if self.quantize_group else None
 
     def warn_of_vocab(self, sharding: Sharding) -> None:
-        """A graph that cuts its logits off hides the padding, so there only a preset's size needs a warning."""
+        """Warn if the application needs a larger vocab_size than the model's in order to build its graph."""
         obstacle = unbuildable_vocab(sharding)
         if obstacle and (self.app_preset or not sharding.layout.truncates_logits):
             warn(obstacle)
 
     def check_mappable(self, sharding: Sharding, has_trained_moments: bool) -> None:
-        """A session maps files without checking their length, so no size that shapes them may be assumed."""
+        """Refuse to write memory-mapped files whose sizes would rest on a guess, since a session never checks them."""
         if not self.memmap:
             return
         unchecked = f"A session maps the files of {option('memmap', True)} without checking their length, and"
@@ -216,12 +219,12 @@ class Target:
 
 
 def takes_sequence_length(model_type: ModelType) -> bool:
-    """Whether the session's length shapes a variable, or decides if the graph computes the model."""
+    """Whether the sequence length matters to this family's checkpoints, through a variable or a rotary table."""
     return model_type.application.is_rotary or "sequence_length" in model_type.table.session_sizes
 
 
 def retarget(model: Model, layout: Layout, classes: int | None = None, seed: int = DEFAULT_SEED) -> Model:
-    """Give the model the heads of this layout. `classes` and `seed` are for a new score head."""
+    """Give the model the head that this layout needs. `classes` and `seed` are used for a new score head."""
     check_seed(seed)
     model = for_task_of(model, layout, classes, seed)
     table = replace(model, layout=layout).table
@@ -231,13 +234,16 @@ def retarget(model: Model, layout: Layout, classes: int | None = None, seed: int
 
 
 def check_scripts_load(model: Model, target: Target, without_state: str) -> None:
-    """Optimizer state changes the name of every variable, and a session passes over names that it lacks."""
+    """Refuse optimizer state if the application's published scripts would then load no weights.
+
+    That state changes the name of every variable, and a session skips the names that it does not have.
+    """
     model_type = model.config.model_type
     is_hidden = model_type.application.training and not model_type.application.training.optimizer_in_state
     if model.adam and is_hidden and not (target.patched_script or target.memmap):
         raise GptmapError(
             f"The published {model_type.title} scripts leave the optimizer out of session.state, so they would load "
             "no weight from this checkpoint, and train on.\nPatch the script to build its state as "
-            "NamedTensors(fwd=..., optim=...), as docs/continue-a-run.md shows, and say so with "
+            "NamedTensors(fwd=..., optim=...), as docs/sessions.md shows, and say so with "
             f"{option('patched_script', True)}. Or go {without_state}. {command('launch')} needs neither."
         )

@@ -1,4 +1,4 @@
-"""The proof behind `verify`, and its gates. It knows no family: each describes its own graph in `graph.py`.
+"""The checks that `verify` makes. They work for every family, through the family's own `graph.py`.
 
-It imports no table and no geometry, and that independence from the converter is the proof.
+They import neither the converter's tables nor its geometry, so they cannot repeat its mistakes.
 """

@@ -1,4 +1,4 @@
-"""Having torch itself read a distributed checkpoint, so that a misread by the converter cannot fool the proof."""
+"""Reading a distributed checkpoint with torch itself, so that `verify` cannot repeat a mistake of gptmap's reader."""
 
 from __future__ import annotations
 
@@ -117,5 +117,5 @@ class DistributedTensor(LazyArray):
         return self._checkpoint.load_again(self._key).numpy().reshape(self.flat_shape)[rows, columns].copy()
 
     def load(self) -> Tensor:
-        """Return the whole tensor in float32, in memory of its own."""
+        """Load the whole tensor in float32, into newly allocated memory."""
         return self._checkpoint.load(self._key)

@@ -1,4 +1,4 @@
-"""Checking every element of a variable in its place."""
+"""Checking that every element of a variable equals the source's element that belongs there."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ LARGEST_CODE = 15
 
 
 def copy_across(source: Tensor, out: Tensor) -> None:
-    """`out[...] = source` for matrices, without rounding. torch is slow at that if one is transposed."""
+    """Copy one matrix into another exactly. It is faster than torch when one of them is transposed."""
     with tolerating_non_finite():
         copy_checked(source.numpy(), out.numpy())
 
 
 def same_bits(actual: Tensor, expected: Tensor) -> np.ndarray:
-    """Compare two matrices element by element, after casting the expected one. The two zeros differ."""
+    """Return which elements have the same bits, once the expected matrix is cast. 0 and -0 count as different."""
     wanted = expected.to(actual.dtype).numpy()
     if not wanted.flags.c_contiguous and wanted.strides[0] < wanted.strides[1]:
         # Comparing across a transpose takes several times as long as transposing first.
@@ -43,7 +43,10 @@ def same_bits(actual: Tensor, expected: Tensor) -> np.ndarray:
 
 
 def near(actual: Tensor, expected: Tensor, is_merged: bool, is_computed: Tensor) -> np.ndarray:
-    """A merged weight has its slack before the cast, and a computed element may differ in its last bit."""
+    """Return which elements agree within their tolerance.
+
+    A weight that an adapter changed may differ slightly before the cast, and a computed element in its last bit.
+    """
     slack = MERGE_SLACK * (1 + expected.abs()) if is_merged else CANCELLATION_SLACK * is_computed
     low, high = ((expected + sign * slack).to(actual.dtype).numpy() for sign in (-1, 1))
     computed = is_computed.numpy()
@@ -56,7 +59,7 @@ def near(actual: Tensor, expected: Tensor, is_merged: bool, is_computed: Tensor)
 
 
 def within_step(decoded: Tensor, expected: Tensor, group: int) -> bool:
-    """Groups run along the last axis. Each is judged by the step of the source's own values in float16."""
+    """Whether decoded 4-bit weights are within about half a quantisation step of the source's values."""
     groups = expected.half().float().reshape(-1, group)
     low = groups.amin(dim=1)
     high = groups.amax(dim=1)
@@ -66,7 +69,7 @@ def within_step(decoded: Tensor, expected: Tensor, group: int) -> bool:
 
 
 class Tile(NamedTuple):
-    """The same rectangle in a band and in a source tensor's (in, out) matrix."""
+    """A rectangle of a variable, together with the matching rectangle of its source tensor."""
 
     source: str
     in_band: tuple[slice, slice]
@@ -75,7 +78,7 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True)
 class Slack:
-    """Which elements need not have the source's very bits."""
+    """The elements that are compared with a tolerance, and not bit for bit."""
 
     merged: Collection[str] = ()  # source tensors that an adapter changed
     rewritten: Mapping[str, Tensor] = field(default_factory=dict)  # for a source tensor, its computed elements
@@ -84,10 +87,10 @@ class Slack:
 
 @dataclass(frozen=True)
 class ElementCheck:
-    """The check of one variable against the tensors that it must hold.
+    """The comparison of one variable with the source tensors that it must hold.
 
-    Each source element that agrees takes the variable's value, which is rounded and may differ within its slack.
-    The reference then has the very weights that the graph has, so that the gate on their outputs can stay tight.
+    Each source element that agrees is replaced by the variable's rounded value. transformers then runs on exactly the
+    graph's weights, so their outputs can be compared strictly.
     """
 
     place: Placement
@@ -116,7 +119,7 @@ class ElementCheck:
         return self.place.oriented(self.weights(source))
 
     def _tiles(self, replica: int, band: Band) -> Iterator[Tile]:
-        """Cut the part of the band that the source has into tiles."""
+        """Yield the rectangles of this band that come from source tensors. The rest of the band is padding."""
         variable = self.variable
         i, j = divmod(replica % (variable.replicas // self.copies), 1 if variable.is_vector else self.feature_blocks)
         piece_start = 0

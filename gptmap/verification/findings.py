@@ -9,7 +9,7 @@ from gptmap.results.peaks import Float16Peak
 
 @dataclass
 class Findings:
-    """What the checks have found so far."""
+    """The failures, notes and figures that `verify` has collected so far."""
 
     failures: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

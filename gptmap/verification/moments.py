@@ -1,4 +1,4 @@
-"""Checking a state's optimizer variables: by themselves, and against the file that they came from."""
+"""Checking a checkpoint's optimizer variables, for valid values and against the torch optimizer that they came from."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from gptmap.verification.weights import HeldWeights
 
 @dataclass(frozen=True)
 class OptimizerState:
-    """A state's `optim.` variables, and those that a session of its form has."""
+    """The `optim.` variables that a checkpoint has, and the specs of those that it should have."""
 
     variables: Mapping[str, LazyArray]
     specs: Mapping[str, ArraySpec]
@@ -40,7 +40,7 @@ class OptimizerState:
 
 
 class SourceOptimizer(NamedTuple):
-    """Adam's state, by the names of the source's tensors and oriented as they are."""
+    """A torch optimizer's moments and step counts, under the names of the source's tensors."""
 
     first: Mapping[str, LazyArray]
     second: Mapping[str, LazyArray]
@@ -49,7 +49,7 @@ class SourceOptimizer(NamedTuple):
 
 @dataclass(frozen=True)
 class TrainedVariable:
-    """A weight of a state that has optimizer variables."""
+    """A weight whose Adam moments and step count are to be checked."""
 
     name: str  # in the state
     weight: LazyArray

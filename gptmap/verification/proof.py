@@ -1,4 +1,4 @@
-"""All of `verify`'s checks of a state's variables, in order."""
+"""Running all of `verify`'s checks on a checkpoint's values, in order."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def _loss(head: HeadUse, logits: np.ndarray, ids: np.ndarray) -> float:
 
 
 def _check_padded_loss(own: float, padded: float, allowed: float, findings: Findings) -> None:
-    """Rows that are the mean of the real ones add at most ln(padded V / V)."""
+    """Fail if the padding tokens raise the loss by more than mean rows can, which is ln(padded size / real size)."""
     if padded - own > allowed + LOSS_SLACK:
         findings.failures.append(
             f"The padding raises the loss from {own:.4f} to {padded:.4f}; at most {allowed:.4f} may be added. "
@@ -80,7 +80,7 @@ def _check_choice(choosable: np.ndarray, vocab: int, findings: Findings) -> None
 
 @dataclass(frozen=True)
 class CheckpointUnderTest:
-    """The checkpoint or session that is on trial."""
+    """The checkpoint or session that `verify` checks, with its forward pass and its optimizer state."""
 
     graph: Graph[Any]
     optimizer: OptimizerState
@@ -97,7 +97,7 @@ def prove(
     tokens: Tokens,
     findings: Findings,
 ) -> Verification:
-    """Run every check of the values. `findings` has what was found before any value was read."""
+    """Run every check of the values, and return the result. `findings` holds what the header checks have found."""
     graph = subject.graph
     ids = tokens.ids
     stages = list(graph.stages(ids))
@@ -122,7 +122,7 @@ def _is_lossless(subject: CheckpointUnderTest, source: Mapping[str, LazyArray]) 
 
 
 def _unchecked(graph: Graph[Any], stages: Sequence[Stage]) -> list[str]:
-    """No variable passes because a graph forgot it."""
+    """Return a failure for each variable that no stage has checked."""
     checked: set[str] = set()
     for stage in stages:
         checked.update(stage.constants, stage.new)

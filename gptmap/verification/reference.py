@@ -1,4 +1,4 @@
-"""transformers' own model, built from the source's own config without weights, and run one layer at a time."""
+"""The reference that `verify` compares with: transformers' own model, built empty and run one layer at a time."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ LOADING_KEYS = ("model_type", "dtype", "torch_dtype", "attn_implementation", "_a
 
 
 def as_tensor(values: np.ndarray) -> Tensor:
-    """torch shares memory only with an array that is aligned and writable."""
+    """Return an array as a torch tensor. It is copied only if torch cannot share its memory."""
     return torch.from_numpy(np.require(values, requirements=["C", "A", "W"]))
 
 
@@ -41,10 +41,10 @@ def _refusing() -> Iterator[None]:
 
 
 class ReferenceModel:
-    """Its stacks are cut down to the layers between the embedding and the final norm."""
+    """transformers' model for the source's config, whose layers and norms can be run one by one."""
 
     def __init__(self, config: ModelConfig, stacks: Sequence[StackNames], tokens: int) -> None:
-        """gptmap's own reading of the config is used only where transformers needs a translation."""
+        """Build the model without weights, from the config as the user gave it and not as gptmap has parsed it."""
         _check_release(config)
         with _refusing():
             model_class = getattr(transformers, config.model_type.classes.body)
@@ -70,7 +70,7 @@ class ReferenceModel:
 
 
 def _check_release(config: ModelConfig) -> None:
-    """An older release either lacks the model, or silently computes another."""
+    """Refuse a release of transformers that is too old to compute this model correctly."""
     import transformers  # it replaces its own module as its models are imported
 
     version, what = config.oldest_transformers()
@@ -113,7 +113,7 @@ def _for_one_layer_at_a_time(settings: Any, names: StackNames, tokens: int) -> A
 
 
 def _built_empty(model_class: Any, settings: object) -> nn.Module:
-    """Build a model whose buffers are real, and whose parameters take no memory and no time to initialise."""
+    """Build a model whose parameters take no memory. Its buffers, such as rotary tables, are real."""
     builder = threading.get_ident()
 
     register = nn.Module.register_parameter
@@ -142,7 +142,7 @@ class _ReferenceStack:
             setattr(self._stack, names.positions, nn.Embedding.from_pretrained(torch.zeros(tokens, width)))  # type: ignore[no-untyped-call]
 
     def layer(self, number: int, weights: SourceWeights, x: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
-        """A stack that was built with one layer runs every layer's weights through that one."""
+        """Run one layer of transformers' model with the source's weights for that layer."""
         layer = self._layers[number % len(self._layers)]
         setattr(self._stack, self._attribute, nn.ModuleList([layer]))
         with _filled(layer, weights, f"{self._prefix}{self._attribute}.{number}"), _refusing():
@@ -158,7 +158,7 @@ class _ReferenceStack:
 
 @contextmanager
 def _filled(module: nn.Module, weights: SourceWeights, scope: str) -> Iterator[None]:
-    """Give an empty module the source's weights for the time of one call."""
+    """Put the source's weights into an empty module for the duration of the block."""
 
     def assign(name: str, parameter: nn.Parameter) -> None:
         owner, _, attribute = name.rpartition(".")

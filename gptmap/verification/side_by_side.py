@@ -1,7 +1,7 @@
-"""Running a checkpoint beside its source, one stage at a time.
+"""Running a checkpoint and its source side by side, one stage at a time.
 
-Logits make a poor gate, since rounding to float16 moves them more than some faults do. So in each stage the graph
-and transformers get the same input and the same rounded weights, and must give the same output.
+Comparing logits would miss faults, because rounding to float16 moves them more than some faults do. So in each stage,
+the graph and transformers get the same input and the same rounded weights, and must give the same output.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ SMALLEST_UPDATE = 1e-2  # of the input's norm: below that, float32 loses the upd
 
 
 class SideBySide:
-    """What has come out of the stages so far.
+    """Runs each stage through both the checkpoint's graph and transformers, and records where they disagree.
 
     `exact` has passed through transformers on the source as it is, and `own` through the graph. `rounded` is the
     output of transformers on the rounded source. While all is well, each of its stages starts from `own`, which
@@ -133,7 +133,10 @@ class SideBySide:
 
 
 def _error(stage: Stage, x: np.ndarray, actual: np.ndarray, expected: np.ndarray) -> float:
-    """Return the worst token's error: in a layer relative to what it adds to its input, and elsewhere to the output."""
+    """Return the largest relative error of any token.
+
+    In a layer, it is relative to what the layer adds to its input.
+    """
     length = partial(np.linalg.norm, axis=1)
     size = length(expected) if stage.layer is None else np.maximum(length(expected - x), SMALLEST_UPDATE * length(x))
     difference = actual[:, : expected.shape[1]] - expected  # only the graph's logits have padding

@@ -1,4 +1,4 @@
-"""The tokens that `verify` runs."""
+"""Choosing the tokens that `verify` runs through the model."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Tokens(NamedTuple):
 
 
 def choose_tokens(files: Mapping[str, Path], text: PathLike | None, config: ModelConfig, most: int) -> Tokens:
-    """Real text where a tokenizer is at hand, and seeded tokens otherwise."""
+    """Return the tokens of the user's text or of a built-in passage. Without a tokenizer, return seeded random ids."""
     if text is not None:
         return _tokens_of_file(files, text, config, most)
     try:

@@ -1,6 +1,7 @@
-"""The source's tensors, held for one stage at a time.
+"""Loading the source's tensors for `verify`, one stage at a time.
 
-The safetensors library says what a file holds and where, so that a misread by the converter cannot fool the proof.
+The safetensors library says what each file holds and where, so that `verify` cannot repeat a mistake of gptmap's
+reader.
 """
 
 from __future__ import annotations
@@ -32,12 +33,12 @@ CAN_READ_UNMAPPED = release_of(safetensors.__version__) >= (0, 8)
 
 
 def empty_float32(shape: tuple[int, ...]) -> Tensor:
-    """numpy asks for huge pages, which fill several times as fast as torch's."""
+    """Allocate a float32 tensor through numpy, whose huge pages fill several times as fast as torch's memory."""
     return torch.from_numpy(np.empty(shape, np.float32))
 
 
 class LibraryLoader:
-    """Opens the files of one source."""
+    """Opens safetensors files with the safetensors library, in place of gptmap's own reader."""
 
     def __init__(self) -> None:
         # A whole tensor is read for any block of it. Two are kept, since tied halves are compared.
@@ -56,7 +57,7 @@ class LibraryLoader:
 
 
 def _starts(file: Any, end: int) -> dict[str, int]:
-    """The library has checked that the tensors lie back to back up to the end, so their order gives their places."""
+    """Return the file offset of each tensor. The library guarantees that they are stored in order, with no gaps."""
     starts = {}
     for name in reversed(file.offset_keys()):
         part = file.get_slice(name)
@@ -79,7 +80,7 @@ class LibraryTensor(LazyArray):
         return self._recent(self.load).numpy().reshape(self.flat_shape)[rows, columns].copy()
 
     def load(self) -> Tensor:
-        """Return the whole tensor in float32, in memory of its own."""
+        """Load the whole tensor in float32, into newly allocated memory."""
         if len(self.shape) < 2:
             with _opened(self._source) as file:
                 tensor: Tensor = file.get_tensor(self.name).to(torch.float32, copy=True)
@@ -94,7 +95,7 @@ class LibraryTensor(LazyArray):
         return tensor
 
     def _read_from(self, start: int) -> Tensor:
-        """The library would read into small pages, which takes four times as long."""
+        """Read the tensor's bytes from this offset directly, which is four times as fast as the library's own read."""
         data = np.empty(self.nbytes, np.uint8)
         with self._source.open() as file:
             if not read_at(file, start, data.data):
@@ -105,7 +106,7 @@ class LibraryTensor(LazyArray):
 
 @contextmanager
 def _opened(source: SourceFile) -> Iterator[Any]:
-    """The library opens the file by name, so the name must lead to the same file before and after."""
+    """Open a file with the safetensors library, and check before and after that it has not changed."""
     backend = {"backend": "pread"} if CAN_READ_UNMAPPED else {}
     source.check_unchanged()
     try:
@@ -132,7 +133,7 @@ def load(stored: LazyArray) -> Tensor:
 
 
 def _merge(parts: LowRankSum) -> Tensor:
-    """Return an adapter's update, added here and not by the converter's code."""
+    """Return a weight with its LoRA update added, computed with torch so that it is independent of the converter."""
     merged = load(parts.base)
     by_output = merged if parts.is_out_in else merged.T
     by_output.addmm_(load(parts.up), load(parts.down), alpha=parts.scale)
@@ -143,7 +144,7 @@ def _merge(parts: LowRankSum) -> Tensor:
 
 
 class HeldWeights:
-    """Loads a tensor when it is first asked for, and keeps it, with whatever is then done to it."""
+    """A cache of the source's tensors for one stage. Each is loaded on first use, and may be changed in place."""
 
     def __init__(self, tensors: Mapping[str, LazyArray]) -> None:
         self._tensors = tensors
@@ -157,7 +158,7 @@ class HeldWeights:
         return self._held[name]
 
     def array(self, name: str) -> np.ndarray:
-        """Return the same memory as the graphs take it."""
+        """Return a tensor as a numpy array that shares its memory."""
         return self(name).numpy()
 
     def is_merged(self, name: str) -> bool:
@@ -165,7 +166,7 @@ class HeldWeights:
         return isinstance(self._tensors[name], (ScaledSum, LowRankSum))
 
     def rewrite(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
-        """Hold these tensors instead. Return where each differs from the one before."""
+        """Replace some tensors with these arrays, and return for each a mask of the elements that have changed."""
         tensors = {name: as_tensor(array) for name, array in arrays.items()}
         changed = {name: tensor != self(name) for name, tensor in tensors.items()}
         self._held.update(tensors)

@@ -13,7 +13,7 @@ from gptmap.results.text import size
 
 @dataclass(frozen=True)
 class Share:
-    """What one process wrote in this run."""
+    """How many variables and bytes one process wrote in this run."""
 
     variables: int
     bytes: int
@@ -21,7 +21,7 @@ class Share:
 
 @dataclass(frozen=True)
 class PlanRow:
-    """One array of the output: the source's name for it, its own, and how it is split."""
+    """One array of the output, with the name of its source and how it is split."""
 
     source: str
     target: str
@@ -32,7 +32,7 @@ class PlanRow:
 
 @dataclass(frozen=True, repr=False)
 class Conversion(Result):
-    """A folder that was written or, in a dry run, would be.
+    """The result of a conversion: the folder that was written or, in a dry run, would have been.
 
     Attributes:
         path: The folder, with symbolic links resolved.

@@ -44,13 +44,13 @@ class TensorChange:
     finite: bool = True
 
     def is_within(self, tolerance: float | None) -> bool:
-        """Whether it is equal, or has one shape and at most this relative change."""
+        """Whether the two tensors are equal, or have the same shape and differ by at most this relative change."""
         return self.equal or (tolerance is not None and not self.shapes and self.relative <= tolerance)
 
 
 @dataclass(frozen=True, repr=False)
 class Difference(Result):
-    """What `diff` found. It is true if the models are equal.
+    """The result of `diff`. It is true if the models are equal.
 
     Attributes:
         equal: Whether both sides have the same tensors, each is equal or within the tolerance, and no setting differs.
@@ -110,7 +110,7 @@ def _verdict(result: Difference) -> str:
 
 
 class _ShadeScale:
-    """The shades divide the range of the changes evenly, on a logarithmic scale."""
+    """Chooses the heat map's shade for each change. The shades divide the range evenly on a logarithmic scale."""
 
     def __init__(self, changes: Sequence[TensorChange]) -> None:
         sizes = [change.relative for change in changes if _is_measured(change)] or [1.0]
@@ -139,7 +139,7 @@ def _is_measured(change: TensorChange) -> bool:
 
 
 def _map(changes: Sequence[TensorChange]) -> list[list[str]]:
-    """Return a paragraph for each stack of layers, one for the other tensors, and the legend."""
+    """Draw the heat map, as a paragraph for each stack of layers, one for the other tensors, and the legend."""
     scale = _ShadeScale(changes)
     stacks: dict[str, dict[int, dict[str, str]]] = {}
     outside_layers = []
@@ -158,7 +158,7 @@ def _map(changes: Sequence[TensorChange]) -> list[list[str]]:
 
 
 def _grid(stack: str, layers: Mapping[int, Mapping[str, str]]) -> list[str]:
-    """The weights' names descend like stairs, each with a line down to its column."""
+    """Draw the heat map of one stack of layers, with the weights' names as headings above their columns."""
     weights = list(dict.fromkeys(weight for cells in layers.values() for weight in cells))
     lines = [f"{stack}N"]
     for column, weight in enumerate(weights):

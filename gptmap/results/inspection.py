@@ -27,7 +27,7 @@ MOST_FAULTS = 20
 
 @dataclass(frozen=True)
 class VariableHealth:
-    """The values of one variable. None stands for what does not apply to it.
+    """The statistics of one variable's values. An attribute that does not apply to it is None.
 
     Attributes:
         name: As the checkpoint or the model's file has it.
@@ -59,7 +59,7 @@ class VariableHealth:
 
 @dataclass(frozen=True, repr=False)
 class Inspection(Result):
-    """What a model or a checkpoint is. None stands for what does not apply, or is not recorded.
+    """The result of `inspect`. An attribute is None if it does not apply, or is not recorded.
 
     Attributes:
         kind: "popxl" or "huggingface".
@@ -171,7 +171,7 @@ def _health_verdict(faults: Sequence[str]) -> list[str]:
 
 
 def _health_table(title: str, variables: Sequence[VariableHealth]) -> list[str]:
-    """In a long table, all layers' copies of a variable share one row."""
+    """Format the statistics of some variables as a table. In a long table, each variable has one row for all layers."""
     if not variables:
         return []
     groups: dict[str, list[VariableHealth]] = {}
@@ -184,7 +184,7 @@ def _health_table(title: str, variables: Sequence[VariableHealth]) -> list[str]:
 
 
 def _health_row(group: Sequence[VariableHealth]) -> tuple[str, ...]:
-    """Counts are added up, and of the other figures the worst is shown."""
+    """Format one row for several variables, with the sum of their counts and the worst of their other figures."""
     return (
         fold_layers(AFFIXES.sub("", variable.name) for variable in group)[0],
         _cell("{:,}", sum, (variable.nans for variable in group)),

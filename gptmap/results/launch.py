@@ -11,7 +11,7 @@ from gptmap.results.result import Result
 
 @dataclass(frozen=True, repr=False)
 class Launch(Result):
-    """A script that has run or, in a dry run, has passed every check.
+    """The result of `launch`: a script that has run or, in a dry run, has passed every check.
 
     Attributes:
         application: The name of Graphcore's application.

@@ -8,7 +8,7 @@ from typing import Sequence
 
 @dataclass(frozen=True)
 class Float16Peak:
-    """The largest magnitude at one place that a float16 graph holds in float16.
+    """The largest magnitude that the forward pass produced at one place, which must fit float16.
 
     Attributes:
         place: What the graph computes there, such as "residual" or "query-key product".

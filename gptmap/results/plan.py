@@ -16,7 +16,7 @@ NO_PROMISE = "These are sizes only: whether they fit an IPU's memory is known on
 
 @dataclass(frozen=True)
 class Degree:
-    """A model on one mesh of IPUs.
+    """The sizes of a model at one tensor-parallel degree.
 
     Attributes:
         tp: The tensor-parallel degree.
@@ -41,7 +41,9 @@ class Degree:
 
 @dataclass(frozen=True, repr=False)
 class Plan(Result):
-    """How a model can be run. It gives sizes: only the compiler knows what fits an IPU's memory.
+    """The result of `plan`: a model's sizes at each degree.
+
+    Only the compiler knows whether they fit an IPU's memory.
 
     Attributes:
         architecture: The config's model_type.

@@ -14,7 +14,10 @@ REPR_CHARACTERS = 200
 
 
 class Result:
-    """What a public function returns. It prints as its command does, in a notebook too, and its `repr` is one line."""
+    """The base class of what public functions return.
+
+    Its `str` is what the command prints, and its `repr` is one line.
+    """
 
     _SHOWN: ClassVar[tuple[str, ...]]  # the attributes that `repr` has
 
@@ -28,6 +31,6 @@ class Result:
 
 
 def as_json(result: DataclassInstance) -> str:
-    """JSON has no NaN or infinity, so they become null."""
+    """Return a result as JSON text. NaN and infinity become null, since JSON lacks them."""
     finite = json.loads(json.dumps(asdict(result), default=str), parse_constant=lambda _: None)
     return json.dumps(finite, indent=2)

@@ -16,7 +16,7 @@ STOPPED_AT_ONCE = "The model stopped at once: its first token was an end token. 
 
 @dataclass(frozen=True, repr=False)
 class Run(Result):
-    """What `run` measured or generated. It is false if a float16 checkpoint overflows.
+    """The result of `run`: a loss, a continuation or scores. It is false if a float16 checkpoint overflows.
 
     Attributes:
         description: The layout, degrees and dtype that were run.

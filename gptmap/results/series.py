@@ -16,7 +16,7 @@ LONGEST_BAR = 32
 
 @dataclass(frozen=True)
 class FailedCheckpoint:
-    """A checkpoint of a run for which there is no result.
+    """A checkpoint of a training run that could not be examined, with the reason.
 
     Attributes:
         step: The number in its folder's name.
@@ -33,7 +33,7 @@ class FailedCheckpoint:
 
 @dataclass(frozen=True, repr=False)
 class Series(Result):
-    """What `inspect` or `run` found for each checkpoint of a training run.
+    """The results of `inspect` or `run` for every checkpoint of a training run.
 
     Attributes:
         path: The run's folder.
@@ -49,7 +49,7 @@ class Series(Result):
     best_step: int | None = None
 
     def __str__(self) -> str:
-        """Return a row for each checkpoint, and then what is wrong with any of them."""
+        """Format a row for each checkpoint, followed by the problems of any that failed."""
         losses = [entry.loss for entry in self.checkpoints if getattr(entry, "loss", None) is not None]
         rows = [("step", "checkpoint", *(("loss", "", "") if losses else ("health",)))]
         problems = []
@@ -76,7 +76,7 @@ class Series(Result):
 
 
 def _bar(loss: float, losses: Sequence[float]) -> str:
-    """The bars span the range of the losses, so that small differences show."""
+    """Draw the bar for one loss. The bars span only the range of the losses, so that small differences show."""
     spread = max(losses) - min(losses)
     share = (loss - min(losses)) / spread if spread else 0
     return "█" * round(SHORTEST_BAR + share * (LONGEST_BAR - SHORTEST_BAR))

@@ -12,14 +12,14 @@ from gptmap.errors import printable
 
 
 def columns(rows: Sequence[Sequence[object]]) -> list[str]:
-    """Return a table's lines. A cell stays on one line, whatever it holds."""
+    """Format rows as a table with aligned columns, and return its lines. Line breaks inside a cell are escaped."""
     cells = [[printable(str(cell)).replace("\n", "\\n") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in cells]
 
 
 def labelled(label: str, message: str) -> str:
-    """Wrapped on a terminal only, so that logs keep a message's lines whole."""
+    """Put a label such as "error" before a message. Long lines are wrapped only on a terminal, and not in logs."""
     lines = message.splitlines()
     indent = " " * (len(label) + 2)
     if sys.stderr.isatty() and sys.stdout.isatty():
@@ -30,5 +30,6 @@ def labelled(label: str, message: str) -> str:
 
 
 def size(count: int) -> str:
+    """Format a number of bytes, such as "4.9 GB"."""
     power = min(4, int(math.log10(max(count, 1))) // 3)
     return f"{count / 1000**power:.1f} {'kMGT'[power - 1]}B" if power else f"{count} B"

@@ -1,4 +1,4 @@
-"""How two opened models differ."""
+"""Comparing the tensors and the settings of two opened models, for `diff`."""
 
 from __future__ import annotations
 
@@ -40,6 +40,8 @@ class TypedMatrix(NamedTuple):
 
 
 class DiffSide(NamedTuple):
+    """One of the two models that `diff` compares, with its tensors under transformers' names."""
+
     tensors: Mapping[str, TypedMatrix]  # without the family's prefix
     layout: Layout
     config: ModelConfig
@@ -88,7 +90,7 @@ def side_of_model(model: Model, dtype: str, with_score_bias: bool) -> DiffSide:
 
 
 def folded(side: DiffSide, model: Model, mesh: Mesh) -> DiffSide:
-    """Return the side as a checkpoint for the stock graph on this mesh would hold it, if one can."""
+    """Fold a model as it would be for the stock graph on this mesh. Return it unchanged if it cannot be folded."""
     stock_graph = model.edits.stock_graph
     sizes = model.config.sizes
     if stock_graph is None or sizes["heads"] % mesh.tp or sizes["hidden"] % mesh.tp2:
@@ -106,7 +108,7 @@ def folded(side: DiffSide, model: Model, mesh: Mesh) -> DiffSide:
 
 
 def with_bias_rows(side: DiffSide, biases: Mapping[str, Matrix]) -> DiffSide:
-    """Put each entry of these biases into the comparison, in place of their mean."""
+    """Compare every row of these QKV biases, in place of the mean of their rows."""
     changed = {name: TypedMatrix(bias, side.tensors[name].dtype, has_bias_rows=True) for name, bias in biases.items()}
     return side._replace(tensors={**side.tensors, **changed})
 
@@ -156,7 +158,7 @@ def compare_sides(a: DiffSide, b: DiffSide, tolerance: float | None, jobs: int |
 
 
 def _saved_names(model_type: ModelType, *sides: DiffSide) -> dict[str, str]:
-    """What a Hugging Face file calls each tensor. It has the family's prefix if either side has a head."""
+    """Return the name that a Hugging Face file has for each tensor, with the family's prefix if either model has a head."""
     has_head = any(side.layout.task is not Task.BARE for side in sides)
     names = {name: model_type.saved_name(name, has_head) for side in sides for name in side.tensors}
     in_no_file = (param.ipu for side in sides for param in side.layout.head if param.role is Role.SCORE_BIAS)
@@ -187,13 +189,13 @@ def _change(name: str, a: TypedMatrix, b: TypedMatrix) -> tuple[TensorChange, Ma
 
 
 def _repeated(vector: TypedMatrix, times: int) -> TypedMatrix:
-    """Repeat each row, so that two sides with different numbers of entries have one shape."""
+    """Repeat each row of a matrix, so that biases with different numbers of rows can be compared."""
     rows = [vector.matrix[row : row + 1, :] for row in range(vector.matrix.shape[0]) for _ in range(times)]
     return TypedMatrix(concat(rows), vector.dtype)
 
 
 def _without_overflow(a: Matrix, b: Matrix, comparison: MatrixDistance) -> MatrixDistance:
-    """A value that only the cast has made infinite does not equal one that was so before."""
+    """Mark two matrices as different if one has an infinite value where the other only overflows in the cast."""
     with tolerating_non_finite():
         pairs = zip(a.bands("float32"), b.bands("float32"))
         return comparison._replace(
@@ -202,7 +204,7 @@ def _without_overflow(a: Matrix, b: Matrix, comparison: MatrixDistance) -> Matri
 
 
 def _differ_by_rounding(a: TypedMatrix, b: TypedMatrix, dtype: str) -> bool:
-    """Whether a folded side is within its last bit, plus what the fold makes of the rounding that it had before."""
+    """Whether two tensors, of which one was folded, differ by no more than rounding before the fold can explain."""
     sides = [side for side in (a, b) if side.fold_sensitivity is not None]
     if not sides:
         return False
@@ -221,7 +223,10 @@ def _differ_by_rounding(a: TypedMatrix, b: TypedMatrix, dtype: str) -> bool:
 
 
 def _narrowest_dtypes(a: TypedMatrix, b: TypedMatrix) -> list[str]:
-    """Neither of the two 16-bit dtypes holds the other, so a copy in either counts as equal."""
+    """Return the dtypes in which to compare two tensors.
+
+    For float16 against bfloat16, equality in either one counts.
+    """
     return [dtype for dtype in ("float16", "bfloat16") if dtype in (a.dtype, b.dtype)] or ["float32"]
 
 

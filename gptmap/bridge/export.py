@@ -22,7 +22,7 @@ from gptmap.model.logical import Model
 
 @dataclass
 class Export:
-    """What a Hugging Face folder is to hold. The fields are the options of `to_hf` that have the same names."""
+    """The options of an export to Hugging Face. Each field is the option of `to_hf` that has the same name."""
 
     dtype: str | None = None
     format: str = "safetensors"
@@ -55,7 +55,10 @@ class Export:
         return read_config(folder) if folder and (folder / CONFIG).is_file() else None
 
     def plan(self, model: Model, own_dtype: str, of_preset: Mapping[str, Any]) -> FolderPlan:
-        """Plan the folder. `own_dtype` is the input's, and `of_preset` has the Adam settings that trained it."""
+        """Plan the whole folder.
+
+        `own_dtype` is the input's dtype, and `of_preset` has the Adam settings of its preset.
+        """
         run = self._run
         dtype = self.dtype or _default_dtype(own_dtype, self.has_optimizer, run)
         model = with_vocabulary_of(model, run) if run else model
@@ -75,7 +78,7 @@ class Export:
 def _plan_optimizer(
     model: Model, run: SavedAdam | None, chosen: Hyperparameters, of_preset: Mapping[str, Any]
 ) -> FolderPlan:
-    """Plan the optimizer's files. The moments mean something only with the betas of the preset that made them."""
+    """Plan the optimizer's files. The preset's betas are kept, because the moments are valid only with those."""
     if run is None:
         return plan_usual_optimizer(trained_with(model, of_preset) if of_preset else model, chosen)
     if chosen.betas is None:
@@ -84,7 +87,7 @@ def _plan_optimizer(
 
 
 def _default_dtype(checkpoint_dtype: str, has_optimizer: bool, run: SavedAdam | None) -> str:
-    """Choose the export's dtype. torch casts Adam's moments to it, and in float16 the second moments become zero."""
+    """Choose the export's dtype. With an optimizer it is usually float32, since float16 would zero Adam's moments."""
     if not has_optimizer:
         return checkpoint_dtype
     return (dtype_of_run(run) if run else None) or "float32"
@@ -107,6 +110,6 @@ def _warn_of_tokenizer(model: Model, is_named: bool) -> None:
 
 
 def _saves_torch_files(run: SavedAdam | None) -> bool:
-    """A Trainer that saves torch files may be too old to resume from any other."""
+    """Whether the earlier run saved torch files. Its Trainer may be too old to resume from safetensors."""
     folder = run.folder if run else None
     return bool(folder and any(folder.glob("pytorch_model*.bin")) and not any(folder.glob("*.safetensors")))

@@ -1,4 +1,4 @@
-"""Reading every value of a checkpoint, to say how its run is doing."""
+"""Checking every value of a checkpoint for signs of a failing run, such as NaN or negative second moments."""
 
 from __future__ import annotations
 
@@ -27,11 +27,13 @@ OPTIMIZER_KINDS = {MOMENTS[0]: "first moment", MOMENTS[1]: SECOND_MOMENT, STEP: 
 
 
 class WeightPadding(NamedTuple):
+    """The padding rows of one weight."""
+
     weight: Weight
     joiner: Joiner
 
     def drift(self) -> float | None:
-        """Measure how far the padding is from the fill or the mean token, whichever is nearer, if there is any."""
+        """Return how far the padding has moved from what a conversion writes there, or None if there is no padding."""
         sharding = self.joiner.sharding
         if sharding.quantization_of(self.weight):
             return None
@@ -49,7 +51,7 @@ class WeightPadding(NamedTuple):
         return sum(int(np.count_nonzero(band == 0)) for band in bands)
 
     def _split(self, matrix: Matrix) -> tuple[Matrix, Matrix | None]:
-        """Part the real rows from the padding, with the padded dimension down. Only a config says where it starts."""
+        """Return the real rows and the padding rows separately. Without a config, no rows count as padding."""
         dims = self.weight.dims
         sizes = self.joiner.sizes
         if sizes is None or not any(dim.align for dim in dims):
@@ -71,12 +73,13 @@ class Health(NamedTuple):
 
 
 def health_of_tensors(tensors: Mapping[str, LazyArray], jobs: int | None) -> Health:
-    """Judge the values of a Hugging Face model, which has neither shards nor padding."""
+    """Check the values of a Hugging Face model."""
     healths = [_health(name, tensors[name], summary) for name, summary in _summaries(tensors, jobs).items()]
     return Health(tuple(healths), tuple(f"{_fault(health)}." for health in healths if health.is_faulty))
 
 
 def health_of_state(joiner: Joiner, jobs: int | None) -> Health:
+    """Check the values of a PopXL checkpoint or session."""
     sharding = joiner.sharding
     variables = joiner.state.variables
     summaries = _summaries({name: variables[name] for name in sharding.variables()}, jobs)
@@ -94,7 +97,7 @@ def health_of_state(joiner: Joiner, jobs: int | None) -> Health:
 
 
 def _formula_faults(joiner: Joiner) -> Iterator[str]:
-    """Check the variables that are no weights: each shard's offset, and the constants."""
+    """Check the variables that follow from a formula: the shards' offsets, and constants such as masks."""
     sharding = joiner.sharding
     offsets = [step for weight in sharding.table for step in offset_steps(weight, sharding)]
     constants = constant_steps(sharding) if joiner.sizes else []
@@ -106,7 +109,7 @@ def _formula_faults(joiner: Joiner) -> Iterator[str]:
 
 
 def _summaries(arrays: Mapping[str, LazyArray], jobs: int | None) -> dict[str, ValueCounts]:
-    """Count the values of each array of floats, in their order."""
+    """Count the NaNs, infinities and other special values in each array of floats."""
     steps = [Step.plain(name, ArrayMatrix(array), array) for name, array in arrays.items() if array.dtype in FLOATS]
     summaries: dict[str, ValueCounts] = {}
 
@@ -140,7 +143,7 @@ def _add_padding_drift(healths: dict[str, VariableHealth], joiner: Joiner) -> No
 
 
 def _add_dead_moments(healths: dict[str, VariableHealth], summaries: Mapping[str, ValueCounts], joiner: Joiner) -> None:
-    """Padding, and a variable that the graph never uses, are not meant to get a gradient."""
+    """Count the second moments that are still zero, except in padding and in variables that the graph never uses."""
     for weight in joiner.sharding.table:
         _, second, _ = joiner.sharding.optimizer_specs(weight)
         if weight.role is not Role.UNUSED and not healths[second.name].is_faulty:

@@ -1,4 +1,7 @@
-"""Which folders an output may replace: one checkpoint, and nothing of the user's beside it."""
+"""Deciding whether an output may replace an existing folder.
+
+It may only if that holds one checkpoint and nothing else.
+"""
 
 from __future__ import annotations
 
@@ -26,14 +29,14 @@ VARIABLE_FILE = re.compile(r"(?:optim\.(?P<state>.+)\.(?:first_order|second_orde
 
 
 def output_of(arguments: Arguments) -> Output:
-    """Every argument that is not about the running itself belongs to the request, which a resumed run must repeat."""
+    """Build the Output for a public function. Its other arguments become the request that a resumed run must repeat."""
     own = {field.name for field in dataclasses.fields(Output)}
     request = {name: value for name, value in arguments.items() if name not in own}
     return options_of(Output, arguments, request=request, why_no_checkpoint=why_no_checkpoint)
 
 
 def why_no_checkpoint(folder: Path) -> str:
-    """Say what else the folder holds than one PopXL checkpoint or one Hugging Face model, if anything."""
+    """Return why a folder is more than one checkpoint or one Hugging Face model, or "" if it is not."""
     names = [name for name in _file_names(folder) if not name.endswith(".DS_Store")]
     arrays = [name for name in names if name.endswith((".npz", ".npy"))]
     variables = _variables(arrays)
@@ -48,7 +51,7 @@ def why_no_checkpoint(folder: Path) -> str:
 
 
 def _file_names(folder: Path) -> Iterator[str]:
-    """List the folder's files. A folder that is not the checkpoint's own gets a name that nothing matches."""
+    """List a folder's files, including those in model/. Any other subfolder is listed with a trailing slash."""
     for entry in sorted(folder.iterdir()):
         is_own_folder = entry.name in (MODEL, TEMPLATES) and entry.is_dir() and not entry.is_symlink()
         for path in sorted(entry.iterdir()) if is_own_folder else [entry]:
@@ -56,7 +59,7 @@ def _file_names(folder: Path) -> Iterator[str]:
 
 
 def _variables(arrays: Collection[str]) -> set[str]:
-    """The files that are named as the variables of one layout are. They lie in model/, or else all in the folder."""
+    """Return those of the files that are named like the variables of one layout."""
     inner = [name for name in arrays if name.startswith(f"{MODEL}/")]
     files = {name.rpartition("/")[2]: name for name in inner or arrays if inner or "/" not in name}
     is_saved = _saved_variable_test(files)
@@ -75,7 +78,7 @@ def _saved_variable_test(files: Collection[str]) -> Callable[[str], bool]:
 
 
 def _hf_weights(names: Collection[str]) -> set[str]:
-    """Pick the one weights file, or the one set of shards with its index."""
+    """Return the names of a Hugging Face model's weights files: one file, or one set of shards with its index."""
     for whole in (name for name in STANDARD_FILES if not name.endswith(INDEX)):
         shards = [match for match in map(NUMBERED.fullmatch, names) if match and match[1] + match[4] == whole]
         if whole in names:

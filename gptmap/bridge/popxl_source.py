@@ -35,7 +35,7 @@ PopxlLike = Union[PathLike, Session]
 
 @dataclass(frozen=True)
 class CheckpointOptions:
-    """What the user says about a checkpoint, whose own files show neither its heads nor its true vocabulary."""
+    """The user's description of a checkpoint, whose variables show neither its head count nor its true vocabulary."""
 
     config: ConfigLike | ModelDescription | None = None
     app_config: PathLike | None = None
@@ -64,7 +64,7 @@ class CheckpointOptions:
 
 
 def input_options(arguments: Arguments, app_config: PathLike | None = None) -> CheckpointOptions:
-    """Read the options of a function that has a destination too, and so calls its input's graph `from_graph`."""
+    """Return the options that describe the input, for a function that calls them `from_graph` and `from_preset`."""
     own = {"graph": arguments["from_graph"], "preset": arguments.get("from_preset"), "app_config": app_config}
     return options_of(CheckpointOptions, arguments, **own, option_prefix="from_")
 
@@ -100,7 +100,7 @@ class PopxlSource(State):
             warn_of_odd_labels(self.config_as_stored(config))
 
     def check_possible(self) -> None:
-        """Refuse only what no graph can hold, which is enough for a command that writes nothing."""
+        """Refuse a config that the graph cannot hold at all. Commands that write nothing need only this check."""
         self._check_agrees_with_record()
         check_possible(self.new_mismatches())
 
@@ -109,18 +109,21 @@ class PopxlSource(State):
             self.manifest.check_arithmetic(self.known_config())
 
     def new_mismatches(self) -> list[ConfigMismatch]:
-        """List the mismatches that nobody has accepted yet. Those of a recorded config were accepted with it."""
+        """List the config's mismatches with the graph, unless they were accepted when the checkpoint was written."""
         return [] if self.config_is_recorded else self.mismatches(self.layout)
 
     def mismatches(self, layout: Layout) -> list[ConfigMismatch]:
-        """List where the model departs from the stock graph, without what an earlier release let into the record."""
+        """List the config's mismatches with the stock graph, except those that only an earlier release allowed."""
         manifest = self.manifest
         recorded = manifest.config.mismatches(self.layout) if manifest else []
         accepted = [entry for entry in recorded if entry.severity is Severity.REFUSE]
         return [entry for entry in self.known_config().mismatches(layout) if entry not in accepted]
 
     def read(self, with_optimizer: bool = False, stock_mesh: Mesh | None = None) -> tuple[Model, Sharding]:
-        """Read the logical model. `stock_mesh` is the destination's mesh, if that is for the stock graph."""
+        """Check the checkpoint, and return its logical model and its sharding.
+
+        `stock_mesh` is the destination's mesh, if the destination is for the stock two-dimensional graph.
+        """
         config, sharding = self.fit_to_model(self.known_config(), with_optimizer)
         self.check_graph_is_known()
         for fault in self.faults(config, sharding):
@@ -136,7 +139,7 @@ class PopxlSource(State):
         self.check_graphs_agree(self.options.option_prefix + "graph")
 
     def faults(self, config: ModelConfig, sharding: Sharding) -> list[str]:
-        """Why this may not be the model that was trained. The arguments are what `State.fit_to_model` gives."""
+        """List the signs that this checkpoint is stale, mixed or larger than its config."""
         # gptmap.json does not vouch for the padding, since a session may have saved over the files beside it.
         faults = [stale_fault(self), mixture_fault(self), dropped_rows_fault(self, config, sharding)]
         if self.manifest is None or self.options.tokenizer:
@@ -145,7 +148,7 @@ class PopxlSource(State):
 
 
 def remembered_model(session: object) -> ModelDescription | None:
-    """A HostSession knows the model that it was last filled with, or else the one that it was made for."""
+    """Return the config of the model that a session was last filled with or made for, if it remembers one."""
     description = getattr(session, "_model_description", None)
     return description if isinstance(description, ModelDescription) else None
 
@@ -217,7 +220,7 @@ class PresetFit(IntEnum):
 def _choose_preset(
     raw: RawState, options: CheckpointOptions, config: ModelConfig | None, tokenizer_files: Mapping[str, Path]
 ) -> AppConfig | None:
-    """Take the preset that was named, or else the one that fits the shapes best."""
+    """Return the preset that the user named or, if none was named, the one that fits the variables' shapes best."""
     file = options.app_config
     option_name = options.option_prefix + "preset"
     if file is None or options.preset is not None:

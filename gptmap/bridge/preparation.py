@@ -29,6 +29,7 @@ def is_fresh(optimizer: object) -> bool:
 
 
 def model_for_ipu(source: HfStateDict, layout: Layout, optimizer: TorchLike | None) -> Model:
+    """Build the logical model of a Hugging Face source, with fresh or saved optimizer state if that is asked for."""
     model = assemble_model(source, layout)
     if optimizer is None:
         return model
@@ -48,7 +49,7 @@ def check_not_adapted(source: HfStateDict) -> None:
 
 
 def initial_model(description: ModelDescription, layout: Layout, seed: int) -> Model:
-    """Make random matrices, unit gains and zero biases. A score head is left to the application's classifier."""
+    """Build a new model with random matrices, norm weights of one, and biases of zero. A score head is added later."""
     config = (
         with_counted_tokens(description.config, description.tokenizer_files)
         if layout.classifies
@@ -72,7 +73,7 @@ def initial_model(description: ModelDescription, layout: Layout, seed: int) -> M
 
 
 def carry_training(model: Model, layout: Layout, is_quantized: bool) -> Model:
-    """A run's state means something only to the same task, on weights that can be trained."""
+    """Keep a model's optimizer state and run files only if the task stays the same and the weights are not quantised."""
     if layout.task is model.layout.task and not is_quantized:
         return model
     files = dict(model.training_files)

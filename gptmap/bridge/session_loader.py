@@ -37,7 +37,7 @@ class SessionPlan(NamedTuple):
 
 @dataclass(frozen=True)
 class SessionLoader:
-    """Each method gives the steps that fill the session, with every check made that can be made beforehand."""
+    """Plans the steps that fill a live session, and makes every check that is possible before writing."""
 
     variables: SessionSpecs
     graph: str | None = None
@@ -65,7 +65,7 @@ class SessionLoader:
         return self._steps(*self._fitted(model_for_ipu(source, self.form.layout, optimizer)))
 
     def from_scratch(self, description: ModelDescription) -> SessionPlan:
-        """Plan random weights, as `init` makes them."""
+        """Plan to fill the session with random weights, as `init` makes them."""
         check_family(self.form, description.config, WHERE)
         self._check_computes(description.config, description.config.mismatches(self.form.layout))
         model = initial_model(description, self.form.layout, self._seed(description.config))
@@ -117,7 +117,7 @@ class SessionLoader:
         return DEFAULT_SEED if seed is None else seed
 
     def _fitted(self, model: Model) -> tuple[Model, Sharding, bool]:
-        """Return the model with the session's heads, its sharding, and whether the session keeps its own score head."""
+        """Fit the model to the session. Return it, its sharding, and whether the session keeps its own score head."""
         form = self.form if model.adam else replace(self.form, moments=None)
         keeps_own_head = form.layout.classifies and not model.config.classes
         classes = form.sizes.get("classes") if keeps_own_head else None

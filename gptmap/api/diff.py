@@ -1,4 +1,4 @@
-"""Whether two models are the same."""
+"""The `diff` function, which compares two models."""
 
 from __future__ import annotations
 
@@ -53,10 +53,10 @@ def diff(
     graph: GraphName | None = None,
     jobs: int | None = None,
 ) -> Difference:
-    """Compare two models, whatever form each has: their tensors, the settings that change results, and tokenizers.
+    """Compare two models in any form: their tensors, the settings that affect their outputs, and their tokenizers.
 
-    Each pair of tensors is cast to the narrower of its two dtypes. Shards, padding and the stock graph's fold do not
-    count. A side without a config takes `config` or `app_config`, or else the other side's.
+    Each pair of tensors is cast to the narrower of its two dtypes. Sharding, padding and the stock graph's fold are not
+    differences. A model without a config takes `config` or `app_config`, or else the other model's.
 
     Args:
         a: A Hugging Face model in any form that `to_ipu` takes, a PopXL checkpoint's folder, or a live session.
@@ -131,7 +131,7 @@ def _side(opened: OpenedSide, other: OpenedSide) -> DiffSide:
 
 
 def _unequal_biases(opened: OpenedSide) -> Mapping[str, Matrix]:
-    """Return the biases of a stock checkpoint whose entries training has pulled apart."""
+    """Return the QKV biases of a stock-graph checkpoint whose rows training has made unequal."""
     mesh = _stock_mesh(opened)
     stock_graph = _config(opened).model_type.application.edits.stock_graph
     if not (isinstance(opened, PopxlSource) and mesh and stock_graph):
@@ -148,7 +148,7 @@ def _stock_mesh(opened: OpenedSide) -> Mesh | None:
 
 
 class _SideOpener:
-    """Gives each option to the side that it is meant for."""
+    """Opens the two models of a `diff`, and passes each option to the model that it applies to."""
 
     def __init__(self, a: DiffInput, b: DiffInput, options: CheckpointOptions, source_options: SourceOptions) -> None:
         self._inputs = (a, b)
@@ -179,7 +179,7 @@ class _SideOpener:
             check_no_revision(self._source_options.revision)
 
     def _open_alone(self, index: int) -> OpenedSide | None:
-        """Open one side by itself. Return None if it needs the other side's config."""
+        """Open one of the two models. Return None if it cannot be opened without the other one's config."""
         try:
             opened = self._open(index, other_side=None)
         except (NoConfigError, NoShapesError):

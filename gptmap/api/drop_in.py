@@ -1,4 +1,4 @@
-"""The functions behind the names that PopXL applications already call. They differ as the applications' own do."""
+"""Replacements for the `hf_mapping` functions of Graphcore's applications, with the same arguments as the originals."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ LiveModel = TypeVar("LiveModel", bound=HasStateDict)
 
 
 class ModelStandIn:
-    """What a launched script gets in place of a transformers model. It has no weights, and can only fill a session."""
+    """An empty object that a launched script gets in place of a transformers model. Mapping it fills the session."""
 
     def __init__(self, fill: Callable[[Session], None]) -> None:
         self.fill = fill
@@ -76,7 +76,7 @@ def map_hf_model(
     allow_config_mismatch: bool = False,
     allow_overflow: bool = False,
 ) -> dict[PopxlVariable, np.ndarray]:
-    """Cut a model into the arrays of a session's variables. The session decides the layout.
+    """Convert a model into an array for each of a session's variables, in the session's own layout.
 
     Args:
         config: The application's own config.
@@ -112,7 +112,7 @@ def map_pretrained(
     allow_config_mismatch: bool = False,
     allow_overflow: bool = False,
 ) -> dict[PopxlVariable, np.ndarray]:
-    """Cut a model into the arrays of a session's variables. The session decides the layout.
+    """Convert a model into an array for each of a session's variables, in the session's own layout.
 
     Args:
         config: The application's own config.
@@ -148,7 +148,7 @@ def map_variables(
     allow_config_mismatch: bool = False,
     allow_overflow: bool = False,
 ) -> dict[PopxlVariable, np.ndarray]:
-    """Cut a model into the arrays of a session's variables. The session decides the layout.
+    """Convert a model into an array for each of a session's variables, in the session's own layout.
 
     Args:
         config: The application's own config.
@@ -211,7 +211,7 @@ def _adaptation(config: object, session: object) -> Adaptation | None:
 
 
 def open_for_application(source: ModelLike, application: AppConfig, model_type: ModelType) -> HfStateDict | PopxlSource:
-    """A session's save has no config, and is then the model that the application's config describes."""
+    """Open a model in any form. A checkpoint without a config is taken to be the model in the application's config."""
     if not is_popxl(source):
         return open_source(cast(TorchLike, source))
     has_own_config = has_manifest(source) or remembered_model(source)

@@ -1,4 +1,4 @@
-"""A session in host memory, for trying a pipeline without an IPU."""
+"""`HostSession`, which imitates a PopXL session in host memory so that a pipeline can be tried without an IPU."""
 
 from __future__ import annotations
 
@@ -58,7 +58,10 @@ class HostVariable:
 
 
 class HostTree:
-    """Values under dotted names. `tree.fwd`, `tree["fwd"]` and `"fwd" in tree` work; length and iteration do not."""
+    """A tree of values under dotted names.
+
+    It supports `tree.fwd`, `tree["fwd"]` and `"fwd" in tree`, but not iteration.
+    """
 
     __iter__ = None
 
@@ -102,7 +105,7 @@ def _check_is_text(checkpoint_dir: object) -> None:
 def _save_folder(
     folder: Path, arrays: Mapping[str, np.ndarray], info: Mapping[str, object], loader: DataLoader | None
 ) -> list[Path]:
-    """Write what TaskSession writes, and return the files."""
+    """Write a checkpoint in the same form as TaskSession does, and return its files."""
     (folder / MODEL).mkdir(parents=True, exist_ok=True)
     files = []
     for name, array in arrays.items():
@@ -117,7 +120,7 @@ def _save_folder(
 
 
 class CheckpointRotation:
-    """TaskSession keeps only its last few checkpoints. This deletes as it does only if it was told a limit."""
+    """Imitates how TaskSession deletes its oldest checkpoints. Unless `deletes` is set, it only warns."""
 
     def __init__(self, limit: int, deletes: bool) -> None:
         self._limit = limit
@@ -152,7 +155,7 @@ class CheckpointRotation:
 def _make_blank_variables(
     description: ModelDescription, layout: Layout, target: Target, with_optimizer: bool
 ) -> tuple[Sharding, dict[str, np.ndarray]]:
-    """Weights are zero, but for a score head, which the application draws. The names are the state's."""
+    """Return a new session's sharding and its arrays. All weights are zero, except for a random score head."""
     config = description.config
     classifier = description.config.model_type.application.edits.classifier
     check_possible(config.mismatches(layout))
@@ -171,7 +174,7 @@ def _make_blank_variables(
 
 
 def _sharded_names(arrays: Mapping[str, np.ndarray]) -> set[str]:
-    """Return the names of the arrays whose first axis counts shards. A state of no known layout has none."""
+    """Return the names of the arrays whose first axis stacks shards. If the layout is unknown, there are none."""
     try:
         specs = without_fwd({name: ArraySpec(name, array.shape, array.dtype.name) for name, array in arrays.items()})
         return {specs[name].name for name in recognise(specs, "The state").shard_counts() if name in specs}
@@ -180,14 +183,14 @@ def _sharded_names(arrays: Mapping[str, np.ndarray]) -> set[str]:
 
 
 class IncompleteError(GptmapError, ValueError):
-    """TaskSession raises a ValueError here."""
+    """A checkpoint and a session have different variables. It is a ValueError, as in TaskSession."""
 
 
 class HostSession:
-    """The state of popxl-addons' TaskSession, with its methods and its checks. It runs no graph.
+    """A stand-in for popxl-addons' TaskSession, with the same state, methods and checks. It runs no graph.
 
-    It raises where TaskSession does, so a script that works with one works with the other. Where TaskSession would
-    delete an older folder, this keeps it and gives a `GptmapWarning`. Weights start at zero, but for a score head.
+    It raises wherever TaskSession does, so a script that works with one works with the other. Where TaskSession would
+    delete an older folder, this keeps it and gives a `GptmapWarning`. Weights start at zero, except for a score head.
 
     Args:
         config: A preset's name, or the model's config: a path, a Hub id, a dict or a transformers config.
@@ -268,7 +271,7 @@ class HostSession:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> HostSession:
-        """Make a session of any state.
+        """Create a session that holds these arrays as its variables.
 
         Args:
             arrays: The variables' values, by their state names. They are copied.
@@ -310,7 +313,7 @@ class HostSession:
 
     @property
     def dataloader(self) -> DataLoader | None:
-        """What saves and resumes its own place in each checkpoint. One without `save` and `resume` is a ValueError."""
+        """The data loader whose position is saved in each checkpoint. It must have the methods `save` and `resume`."""
         return self._dataloader
 
     @dataloader.setter
@@ -384,7 +387,7 @@ class HostSession:
             self.write_variable_data(tensor, data)
 
     def add_session_state_info(self, info: Mapping[str, object]) -> None:
-        """Add to what session_info.json will hold.
+        """Add keys and values to `session_state`, which is saved as session_info.json.
 
         Args:
             info: Keys and values that JSON can hold.

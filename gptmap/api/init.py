@@ -1,4 +1,4 @@
-"""A PopXL checkpoint from nothing."""
+"""The `init` function, which writes a checkpoint of random weights."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a model or a checkpoint is."""
+"""The `inspect` function, which describes a model or a checkpoint."""
 
 from __future__ import annotations
 
@@ -160,7 +160,10 @@ def _inspect_popxl(source: PopxlSource, values: bool, jobs: int | None) -> Inspe
 
 
 def _checked(source: PopxlSource, with_optimizer: bool) -> tuple[ModelConfig | None, Sharding]:
-    """Without a config, the variables can only be held against each other."""
+    """Check the variables against the config or, without a config, against one another.
+
+    Return the config and sharding.
+    """
     if source.config:
         source.check_possible()
         return source.fit_to_model(source.config, with_optimizer)
@@ -201,7 +204,7 @@ def _description(state: State, config: ModelConfig | None, sharding: Sharding) -
 
 
 def _steps(state: State) -> int | None:
-    """Count the steps as the session or the optimizer does, whichever is further on."""
+    """Return how many steps the run has made, from session_info.json or from the optimizer, whichever is larger."""
     info = read_json(state.training_files[SESSION_INFO]) if SESSION_INFO in state.training_files else {}
     counts = [count for count in (info.get("steps"), *state.steps().values()) if isinstance(count, (int, float))]
     return max((int(count) for count in counts if abs(count) < math.inf), default=None)

@@ -1,4 +1,4 @@
-"""Filling a live session, whose own variables say what form is wanted."""
+"""The `load_into` function, which fills a live session with a model."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a model comes to at each degree, from its sizes alone, and the preset that runs it."""
+"""The `plan` function, which lists a model's sizes at each degree and writes a preset for it."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def plan(
     from_tp: int | None = None,
     from_tp2: int | None = None,
 ) -> Plan:
-    """Say what a model comes to at each degree that fits it, from its headers alone.
+    """List the degrees that fit a model, with its sizes at each. No weights are read.
 
     Args:
         source: A Hugging Face model in any form, a PopXL checkpoint, a live session, or a config alone.
@@ -130,7 +130,10 @@ def plan(
 
 
 def _config_of_checkpoint(checkpoint: PopxlLike, arguments: Arguments) -> HfStateDict:
-    """Return a checkpoint's model without tensors. The YAML file describes the checkpoint only if nothing else does."""
+    """Return a checkpoint's config as a model without tensors.
+
+    The YAML file is used only if there is no other config.
+    """
     if arguments["config"] is not None or has_manifest(checkpoint):
         arguments = {**arguments, "app_config": None, "preset": None}
     opened = open_with(checkpoint, arguments)
@@ -192,7 +195,7 @@ def _make_plan(source: HfStateDict, target: Target, training: bool, with_yaml: b
 
 
 def _useful_degrees(config: ModelConfig) -> list[int]:
-    """A degree that needs attention cut fewer ways is listed up to the size of a pod."""
+    """List the degrees to show. Those that need a smaller attention degree are listed only up to 64 IPUs."""
     model_type = config.model_type
     sizes = config.sizes
     within_a_pod = (tp for tp in fitting_degrees(model_type, sizes, Axis.TP) if tp <= LARGEST_POD)

@@ -1,4 +1,4 @@
-"""A Hugging Face model whose activations fit float16."""
+"""The `rescale` function, which makes a model's activations fit float16."""
 
 from __future__ import annotations
 
@@ -116,7 +116,7 @@ def rescale(
 
 
 def _rescaled(model: Model, jobs: int | None) -> tuple[Model, list[str]]:
-    """Return the model that fits, and a few words on each figure that has changed."""
+    """Return a model that fits float16, and a short description of each change."""
     before = _Extremes.of(model, jobs)
     if not math.isfinite(before.peak.value):
         raise GptmapError(
@@ -145,13 +145,13 @@ def _rescaled(model: Model, jobs: int | None) -> tuple[Model, list[str]]:
 
 
 def _with_centred_head(model: Model) -> Model:
-    """Subtract the mean token from the head. That shifts all logits of a position alike, which the softmax ignores."""
+    """Subtract the head's mean row from each of its rows. That shifts all logits alike, which the softmax ignores."""
     heads = [weight.key for weight in model.table if weight.role in (Role.HEAD, Role.HEAD_BIAS)]
     return model.with_weights({key: centred(key, model.weights[key].T).T for key in heads})
 
 
 class _Extremes(NamedTuple):
-    """The largest values that the probe finds in a model."""
+    """The largest activations and logits that the probe finds in a model."""
 
     peaks: Sequence[Float16Peak]
 
@@ -178,7 +178,7 @@ class _Extremes(NamedTuple):
         return self.leaves_headroom and self.winning_logit < COARSE_LOGIT
 
     def excess(self) -> dict[str, float]:
-        """Return by what factor the values at each place must shrink to leave the headroom."""
+        """Return, for each place in the graph, the factor by which its values must shrink to fit with room to spare."""
         ascending = sorted(self.peaks, key=lambda peak: peak.value)
         return {peak.place: peak.value * HEADROOM / LARGEST_FLOAT16 for peak in ascending}
 

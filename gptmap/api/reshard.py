@@ -1,4 +1,4 @@
-"""From one PopXL form to another."""
+"""The `reshard` function, which converts one PopXL checkpoint into another."""
 
 from __future__ import annotations
 
@@ -74,8 +74,8 @@ def reshard(
 ) -> Conversion:
     """Give a checkpoint another degree, layout or dtype.
 
-    The result has the same bytes as a fresh conversion of the same weights. Optimizer state and the run's own files
-    travel along. What is not given stays as the checkpoint has it, but for `memmap` and `attention_tp`.
+    The result has the same bytes as a fresh conversion of the same weights. Optimizer state and the run's own files are
+    copied too. An option that is not given keeps the checkpoint's value, except for `memmap` and `attention_tp`.
 
     Args:
         checkpoint: A PopXL checkpoint's folder, or a live session.

@@ -1,4 +1,4 @@
-"""Running a model, or a checkpoint's own shards, on the CPU."""
+"""The `run` function, which runs a model or a checkpoint on the CPU."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ def run(
     allow_config_mismatch: bool = False,
     progress: Progress | bool | None = None,
 ) -> Run | Series:
-    """Run a model, or a checkpoint's shards, through the graph's arithmetic on the CPU, in float32. It needs no torch.
+    """Run a model or a checkpoint on the CPU in float32, shard by shard as the IPU's graph would. It needs no torch.
 
     Args:
         checkpoint: A PopXL checkpoint or session, any Hugging Face model, or a folder of checkpoints.
@@ -149,7 +149,7 @@ def run(
 
 
 class _Subject(NamedTuple):
-    """A model as variables that a graph can run."""
+    """The model that `run` computes with, as the variables of a forward pass."""
 
     model: Model
     sharding: Sharding
@@ -165,7 +165,7 @@ def _of_checkpoint(source: PopxlSource, allow_config_mismatch: bool) -> _Subject
 
 
 def _of_source(source: HfStateDict) -> _Subject:
-    """Give a Hugging Face model the variables of one shard in float32, without writing them anywhere."""
+    """Present a Hugging Face model as the float32 variables of a single shard, without writing them anywhere."""
     model_type = source.config.model_type
     layout = fullest_layout(source)
     if layout.task is Task.BARE and model_type.head_is_tied:
@@ -213,7 +213,7 @@ def _in_parts(text: str) -> Iterator[str]:
 
 
 class _Runner:
-    """Measures texts, continues a prompt or classifies, with one model."""
+    """Runs one model to measure a loss, continue a prompt or classify texts."""
 
     def __init__(self, subject: _Subject, sequence_length: int | None, progress: Progress | None) -> None:
         model = subject.model
@@ -328,7 +328,10 @@ class _Runner:
         return self._result(sum(map(len, inputs)), scores=tuple(scores))
 
     def _classifier_input(self, line: str, marks: ClassifierMarks | None, where: str) -> np.ndarray:
-        """Build `text SEP pair CLS` as the application does, unless the head was trained without those tokens."""
+        """Encode one line as `text SEP pair CLS`.
+
+        A classifier that was trained without those tokens gets only the text.
+        """
         if not line.strip():
             raise GptmapError(f"{where} is empty, so there is nothing to classify.")
         first, tab, second = line.partition("\t")
@@ -377,7 +380,10 @@ class _Runner:
         return ids
 
     def _decoded(self, prompt: list[int], new: list[int]) -> str:
-        """Some tokenizers drop the space before a text's first word, so a continuation is decoded with its prompt."""
+        """Decode the new tokens.
+
+        They are decoded with the prompt, because some tokenizers would drop a leading space.
+        """
         start = self._codec.decode(prompt)
         whole = self._codec.decode(prompt + new)
         continues = whole.startswith(start) and not self._graph.has_encoder
@@ -394,7 +400,7 @@ class _Runner:
 
 
 def _highest(peaks: Sequence[Float16Peak]) -> list[Float16Peak]:
-    """Keep the largest value at each place of each layer, in the order of the graph."""
+    """Reduce the peaks to the largest one for each place in each layer."""
     highest: dict[tuple[str, int | None], Float16Peak] = {}
     for peak in peaks:
         if peak.value >= highest.setdefault((peak.place, peak.layer), peak).value:
@@ -403,7 +409,7 @@ def _highest(peaks: Sequence[Float16Peak]) -> list[Float16Peak]:
 
 
 def _partly_resident(variables: Mapping[str, LazyArray]) -> dict[str, LazyArray]:
-    """Keep as many weights in memory as fit the allowance. The others are read again for each pass."""
+    """Load weights into memory up to a fixed limit. The others are read from their files in every forward pass."""
     resident = dict(variables)
     room = RESIDENT_BYTES
     for name, array in variables.items():

@@ -1,4 +1,4 @@
-"""From any form of a model to a Hugging Face folder."""
+"""The `to_hf` function, which writes any model as a Hugging Face folder."""
 
 from __future__ import annotations
 
@@ -151,7 +151,7 @@ def _plan_from_checkpoint(source: PopxlSource, export: Export, allow_config_mism
 
 
 def _plan_from_source(source: HfStateDict, export: Export, place: object) -> FolderPlan:
-    """Plan a clean folder for a Hugging Face model. Its optimizer, if that is wanted, is in the same file or folder."""
+    """Plan the export of a model that is already in a Hugging Face form, with its optimizer if that is asked for."""
     model = as_hugging_face_model(source)
     if export.has_optimizer:
         check_not_adapted(source)
@@ -165,7 +165,7 @@ def _plan_from_source(source: HfStateDict, export: Export, place: object) -> Fol
 
 
 def _stored_dtype(source: HfStateDict) -> str:
-    """Return the dtype of the stored weights. If they have several, only float32 holds them all."""
+    """Return the 16-bit dtype that all stored weights share, or else float32."""
     computed = source.implied | source.adapted
     dtypes = {tensor.dtype for name, tensor in source.tensors.items() if name not in computed}
     return dtypes.pop() if dtypes in ({"float16"}, {"bfloat16"}) else "float32"

@@ -1,4 +1,4 @@
-"""From Hugging Face to a PopXL checkpoint."""
+"""The `to_ipu` function, which converts a Hugging Face model to a PopXL checkpoint."""
 
 from __future__ import annotations
 

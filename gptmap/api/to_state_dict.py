@@ -1,4 +1,4 @@
-"""From PopXL to torch tensors."""
+"""The `to_state_dict` function, which reads a PopXL session or checkpoint into torch tensors."""
 
 from __future__ import annotations
 

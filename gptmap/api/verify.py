@@ -1,4 +1,4 @@
-"""Proving a checkpoint or a session against its source."""
+"""The `verify` function, which checks a checkpoint or a session against its source."""
 
 from __future__ import annotations
 
@@ -64,10 +64,10 @@ def verify(
     salvage: bool = False,
     allow_config_mismatch: bool = False,
 ) -> Verification:
-    """Prove a checkpoint against its source, without an IPU.
+    """Check that a checkpoint holds its source model and computes the same, without an IPU.
 
-    Every element is compared in its place, and the shards are run through the graph's arithmetic beside transformers'
-    own modules.
+    Every element is compared with the source's. Then each layer is run twice, shard by shard as the IPU's graph would
+    and through transformers' own module, and the two outputs are compared.
 
     Args:
         checkpoint: A PopXL checkpoint's folder, or a live session.
@@ -174,7 +174,7 @@ def verify(
 
 
 def _length_mismatches(config: ModelConfig, state: State, preset: AppConfig | None) -> list[ConfigMismatch]:
-    """The session's length is a named preset's, or else the state's own. The proof itself needs none."""
+    """List the mismatches that the session's sequence length causes, if a preset or the checkpoint gives that length."""
     length = preset and preset.settings(config.model_type, state.layout).get("sequence_length")
     length = length or state.sequence_length
     return config.length_mismatches(length, state.form.dtype) if length else []
@@ -188,7 +188,7 @@ def _check_source(source: HfStateDict, layout: Layout) -> None:
 
 
 def _preset_faults(preset: AppConfig, source: HfStateDict, sharding: Sharding) -> Iterator[str]:
-    """A preset that is named must build a session that has the checkpoint's variables."""
+    """Yield the reasons why a session that is built from this preset could not load the checkpoint."""
     layout = sharding.layout
     target = Target(app_preset=preset)
     wanted = target.choose_layout(source.config, layout)
@@ -213,7 +213,7 @@ def _epsilon_faults(preset: AppConfig, state: State, config: ModelConfig, shardi
 
 
 def _session_vocab(state: State, config: ModelConfig, sharding: Sharding) -> int:
-    """Return the session's vocabulary. Without a record, that is the smallest one that has these shapes."""
+    """Return the session's vocabulary size. Without gptmap.json, assume the smallest size that gives these shapes."""
     if state.manifest:
         return sharding.sizes["vocab"]
     step = sharding.mesh.tp * (TOKENS.align if config.model_type.head_is_tied else 1)
@@ -266,7 +266,7 @@ def _read_moments(
 
 
 def _defining(config: ModelConfig) -> dict[str, object]:
-    """Return the sizes and the arithmetic. Whether the head is tied is left out, since an export asks the weights."""
+    """Return the config's sizes and the settings that affect its outputs, for comparison with another config."""
     sizes = {key: getattr(config, key) for key in config.SIZE_KEYS.values()}
     return {"model_type": config.model_type.plain_name, **sizes, **config.arithmetic()}
 

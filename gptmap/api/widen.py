@@ -1,4 +1,4 @@
-"""A Hugging Face model with more heads."""
+"""The `widen` function, which gives a model more attention heads."""
 
 from __future__ import annotations
 
@@ -60,9 +60,9 @@ def widen(
     mpi: bool = False,
     progress: Progress | bool | None = None,
 ) -> Conversion:
-    """Write a wider Hugging Face model that computes the same logits, with a head count that a degree divides.
+    """Write a Hugging Face model with more attention heads and the same logits, so that a degree divides its heads.
 
-    The new heads are zero and get no gradient. Widening is not undone: an export is the wider model.
+    The new heads are zero and get no gradient. A later export is the wider model too.
 
     Args:
         source: A Hugging Face model in any form, a PopXL checkpoint, or a live session.

@@ -1,4 +1,4 @@
-"""The command line: it parses, calls the API and prints."""
+"""The command line, which parses arguments, calls the public functions and prints their results."""
 
 from gptmap.cli.commands import app
 from gptmap.cli.process import prepare_process, reporting_bugs

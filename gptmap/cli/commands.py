@@ -1,4 +1,4 @@
-"""The commands. Each hands its options to the function of its name."""
+"""The definitions of the commands. Each passes its options to the public function of the same name."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def command(
     ],
 )
 def plan(**options: Any) -> None:
-    """Say what a model comes to at each degree, from its headers."""
+    """List the degrees that fit a model, with its sizes at each."""
     examine("plan", options)
 
 
@@ -239,7 +239,7 @@ def reshard(**options: Any) -> None:
     ],
 )
 def launch(**options: Any) -> None:
-    """Run a script of Graphcore's with your model, and bring it back.
+    """Run one of Graphcore's scripts with your model.
 
     The script runs in this process, with its known faults mended and no file edited.
     Exit status: 0 if it ran, 1 if the script failed, 2 for a refusal.
@@ -265,10 +265,11 @@ def launch(**options: Any) -> None:
     ],
 )
 def verify(**options: Any) -> None:
-    """Prove a checkpoint against its source, without an IPU.
+    """Check a checkpoint against its source, without an IPU.
 
-    Compares every element, and runs the shards through the graph's arithmetic beside transformers' own layers.
-    Exit status: 0 passes, 1 fails, 2 is bad input.
+    It compares every element, and runs each layer both shard by shard and through transformers.
+
+    Exit status: 0 if it passes, 1 if it fails, 2 for bad input.
     """
     examine("verify", options)
 
@@ -326,7 +327,7 @@ def run(**options: Any) -> None:
     ],
 )
 def inspect(**options: Any) -> None:
-    """Say what a model or checkpoint is, from its headers.
+    """Describe a model or a checkpoint, and check its shapes.
 
     A folder of checkpoints gives a row for each.
     With --values, the exit status is 1 if a value is not finite, or the checkpoint is not sound in another way.

@@ -1,4 +1,4 @@
-"""Help that starts with examples, and has its options and its commands in groups."""
+"""The layout of the help pages, which start with examples and list options and commands in groups."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def _write_sections(formatter: click.HelpFormatter, sections: Mapping[str, Seque
 
 class CommandWithExamples(click.Command):
     def __init__(self, name: str, heading: str, examples: Sequence[str], **settings: Any) -> None:
-        """`heading` is the one that the command stands under in the list of all."""
+        """Create a command that is listed under `heading` in the main help, and whose own help starts with `examples`."""
         super().__init__(name, **settings)
         self.heading = heading
         self.examples = examples
@@ -79,7 +79,7 @@ class CommandWithExamples(click.Command):
         super().format_help_text(ctx, formatter)
 
     def format_arguments(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        """Only newer releases of click list the arguments, so `format_options` does it for all."""
+        """Do nothing, because `format_options` lists the arguments for every release of click."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {section.value: [] for section in Section}

@@ -1,4 +1,4 @@
-"""The arguments and options that several commands share. The API checks their values, and has their defaults."""
+"""The arguments and options that several commands share. The public functions check them and supply defaults."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from gptmap.cli.help_pages import PATH, DescribedArgument, GroupedOption, Sectio
 
 
 def value(section: Section, usage: str, help: str, kind: type = str, **settings: Any) -> GroupedOption:
-    """Declare an option as the help shows it, such as `--tp N`."""
+    """Declare an option that takes a value. `usage` is how the help shows it, such as `--tp N`."""
     name, _, metavar = usage.partition(" ")
     is_path = metavar.startswith(("PATH", "FILE", "FOLDER"))
     return GroupedOption(section, name, metavar=metavar, help=help, type=PATH if is_path else kind, **settings)

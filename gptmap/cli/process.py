@@ -1,4 +1,4 @@
-"""Running an API call as a command: its warnings, errors, progress, output streams and exit status."""
+"""Running a public function as a command, with its warnings, errors, progress bar and exit status."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ INTERRUPTED = 130
 
 
 def write_line(stream: TextIO, text: str) -> OSError | None:
-    """Return the failure, if there is one. A stream that has failed takes everything from then on."""
+    """Write a line to a stream, and return any error instead of raising it. A failed stream is then silenced."""
     encoding = stream.encoding or "utf-8"
     try:
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
@@ -40,13 +40,13 @@ def write_line(stream: TextIO, text: str) -> OSError | None:
 
 
 def discard(stream: TextIO) -> None:
-    """Python flushes the stream again as it exits, and a failure there would change the exit status."""
+    """Redirect a failed stream to /dev/null, so that Python's final flush cannot fail and change the exit status."""
     with suppress(OSError), open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
 class FlagSpeller(Speller):
-    """Spells `pad_rows="mean"` as `--pad-rows mean`, and `sync=False` as `--no-sync`."""
+    """Writes options in messages as flags, such as `--pad-rows mean` for `pad_rows="mean"`."""
 
     def option(self, name: str, value: object) -> str:
         flag = name.replace("_", "-")
@@ -61,7 +61,7 @@ class FlagSpeller(Speller):
 
 
 def prepare_process() -> None:
-    """What only a process that runs one command, and then exits, may do."""
+    """Tune the interpreter and the environment for a process that runs one command and then exits."""
     exit_follows()
     # Collecting garbage while torch and transformers are imported, and again at exit, takes over a second.
     gc.set_threshold(100_000)
@@ -79,7 +79,7 @@ def prepare_process() -> None:
 
 
 class ErrorStyle(NamedTuple):
-    """How a command reports what goes wrong."""
+    """How a command reports an error: whether it prints, whether it adds JSON, and which exit status it uses."""
 
     prints: bool = True  # of several MPI ranks, only one does
     as_json: bool = False
@@ -131,7 +131,7 @@ def _status_of(result: Any) -> int:
 
 
 def run_script(options: Arguments) -> None:
-    """Run `launch`. The script keeps its own logs and warnings, and its exception ends the process as under Python."""
+    """Run the `launch` command. The script's own logs, warnings and tracebacks are shown as Python would show them."""
     exit_follows(False)  # training goes on after a mapped folder is written, and must still obey signals
     usual_display = warnings.showwarning
 
@@ -155,7 +155,7 @@ def run_script(options: Arguments) -> None:
 
 
 def _call(function: str, options: Arguments) -> Any:
-    """A command's options are its function's, but for the two here. The function is imported only now."""
+    """Call the public function of this name with a command's options."""
     arguments = {name: value for name, value in options.items() if name != "json" and value not in (None, ())}
     if "no_sync" in arguments:
         arguments["sync"] = not arguments.pop("no_sync")
@@ -163,7 +163,7 @@ def _call(function: str, options: Arguments) -> Any:
 
 
 def show(text: str) -> None:
-    """Print what a command was run for. Failing to is an error, unless the reader has had enough and left."""
+    """Print a command's result. If that fails, exit with an error, unless the reader has only closed the pipe."""
     failure = write_line(sys.stdout, text)
     if failure and not isinstance(failure, BrokenPipeError):
         _say("error", f"Standard output: {failure.strerror}.")
@@ -223,7 +223,7 @@ def reporting_bugs() -> Iterator[None]:
 
 @contextmanager
 def _logs_on_a_terminal_only() -> Iterator[None]:
-    """gptmap logs nothing, so every log line is another library's."""
+    """Hide other libraries' log messages unless standard error is a terminal. gptmap itself logs nothing."""
     before = logging.root.manager.disable
     if not sys.stderr.isatty():
         logging.disable()

@@ -1,4 +1,4 @@
-"""Training with PyTorch, to prepare and prove a hand-off to the IPU. Needs the extra `train`."""
+"""Fine-tuning with PyTorch, to prepare a model for the IPU. It needs the extra `train`."""
 
 # ruff: noqa: E402
 

@@ -1,4 +1,4 @@
-"""A model, its optimizer, its schedule and its loss."""
+"""Building a model, its optimizer and its learning-rate schedule, and computing its loss."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def initialize_optimizer(
     betas: Sequence[float] = (0.9, 0.999),
     eps: float = 1e-6,
 ) -> torch.optim.AdamW:
-    """Build AdamW over the two groups that `to_hf` writes: the matrices, then the biases and norms.
+    """Build AdamW with the two parameter groups that `to_hf` writes: the matrices, then the biases and norms.
 
     Args:
         model: Whose parameters to train.

@@ -1,4 +1,4 @@
-"""Local text and JSON Lines files as examples and batches."""
+"""Reading text and JSON Lines files into training examples and batches."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Example(NamedTuple):
 
 
 def read_records(file: str, dataset: DatasetSection, labelled: bool) -> list[Record]:
-    """A text file is one record. A .jsonl file has one on each line."""
+    """Read a data file. A text file gives one record, and a JSON Lines file gives one for each line."""
     path = Path(os.path.expanduser(file))
     text = read_text(path)
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
@@ -86,7 +86,7 @@ def labelled_sequences(
     positions: int,
     max_length: int | None,
 ) -> list[Example]:
-    """Encode each record as `text [SEP pair] CLS`. It is cut only if the recipe has a `max_length`."""
+    """Encode each record as `text [SEP pair] CLS`. Long records are truncated only if `max_length` is set."""
     examples = []
     for record in records:
         first = _encode(tokenizer, record.text)
@@ -105,7 +105,7 @@ def labelled_sequences(
 
 
 def _truncate_longest_first(first: list[int], second: list[int], room: int) -> tuple[list[int], list[int]]:
-    """Cut two texts to `room` tokens together, so that neither is lost."""
+    """Truncate two texts to `room` tokens in total, shortening the longer one first."""
     kept = min(len(second), max(room // 2, room - len(first)))
     return first[: room - kept], second[:kept]
 

@@ -1,4 +1,4 @@
-"""A run's `epoch_N/` folders."""
+"""Saving and loading the `epoch_N/` folders of a fine-tuning run."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ def _save(state: object, path: Path, folder: Path) -> None:
 
 
 class _Sink:
-    """A file that keeps a failure from torch, whose writer hides its cause or, in older releases, aborts."""
+    """A file wrapper that records a write error instead of raising it, because torch would hide its cause or abort."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -98,7 +98,7 @@ class _Sink:
         return len(data)
 
     def flush(self) -> None:
-        """Leave that to the file's closing."""
+        """Do nothing. The file is flushed when it is closed."""
 
 
 @os_errors()

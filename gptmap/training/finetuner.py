@@ -108,7 +108,7 @@ class Finetuner:
         return {"validation_loss": total / count, **({"accuracy": right / count} if self._classifies else {})}
 
     def _check_finite(self, epoch: int, validation_loss: float) -> None:
-        """Refuse to save a diverged model. The training loss is taken before each step, so it misses the last."""
+        """Refuse to save an epoch whose weights or validation loss are not finite."""
         if not math.isfinite(validation_loss) or not all(weight.isfinite().all() for weight in self.model.parameters()):
             raise GptmapError(
                 f"After epoch {epoch}, the weights or the validation loss are not finite, so the epoch was not saved.\n"
@@ -191,7 +191,7 @@ def get_finetuner(recipe: Recipe, logger: Logger | None = None) -> Finetuner:
 
 
 def _prepare_run_folder(recipe: Recipe, model: PreTrainedModel, origin: Origin) -> None:
-    """Find out now, and not after an epoch, whether the epochs' folders can be written."""
+    """Create the run's folder, after checking that every epoch's checkpoint can be written there."""
     folder = recipe.run_folder.absolute()
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     # Each epoch saves the weights twice, and two moments of each.

@@ -1,4 +1,4 @@
-"""Fine-tuning recipes. The classes are the schema; OmegaConf evaluates their annotations on Python 3.8 too."""
+"""Reading and checking the YAML recipes of `finetune`. The dataclasses here are their schema."""
 
 import math
 import os
@@ -149,7 +149,7 @@ def _fill_schema(path: Path, content: bytes, overrides: Sequence[str]) -> Recipe
 
 
 def _expansion(value: object) -> int:
-    """Return the most copies of one value that `${...}` can make: each text may repeat the one before it."""
+    """Return an upper bound on how many times `${...}` interpolation can repeat one value of a recipe."""
     if isinstance(value, (dict, list)):
         return math.prod(map(_expansion, value.values() if isinstance(value, dict) else value))
     return max(1, str(value).count("${"))

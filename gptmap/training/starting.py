@@ -1,4 +1,4 @@
-"""The model and the tokenizer that a fine-tune starts from. Both come through the converter's own readers."""
+"""Loading the model and the tokenizer that a fine-tune starts from, through gptmap's own readers."""
 
 from __future__ import annotations
 
@@ -49,7 +49,10 @@ def read_start(recipe: Recipe, task: Task) -> Model:
 
 
 def class_numbers(labels: Sequence[str | int | None], config: ModelConfig) -> dict[str, int]:
-    """A trained head keeps its classes. Otherwise numbers stand for themselves, and names are sorted."""
+    """Map each label to its class number.
+
+    A trained score head keeps its classes. Otherwise numeric labels are used as they are, and names are sorted.
+    """
     numbers = [label for label in labels if isinstance(label, int)]
     if len(numbers) == len(labels):
         count = config.classes or max(2, max(numbers, default=0) + 1)

@@ -1,4 +1,4 @@
-"""What the launcher knows about one of Graphcore's applications, and how a mend changes its code."""
+"""The types that describe an application to the launcher, and the changes that its mends can make."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Mend = Callable[["Changes"], bool]
 
 
 class Job(NamedTuple):
-    """One thing that an application does, such as pretraining, and the published scripts that do it."""
+    """One task of an application, such as pretraining, with the published scripts that do it."""
 
     scripts: tuple[str, ...]
     builder: str  # the module, and the function in it, that builds the session
@@ -55,7 +55,7 @@ class ExampleApplication(NamedTuple):
 
 @dataclass
 class Changes:
-    """The changes that mends make to one run, and the facts that they need in order to decide.
+    """The changes that mends register for one launch, and the facts that they need in order to decide.
 
     Mends only register their changes here, so they can be chosen without the Poplar SDK.
     """
@@ -90,7 +90,10 @@ class Changes:
         self.has_fault(file, faulty=pattern, mended=pattern)
 
     def has_fault(self, file: str | Path, faulty: str, mended: str) -> bool:
-        """Tell by two patterns whether a file of the application has a fault, and refuse code that matches neither."""
+        """Whether a file of the application matches the pattern `faulty` and not `mended`.
+
+        Refuse it if it matches neither.
+        """
         path = self.script.parent / file
         code = read_code(path) if path.is_file() else ""
         if re.search(mended, code):
@@ -101,7 +104,7 @@ class Changes:
 
 
 class UnknownCodeError(GptmapError):
-    """Code that is neither as Graphcore published it, nor mended in a way that gptmap knows."""
+    """An application's code is neither as Graphcore published it, nor mended in a way that gptmap recognises."""
 
     def __init__(self, where: object) -> None:
         super().__init__(f"{where} is not as gptmap knows it from graphcore/examples at commit {KNOWN_COMMIT}.")

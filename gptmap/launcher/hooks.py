@@ -57,7 +57,7 @@ class Hooks:
                     raise
 
     def _install(self, script: Script) -> None:
-        """A module binds the names that it imports, so each function is replaced before its users are imported."""
+        """Install all wrappers. Each function is wrapped before any module that imports it by name is loaded."""
         application = script.application
         changes = self._preflight.changes
         for method, wrapper in self._sessions.wrappers().items():
@@ -95,7 +95,7 @@ class Hooks:
             self._installed.enter_context(mock.patch.object(holder, name, drop_in))
 
     def _parse(self, parse: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        """Serve the launcher's preset in place of the application's YAML file, and check the result."""
+        """Parse the script's arguments with the launcher's preset in place of the application's YAML file."""
         call = inspect.signature(parse).bind(*arguments, **options)
         call.arguments.update(zip(("config_file", "presets_key", "default"), self._preset))
         config, parsed = parse(*call.args, **call.kwargs)
@@ -159,7 +159,7 @@ def _add_options(parser: ArgumentParser, script: Script) -> None:
 
 @contextmanager
 def _popxl_dtypes() -> Iterator[None]:
-    """Stand in for popxl if it is not there. An application's config needs only its dtypes."""
+    """Provide a fake popxl module with only its dtypes if the real one is absent, so that a config can be parsed."""
     if "popxl" in sys.modules or find_spec("popxl"):
         yield
         return

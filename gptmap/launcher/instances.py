@@ -1,4 +1,4 @@
-"""The instances that poprun starts. All of them fill and fetch, and only the first prints and writes."""
+"""Telling apart the processes that poprun starts. All of them fill and fetch, and only the first prints and writes."""
 
 from __future__ import annotations
 
@@ -24,6 +24,6 @@ def wait_for_all_instances() -> None:
 
 
 def say(text: str) -> None:
-    """Print one of the launcher's own lines, among those of the script."""
+    """Print a message of the launcher's own to standard error, with the prefix "gptmap:"."""
     if is_first_instance():
         print(f"gptmap: {printable(text)}", file=sys.stderr, flush=True)

@@ -193,7 +193,7 @@ def _checked_start(script: Script, arguments: Arguments) -> Start:
 
 
 def _facts_for_mends(script: Script, start: Start, prompt_format: str | None) -> Changes:
-    """Return the facts that the mends need, with no change registered yet."""
+    """Create the `Changes` of this launch, with the facts that mends need and no changes yet."""
     adam = start.adam_settings(script.layout) if script.job.trains else {}
     epsilon = adam.get("eps", APPLICATION_EPSILON)
     return Changes(script.path, script.job, start.config_for(script.layout), prompt_format or "{prompt}", epsilon)

@@ -55,20 +55,20 @@ def adapt(config: Any, source: ModelLike) -> None:
 
 
 class _Base(float):
-    """A rotary base that tells the patched table function which model it is for."""
+    """A rotary base that also carries its model's config, so that the patched table function can read it."""
 
     model: LlamaConfig
 
 
 class _Bases(np.ndarray):
-    """The same, with one base for each frequency."""
+    """An array with a rotary base for each frequency, which also carries its model's config."""
 
     model: LlamaConfig
 
 
 @dataclass
 class LlamaAdaptation:
-    """The changes that make the graph compute one model."""
+    """The changes that make Graphcore's Llama graph compute one particular model."""
 
     model: LlamaConfig
     was_built: bool = False
@@ -86,7 +86,10 @@ class LlamaAdaptation:
         return [entry for entry in mismatches if entry.key not in MENDED]
 
     def check_fits(self, config: Any) -> None:
-        """A script may change its config after `adapt`, so this runs again when the graph is built."""
+        """Refuse an application config with which the adapted graph could not compute the model.
+
+        This runs again when the graph is built, since a script may change its config after `adapt`.
+        """
         model = self.model
         settings = AppConfig(config).settings(self.model.model_type)
         settings.check_model(model)

@@ -1,4 +1,4 @@
-"""The folder whose files a two-dimensional application maps into memory, in place of holding its variables."""
+"""Preparing the folder whose files a two-dimensional application maps into memory as its variables."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ class MappedFolder:
             output.write(plan)
 
     def check_is_mapped_by(self, actual: Sharding) -> None:
-        """Refuse a session that was built otherwise than its config promised."""
+        """Refuse a session whose variables differ from those that the folder was written for."""
         foreseen = replace(self._sharding, moments=actual.moments)
         if actual.graph != foreseen.graph or actual.variables() != foreseen.variables():
             raise GptmapError(

@@ -1,4 +1,4 @@
-"""What a launched training run leaves on disk: checkpoints that describe themselves, the export, and a rescue."""
+"""What a launched training run writes to disk: its checkpoints' descriptions, its export, and any rescue checkpoint."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ class Outputs:
             )
 
     def _check_export(self, model: Model, sharding: Sharding, adam: Mapping[str, Any]) -> None:
-        """Plan the export for the starting weights, as if they had been trained for one step."""
+        """Check that the export will be possible, by planning it for the starting weights."""
         assert self.export is not None
         _check_writable(absolute(self.export).parent, "The export's parent folder")
         state = model.adam or model.with_fresh_adam().adam
@@ -112,7 +112,7 @@ class Outputs:
         output.write(plan)
 
     def _optimizer_options(self, adam: Mapping[str, Any]) -> dict[str, Any]:
-        """An optimizer that came with the model is exported too. Unless it was sharded, it keeps its form."""
+        """Return the options of `to_hf` that export the optimizer in the form in which it came, if one came at all."""
         start = self.launched
         if start.optimizer is None or is_fresh(start.optimizer):
             return {}
@@ -128,7 +128,7 @@ class Outputs:
         return to_hf(session, self.export, overwrite=self.overwrite, jobs=self.jobs, **options).path
 
     def rescue_places(self, config: Any, step: int) -> list[Path]:
-        """Return new folders for a rescue: beside the script's saves, and beside the export."""
+        """Return unused paths for a rescue checkpoint: one beside the script's saves, and one beside the export."""
         places = []
         for neighbour in filter(None, (config.checkpoint.save, self.export)):
             stem = f"{absolute(neighbour)}_rescued_step_{step}"

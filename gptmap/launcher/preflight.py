@@ -178,7 +178,7 @@ class Preflight:
         self._announce()
 
     def _announce(self) -> None:
-        """Say what the script will do, where its command line may not make that plain."""
+        """Print which checkpoint the script loads and which steps it trains, since its arguments may not show that."""
         job = self.script.job
         if loaded := self._paths_to_load():
             what = "The weights and the optimizer come" if job.trains else "The weights come"
@@ -193,7 +193,7 @@ class Preflight:
 
     @property
     def _last_step(self) -> int:
-        """A session counts its runs, each of which makes `device_iterations` updates. This is the last one's number."""
+        """The number of the session's last run. Each run makes `device_iterations` updates."""
         runs: float = self.app_config.training.steps / self.app_config.execution.device_iterations
         return math.ceil(runs)
 
@@ -221,7 +221,7 @@ class Preflight:
         return sharding
 
     def _lasting_description(self, model: Model) -> ModelDescription:
-        """Copy the tokenizer's files, since the script may delete or overwrite the checkpoint that has them."""
+        """Return the model's config with copies of its tokenizer files, since the script may overwrite the originals."""
         folder = self.scratch / "tokenizer"
         folder.mkdir(exist_ok=True)
         folder.chmod(private_mode(self.scratch / "new", model.origin))  # an export is as private as its inputs

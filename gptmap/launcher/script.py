@@ -46,7 +46,7 @@ class Script:
 
     @contextmanager
     def environment(self) -> Iterator[None]:
-        """Within the block, imports and `sys.argv` are as they would be under `python SCRIPT`.
+        """Set up imports and `sys.argv` within the block as `python SCRIPT` would.
 
         All applications give their modules the same names, so those are imported afresh, and forgotten afterwards.
         """
@@ -138,7 +138,7 @@ def _application_in(folder: Path) -> ExampleApplication:
 
 
 def _job_of(path: Path, application: ExampleApplication) -> Job:
-    """A script of the user's own is known by the modules that it imports. Training wins over inference."""
+    """Find out which job a script does, from its name or else from the modules that it imports."""
     for job in application.jobs:
         if path.name in (*job.scripts, f"{job.builder}.py"):
             return job

@@ -1,4 +1,4 @@
-"""What the launcher does to every session of a script: it fills, loads, describes, exports and rescues it."""
+"""Wrapping every session of a launched script, in order to fill it, describe its saves, export it and rescue it."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def record_of(session: Any) -> SessionRecord:
 
 
 class Sessions:
-    """The wrappers of `TaskSession`'s methods, and the training session that they have seen.
+    """Wraps the methods of `TaskSession`, and keeps track of the sessions that have trained.
 
     Attributes:
         trained: The training sessions that have run. The last one is exported.
@@ -162,7 +162,7 @@ class Sessions:
         write(session, tensors)
 
     def _load_checkpoint(self, _: object, session: Any, checkpoint_dir: str, *others: Any, **options: Any) -> None:
-        """Load a checkpoint of any form. The session's own method passes over variables whose names differ."""
+        """Load a checkpoint of any form through gptmap, because the session's own method would skip unknown names."""
         if checkpoint_dir == NOTHING_TO_LOAD:
             self.fill(session)
             return
@@ -267,7 +267,7 @@ class Sessions:
         return path
 
     def save_unsaved(self, error: BaseException | None = None) -> None:
-        """Save whatever the script has trained since its last save. A trial has no place to save to."""
+        """Save the weights that the script has trained since its last save, unless the run is a trial."""
         with ctrl_c_deferred():
             for session in self.trained:
                 if session.is_attached:

@@ -52,7 +52,7 @@ class Start:
 
     @property
     def sequence_length(self) -> int | None:
-        """That of the session which the model comes from, if it is a PopXL checkpoint that records it."""
+        """The sequence length that the model's PopXL checkpoint records, if there is one."""
         return self.source.sequence_length if isinstance(self.source, PopxlSource) else None
 
     def config_for(self, layout: Layout) -> ModelConfig:
@@ -78,12 +78,12 @@ class Start:
 
     @property
     def run_folder(self) -> PathLike | None:
-        """The folder or the file that the optimizer's state comes from, if it is stored."""
+        """The path from which the optimizer's state is read, or None if it is not read from disk."""
         is_stored = isinstance(self.optimizer, (str, os.PathLike)) and not is_fresh(self.optimizer)
         return cast(PathLike, self.optimizer) if is_stored else None
 
     def planned_steps(self) -> int | None:
-        """Return how many steps the Trainer's run had planned, if it is one and has not made them all."""
+        """Return the `max_steps` of the Trainer's run that is continued, if it has steps left."""
         if not (self.run_folder and isinstance(self.source, HfStateDict)):
             return None
         state = open_optimizer(self.run_folder, self.source).trainer_state or {}
@@ -91,7 +91,10 @@ class Start:
         return total if isinstance(total, int) and total > state["global_step"] else None
 
     def from_checkpoint(self, checkpoint: PopxlLike) -> Start:
-        """Open a checkpoint that the script loads. Unless it records its model, it is taken to hold this one."""
+        """Open a checkpoint that the script loads.
+
+        If it has no gptmap.json, it is given the launched model's config.
+        """
         options = replace(self.checkpoint_options, config=None, fallback_config=self.description)
         return replace(self, source=open_popxl(checkpoint, options), optimizer=None)
 
@@ -136,7 +139,10 @@ def open_start(model: object, options: SourceOptions, checkpoint_options: Checkp
 
 
 def _is_untrained(model: object) -> bool:
-    """A folder whose weights are missing does not count, since random weights must never come by accident."""
+    """Whether the model is given only as a config or a named model, and so starts from random weights.
+
+    A folder whose weights are missing does not count, since random weights must never come by accident.
+    """
     if not isinstance(model, (str, os.PathLike)):
         return isinstance(model, TransformersConfig) or (isinstance(model, Mapping) and "model_type" in model)
     if os.path.exists(model):

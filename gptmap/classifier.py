@@ -39,7 +39,7 @@ NEW_TOKEN_KEYS = ("pad_token_id", "sep_token_id", "cls_token_id")
 
 
 def as_tokenizer_shows(config: ModelConfig, tokenizer_files: Mapping[str, Path]) -> ModelConfig:
-    """Note in the config if its pad token is third from the end, and yet the last rows are not the new tokens."""
+    """Check with the tokenizer whether the last three rows really are a classifier's new tokens, and note it if not."""
     classifier = config.model_type.application.edits.classifier
     owning = replace(config, owns_last_rows=True)
     if classifier is None or owning.has_new_tokens or not config.has_new_tokens:
@@ -53,7 +53,7 @@ def as_tokenizer_shows(config: ModelConfig, tokenizer_files: Mapping[str, Path])
 
 
 def with_counted_tokens(config: ModelConfig, tokenizer_files: Mapping[str, Path]) -> ModelConfig:
-    """Return a classifier's config, marked as having the new tokens if its vocabulary is the tokenizer's plus those."""
+    """Mark a config as having the classifier's new tokens if its vocabulary is its tokenizer's plus those three."""
     classifier = config.model_type.application.edits.classifier
     if classifier is None or config.has_new_tokens:
         return as_tokenizer_shows(config, tokenizer_files)
@@ -67,7 +67,7 @@ def with_counted_tokens(config: ModelConfig, tokenizer_files: Mapping[str, Path]
 
 
 def config_on_the_ipu(config: ModelConfig, layout: Layout) -> ModelConfig:
-    """Return the config of the model that a session holds. A classifier has its new tokens and a score head there."""
+    """Return the config of the model that a session holds. On the IPU, a classifier has new tokens and a score head."""
     classifier = config.model_type.application.edits.classifier
     if not (classifier and layout.classifies):
         return config
@@ -76,7 +76,7 @@ def config_on_the_ipu(config: ModelConfig, layout: Layout) -> ModelConfig:
 
 
 def _with_pad_token(config: ModelConfig, vocab: int, tokenizer_files: Mapping[str, Path]) -> ModelConfig:
-    """Find the pad token of a classifier whose config is still its base model's."""
+    """Fill in the pad token of a classifier whose config has none, from its vocabulary or from its tokenizer."""
     if "pad_token_id" not in config.other and config.with_new_tokens().vocab_size == vocab > config.vocab_size:
         config = config.updated(vocab_size=vocab, pad_token_id=config.vocab_size)
     if "pad_token_id" in config.other:
@@ -92,7 +92,7 @@ def warn_of_odd_labels(config: ModelConfig) -> None:
 
 
 def with_score_head(config: ModelConfig, classes: int, vocab: int, tokenizer_files: Mapping[str, Path]) -> ModelConfig:
-    """Return the config of a Hugging Face model whose tensors include a score head, and so many embedding rows."""
+    """Return the config of a Hugging Face model that has a score head of so many classes."""
     config = replace(config, classes=classes)
     warn_of_odd_labels(config)
     return _with_pad_token(config, vocab, tokenizer_files)
@@ -156,12 +156,13 @@ def without_unused_tokens(model: Model) -> Model:
 
 
 def without_score_bias(model: Model, dtype: str) -> Model:
-    """Return the model as Hugging Face's class can hold it."""
+    """Fold a classifier's score bias into its final norm, because transformers' classifier has no such bias."""
     classifier = model.edits.classifier
     return classifier.without_score_bias(model, dtype) if classifier and model.layout.classifies else model
 
 
 def with_labels(model: Model, labels: str | Sequence[str] | None) -> Model:
+    """Give a classifier's classes the names that the user chose."""
     if labels is None:
         return model
     if not model.layout.classifies:
@@ -176,7 +177,10 @@ def with_labels(model: Model, labels: str | Sequence[str] | None) -> Model:
 
 
 def with_exported_tokenizer(model: Model, salvage: bool) -> tuple[Model, dict[str, bytes | Path]]:
-    """Return the files that go into an export, and the model with the pad token that they have."""
+    """Return the tokenizer files for an export, and the model with the matching pad token.
+
+    A classifier's tokenizer gains PAD, SEP and CLS. Any other tokenizer is copied unchanged.
+    """
     config = model.config
     files = model.tokenizer_files
     classifier = model.edits.classifier
@@ -226,7 +230,7 @@ def classifier_marks(config: ModelConfig, tokenizer_files: Mapping[str, Path]) -
 
 
 def exported_pad_token(config: ModelConfig, tokenizer_files: Mapping[str, Path]) -> object:
-    """Return a classifier's pad token as its export has it. The application's PAD takes the tokenizer's next id."""
+    """Return the pad token id that a classifier's export would have."""
     classifier = config.model_type.application.edits.classifier
     if classifier and config.has_new_tokens and _pads_as_the_application(config) and has_vocabulary(tokenizer_files):
         with suppress(GptmapError, *DAMAGE):
@@ -237,12 +241,15 @@ def exported_pad_token(config: ModelConfig, tokenizer_files: Mapping[str, Path])
 
 
 def _pads_as_the_application(config: ModelConfig) -> bool:
-    """A classifier that was trained elsewhere keeps its own pad token, or has none."""
+    """Whether the config's pad token is the PAD that Graphcore's classifier adds, and not one of the model's own."""
     return config.other.get("pad_token_id") == config.vocab_without_new_tokens
 
 
 def _pads_by_itself(config: ModelConfig, tokenizer_files: Mapping[str, Path]) -> bool:
-    """Whether the config's pad token is the tokenizer's own. Release 2.0 stored such a model without new rows."""
+    """Whether the pad token is one of the tokenizer's own, although its id is where the classifier's PAD would be.
+
+    Release 2.0 stored such a model without new rows.
+    """
     is_the_tokenizers = special_ids(tokenizer_files).get("pad_token_id") == config.other.get("pad_token_id")
     return is_the_tokenizers and as_tokenizer_shows(config, tokenizer_files).owns_last_rows
 
@@ -252,7 +259,10 @@ def _reads_at_cls(model: Model, config: ModelConfig) -> bool:
 
 
 def _has_rows_for(new_ids: Mapping[str, int], documents: Mapping[str, Any], model: Model, salvage: bool) -> bool:
-    """A model that does not read CLS gets the tokens only if they are its last three. One that does must get them."""
+    """Whether PAD, SEP and CLS can be added to the tokenizer with ids that the model has rows for.
+
+    If they cannot, a classifier that reads its score at CLS is refused.
+    """
     config = model.config
     is_readable = FAST in documents or VOCAB in documents
     if not _reads_at_cls(model, config):

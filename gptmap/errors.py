@@ -1,4 +1,4 @@
-"""Errors and warnings, and how their messages spell options, commands and extras.
+"""gptmap's errors and warnings, and the helpers that name options and commands in their messages.
 
 >>> option("dtype", "float32"), option("overwrite", True), option("config")
 ('dtype="float32"', 'overwrite=True', 'config=')
@@ -20,24 +20,24 @@ OUT_OF_RESOURCES = re.compile("can't start new thread|can't allocate|out of memo
 
 
 def printable(text: str) -> str:
-    """Escape control characters: messages quote names from files, which must not drive the terminal."""
+    """Escape control characters, so that a name which a message quotes from a file cannot affect the terminal."""
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 
 def without_controls(text: str) -> str:
-    """Escape only what could drive a terminal, so that a model's text keeps its tabs, spaces and joiners."""
+    """Escape the control characters that could affect a terminal, but keep tabs, line breaks and Unicode spaces."""
     return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
 class GptmapError(Exception):
-    """Bad input, or a conversion that could not be completed."""
+    """The error that gptmap raises for bad input, or for a conversion that could not be completed."""
 
     def __str__(self) -> str:
         return printable(str(self.args[0])) if self.args else ""
 
 
 class MismatchError(GptmapError):
-    """The tensors are not the expected ones. The attributes list them all, even where the message folds them.
+    """The tensors are not the expected ones. The attributes list all of them, even if the message is shortened.
 
     Attributes:
         missing: The names that were expected and are not there.
@@ -55,7 +55,7 @@ class MismatchError(GptmapError):
 
 
 class MissingKeysError(MismatchError, KeyError):
-    """A mismatch in which at least one expected tensor is absent."""
+    """A MismatchError in which at least one expected tensor is missing. It is also a KeyError."""
 
 
 class NotFiniteError(GptmapError):
@@ -63,7 +63,7 @@ class NotFiniteError(GptmapError):
 
 
 class GptmapWarning(UserWarning):
-    """The conversion goes ahead, but dropped, assumed or changed something."""
+    """A warning that gptmap has gone ahead, but has dropped, assumed or changed something."""
 
 
 def warn(message: str) -> None:
@@ -104,7 +104,7 @@ def os_errors() -> Iterator[None]:
 
 
 class Speller:
-    """Python's spelling. The command line puts its own in place with `spelled_by`."""
+    """Writes options and commands in messages as they appear in Python. The command line has a subclass for flags."""
 
     def option(self, name: str, value: object) -> str:
         if value is None:
@@ -120,12 +120,12 @@ _speller = Speller()
 
 
 def option(name: str, value: object = None) -> str:
-    """Return the option of this Python name, alone or with a value."""
+    """Return an option as a message should show it: as a keyword argument in Python, or as a flag on the command line."""
     return _speller.option(name, value)
 
 
 def command(name: str) -> str:
-    """Return the command of this Python name."""
+    """Return a command as a message should show it, such as `gptmap.to_ipu` or `gptmap to-ipu`."""
     return _speller.command(name)
 
 
@@ -141,7 +141,10 @@ def spelled_by(speller: Speller) -> Iterator[None]:
 
 
 def require(job: str, *modules: str) -> None:
-    """Say which extra to install, unless every module is there. List the module of the widest extra last."""
+    """Raise an error that names the extra to install, unless all these modules are available.
+
+    The extra is that of the last module.
+    """
     missing = [module for module in modules if find_spec(module) is None]
     if missing:
         extra = EXTRA_OF[modules[-1]]
@@ -152,7 +155,7 @@ def require(job: str, *modules: str) -> None:
 
 
 def listed(items: Iterable[object], most: int = 6) -> str:
-    """Return the first few items, for a message."""
+    """Join the first few items with commas for a message, and say how many more there are."""
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - most} more" if len(texts) > most else ""
     return ", ".join(texts[:most]) + rest

@@ -1,4 +1,4 @@
-"""The kinds of value that the public functions take, and how their arguments become options."""
+"""The types of the public functions' arguments, and the helpers that check them and pass them on."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def check_choice(name: str, value: object, choices: Iterable[object]) -> None:
 
 
 def dtype_name(dtype: Any) -> Any:
-    """Name a dtype of torch's or numpy's. A name, or None, stays as it is."""
+    """Return the name of a torch or numpy dtype. A string or None is returned unchanged."""
     if dtype is None or isinstance(dtype, str):
         return dtype
     return getattr(dtype, "__name__", str(dtype)).rpartition(".")[2]

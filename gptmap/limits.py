@@ -1,4 +1,4 @@
-"""Limits on input, checked before it is parsed or expanded. The comments give what a model of 175B weights needs."""
+"""Limits on the size of input, which are checked before it is parsed. The comments say what a 175B model needs."""
 
 import math
 from numbers import Real
@@ -32,13 +32,14 @@ def enforce(what: str, actual: int, limit: int) -> None:
 
 
 def whole(value: object) -> object:
-    """numpy's integers, and the 2.0 that some JSON writers make of 2, as int. Anything else stays as it is."""
+    """Convert a whole number of any numeric type, such as 2.0, to an int. Return any other value unchanged."""
     if isinstance(value, Real) and not isinstance(value, bool) and value % 1 == 0:
         return math.floor(value)
     return value
 
 
 def check_size(what: str, value: object, limit: int) -> int:
+    """Return a value as an int, after checking that it is a positive whole number within the limit."""
     number = whole(value)
     if type(number) is not int or number < 1:
         raise GptmapError(f"{what} is {value!r}; it must be a positive whole number.")

@@ -1,4 +1,4 @@
-"""Named models to start from, each with a seeded batch maker. Users add their own with `register_preset`."""
+"""Named models to start from, such as "gpt2_small". Add your own with `register_preset`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ __all__ = ["PRESETS", "Preset", "get_preset", "register_preset"]
 
 @dataclass(frozen=True)
 class Preset:
-    """A model's shape, under a name that `gptmap.init`, `HostSession` and `gptmap.training` take for a config.
+    """A named model: a config that `gptmap.init`, `HostSession` and `gptmap.training` accept by its name.
 
     Attributes:
         config: The keys of its config.json.
@@ -51,7 +51,7 @@ PRESETS: dict[str, Preset] = {}
 
 
 def register_preset(name: str, config: Mapping[str, object], batch_shape: tuple[int, int]) -> Preset:
-    """Add a preset, for as long as this process runs.
+    """Add a named model, which lasts until this process ends.
 
     Args:
         name: What to call it.
@@ -72,7 +72,7 @@ def register_preset(name: str, config: Mapping[str, object], batch_shape: tuple[
 
 
 def get_preset(name: str) -> Preset:
-    """Look a preset up.
+    """Return the named model of this name.
 
     Args:
         name: A key of `PRESETS`.

@@ -9,13 +9,13 @@ Progress = Callable[[int, int], None]  # takes what is done, and the total
 
 
 def reporting(progress: Progress | bool | None, counts_bytes: bool = True) -> ContextManager[Progress | None]:
-    """Turn a function's `progress` argument into what is to be called."""
+    """Turn a public function's `progress` argument into a callback, or None. True starts a progress bar."""
     return progress_bar(counts_bytes) if progress is True else nullcontext(progress or None)
 
 
 @contextmanager
 def progress_bar(counts_bytes: bool = True) -> Iterator[Progress]:
-    """Draw a bar on standard error, or in the notebook."""
+    """Show a progress bar on standard error or in a notebook, and yield the callback that advances it."""
     from rich import progress
     from rich.console import Console
 

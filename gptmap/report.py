@@ -14,6 +14,8 @@ MOST_LINES = 40
 
 @dataclass
 class Report:
+    """A collection of missing, unknown and malformed tensors, which `raise_any` turns into one error."""
+
     causes: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     unknown: list[str] = field(default_factory=list)

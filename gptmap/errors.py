@@ -120,7 +120,7 @@ _speller = Speller()
 
 
 def option(name: str, value: object = None) -> str:
-    """Return an option as a message should show it: as a keyword argument in Python, or as a flag on the command line."""
+    """Return an option as a message shows it: as a keyword argument in Python, or as a flag on the command line."""
     return _speller.option(name, value)
 
 

@@ -62,16 +62,16 @@ def diff(
         a: A Hugging Face model in any form that `to_ipu` takes, a PopXL checkpoint's folder, or a live session.
         b: The same. Changes are relative to `a`.
         tolerance: Count a tensor as equal if its relative change is at most this.
-        step: Of a folder that holds several checkpoints, take the one of this step, or the "latest".
+        step: Which checkpoint to take from a folder of several: a step number, or "latest".
         config: The config of a side that has none: a path, a Hub id, a dict or a transformers config.
         revision: A branch, tag or commit, for a side that is on the Hub. Of two such sides, it is `b`'s.
         prefix: Take the model under this name, in each Hugging Face side that has one.
-        ignore: Globs of tensors to drop, such as a value head's.
+        ignore: Glob patterns for the names of tensors to drop, such as "v_head.*".
         adapter: A PEFT LoRA adapter to merge into the Hugging Face side. Of two such sides, it is `b`'s.
         app_config: In place of `config`, the YAML file of the application that saved the checkpoint.
-        preset: The name of its preset. It may be left out if only one fits the shapes.
-        from_tp: The degree of headerless files that come without gptmap.json.
-        from_tp2: Their second degree.
+        preset: The name of the preset in that file. It may be left out if only one fits the shapes.
+        from_tp: The tensor-parallel degree of a memory-mapped folder that has no gptmap.json.
+        from_tp2: The second degree of such a folder.
         graph: Which two-dimensional graph the checkpoint is for, where neither its shapes nor gptmap.json show that.
         jobs: How many threads to use. Default: one for each core, up to 16.
 

@@ -83,10 +83,10 @@ def map_hf_model(
         session: Its session. It is fetched, so that writing the result reverts nothing that was trained.
         hf_model: A transformers model, a path, a Hub id, or a PopXL checkpoint or session of any degree.
         graph: Which two-dimensional graph the session runs, where its variables do not show that.
-        pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean, in the weight that gives
+        pad_rows: Fill all padding rows with the "mean" row or with "zero". Default: the mean in the weight that gives
             the logits.
-        seed: Seeds a classifier's new tokens. Default: `config.model.seed`, or 42.
-        allow_config_mismatch: Accept a config that only an adapted graph computes.
+        seed: The seed for a classifier's new tokens. Default: `config.model.seed`, or 42.
+        allow_config_mismatch: Accept settings that Graphcore's graph lacks, because you have changed the graph.
         allow_overflow: Do not check that the activations fit float16.
 
     Returns:
@@ -119,10 +119,10 @@ def map_pretrained(
         session: Its session. It is fetched, so that writing the result reverts nothing that was trained.
         pretrained: A transformers model, a path, a Hub id, or a PopXL checkpoint or session of any degree.
         graph: Which two-dimensional graph the session runs, where its variables do not show that.
-        pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean, in the weight that gives
+        pad_rows: Fill all padding rows with the "mean" row or with "zero". Default: the mean in the weight that gives
             the logits.
-        seed: Seeds a classifier's new tokens. Default: `config.model.seed`, or 42.
-        allow_config_mismatch: Accept a config that only an adapted graph computes.
+        seed: The seed for a classifier's new tokens. Default: `config.model.seed`, or 42.
+        allow_config_mismatch: Accept settings that Graphcore's graph lacks, because you have changed the graph.
         allow_overflow: Do not check that the activations fit float16.
 
     Returns:
@@ -155,10 +155,10 @@ def map_variables(
         variables: `session.state`.
         hf_model: A transformers model, a path, a Hub id, or a PopXL checkpoint or session of any degree.
         graph: Which two-dimensional graph the session runs, where its variables do not show that.
-        pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean, in the weight that gives
+        pad_rows: Fill all padding rows with the "mean" row or with "zero". Default: the mean in the weight that gives
             the logits.
-        seed: Seeds a classifier's new tokens. Default: `config.model.seed`, or 42.
-        allow_config_mismatch: Accept a config that only an adapted graph computes.
+        seed: The seed for a classifier's new tokens. Default: `config.model.seed`, or 42.
+        allow_config_mismatch: Accept settings that Graphcore's graph lacks, because you have changed the graph.
         allow_overflow: Do not check that the activations fit float16.
 
     Returns:
@@ -232,11 +232,11 @@ def load_to_hf(
     If the model ties its head to its embedding and the session's two differ, it is untied where its family allows that.
 
     Args:
-        session: The session. Optimizer variables in its state are passed over.
+        session: The session. Optimizer variables in its state are ignored.
         hf_model: The model to fill.
         graph: Which two-dimensional graph the session runs, where its variables do not show that.
         salvage: Take a session that is mixed or larger than the model, which is otherwise refused.
-        allow_config_mismatch: Accept a config that only an adapted graph computes.
+        allow_config_mismatch: Accept settings that Graphcore's graph lacks, because you have changed the graph.
 
     Returns:
         `hf_model`.

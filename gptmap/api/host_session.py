@@ -193,16 +193,16 @@ class HostSession:
     delete an older folder, this keeps it and gives a `GptmapWarning`. Weights start at zero, except for a score head.
 
     Args:
-        config: A preset's name, or the model's config: a path, a Hub id, a dict or a transformers config.
+        config: A named model, or the model's config: a path, a Hub id, a dict or a transformers config.
         tp: The tensor-parallel degree. Default: 1.
         tp2: The second degree, of a two-dimensional layout.
-        attention_tp: How many ways attention is cut, where the family's graph can differ from `tp`.
+        attention_tp: How many ways attention is split, if the family allows fewer than `tp`.
         dp: The data-parallel degree, which changes the shapes of some moments on a two-dimensional mesh.
-        layout: The name of the application's layout. Default: follows the model.
+        layout: The name of the application's layout. Default: the one for the model's class.
         graph: Which two-dimensional graph's shapes to have. Default: "stock".
-        dtype: Of the weights. Default: "float16".
-        sequence_length: The session's, for a family whose variables depend on it. Default: 2048.
-        classes: Of a classifier's score head. Default: as the config has labels, or 3.
+        dtype: The weights' dtype. Default: "float16".
+        sequence_length: The session's sequence length, if the family's variables depend on it. Default: 2048.
+        classes: The number of classes of a classifier. Default: the config's, or 3.
         quantize_group: Hold 4-bit weights, in groups of this size.
         quantize_dim: Group along the outputs (-1, the default) or the inputs (0).
         optimizer: Have Adam's variables in the state too.

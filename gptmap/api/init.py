@@ -53,30 +53,31 @@ def init(
             transformers config.
         out: The folder to create.
         tp: The tensor-parallel degree: how many IPUs share each layer. It must divide the heads.
-        tp2: The second degree, of a two-dimensional layout. It cuts the hidden size.
-        attention_tp: Cut attention fewer ways than the rest, where the family's graph can. Default: `tp`.
+        tp2: The second degree of a two-dimensional layout, which splits the hidden size.
+        attention_tp: Split attention fewer ways than the other layers, if the family allows that. Default: `tp`.
         dp: The run's data-parallel degree, which changes the shapes of some moments on a two-dimensional mesh.
-        layout: Whose variables to write: the name of one application's layout. Default: follows the model.
+        layout: The name of the layout to write, such as those that `plan` shows. Default: the one for the model's
+            class.
         graph: Which two-dimensional graph to write for. "stock" folds the QKV bias. Default: "stock".
-        dtype: Of the weights. Default: "float16".
-        sequence_length: The session's, which `memmap` and a sliding window need. Otherwise 2048 is assumed for masks.
-        pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean, in the weight that gives
+        dtype: The weights' dtype. Default: "float16".
+        sequence_length: The session's sequence length. `memmap` and a sliding window need it. Default: 2048.
+        pad_rows: Fill all padding rows with the "mean" row or with "zero". Default: the mean in the weight that gives
             the logits.
         seed: The same seed gives the same model at every degree.
-        classes: The classes of a new score head. Default: as the config has labels, or 3.
-        memmap: Write the flat, headerless folder that a two-dimensional application maps.
+        classes: The number of classes of a new score head. Default: the config's, or 3.
+        memmap: Write a memory-mapped folder, which a two-dimensional application reads in place.
         app_config: The application's YAML file. Its preset supplies the options that are not given.
         preset: The name of that preset.
         optimizer: "fresh" adds Adam's state, all zero.
-        patched_script: Say that your script has its optimizer in `session.state`, where the published one does not.
-        allow_config_mismatch: Accept a config that only an adapted graph computes.
-        overwrite: Replace `out` if it is one checkpoint, or empty.
+        patched_script: Confirm that your GPT-2 script lists its optimizer's variables in `session.state`.
+        allow_config_mismatch: Accept settings that Graphcore's graph lacks, because you have changed the graph.
+        overwrite: Replace `out` if it holds only one checkpoint or model, or is empty.
         dry_run: Make every check that needs no weights, and write nothing.
         resume: Continue an interrupted run with the same source and options.
         sync: Flush the output to the disk, so that it survives a power cut.
         jobs: How many threads to use. Default: one for each core, up to 16.
         mpi: Share the work among the processes that mpiexec started.
-        progress: True shows a bar. A function is called with the bytes that are done, and the total.
+        progress: True shows a progress bar. A function is called with the bytes written and the total.
 
     Returns:
         What was written, and where.

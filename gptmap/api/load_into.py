@@ -63,23 +63,23 @@ def load_into(
             may also be a PopXL checkpoint or session of any degree.
         config: The model's config, where the source has none: a path, a Hub id, a dict or a transformers config.
         revision: A branch, tag or commit on the Hub.
-        prefix: Take the model whose tensors lie under this name, out of several.
-        ignore: Globs of tensors to drop, such as a value head's.
+        prefix: If the source holds several models, take the one whose names start with this.
+        ignore: Glob patterns for the names of tensors to drop, such as "v_head.*".
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
         optimizer: "fresh" for zero state, or a torch optimizer, its state dict, its file or a Trainer's checkpoint
             folder. A PopXL source brings its own.
-        step: Of a folder that holds several checkpoints, take the one of this step, or the "latest".
+        step: Which checkpoint to take from a folder of several: a step number, or "latest".
         graph: Which two-dimensional graph the session runs, where its variables do not show that.
-        sequence_length: The session's. A model with a sliding window needs it, since the variables do not show it.
-        pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean, in the weight that gives
+        sequence_length: The session's sequence length. A model with a sliding window needs it.
+        pad_rows: Fill all padding rows with the "mean" row or with "zero". Default: the mean in the weight that gives
             the logits.
-        seed: Seeds a classifier's new tokens.
+        seed: The seed for a classifier's new tokens.
         requantize: Accept the loss of decoding 4-bit weights that do not have the session's form.
-        from_tp: The degree of headerless files that come without gptmap.json.
-        from_tp2: Their second degree.
+        from_tp: The tensor-parallel degree of a memory-mapped folder that has no gptmap.json.
+        from_tp2: The second degree of such a folder.
         from_graph: Which two-dimensional graph a PopXL source is for, where nothing in it shows that.
-        salvage: Take a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
-        allow_config_mismatch: Accept a config that only an adapted graph computes.
+        salvage: Accept a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
+        allow_config_mismatch: Accept settings that Graphcore's graph lacks, because you have changed the graph.
         allow_overflow: Do not check that the activations fit float16.
         jobs: How many threads to use. Default: one for each core, up to 16.
 

@@ -77,25 +77,26 @@ def plan(
     Args:
         source: A Hugging Face model in any form, a PopXL checkpoint, a live session, or a config alone.
         tp: Plan for this degree alone.
-        tp2: The second degree, of a two-dimensional layout. It cuts the hidden size.
-        attention_tp: How many ways to cut attention, where the family's graph can. Default: the most that fit.
-        layout: The name of the application's layout. Default: follows the model.
-        dtype: Of the weights. Default: "float16".
-        sequence_length: The session's. Default: 1024, or the model's positions if those are fewer, or 2048 where
+        tp2: The second degree of a two-dimensional layout, which splits the hidden size.
+        attention_tp: How many ways to split attention, if the family allows fewer than `tp`. Default: the most that
+            fit.
+        layout: The name of the application's layout. Default: the one for the model's class.
+        dtype: The weights' dtype. Default: "float16".
+        sequence_length: The session's length. Default: 1024, or the model's positions if fewer, or 2048 where
             variables depend on it. A model with a sliding window needs it.
         app_config: The application's YAML file. Its preset supplies the options that are not given.
         preset: The name of that preset.
         training: Plan for the application's training script, and not for inference.
         yaml: Also give an entry for the application's YAML file. It needs `tp`.
         name: What to call that entry. Default: the model type and the degree.
-        step: Of a folder that holds several checkpoints, take the one of this step, or the "latest".
+        step: Which checkpoint to take from a folder of several: a step number, or "latest".
         config: The model's config, where the source has none: a path, a Hub id, a dict or a transformers config.
         revision: A branch, tag or commit on the Hub.
-        prefix: Take the model whose tensors lie under this name, out of several.
-        ignore: Globs of tensors to drop, such as a value head's.
+        prefix: If the source holds several models, take the one whose names start with this.
+        ignore: Glob patterns for the names of tensors to drop, such as "v_head.*".
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
-        from_tp: The degree of headerless files that come without gptmap.json.
-        from_tp2: Their second degree.
+        from_tp: The tensor-parallel degree of a memory-mapped folder that has no gptmap.json.
+        from_tp2: The second degree of such a folder.
 
     Returns:
         The sizes at each degree, and what the stock graph cannot compute.

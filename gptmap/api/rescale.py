@@ -74,27 +74,27 @@ def rescale(
     Args:
         source: A Hugging Face model in any form, a PopXL checkpoint, or a live session.
         out: The folder to create.
-        dtype: Of the weights. A narrower one than float32 rounds the changed values.
+        dtype: The weights' dtype. A narrower one than float32 rounds the changed values.
         format: "bin" writes torch files, which transformers 4.18 needs.
-        step: Of a folder that holds several checkpoints, take the one of this step, or the "latest".
+        step: Which checkpoint to take from a folder of several: a step number, or "latest".
         config: The model's config, where the source has none: a path, a Hub id, a dict or a transformers config.
         revision: A branch, tag or commit on the Hub.
-        prefix: Take the model whose tensors lie under this name, out of several.
-        ignore: Globs of tensors to drop, such as a value head's.
+        prefix: If the source holds several models, take the one whose names start with this.
+        ignore: Glob patterns for the names of tensors to drop, such as "v_head.*".
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
         app_config: In place of `config`, the YAML file of the application that saved a checkpoint.
-        preset: The name of its preset. It may be left out if only one fits the shapes.
-        from_tp: The degree of headerless files that come without gptmap.json.
-        from_tp2: Their second degree.
+        preset: The name of the preset in that file. It may be left out if only one fits the shapes.
+        from_tp: The tensor-parallel degree of a memory-mapped folder that has no gptmap.json.
+        from_tp2: The second degree of such a folder.
         graph: Which two-dimensional graph a checkpoint is for, where its files do not show that.
-        salvage: Take a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
-        overwrite: Replace `out` if it is one checkpoint, or empty.
+        salvage: Accept a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
+        overwrite: Replace `out` if it holds only one checkpoint or model, or is empty.
         dry_run: Read the weights and measure both peaks, but write nothing.
         resume: Continue an interrupted run with the same source and options.
         sync: Flush the output to the disk, so that it survives a power cut.
         jobs: How many threads to use. Default: one for each core, up to 16.
         mpi: Share the work among the processes that mpiexec started.
-        progress: True shows a bar. A function is called with the bytes that are done, and the total.
+        progress: True shows a progress bar. A function is called with the bytes written and the total.
 
     Returns:
         What was written, and where. Its description gives the largest value before and after.

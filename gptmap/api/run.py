@@ -86,21 +86,21 @@ def run(
         chat: Put the prompt into the model's chat template, as the user's turn.
         max_new_tokens: The most tokens to add to the prompt. Default: 20.
         sequence_length: The tokens in each window of the text. Default: 1024, or the positions if those are fewer.
-        step: Of a folder that holds several checkpoints, take the one of this step, or the "latest".
+        step: Which checkpoint to take from a folder of several: a step number, or "latest".
         tokenizer: The model's tokenizer, in place of the checkpoint's own: a live one, a path or a Hub id.
         config: The model's config, where the checkpoint has no gptmap.json: a path, a Hub id, a dict or a transformers
             config.
         revision: A branch, tag or commit on the Hub.
-        prefix: Take the model whose tensors lie under this name, out of several.
-        ignore: Globs of tensors to drop, such as a value head's.
+        prefix: If the source holds several models, take the one whose names start with this.
+        ignore: Glob patterns for the names of tensors to drop, such as "v_head.*".
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
         app_config: In place of `config`, the YAML file of the application that saved the checkpoint.
-        preset: The name of its preset. It may be left out if only one fits the shapes.
-        from_tp: The degree of headerless files that come without gptmap.json.
-        from_tp2: Their second degree.
+        preset: The name of the preset in that file. It may be left out if only one fits the shapes.
+        from_tp: The tensor-parallel degree of a memory-mapped folder that has no gptmap.json.
+        from_tp2: The second degree of such a folder.
         graph: Which two-dimensional graph the checkpoint is for, where neither its shapes nor gptmap.json show that.
-        salvage: Take a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
-        allow_config_mismatch: Accept a config that only an adapted graph computes, and run that graph.
+        salvage: Accept a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
+        allow_config_mismatch: Accept settings that Graphcore's graph lacks, and run a graph that has them.
         progress: True shows a bar. A function is called with the steps that are done, and the total.
 
     Returns:

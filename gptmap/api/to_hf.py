@@ -76,12 +76,12 @@ def to_hf(
     Args:
         checkpoint: A PopXL checkpoint's folder, a live session, or anything that `to_ipu` takes.
         out: The folder to create.
-        dtype: Of the weights. Default: the input's, or float32 with an optimizer. With `like`, it is the run's
+        dtype: The weights' dtype. Default: the input's, or float32 with an optimizer. With `like`, it is the run's
             own dtype if the run's optimizer had that too.
         format: "bin" writes torch files, which transformers 4.18 needs.
         tokenizer: A tokenizer to put into the folder: a live one, a path or a Hub id.
         labels: The names of a classifier's classes, in order: a list, or one text with commas.
-        step: Of a folder that holds several checkpoints, take the one of this step, or the "latest".
+        step: Which checkpoint to take from a folder of several: a step number, or "latest".
         optimizer: Also write optimizer.pt, for torch's AdamW over two groups: the matrices, and the rest.
         like: Write the optimizer as this earlier run has it: a Trainer's checkpoint folder, or an optimizer's file.
             From a folder, the scheduler and the Trainer's state come too, moved on by the steps made since, and the
@@ -93,23 +93,23 @@ def to_hf(
         config: The model's config, where the checkpoint has no gptmap.json: a path, a Hub id, a dict or a transformers
             config.
         revision: A branch, tag or commit on the Hub.
-        prefix: Take the model whose tensors lie under this name, out of several.
-        ignore: Globs of tensors to drop, such as a value head's.
+        prefix: If the source holds several models, take the one whose names start with this.
+        ignore: Glob patterns for the names of tensors to drop, such as "v_head.*".
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
         app_config: In place of `config`, the YAML file of the application that saved the checkpoint.
-        preset: The name of its preset. It may be left out if only one fits the shapes.
-        from_tp: The degree of headerless files that come without gptmap.json.
-        from_tp2: Their second degree.
+        preset: The name of the preset in that file. It may be left out if only one fits the shapes.
+        from_tp: The tensor-parallel degree of a memory-mapped folder that has no gptmap.json.
+        from_tp2: The second degree of such a folder.
         graph: Which two-dimensional graph the checkpoint is for, where neither its shapes nor gptmap.json show that.
-        salvage: Take a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
-        allow_config_mismatch: Accept a config that only an adapted graph computes.
-        overwrite: Replace `out` if it is one checkpoint, or empty.
+        salvage: Accept a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
+        allow_config_mismatch: Accept settings that Graphcore's graph lacks, because you have changed the graph.
+        overwrite: Replace `out` if it holds only one checkpoint or model, or is empty.
         dry_run: Make every check that needs no weights, and write nothing.
         resume: Continue an interrupted run with the same source and options.
         sync: Flush the output to the disk, so that it survives a power cut.
         jobs: How many threads to use. Default: one for each core, up to 16.
         mpi: Share the work among the processes that mpiexec started.
-        progress: True shows a bar. A function is called with the bytes that are done, and the total.
+        progress: True shows a progress bar. A function is called with the bytes written and the total.
 
     Returns:
         What was written, and where.

@@ -76,41 +76,42 @@ def to_ipu(
         source: A Hub id, a folder, a weights file, an adapter, a transformers model, or a state dict with `config`.
         out: The folder to create.
         tp: The tensor-parallel degree: how many IPUs share each layer. It must divide the heads.
-        tp2: The second degree, of a two-dimensional layout. It cuts the hidden size.
-        attention_tp: Cut attention fewer ways than the rest, where the family's graph can. Default: `tp`.
+        tp2: The second degree of a two-dimensional layout, which splits the hidden size.
+        attention_tp: Split attention fewer ways than the other layers, if the family allows that. Default: `tp`.
         dp: The run's data-parallel degree, which changes the shapes of some moments on a two-dimensional mesh.
-        layout: Whose variables to write: the name of one application's layout. Default: follows the model.
+        layout: The name of the layout to write, such as those that `plan` shows. Default: the one for the model's
+            class.
         graph: Which two-dimensional graph to write for. "stock" folds the QKV bias. Default: "stock".
-        dtype: Of the weights. Default: "float16".
-        sequence_length: The session's, which `memmap` and a sliding window need. Otherwise 2048 is assumed for masks.
-        pad_rows: Fill all padding tokens with the "mean" or with "zero". Default: the mean, in the weight that gives
+        dtype: The weights' dtype. Default: "float16".
+        sequence_length: The session's sequence length. `memmap` and a sliding window need it. Default: 2048.
+        pad_rows: Fill all padding rows with the "mean" row or with "zero". Default: the mean in the weight that gives
             the logits.
-        seed: Seeds a classifier's new tokens and a new score head. Default: 42.
-        classes: The classes of a new score head. Default: as the config has labels, or 3.
+        seed: The seed for a classifier's new tokens and a new score head. Default: 42.
+        classes: The number of classes of a new score head. Default: the config's, or 3.
         quantize_group: Quantise to 4 bits in groups of this size, where the family's graph can. 0 means not at all.
         quantize_dim: Group along the outputs (-1, the default) or the inputs (0).
-        memmap: Write the flat, headerless folder that a two-dimensional application maps.
+        memmap: Write a memory-mapped folder, which a two-dimensional application reads in place.
         app_config: The application's YAML file. Its preset supplies the options that are not given.
         preset: The name of that preset.
         optimizer: Add Adam's state: "fresh" for zeros, or a torch optimizer, its state dict, its file or a Trainer's
             checkpoint folder.
-        step: Of a folder that holds several checkpoints, take the one of this step, or the "latest".
+        step: Which checkpoint to take from a folder of several: a step number, or "latest".
         tokenizer: The tokenizer to use in place of the model's own: a live one, a path or a Hub id.
         config: The model's config, where the source has none: a path, a Hub id, a dict or a transformers config.
         revision: A branch, tag or commit on the Hub.
-        prefix: Take the model whose tensors lie under this name, out of several.
-        ignore: Globs of tensors to drop, such as a value head's.
+        prefix: If the source holds several models, take the one whose names start with this.
+        ignore: Glob patterns for the names of tensors to drop, such as "v_head.*".
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
-        patched_script: Say that your script has its optimizer in `session.state`, where the published one does not.
-        allow_config_mismatch: Accept a config that only an adapted graph computes.
+        patched_script: Confirm that your GPT-2 script lists its optimizer's variables in `session.state`.
+        allow_config_mismatch: Accept settings that Graphcore's graph lacks, because you have changed the graph.
         allow_overflow: Do not check that the activations fit float16.
-        overwrite: Replace `out` if it is one checkpoint, or empty.
+        overwrite: Replace `out` if it holds only one checkpoint or model, or is empty.
         dry_run: Make every check that needs no weights, and write nothing.
         resume: Continue an interrupted run with the same source and options.
         sync: Flush the output to the disk, so that it survives a power cut.
         jobs: How many threads to use. Default: one for each core, up to 16.
         mpi: Share the work among the processes that mpiexec started.
-        progress: True shows a bar. A function is called with the bytes that are done, and the total.
+        progress: True shows a progress bar. A function is called with the bytes written and the total.
 
     Returns:
         What was written, and where.

@@ -46,15 +46,15 @@ def to_state_dict(
         session_or_checkpoint: A live session, or a PopXL checkpoint's folder.
         config: The model's config, where the checkpoint has no gptmap.json: a path, a Hub id, a dict or a transformers
             config.
-        dtype: Of the tensors. Default: the checkpoint's.
-        step: Of a folder that holds several checkpoints, take the one of this step, or the "latest".
+        dtype: The tensors' dtype. Default: the checkpoint's.
+        step: Which checkpoint to take from a folder of several: a step number, or "latest".
         app_config: In place of `config`, the YAML file of the application that saved the checkpoint.
-        preset: The name of its preset. It may be left out if only one fits the shapes.
-        from_tp: The degree of headerless files that come without gptmap.json.
-        from_tp2: Their second degree.
+        preset: The name of the preset in that file. It may be left out if only one fits the shapes.
+        from_tp: The tensor-parallel degree of a memory-mapped folder that has no gptmap.json.
+        from_tp2: The second degree of such a folder.
         graph: Which two-dimensional graph the checkpoint is for, where neither its shapes nor gptmap.json show that.
-        salvage: Take a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
-        allow_config_mismatch: Accept a config that only an adapted graph computes.
+        salvage: Accept a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
+        allow_config_mismatch: Accept settings that Graphcore's graph lacks, because you have changed the graph.
 
     Returns:
         Copies of the weights, under the names that `load_state_dict` expects.

@@ -75,19 +75,19 @@ def verify(
         text: A UTF-8 file whose text is to be run. Default: a built-in passage.
         optimizer: The torch optimizer that the checkpoint's state must equal: itself, its state dict, its file or a
             Trainer's checkpoint folder.
-        step: Of a folder that holds several checkpoints, take the one of this step, or the "latest".
+        step: Which checkpoint to take from a folder of several: a step number, or "latest".
         config: The model's config, where the source has none: a path, a Hub id, a dict or a transformers config.
         revision: A branch, tag or commit on the Hub.
-        prefix: Take the model whose tensors lie under this name, out of several.
-        ignore: Globs of tensors to drop, such as a value head's.
+        prefix: If the source holds several models, take the one whose names start with this.
+        ignore: Glob patterns for the names of tensors to drop, such as "v_head.*".
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
         app_config: In place of `config`, the YAML file of the application that saved the checkpoint.
-        preset: The name of its preset. It may be left out if only one fits the shapes.
-        from_tp: The degree of headerless files that come without gptmap.json.
-        from_tp2: Their second degree.
+        preset: The name of the preset in that file. It may be left out if only one fits the shapes.
+        from_tp: The tensor-parallel degree of a memory-mapped folder that has no gptmap.json.
+        from_tp2: The second degree of such a folder.
         graph: Which two-dimensional graph the checkpoint is for, where neither its shapes nor gptmap.json show that.
         salvage: Pass a checkpoint that is stale, mixed or larger than its config, which otherwise fails.
-        allow_config_mismatch: Accept a config that only an adapted graph computes, and check that graph.
+        allow_config_mismatch: Accept settings that Graphcore's graph lacks, and check a graph that has them.
 
     Returns:
         What was found. It is false if the checkpoint fails.
@@ -174,7 +174,7 @@ def verify(
 
 
 def _length_mismatches(config: ModelConfig, state: State, preset: AppConfig | None) -> list[ConfigMismatch]:
-    """List the mismatches that the session's sequence length causes, if a preset or the checkpoint gives that length."""
+    """List the mismatches that the session's sequence length causes, if that length is known."""
     length = preset and preset.settings(config.model_type, state.layout).get("sequence_length")
     length = length or state.sequence_length
     return config.length_mismatches(length, state.form.dtype) if length else []

@@ -158,7 +158,7 @@ def compare_sides(a: DiffSide, b: DiffSide, tolerance: float | None, jobs: int |
 
 
 def _saved_names(model_type: ModelType, *sides: DiffSide) -> dict[str, str]:
-    """Return the name that a Hugging Face file has for each tensor, with the family's prefix if either model has a head."""
+    """Return each tensor's name in a Hugging Face file, with the family's prefix if either model has a head."""
     has_head = any(side.layout.task is not Task.BARE for side in sides)
     names = {name: model_type.saved_name(name, has_head) for side in sides for name in side.tensors}
     in_no_file = (param.ipu for side in sides for param in side.layout.head if param.role is Role.SCORE_BIAS)

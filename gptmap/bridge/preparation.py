@@ -73,7 +73,7 @@ def initial_model(description: ModelDescription, layout: Layout, seed: int) -> M
 
 
 def carry_training(model: Model, layout: Layout, is_quantized: bool) -> Model:
-    """Keep a model's optimizer state and run files only if the task stays the same and the weights are not quantised."""
+    """Drop a model's optimizer state and run files if its task changes, or if its weights are to be quantised."""
     if layout.task is model.layout.task and not is_quantized:
         return model
     files = dict(model.training_files)

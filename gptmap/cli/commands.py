@@ -135,7 +135,7 @@ def to_ipu(**options: Any) -> None:
             Section.OUTPUT,
             "--dtype",
             shared.EXPORT_DTYPES,
-            "Of the weights. Default: the input's, or float32 with an optimizer.",
+            "The weights' dtype. Default: the input's, or float32 with an optimizer.",
         ),
         shared.FORMAT,
         *shared.WRITING,
@@ -153,7 +153,7 @@ def to_hf(**options: Any) -> None:
         shared.CHECKPOINT,
         shared.OUT,
         *shared.NEW_CHECKPOINT,
-        choice(Section.SHARDING, "--dtype", shared.DTYPES, "Of the weights. Default: the checkpoint's."),
+        choice(Section.SHARDING, "--dtype", shared.DTYPES, "The weights' dtype. Default: the checkpoint's."),
         *shared.QUANTIZATION,
         switch(Section.RARE, "--requantize", "Accept the loss of quantising again, where groups do not stay whole."),
         shared.STEP,
@@ -207,7 +207,9 @@ def reshard(**options: Any) -> None:
         *shared.READING_A_SOURCE,
         shared.SALVAGE,
         *shared.DEGREES,
-        choice(Section.SHARDING, "--dtype", shared.DTYPES, "Of the weights. Default: a checkpoint's own, or float16."),
+        choice(
+            Section.SHARDING, "--dtype", shared.DTYPES, "The weights' dtype. Default: a checkpoint's own, or float16."
+        ),
         switch(Section.RARE, "--requantize", "Accept the loss of decoding 4-bit weights."),
         value(
             Section.APPLICATION,
@@ -217,7 +219,7 @@ def reshard(**options: Any) -> None:
         value(
             Section.APPLICATION,
             "--sequence-length N",
-            "The session's. Default: a checkpoint's own, or else up to 1024.",
+            "The session's sequence length. Default: a checkpoint's own, or else up to 1024.",
             int,
         ),
         value(Section.APPLICATION, "--skip-mend NAME", "Do not apply this mend. It may be repeated.", multiple=True),

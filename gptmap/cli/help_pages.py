@@ -58,7 +58,7 @@ def _write_sections(formatter: click.HelpFormatter, sections: Mapping[str, Seque
 
 class CommandWithExamples(click.Command):
     def __init__(self, name: str, heading: str, examples: Sequence[str], **settings: Any) -> None:
-        """Create a command that is listed under `heading` in the main help, and whose own help starts with `examples`."""
+        """Create a command that the main help lists under `heading`, and whose own help starts with examples."""
         super().__init__(name, **settings)
         self.heading = heading
         self.examples = examples

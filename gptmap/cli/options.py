@@ -39,19 +39,21 @@ OUT = DescribedArgument("out", "The folder to create.")
 # The form of a PopXL checkpoint.
 DEGREES = (
     value(Section.SHARDING, "--tp N", "The tensor-parallel degree: how many IPUs share each layer.", int),
-    value(Section.SHARDING, "--tp2 N", "The second degree, of a two-dimensional layout. It cuts the hidden size.", int),
-    value(Section.SHARDING, "--attention-tp N", "Cut attention fewer ways than --tp, where the graph can.", int),
+    value(
+        Section.SHARDING, "--tp2 N", "The second degree of a two-dimensional layout, which splits the hidden size.", int
+    ),
+    value(Section.SHARDING, "--attention-tp N", "Split attention fewer ways than --tp, if the family allows.", int),
 )
 LAYOUT = value(
     Section.SHARDING,
     "--layout NAME",
-    "Which application's variables to have. Default: follows the input.",
+    "The layout to write, from the list below. Default: the one that suits the input.",
     shell_complete=_completer(layout_names),
 )
 SEQUENCE_LENGTH = value(
     Section.APPLICATION,
     "--sequence-length N",
-    "The session's. Mapped files and a sliding window need it. Default: the preset's or the input's.",
+    "The session's sequence length. --memmap and a sliding window need it. Default: the preset's or the input's.",
     int,
 )
 PRESET = (
@@ -81,12 +83,12 @@ NEW_CHECKPOINT = (
         GRAPHS,
         "The two-dimensional graph to write for. Default: the input's, else stock.",
     ),
-    switch(Section.APPLICATION, "--memmap", "Write the flat folder that a two-dimensional application maps."),
+    switch(Section.APPLICATION, "--memmap", "Write a memory-mapped folder, for a two-dimensional application."),
 )
-NEW_DTYPE = choice(Section.SHARDING, "--dtype", DTYPES, "Of the weights. Default: float16.")
-SEED = value(Section.MODEL, "--seed N", "Seeds new tokens and a new score head. Default: 42.", int)
+NEW_DTYPE = choice(Section.SHARDING, "--dtype", DTYPES, "The weights' dtype. Default: float16.")
+SEED = value(Section.MODEL, "--seed N", "The seed for new tokens and a new score head. Default: 42.", int)
 CLASSES = value(
-    Section.MODEL, "--classes N", "The classes of a new score head. Default: as the config has labels, or 3.", int
+    Section.MODEL, "--classes N", "The number of classes of a new score head. Default: the config's, or 3.", int
 )
 QUANTIZATION = (
     value(
@@ -99,7 +101,7 @@ QUANTIZATION = (
 )
 
 # The form of a Hugging Face model.
-WIDE_DTYPE = choice(Section.OUTPUT, "--dtype", EXPORT_DTYPES, "Of the weights. Default: float32.")
+WIDE_DTYPE = choice(Section.OUTPUT, "--dtype", EXPORT_DTYPES, "The weights' dtype. Default: float32.")
 FORMAT = choice(
     Section.OUTPUT, "--format", get_args(kinds.FileFormat), "transformers 4.18 needs bin. Default: safetensors."
 )
@@ -110,7 +112,9 @@ STEP = value(Section.MODEL, "--step N|latest", "Choose this checkpoint, where th
 TOKENIZER = value(Section.MODEL, "--tokenizer PATH_OR_ID", "Use this tokenizer in place of the model's own.")
 READING_A_SOURCE = (
     value(Section.MODEL, "--revision R", "A branch, tag or commit on the Hub."),
-    value(Section.RARE, "--prefix TEXT", "Take the model whose tensors lie under this name, out of several."),
+    value(
+        Section.RARE, "--prefix TEXT", "If the source holds several models, take the one whose names start with this."
+    ),
     value(Section.RARE, "--ignore GLOB", "Drop tensors of these names. It may be repeated.", multiple=True),
     value(Section.MODEL, "--adapter PATH_OR_ID", "Merge this PEFT LoRA adapter."),
 )
@@ -118,7 +122,7 @@ INPUT_PRESET_HELP = "The preset that saved it. Default: the one that fits its sh
 INPUT_GRAPH_HELP = "The two-dimensional graph that the checkpoint is for, where its files do not show that."
 INPUT_DEGREES = (
     value(Section.RARE, "--from-tp N", "The degree of memory-mapped files.", int),
-    value(Section.RARE, "--from-tp2 N", "Their second degree.", int),
+    value(Section.RARE, "--from-tp2 N", "The second degree of such a folder.", int),
 )
 READING_A_CHECKPOINT = (
     value(Section.UNRECORDED, "--app-config FILE", "In place of --config, the YAML file of the application."),
@@ -128,12 +132,12 @@ READING_A_CHECKPOINT = (
 )
 
 # Taking what is refused by default.
-SALVAGE = switch(Section.RARE, "--salvage", "Take a checkpoint that is stale, mixed or larger than its config.")
+SALVAGE = switch(Section.RARE, "--salvage", "Accept a checkpoint that is stale, mixed or larger than its config.")
 ALLOW_MISMATCH = switch(
-    Section.RARE, "--allow-config-mismatch", "Say that your graph is adapted to what the stock one lacks."
+    Section.RARE, "--allow-config-mismatch", "Accept settings that Graphcore's graph lacks, since you changed it."
 )
 PATCHED_SCRIPT = switch(
-    Section.RARE, "--patched-script", "Say that your script has its optimizer in its session's state."
+    Section.RARE, "--patched-script", "Confirm that your GPT-2 script lists its optimizer in session.state."
 )
 ALLOW_OVERFLOW = switch(Section.RARE, "--allow-overflow", "Do not check that the activations fit float16.")
 
@@ -145,7 +149,7 @@ JOBS = value(Section.OUTPUT, "--jobs N", "Threads. Default: one for each core, u
 JSON = switch(Section.OUTPUT, "--json", "Print one JSON object, and nothing else.")
 WRITING = (
     JSON,
-    switch(Section.OUTPUT, "--overwrite", "Replace OUT if it is one checkpoint, or empty."),
+    switch(Section.OUTPUT, "--overwrite", "Replace OUT if it holds only one checkpoint or model, or is empty."),
     switch(Section.OUTPUT, "--dry-run", "Check, print what would be written, and write nothing."),
     switch(Section.OUTPUT, "--resume", "Continue an interrupted run."),
     NO_SYNC,

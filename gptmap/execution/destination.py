@@ -86,7 +86,7 @@ def _group_of_new(path: Path) -> int:
 def _check_apart(destination: Path, origin: Origin) -> None:
     folder = origin.folder.resolve() if origin.folder else None
     if folder and (destination == folder or folder in destination.parents):
-        relation = "is" if destination == folder else "lies inside"
+        relation = "is" if destination == folder else "is inside"
         raise GptmapError(f"The output {destination} {relation} the input. Choose another path.")
     if file := input_within(destination, origin):
         raise GptmapError(f"The output {destination} holds the input {file.name}. Choose another path.")

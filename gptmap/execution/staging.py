@@ -396,7 +396,7 @@ class Staging:
 
 
 def _warn_only(message: str) -> None:
-    """Give a warning that no filter can turn into an exception, because an exception would imply that nothing changed."""
+    """Give a warning that no filter can turn into an exception, which would imply that nothing had changed."""
     try:
         warn(message)
     except GptmapWarning as warning:

@@ -133,7 +133,7 @@ class StagedFiles:
         return {self._places[target.name][0] for step in steps for target in step.targets}
 
     def interleaved(self, steps: Sequence[Step]) -> list[Step]:
-        """Order the steps so that threads mostly write to different files, since Linux serialises writes to one file."""
+        """Order the steps so that threads mostly write to different files, which is faster on Linux."""
         return sorted(steps, key=lambda step: self._places[step.targets[0].name][1])
 
     def write(self, step: Step, bands: Iterable[Sequence[np.ndarray]]) -> dict[str, int]:

@@ -54,7 +54,7 @@ def check_yaml(content: bytes | str, where: str, most_values: int = limits.YAML_
                 anchored[finished.anchor] = values - finished.values_before, depth
             elif isinstance(event, yaml.AliasEvent):
                 if event.anchor not in anchored:
-                    raise yaml.YAMLError(f"the alias *{event.anchor} is undefined, or lies within its own anchor.")
+                    raise yaml.YAMLError(f"the alias *{event.anchor} is undefined, or is inside its own anchor.")
                 count, depth = anchored[event.anchor]
             values += count
             if unfinished:

@@ -103,7 +103,7 @@ class TokenChoice(Enum):
     """Which tokens a session can choose when it generates: none, those of its vocabulary, or padding too."""
 
     NONE = auto()
-    SESSION = auto()  # the logits are cut off at the session's vocabulary
+    SESSION = auto()  # the logits are truncated at the session's vocabulary
     PADDED = auto()
 
 

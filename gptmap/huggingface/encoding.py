@@ -29,7 +29,7 @@ from gptmap.huggingface import older_tokenizers
 from gptmap.huggingface.configs import CONFIG
 from gptmap.model.config import ModelConfig
 
-CONTEXT_CHARACTERS = 2**9  # how far on each side of a cut the tokens are compared
+CONTEXT_CHARACTERS = 2**9  # how far on each side of a boundary the tokens are compared
 BOUNDARIES_TO_TRY = 64
 WORD_END = re.compile(r"(?<=\S)\s")
 
@@ -100,7 +100,7 @@ class TextCodec:
         return marked[:start], marked[start + len(plain) :]
 
     def _continuing(self, context: str, text: str) -> list[int]:
-        """Return the ids that a text gets when it follows `context`, which may differ from those at an input's start."""
+        """Return the ids that a text gets when it follows `context`, and not at the start of an input."""
         return self.encode(context + text, special=False)[len(self.encode(context, special=False)) :]
 
     def _last_safe_boundary(self, text: str) -> int | None:

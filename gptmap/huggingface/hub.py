@@ -127,7 +127,7 @@ def retrying(function: Function) -> Function:
         while True:
             try:
                 return function(*arguments, **options)
-            except TransientHubError:
+            except TransientHubError as error:
                 if not waits:
                     raise GptmapError(*error.args) from error.__cause__  # so that no caller tries again
             time.sleep(waits.pop(0))

@@ -100,7 +100,7 @@ def _metaspaces(step: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
 
 
 def _as_normalizers(metaspace: dict[str, Any]) -> list[dict[str, Any]]:
-    """Return normalizers that imitate a Metaspace step: they replace spaces with its mark, and start a text with one."""
+    """Return normalizers that imitate a Metaspace step, by marking each space and the start of the text."""
     from tokenizers import normalizers
 
     mark = metaspace["replacement"]

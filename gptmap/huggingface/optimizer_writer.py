@@ -106,7 +106,7 @@ def plan_optimizer(model: Model, form: OptimizerForm) -> FolderPlan:
 
 
 def _usual_settings(adam: AdamState, given: Mapping[str, object]) -> Sequence[dict[str, Any]]:
-    """Return complete settings for both parameter groups, since `load_state_dict` replaces all of an optimizer's own."""
+    """Return every setting of both parameter groups, since `load_state_dict` replaces all of an optimizer's own."""
     kept: Sequence[Mapping[str, object]] = adam.groups or [{}, {"weight_decay": 0.0}]
     if "lr" not in given and not all("lr" in group for group in kept):
         raise GptmapError(

@@ -55,7 +55,7 @@ class TransposedArray(LazyArray):
 
 
 def normalise_tensors(source: HfStateDict, saved: Saved) -> HfStateDict:
-    """Bring a model's tensors into one standard form: the usual orientation, with omitted and tied tensors filled in."""
+    """Give a model's tensors their usual orientation, and fill in those that were omitted or are tied."""
     source = _with_copies_apart(source)
     source = _in_usual_orientation(source)
     source = _with_omitted_zeros(source, saved)

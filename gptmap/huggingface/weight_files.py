@@ -59,7 +59,7 @@ def weight_files(place: Location) -> WeightFiles:
 
 
 def _named_in_config(folder: Folder) -> str | None:
-    """Return the weights file that the config names in `transformers_weights`, which transformers prefers to any other."""
+    """Return the weights file that the config names in `transformers_weights`, if it names one."""
     named = None
     with suppress(GptmapError, OSError):  # a config is judged where it is needed, and another may have been given
         named = read_json(folder.path / CONFIG).get("transformers_weights")

@@ -104,7 +104,7 @@ class AppSettings(NamedTuple):
         return wrong
 
     def misfits_of_form(self, sharding: Sharding) -> dict[str, object]:
-        """Return the settings that contradict a checkpoint's or a session's variables, each with the value that those have."""
+        """Return the settings that contradict a state's variables, each with the value that the variables show."""
         quantization = sharding.quantization
         layout = sharding.layout
         mesh = sharding.mesh
@@ -211,7 +211,7 @@ class AppConfig(NamedTuple):
         return other if preferred is None else preferred
 
     def _dtype(self, setting: YamlSetting) -> object:
-        """Return the name of the config's dtype, whether it is given as popxl's, numpy's, an enum member or a string."""
+        """Return the name of the config's dtype, which may be popxl's, numpy's, an enum member or a string."""
         dtype = self._given(LIVE_DTYPE) or self._given(setting.path)
         if hasattr(dtype, "as_numpy"):
             dtype = dtype.as_numpy()

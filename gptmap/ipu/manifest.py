@@ -64,7 +64,7 @@ class Manifest(NamedTuple):
                 )
 
     def confirm(self, config: ModelConfig, sharding: Sharding) -> Sharding:
-        """Check the variables and a config against gptmap.json, and return the sharding with the recorded exact sizes."""
+        """Check the variables and a config against gptmap.json. Return the sharding with its recorded sizes."""
         if (self.layout, self.mesh, self.dtype) != (sharding.layout.name, sharding.mesh, sharding.dtype):
             raise self.stale(
                 f"says {self.layout}, tp {self.mesh.tp}, tp2 {self.mesh.tp2}, {self.dtype}, but the "

@@ -213,7 +213,7 @@ def check_family(form: Sharding, config: ModelConfig, where: str) -> None:
 
 
 def fit_to_model(form: Sharding, specs: Mapping[str, ArraySpec], config: ModelConfig, where: str) -> Sharding:
-    """Return the sharding in which this model has exactly these variables, or raise an error that lists the differences.
+    """Return the sharding in which this model has exactly these variables, or raise an error if there is none.
 
     Optimizer variables are checked only if `form` has moments.
     """

@@ -103,7 +103,7 @@ class Sharding:
         return self.graph == STOCK and self.may_have_bias_rows(weight)
 
     def bias_row_assignment(self) -> list[int]:
-        """Return which row of the QKV bias each replica (i, j) adds: j in the stock graph, and i in the corrected one."""
+        """Return the row of the QKV bias that each replica (i, j) adds: j in the stock graph, and otherwise i."""
         return [j if self.graph == STOCK else i for i in range(self.mesh.tp) for j in range(self.mesh.tp2)]
 
     def is_unevenly_shared(self, weight: Weight) -> bool:

@@ -53,7 +53,7 @@ class State:
         return replace(self, form=form, graph_is_assumed=not (shown or given or manifest))
 
     def config_as_stored(self, config: ModelConfig) -> ModelConfig:
-        """Adjust a config to this state: a classifier gets its new tokens and classes, and any other model has no classes."""
+        """Adjust a config to this state's layout. Only a classifier gets new tokens and classes."""
         return with_heads_of(config, self.layout, self.form.sizes.get("classes", 0))
 
     def fit_to_model(self, config: ModelConfig, with_optimizer: bool) -> tuple[ModelConfig, Sharding]:
@@ -64,7 +64,7 @@ class State:
         return config, self.manifest.confirm(config, sharding) if self.manifest else sharding
 
     def check_graphs_agree(self, option_name: str) -> None:
-        """Refuse a state whose graph is unknown, if the stock and the corrected graph would read it as different models."""
+        """Refuse a state whose graph is unknown, if the stock and corrected graphs would read it differently."""
         if not self.graph_is_assumed:
             return
         for weight in filter(self.form.has_bias_rows, self.form.table):

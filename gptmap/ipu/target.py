@@ -97,7 +97,7 @@ class Target:
         return bool(preset and not (preset.trains or layout.fwd or layout.two_dimensional))
 
     def with_preset(self, config: ModelConfig, layout: Layout) -> Target:
-        """Fill the options that were not given from the application's preset, and check the model against that preset."""
+        """Fill the options that were not given from the application's preset, and check the model against it."""
         if not self.app_preset:
             return self
         settings = self.app_preset.settings(config.model_type, layout)

@@ -89,12 +89,12 @@ def launch(
         tp: The tensor-parallel degree. Default: that of `preset`, or else that of a checkpoint.
         tp2: The second degree, for a two-dimensional application.
         attention_tp: How many ways attention is split, if that may be fewer than `tp`. Default: the most that fit.
-        dtype: Of the weights. Default: a checkpoint's own, or "float16".
-        sequence_length: The session's. Default: a checkpoint's own, or else as in `plan` but within a sliding window.
+        dtype: The weights' dtype. Default: a checkpoint's own, or "float16".
+        sequence_length: The session's length. Default: a checkpoint's, or as in `plan` but within a sliding window.
         preset: Take the training and execution settings from the application's own preset of this name.
         optimizer: Continue a run: a Trainer's checkpoint folder, or a torch optimizer, its state dict or its file. The
             export then has the optimizer too. "fresh" drops a checkpoint's optimizer state, and starts at step 0.
-        step: Of a folder that holds several checkpoints, take the one of this step, or the "latest".
+        step: Which checkpoint to take from a folder of several: a step number, or "latest".
         tokenizer: The tokenizer to use in place of the model's own: a live one, a path or a Hub id.
         prompt_format: A text in which {prompt} stands for each prompt. Default: prompts are passed as they are.
         export: The folder to which the trained model is written for Hugging Face.
@@ -102,15 +102,15 @@ def launch(
         skip_mend: The names of mends that are not to be applied.
         config: The model's config, where it has none: a path, a Hub id, a dict or a transformers config.
         revision: A branch, tag or commit on the Hub.
-        prefix: Take the model whose tensors are stored under this name, out of several.
-        ignore: Globs of tensors to drop, such as a value head's.
+        prefix: If the source holds several models, take the one whose names start with this.
+        ignore: Glob patterns for the names of tensors to drop, such as "v_head.*".
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
         requantize: Accept the loss of decoding 4-bit weights that do not have the session's form.
-        from_tp: The degree of headerless files that come without gptmap.json.
-        from_tp2: Their second degree.
+        from_tp: The tensor-parallel degree of a memory-mapped folder that has no gptmap.json.
+        from_tp2: The second degree of such a folder.
         from_graph: Which two-dimensional graph a checkpoint is for, where nothing in it shows that.
-        salvage: Take a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
-        allow_config_mismatch: Accept a config that only an adapted graph computes.
+        salvage: Accept a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
+        allow_config_mismatch: Accept settings that Graphcore's graph lacks, because you have changed the graph.
         allow_overflow: Do not check that the activations fit float16.
         overwrite: Replace `export` if it is one checkpoint or empty, and let the script save over earlier checkpoints.
         dry_run: Make every check that needs no Poplar SDK, and do not run the script.

@@ -221,7 +221,7 @@ class Preflight:
         return sharding
 
     def _lasting_description(self, model: Model) -> ModelDescription:
-        """Return the model's config with copies of its tokenizer files, since the script may overwrite the originals."""
+        """Return the model's config with copies of its tokenizer files, which the script might overwrite."""
         folder = self.scratch / "tokenizer"
         folder.mkdir(exist_ok=True)
         folder.chmod(private_mode(self.scratch / "new", model.origin))  # an export is as private as its inputs

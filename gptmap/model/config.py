@@ -240,7 +240,7 @@ class ModelConfig:
 
     @property
     def labelled_classes(self) -> int | None:
-        """How many classes a new score head should have according to the config's labels, or None if they do not say."""
+        """How many classes the config's labels give a new score head, or None if they do not say."""
         labels = self.labels or []
         are_placeholders = labels == [f"LABEL_{number}" for number in range(len(labels))]
         if self.classes or (are_placeholders and not self.default_layout.classifies):

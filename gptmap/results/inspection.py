@@ -65,7 +65,7 @@ class Inspection(Result):
         kind: "popxl" or "huggingface".
         architecture: The family's model_type.
         layout: The checkpoint's layout, or the one that a Hugging Face model gets by default.
-        dtype: Of the weights. None for torch files on the Hub that were not fetched.
+        dtype: The weights' dtype. None for torch files on the Hub that were not fetched.
         layers: How many there are; in each stack, if the model has two.
         hidden_size: The width of the residual stream.
         heads: The number of attention heads.
@@ -75,14 +75,14 @@ class Inspection(Result):
         has_optimizer: Whether optimizer state is there too.
         tp: The tensor-parallel degree.
         tp2: The second degree.
-        steps: The training steps that have been made.
+        steps: The number of training steps that have been made.
         quantize_group: The size of the 4-bit groups.
-        quantize_dim: The dimension that they lie along.
-        bytes_per_ipu: Of a Hugging Face model's weights in float16, at each degree that fits.
-        attention_tp: How many ways attention is cut.
+        quantize_dim: The dimension along which those groups run.
+        bytes_per_ipu: For a Hugging Face model, the float16 bytes that each IPU would hold, at each degree that fits.
+        attention_tp: How many ways attention is split.
         dp: The data-parallel degree.
         graph: Which two-dimensional graph the checkpoint is for.
-        sequence_length: The session's, if variables depend on it.
+        sequence_length: The session's sequence length, if variables depend on it.
         values: The health of each variable, if the values were read.
         faults: A sentence for each thing that makes other commands refuse it, such as a value that is not finite, a
             negative second moment, a wrong offset, or files that are stale or of two saves.

@@ -21,7 +21,7 @@ class Degree:
     Attributes:
         tp: The tensor-parallel degree.
         tp2: The second degree, which is 1 outside the two-dimensional layouts.
-        attention_tp: How many ways attention is cut. It is less than `tp` where `tp` does not divide the heads.
+        attention_tp: How many ways attention is split. It is less than `tp` where `tp` does not divide the heads.
         padded_vocab: The rows of the word embedding, padding included.
         padding_rows: How many of those are padding.
         vocab_size: The `vocab_size` that the application must be given.

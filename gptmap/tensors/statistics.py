@@ -124,7 +124,7 @@ def _bits(values: np.ndarray) -> np.ndarray:
 
 
 def summarise(stored: LazyArray, rows: slice = ALL) -> ValueCounts:
-    """Count the NaNs, infinities, negative values and zeros in some rows of an array, and find the largest magnitude.
+    """Count the NaNs, infinities, negatives and zeros in some rows of an array, and find the largest magnitude.
 
     >>> from gptmap.formats.stored import MemoryArray
     >>> summarise(MemoryArray("x", np.array([np.nan, -np.inf, -2, -0.0, 1], np.float16)))

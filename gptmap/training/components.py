@@ -27,7 +27,7 @@ def initialize_model(config: ConfigLike, seed: int | None = None) -> PreTrainedM
     """Build a language model with transformers' own random weights.
 
     Args:
-        config: A preset's name, or a config: a path, a Hub id, a dict or a transformers config.
+        config: A named model, or a config: a path, a Hub id, a dict or a transformers config.
         seed: Draw the weights from this seed, and leave torch's own generator alone.
 
     Returns:
@@ -56,9 +56,9 @@ def initialize_optimizer(
     """Build AdamW with the two parameter groups that `to_hf` writes: the matrices, then the biases and norms.
 
     Args:
-        model: Whose parameters to train.
+        model: The model whose parameters are to be trained.
         lr: The learning rate.
-        weight_decay: Of the matrices. The other group has none.
+        weight_decay: The weight decay of the matrices. The other group has none.
         betas: Adam's two betas.
         eps: Its epsilon. The default is that of the IPU's applications.
 
@@ -76,9 +76,9 @@ def initialize_scheduler(optimizer: torch.optim.Optimizer, total_steps: int = 10
     """Build a schedule: a linear warm-up, then half a cosine down to zero.
 
     Args:
-        optimizer: Whose learning rate to schedule.
-        total_steps: When the rate reaches zero.
-        warmup_steps: When it reaches its full value.
+        optimizer: The optimizer whose learning rate is to be scheduled.
+        total_steps: The step at which the rate reaches zero.
+        warmup_steps: The step at which the rate reaches its full value.
 
     Returns:
         The scheduler.
@@ -104,11 +104,11 @@ def initialize_model_and_optimizers(
     """Build a language model, its optimizer and its schedule.
 
     Args:
-        config: A preset's name, or a config: a path, a Hub id, a dict or a transformers config.
+        config: A named model, or a config: a path, a Hub id, a dict or a transformers config.
         lr: The full learning rate.
-        weight_decay: Of the matrices.
-        total_steps: When the rate reaches zero.
-        warmup_steps: When it reaches its full value.
+        weight_decay: The weight decay of the matrices.
+        total_steps: The step at which the rate reaches zero.
+        warmup_steps: The step at which the rate reaches its full value.
         seed: Draw the weights from this seed.
 
     Returns:
@@ -128,7 +128,7 @@ def shifted_cross_entropy(
     """Compute the loss of predicting each token from those before it.
 
     Args:
-        logits: The model's, of shape (batch, tokens, vocabulary).
+        logits: The model's logits, of shape (batch, tokens, vocabulary).
         input_ids: The tokens that it was given.
         attention_mask: Zero for the tokens that do not count.
 

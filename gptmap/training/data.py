@@ -98,7 +98,7 @@ def labelled_sequences(
         if len(ids) > positions:
             raise GptmapError(
                 f"{record.where} has {len(ids):,} tokens, and the model has {positions:,} positions.\n"
-                "Shorten it, or set dataset.max_length to have long texts cut."
+                "Shorten it, or set dataset.max_length to truncate long texts."
             )
         examples.append(Example(ids, classes[str(record.label)]))
     return examples

@@ -150,7 +150,7 @@ def get_finetuner(recipe: Recipe, logger: Logger | None = None) -> Finetuner:
     """Load a recipe's model, tokenizer and data.
 
     Args:
-        recipe: From `prepare_finetune_configs`.
+        recipe: The result of `prepare_finetune_configs`.
         logger: Called with a dict of figures after each step and each evaluation. `wandb.log` fits.
 
     Returns:

@@ -178,7 +178,7 @@ def _check_ranges(recipe: Recipe) -> None:
         "trainer.seed must be from 0 to 2**32 - 1": 0 <= recipe.trainer.seed < 2**32,
         "dataloader.batch_size must be at least 1": recipe.dataloader.batch_size >= 1,
         "dataset.max_length must be at least 2": recipe.dataset.max_length is None or recipe.dataset.max_length >= 2,
-        "dataset.validation_fraction must lie between 0 and 1": 0 < recipe.dataset.validation_fraction < 1,
+        "dataset.validation_fraction must be between 0 and 1": 0 < recipe.dataset.validation_fraction < 1,
         "optimizer.betas must be two numbers below 1": [0 <= beta < 1 for beta in optimizer.betas] == [True, True],
         "lr, eps and weight_decay cannot be negative": min(optimizer.lr, optimizer.eps, optimizer.weight_decay) >= 0,
         "lr_scheduler's steps cannot be negative": min(scheduler.warmup_steps, scheduler.total_steps or 0) >= 0,

@@ -65,7 +65,7 @@ def _check_padded_loss(own: float, padded: float, allowed: float, findings: Find
     if padded - own > allowed + LOSS_SLACK:
         findings.failures.append(
             f"The padding raises the loss from {own:.4f} to {padded:.4f}; at most {allowed:.4f} may be added. "
-            "The training loss takes its softmax over the padding too, and a trained model's real logits lie "
+            "The training loss takes its softmax over the padding too, and a trained model's real logits are "
             f"far below those of zero rows. Convert with {option('pad_rows', 'mean')}, the default."
         )
 

@@ -348,7 +348,7 @@ def _warn_if_queries_differ(bias_rows: Sequence[Matrix]) -> None:
     spreads = [float(np.ptp(_thirds(layer)[:, 0], axis=0).max()) for layer in bias_rows]
     if max(spreads):
         warn(
-            "The result is approximate: training the stock graph has pulled the query parts of qkv_bias's rows "
-            "apart, which no GPT-2 expresses, so their mean is taken. "
+            "The result is approximate: training the stock graph has made the query parts of qkv_bias's rows "
+            "unequal, which no GPT-2 can express, so their mean is taken. "
             f"The largest difference is {max(spreads):.3g}, in layer {spreads.index(max(spreads))}."
         )

@@ -45,7 +45,7 @@ def _separate_inputs(scope: str, source: str) -> list[Placement]:
 
 
 def _fused_inputs(scope: str, source: str, config: LlamaConfig) -> list[Placement]:
-    """Return the placements for Phi-3, which fuses Q, K and V in one tensor, and the gate and up projections in another."""
+    """Return the placements for Phi-3, which has one tensor for Q, K and V, and one for the gate and up weights."""
     qkv = f"{source}.self_attn.qkv_proj.weight"
     gate_up = f"{source}.mlp.gate_up_proj.weight"
     queries = config.hidden_size

@@ -28,7 +28,7 @@ class MT5Config(T5Config):
 
     @classmethod
     def normalise(cls, given: dict[str, object], where: str) -> None:
-        """Keep tie_word_embeddings only if transformers 4 wrote the config, because release 5 saves every mT5 as tied."""
+        """Keep tie_word_embeddings only if transformers 4 wrote it, because release 5 saves every mT5 as tied."""
         given.pop(SCALES, None)
         given["tie_word_embeddings"] = _is_from_release_4(given) and bool(given.get("tie_word_embeddings"))
 

@@ -287,7 +287,7 @@ class _Layout(ABC):
 
 
 class _FlatLayout(_Layout):
-    """The layout of ZeRO stages 1 and 2: a group's tensors are concatenated, and the result is split among the ranks."""
+    """The layout of ZeRO stages 1 and 2: a group's tensors are concatenated, and then split among the ranks."""
 
     def __init__(self, ranks: Sequence[_Rank], model: _ModelFile) -> None:
         super().__init__(ranks)
@@ -406,7 +406,7 @@ def _frozen_tensors(models: Sequence[_ModelFile]) -> dict[str, LazyArray]:
 def _with_the_rest(
     masters: Mapping[str, LazyArray], frozen: Mapping[str, LazyArray], model: _ModelFile
 ) -> dict[str, LazyArray]:
-    """Return all weights: the float32 masters, the frozen tensors, the buffers, and the second names of tied tensors."""
+    """Return all weights: the float32 masters, the frozen tensors, the buffers, and the tied tensors' other names."""
     module = {name: tensor for name, tensor in model.content["module"].items() if isinstance(tensor, LazyArray)}
     weights = {**{name: tensor for name, tensor in module.items() if 0 not in tensor.shape}, **frozen, **masters}
     # Releases before 0.9.2 record no ties, but tied tensors share their place in the file.

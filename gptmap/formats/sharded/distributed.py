@@ -188,7 +188,7 @@ class _Places:
                 check_not_placeholder(file.path)
                 raise GptmapError(
                     f"{file.path} has {file.size:,} bytes, but {METADATA} describes {self._ends[name]:,}. "
-                    "It is cut short, or it comes from another save or rank."
+                    "It is truncated, or it comes from another save or rank."
                 )
         for path in sorted(self._folder.glob("*.distcp")):
             if path.name not in self.files and path.stat().st_size:

@@ -69,7 +69,7 @@ def init(
         app_config: The application's YAML file. Its preset supplies the options that are not given.
         preset: The name of that preset.
         optimizer: "fresh" adds Adam's state, all zero.
-        patched_script: Confirm that your GPT-2 script lists its optimizer's variables in `session.state`.
+        patched_script: Confirm that your script lists its optimizer's variables in `session.state`.
         allow_config_mismatch: Accept settings that Graphcore's graph lacks, because you have changed the graph.
         overwrite: Replace `out` if it holds only one checkpoint or model, or is empty.
         dry_run: Make every check that needs no weights, and write nothing.

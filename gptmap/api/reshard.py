@@ -109,7 +109,7 @@ def reshard(
         from_graph: Which two-dimensional graph the checkpoint is for, where neither its shapes nor gptmap.json show
             that.
         salvage: Accept a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
-        patched_script: Confirm that your GPT-2 script lists its optimizer's variables in `session.state`.
+        patched_script: Confirm that your script lists its optimizer's variables in `session.state`.
         allow_config_mismatch: Accept settings that Graphcore's graph lacks, because you have changed the graph.
         allow_overflow: Do not check that the activations fit float16.
         overwrite: Replace `out` if it holds only one checkpoint or model, or is empty.

@@ -102,7 +102,7 @@ def to_ipu(
         prefix: If the source holds several models, take the one whose names start with this.
         ignore: Glob patterns for the names of tensors to drop, such as "v_head.*".
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
-        patched_script: Confirm that your GPT-2 script lists its optimizer's variables in `session.state`.
+        patched_script: Confirm that your script lists its optimizer's variables in `session.state`.
         allow_config_mismatch: Accept settings that Graphcore's graph lacks, because you have changed the graph.
         allow_overflow: Do not check that the activations fit float16.
         overwrite: Replace `out` if it holds only one checkpoint or model, or is empty.

@@ -137,7 +137,7 @@ ALLOW_MISMATCH = switch(
     Section.RARE, "--allow-config-mismatch", "Accept settings that Graphcore's graph lacks, since you changed it."
 )
 PATCHED_SCRIPT = switch(
-    Section.RARE, "--patched-script", "Confirm that your GPT-2 script lists its optimizer in session.state."
+    Section.RARE, "--patched-script", "Confirm that your script lists its optimizer in session.state."
 )
 ALLOW_OVERFLOW = switch(Section.RARE, "--allow-overflow", "Do not check that the activations fit float16.")
 

@@ -40,7 +40,10 @@ class PickleBytes(io.BytesIO):
     """The bytes of one or more pickles, held in memory so that no read can allocate more than their size."""
 
     steps = 0  # that unpickling has taken so far, in all of them
-    most_steps = limits.PICKLE_STEPS
+
+    def __init__(self, pickled: bytes, most_steps: int | None = None) -> None:
+        super().__init__(pickled)
+        self.most_steps = most_steps or limits.PICKLE_STEPS
 
     def readline(self, size: int | None = -1) -> bytes:
         line = super().readline(LINE_BYTES)

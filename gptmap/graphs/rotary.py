@@ -24,12 +24,12 @@ class Rotary(NamedTuple):
         return cls((gain * np.cos(angles)).astype(np.float32), (gain * np.sin(angles)).astype(np.float32))
 
     def turn_halves(self, heads: np.ndarray) -> np.ndarray:
-        """Apply the rotation as Llama does, pairing each feature of the first half with one of the second."""
+        """Apply the rotation, pairing each feature of the first half with the matching one of the second half."""
         pairs = self.cos.shape[1]
         return self._turn(heads, slice(0, pairs), slice(pairs, 2 * pairs))
 
     def turn_neighbours(self, heads: np.ndarray) -> np.ndarray:
-        """Apply the rotation as GPT-J does, pairing each even feature with the next one."""
+        """Apply the rotation, pairing each even feature with the next one."""
         features = 2 * self.cos.shape[1]
         return self._turn(heads, slice(0, features, 2), slice(1, features, 2))
 
@@ -77,7 +77,7 @@ def _dynamic(features: int, base: float, scaling: Mapping[str, Any], tokens: int
 
 
 def _by_wavelength(plain: np.ndarray, scaling: Mapping[str, Any]) -> np.ndarray:
-    """Return the frequencies of Llama 3's scaling: high ones stay, low ones are divided, and the rest are blended."""
+    """Return the frequencies of "llama3" scaling: high ones stay, low ones are divided, and the rest are blended."""
     turns = _original_length(scaling) * plain / (2 * math.pi)
     kept = np.interp(turns, [scaling["low_freq_factor"], scaling["high_freq_factor"]], [0, 1])
     return np.asarray(plain * (kept + (1 - kept) / scaling["factor"]))

@@ -97,7 +97,7 @@ def unwrapped(live_model: object) -> object:
 
 
 def read_named_model_or_config(source: ConfigLike) -> ModelDescription:
-    """Return the config of a named model, such as "gpt2_small", or read one as `read_config` does.
+    """Return the config of one of gptmap's named models, or else read one as `read_config` does.
 
     A name with an underscore and no slash is taken for a named model, and is not looked for on the Hub.
     """

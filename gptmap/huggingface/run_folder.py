@@ -160,7 +160,7 @@ def plan_like(model: Model, like: SavedAdam, chosen: Hyperparameters) -> FolderP
 
 
 def _plan_with_settings_of(model: Model, like: SavedAdam, chosen: Hyperparameters) -> FolderPlan:
-    """Plan the usual optimizer with the settings of a run whose model was not transformers', such as nanoGPT's."""
+    """Plan the usual optimizer with the settings of a run whose model was not one of transformers' classes."""
     with as_adam_state():
         groups = [group_settings(like.groups[0]), group_settings(like.groups[-1])]
     optimizer = plan_usual_optimizer(replace(model, adam=replace(adam_of(model), groups=groups)), chosen)

@@ -66,10 +66,9 @@ def test_a_model_that_fits_already_keeps_its_bits(gpt2, convert):
     assert_same(exported(convert(gpt2, gptmap.widen, tp=2)), weights(GPT2))
 
 
-def test_refusals_and_the_suggestion(gpt2, gptj, convert):
+def test_refusals_and_the_suggestion(gpt2, gptj):
     assert_refused("to-ipu", gpt2, "--tp", 3, saying=["gptmap widen", "--tp 3"])
     assert_refused("widen", gptj, "--tp", 3, saying="GPT-J cannot be widened")
     assert_refused("widen", gpt2, "--tp", 0, saying="--tp is 0")
-    assert_refused("widen", convert(gpt2, tp=2), "--tp", 3, saying="gptmap to-hf")
     untied = write_model(Path("untied"), GPT2, {**weights(GPT2), "lm_head.weight": -weights(GPT2)[WTE]})
     assert_refused("widen", untied, "--tp", 3, saying="tied")

@@ -25,7 +25,7 @@ def test_help_starts_with_an_example_and_has_every_flag(command):
 
 def test_options_and_commands_are_grouped():
     titles = [line for line in succeeds("to-ipu", "--help").out.splitlines() if line.startswith("The ")]
-    assert titles == ["The model:", "The cut:", "The application:", "The output:"]
+    assert titles == ["The model:", "The sharding:", "The application:", "The output:"]
     assert "Checking:\n  verify" in succeeds("--help").out
 
 

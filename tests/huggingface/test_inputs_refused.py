@@ -256,7 +256,7 @@ def test_a_config_with_another_head_count(checkpoint):
 
 def test_the_wrong_command_for_the_input(checkpoint, gpt2):
     assert_refused("to-ipu", checkpoint, "--tp", 2, saying="reshard")
-    assert_refused("to-hf", gpt2, saying="to-ipu")
+    assert_refused("reshard", gpt2, "--tp", 2, saying="to-ipu")
     assert_refused("to-ipu", "./nowhere", "--tp", 2, saying="does not exist")
 
 

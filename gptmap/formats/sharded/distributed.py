@@ -101,9 +101,7 @@ class _MetadataUnpickler(InertUnpickler):
     """A safe unpickler for `.metadata`, with a limit on instructions that grows with the file's size."""
 
     def __init__(self, pickled: bytes, where: str) -> None:
-        pickles = PickleBytes(pickled)
-        pickles.most_steps = 2 * len(pickled)
-        super().__init__(pickles, where)
+        super().__init__(PickleBytes(pickled, most_steps=2 * len(pickled)), where)
         self._changes_a_class = False
 
     def call(self, name: str, arguments: tuple[object, ...]) -> object:

@@ -32,7 +32,7 @@ def build(config, layout_name, trains=False, graph=None, memmap_dir=None):
         if memmap_dir:
             file = Path(memmap_dir, layout.mapped_file(name))
             data = np.memmap(file, spec.dtype, "r+" if file.exists() else "w+", shape=spec.shape)
-        assignment = sharding.entry_assignment() * sharding.dp if name.endswith("qkv_bias") else None
+        assignment = sharding.bias_row_assignment() * sharding.dp if name.endswith("qkv_bias") else None
         variable = Variable(f"model.{name}" if is_moment else f"model.fwd.{name}", data, assignment)
         (optimizer if is_moment else weights)[name.replace("optim.", "", 1)] = variable
     if trains:

@@ -73,7 +73,7 @@ def _saved_variable_test(files: Collection[str]) -> Callable[[str], bool]:
     try:
         known = first_layer_names(*recognise_layout(variable_of.values(), "The folder"))
     except GptmapError:
-        known = set()
+        known = frozenset()
     return lambda file: file in variable_of and as_in_first_layer(variable_of[file]) in known
 
 

@@ -345,7 +345,7 @@ class _LoraMerger:
 
     def _kind_of(self, name: str) -> tuple[bool, bool]:
         """Whether the weight is an embedding, and whether it is stored (out, in)."""
-        for weight in self.model_type.table.sample_weights():
+        for weight in self.model_type.table.sample_weights:
             if in_first_layer(name) in weight.hf:
                 return weight.role in (Role.WORD_EMBEDDING, Role.LOOKUP), weight.param.form.transposed
         return False, True  # a head that the graph ties has no row

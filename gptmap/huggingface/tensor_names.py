@@ -70,7 +70,7 @@ class TensorNames:
 
     def __init__(self, model_type: ModelType) -> None:
         conventions = model_type.conventions
-        weights = (name for weight in model_type.table.sample_weights() for name in weight.hf)
+        weights = (name for weight in model_type.table.sample_weights for name in weight.hf)
         templates = [LAYER_NUMBER.sub(r"\1{n}.", name) for name in weights]
         templates += [conventions.head, *conventions.aliases, *conventions.copies, *conventions.buffers]
         self._known = re.compile(rf"(?<![^.])({_any_of(templates)})\Z")

@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from dataclasses import replace
+from functools import lru_cache
 from typing import Hashable, Iterable, Mapping, NamedTuple, Sequence, TypeVar
 
 from gptmap import limits
@@ -76,9 +77,15 @@ def recognise(
     return _with_live_graph(_with_graph(_with_quantization(form, own), specs), live_variables or {})
 
 
-def first_layer_names(model_type: ModelType, layout: Layout) -> set[str]:
+def first_layer_names(model_type: ModelType, layout: Layout) -> frozenset[str]:
     """Return the names of the variables that a one-layer model has in this layout, without optimizer state."""
-    return set(Sharding(model_type, layout, Mesh.of(1), "float16", {"layers": 1}).variables())
+    return _first_layer_names(model_type, model_type.table.layouts.index(layout))
+
+
+@lru_cache(maxsize=None)
+def _first_layer_names(model_type: ModelType, layout_number: int) -> frozenset[str]:
+    layout = model_type.table.layouts[layout_number]
+    return frozenset(Sharding(model_type, layout, Mesh.of(1), "float16", {"layers": 1}).variables())
 
 
 def as_in_first_layer(name: str) -> str:

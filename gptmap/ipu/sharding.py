@@ -230,7 +230,7 @@ def check_trains(model_type: ModelType) -> None:
 
 def sharded_sizes(model_type: ModelType, *axes: Axis) -> list[str]:
     """Return the names of the sizes that a degree along these axes must divide, with head counts first."""
-    dims = [dim for weight in model_type.table.sample_weights() for dim in weight.dims]
+    dims = [dim for weight in model_type.table.sample_weights for dim in weight.dims]
     sharded = sorted((dim for dim in dims if dim.axis in axes and not dim.align), key=lambda dim: not dim.units)
     return list(dict.fromkeys(dim.units or str(dim.size) for dim in sharded))
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import cached_property
 from typing import Callable, Iterator, Mapping, NamedTuple, Sequence
 
 from gptmap.model.dims import HIDDEN, LOGITS, TOKENS, Axis, Dim, Sizes, shape_of
@@ -301,17 +302,17 @@ class Table:
                 shapes[name] = (height + shapes.get(name, (0,))[0], *rest)  # the parts of one tensor add up
         return shapes
 
-    def sample_weights(self) -> Iterator[Weight]:
-        """Yield the weights of every layout, for a model that has one layer."""
-        for layout in self.layouts:
-            yield from self.weights(layout, 1)
+    @cached_property
+    def sample_weights(self) -> list[Weight]:
+        """The weights of every layout, for a model that has one layer."""
+        return [weight for layout in self.layouts for weight in self.weights(layout, 1)]
 
     def hf_name(self, role: Role) -> str | None:
         """Return transformers' name for the one weight that has this role, if any has."""
-        return next((weight.hf[0] for weight in self.sample_weights() if weight.role is role and weight.hf), None)
+        return next((weight.hf[0] for weight in self.sample_weights if weight.role is role and weight.hf), None)
 
     def has_axis(self, axis: Axis) -> bool:
-        return any(dim.axis is axis for weight in self.sample_weights() for dim in weight.dims)
+        return any(dim.axis is axis for weight in self.sample_weights for dim in weight.dims)
 
 
 def _stack_weights(stack: Stack, layout: Layout, layers: int) -> Iterator[Weight]:

@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from torch_files import FORMS, read, save
 
 from gptmap import GptmapError
 from gptmap.formats.diagnosis import foreign_folder, weights_format
 from gptmap.formats.safetensors import read_safetensors
 from gptmap.formats.source_file import SourceFile
+
+from torch_files import FORMS, read, save
 
 SAFETENSORS = safetensors.numpy.save({"a": np.ones(2, np.float32)})
 

@@ -18,6 +18,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from gptmap import GptmapError
+from gptmap.formats import torch_reader as torch_views
+from gptmap.formats.inert_pickle import Placeholder
+from gptmap.formats.stored import FileArray, as_stored
+from gptmap.tensors.matrix import ArrayMatrix
+
 from torch_files import (
     FORMS,
     assert_same,
@@ -31,12 +38,6 @@ from torch_files import (
     values_of,
     zipped,
 )
-
-from gptmap import GptmapError
-from gptmap.formats import torch_reader as torch_views
-from gptmap.formats.inert_pickle import Placeholder
-from gptmap.formats.stored import FileArray, as_stored
-from gptmap.tensors.matrix import ArrayMatrix
 
 DTYPES = "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool complex64 complex128".split()  # noqa: SIM905
 KINDS = ("FloatStorage", "IntStorage")

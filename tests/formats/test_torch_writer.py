@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torch_files import assert_same, read
 
 from gptmap.formats.stored import ArraySpec
 from gptmap.formats.torch_writer import TorchContainer, torch_bytes
+
+from torch_files import assert_same, read
 
 CAN_MAP = "mmap" in inspect.signature(torch.load).parameters
 WAYS = [{"weights_only": False}, {"weights_only": True}, *([{"weights_only": True, "mmap": True}] if CAN_MAP else [])]

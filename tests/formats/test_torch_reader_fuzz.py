@@ -12,9 +12,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torch_files import FORMS, members_of, read, save, tensors_in, zipped
 
 from gptmap import GptmapError
+
+from torch_files import FORMS, members_of, read, save, tensors_in, zipped
 
 CASES = int(os.environ.get("GPTMAP_FUZZ_CASES", "400"))
 

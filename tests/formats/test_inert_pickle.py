@@ -11,10 +11,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch_files import FORMS, from_instructions, members_of, plain, read, save, zipped
 
 from gptmap import GptmapError, limits
 from gptmap.formats.inert_pickle import Placeholder
+
+from torch_files import FORMS, from_instructions, members_of, plain, read, save, zipped
 
 MARK = "open('marker', 'w').close()"
 MKDIR = b"cos\nmkdir\n"

@@ -1,4 +1,4 @@
-"""The manual and the examples run. Small local models stand in under the Hub's names, but for one walk."""
+"""The manual and the examples run, and the manual shows their real output."""
 
 import re
 import runpy
@@ -16,8 +16,6 @@ import samples
 from families import GPT2, GPTJ, LLAMA
 from support import ROOT, RUNS, cli, write_model, write_tokenizer
 
-WALK = ROOT / "docs" / "fine-tune.md"
-
 
 @pytest.fixture
 def _stand_ins():
@@ -33,7 +31,7 @@ def _stand_ins():
 
 @pytest.fixture(autouse=True)
 def _nothing_would_fail_on_an_ipu():
-    warnings.simplefilter("ignore", gptmap.GptmapWarning)
+    warnings.simplefilter("default", gptmap.GptmapWarning)
     warnings.filterwarnings("error", "On an IPU this would")
 
 
@@ -42,20 +40,28 @@ def in_this_process(words):
     return result.status, result.out, result.err
 
 
-@pytest.mark.usefixtures("_stand_ins")
-@pytest.mark.parametrize("page", [page for page in samples.RUNNABLE if page != WALK], ids=lambda page: page.name)
-def test_commands_and_samples(page):
-    refreshed = samples.run_page(page, in_this_process)
-    assert refreshed.count("\n$ gptmap ") == page.read_text("utf-8").count("\n$ gptmap ")
-
-
 @pytest.mark.hub
-def test_the_walk_from_plan_to_pipeline_on_real_distilgpt2(capsys, tmp_path):
-    refreshed = samples.run_page(WALK, in_this_process)
-    assert [word for word in ("\nHEALTHY", "\nDIFFERENT") if word not in refreshed] == []
-    assert gptmap.verify("start", "distilbert/distilgpt2")
-    assert re.search(r"'label': '(entailment|neutral|contradiction)', 'score': 0\.", capsys.readouterr().out)
+@pytest.mark.parametrize("page", samples.RUNNABLE, ids=lambda page: page.name)
+def test_a_page_shows_the_real_output(page, tmp_path, capsys):
+    refreshed = samples.run_page(page, in_this_process)
+    assert samples.differing_lines(page.read_text("utf-8"), refreshed) == []
+    if page.name == "fine-tune.md":
+        assert re.search(r"'label': '(entailment|neutral|contradiction)', 'score': 0\.", capsys.readouterr().out)
     shutil.rmtree(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("shown", "real", "are_alike"),
+    [
+        ("loss  3.0601", "loss 3.0599", True),
+        ("0  4.7e-07", "0  1.1e-06", True),
+        ("loss 3.0601", "loss 4.0601", False),
+        ("150 tensors", "151 tensors", False),
+        ("PASS", "FAIL", False),
+    ],
+)
+def test_only_rounding_may_differ_from_what_is_shown(shown, real, are_alike):
+    assert samples.are_alike(shown, real) is are_alike
 
 
 @pytest.mark.usefixtures("_stand_ins")
@@ -101,6 +107,6 @@ def test_the_patch_gives_a_state_with_the_optimizer():
     run = RUNS / "stock-4x2-dp2"
     ids = [file.stem for file in run.with_name(f"{run.name}-memmap").iterdir()]
     namespace = {"NamedTensors": NamedTensors, "variables": NamedTensors.fromkeys(ids)}
-    exec(re.search(r"```py\n(.*?)```", (ROOT / "docs" / "continue-a-run.md").read_text("utf-8"), re.S)[1], namespace)
+    exec(re.search(r"```py\n(.*?)```", (ROOT / "docs" / "sessions.md").read_text("utf-8"), re.S)[1], namespace)
     names = [f"{kind}.{name}" for kind, branch in namespace["state"].items() for name in branch]
     assert sorted(names) == sorted(file.stem for file in (run / "model").iterdir())

@@ -32,8 +32,8 @@ from gptmap.formats.tokenizer_json import (
     token_ids,
 )
 from gptmap.model.config import ModelConfig
-from gptmap.model.logical import Model
 from gptmap.model.table import Layout
+from gptmap.model.unsharded import Model
 
 NEW_TOKEN_KEYS = ("pad_token_id", "sep_token_id", "cls_token_id")
 

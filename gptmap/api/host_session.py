@@ -27,9 +27,9 @@ from gptmap.ipu.sharding import Sharding, needed_vocab, unbuildable_vocab
 from gptmap.ipu.split import constant_steps, offset_steps
 from gptmap.ipu.target import Target
 from gptmap.kinds import ConfigLike, Dtype, GraphName, PathLike, checked_arguments, options_of
-from gptmap.model.logical import Model
 from gptmap.model.mismatches import check_possible
 from gptmap.model.table import Layout, Role
+from gptmap.model.unsharded import Model
 from gptmap.tensors.computed import DEFAULT_SEED
 
 ReportMissing = Literal["warn", "error", "none"]

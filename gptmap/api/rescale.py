@@ -30,8 +30,8 @@ from gptmap.kinds import (
     checked_arguments,
     dtype_name,
 )
-from gptmap.model.logical import Model
 from gptmap.model.table import Role
+from gptmap.model.unsharded import Model
 from gptmap.progress import Progress
 from gptmap.results.conversion import Conversion
 from gptmap.results.peaks import Float16Peak

@@ -26,8 +26,8 @@ from gptmap.kinds import (
     checked_arguments,
     options_of,
 )
-from gptmap.model.logical import Model
 from gptmap.model.table import Layout
+from gptmap.model.unsharded import Model
 from gptmap.progress import Progress
 from gptmap.results.conversion import Conversion
 

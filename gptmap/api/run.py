@@ -32,9 +32,9 @@ from gptmap.ipu.sharding import OPTIM, Sharding
 from gptmap.ipu.split import variable_steps
 from gptmap.ipu.target import Target, retarget
 from gptmap.kinds import ConfigLike, Globs, GraphName, PathLike, StepChoice, TokenizerLike, TorchLike, checked_arguments
-from gptmap.model.logical import Model
 from gptmap.model.mismatches import Severity, check_arithmetic
 from gptmap.model.table import Task
+from gptmap.model.unsharded import Model
 from gptmap.progress import Progress, reporting
 from gptmap.results.peaks import Float16Peak
 from gptmap.results.run import Run

@@ -28,7 +28,7 @@ from gptmap.kinds import (
     checked_arguments,
     dtype_name,
 )
-from gptmap.model.logical import Model
+from gptmap.model.unsharded import Model
 from gptmap.progress import Progress
 from gptmap.results.conversion import Conversion
 

@@ -21,8 +21,8 @@ from gptmap.huggingface.state_dict import HfStateDict, fullest_layout
 from gptmap.huggingface.tokenizer_difference import tokenizer_difference
 from gptmap.model.config import HeadTie, ModelConfig, ModelType
 from gptmap.model.dims import Mesh
-from gptmap.model.logical import Model
 from gptmap.model.table import Layout, Role, Task
+from gptmap.model.unsharded import Model
 from gptmap.results.difference import Difference, TensorChange
 from gptmap.tensors.kernels import tolerating_non_finite
 from gptmap.tensors.matrix import ArrayMatrix, Matrix, concat

@@ -17,7 +17,7 @@ from gptmap.huggingface.optimizer_writer import Hyperparameters, plan_usual_opti
 from gptmap.huggingface.run_folder import dtype_of_run, plan_like, with_vocabulary_of
 from gptmap.huggingface.tokenizer import warn_of_larger_tokenizer
 from gptmap.kinds import PathLike, TokenizerLike
-from gptmap.model.logical import Model
+from gptmap.model.unsharded import Model
 
 
 @dataclass

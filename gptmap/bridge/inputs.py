@@ -11,8 +11,8 @@ from gptmap.huggingface.source import SourceOptions, open_source
 from gptmap.huggingface.state_dict import HfStateDict, fullest_layout
 from gptmap.ipu.checkpoint import is_popxl
 from gptmap.kinds import Arguments, TorchLike, options_of
-from gptmap.model.logical import Model
 from gptmap.model.mismatches import check_possible
+from gptmap.model.unsharded import Model
 
 Opened = Union[HfStateDict, PopxlSource]
 

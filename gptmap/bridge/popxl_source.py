@@ -26,9 +26,9 @@ from gptmap.ipu.state import State
 from gptmap.kinds import Arguments, ConfigLike, GraphName, PathLike, TokenizerLike, check_choice, options_of
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Mesh
-from gptmap.model.logical import Model
 from gptmap.model.mismatches import ConfigMismatch, Severity, check_arithmetic, check_possible
 from gptmap.model.table import Layout, Role
+from gptmap.model.unsharded import Model
 
 PopxlLike = Union[PathLike, Session]
 

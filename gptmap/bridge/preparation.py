@@ -16,8 +16,8 @@ from gptmap.ipu.sharding import check_trains
 from gptmap.kinds import TorchLike
 from gptmap.model.config import HeadTie
 from gptmap.model.dims import matrix_shape
-from gptmap.model.logical import Model, Origin
 from gptmap.model.table import Layout, Role
+from gptmap.model.unsharded import Model, Origin
 from gptmap.tensors.computed import RandomArray
 from gptmap.tensors.matrix import ArrayMatrix, ConstantMatrix, Matrix
 

@@ -21,9 +21,9 @@ from gptmap.ipu.target import retarget
 from gptmap.kinds import GraphName, PadRows, TorchLike, check_choice
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import EXTENSIBLE_SIZES
-from gptmap.model.logical import Model
 from gptmap.model.mismatches import ConfigMismatch, check_arithmetic, check_cache
 from gptmap.model.table import Role
+from gptmap.model.unsharded import Model
 from gptmap.tensors.computed import DEFAULT_SEED
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Callable
 
 from gptmap.errors import GptmapError, option
-from gptmap.model.logical import Origin
+from gptmap.model.unsharded import Origin
 
 
 @dataclass(frozen=True)

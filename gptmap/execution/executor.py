@@ -14,7 +14,7 @@ from gptmap import limits
 from gptmap.errors import GptmapError, option
 from gptmap.execution.steps import ReadingCheck, Step
 from gptmap.formats.stored import ArraySpec, PostponedChecks, postponed_checks, storage_dtype
-from gptmap.model.logical import Model
+from gptmap.model.unsharded import Model
 from gptmap.tensors.kernels import aligned_empty
 from gptmap.tensors.matrix import band_rows
 

@@ -10,7 +10,7 @@ from typing import Callable, Collection, Generator, Mapping, Sequence
 import numpy as np
 
 from gptmap.formats.stored import ArraySpec, Container, array_dtype, storage_dtype
-from gptmap.model.logical import Origin
+from gptmap.model.unsharded import Origin
 from gptmap.tensors.kernels import copy_or_refuse
 from gptmap.tensors.matrix import Matrix
 

@@ -12,8 +12,8 @@ from gptmap.huggingface.key_check import check_keys, check_ties
 from gptmap.huggingface.state_dict import HfStateDict
 from gptmap.model.config import HeadTie
 from gptmap.model.dims import Sizes
-from gptmap.model.logical import Model
 from gptmap.model.table import Layout, Role, Task, Weight
+from gptmap.model.unsharded import Model
 from gptmap.tensors.matrix import ArrayMatrix, Matrix, concat, same_values
 
 

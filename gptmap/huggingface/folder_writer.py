@@ -20,7 +20,7 @@ from gptmap.huggingface.configs import CONFIG
 from gptmap.huggingface.tokenizer import warn_of_tokenizer_code
 from gptmap.huggingface.weight_files import INDEX
 from gptmap.kinds import ExportDtype, FileFormat, check_choice
-from gptmap.model.logical import Model
+from gptmap.model.unsharded import Model
 
 STEMS = {"safetensors": "model", "bin": "pytorch_model"}
 SHARD_BYTES = 5 * 10**8  # small, since the kernel lets one thread at a time into a file

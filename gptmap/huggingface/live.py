@@ -14,8 +14,8 @@ from gptmap.huggingface.assembly import head_equals_embedding, tensor_steps
 from gptmap.huggingface.configs import unwrapped
 from gptmap.huggingface.state_dict import HfStateDict
 from gptmap.model.config import HeadTie
-from gptmap.model.logical import Model
 from gptmap.model.table import Task
+from gptmap.model.unsharded import Model
 
 if TYPE_CHECKING:
     import torch

@@ -30,8 +30,8 @@ from gptmap.huggingface.weight_files import (
 )
 from gptmap.layer_names import in_first_layer
 from gptmap.model.config import ModelType
-from gptmap.model.logical import Origin
 from gptmap.model.table import Role
+from gptmap.model.unsharded import Origin
 from gptmap.report import Report
 from gptmap.tensors.computed import LowRankSum, ScaledSum
 

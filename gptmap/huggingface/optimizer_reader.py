@@ -27,8 +27,8 @@ from gptmap.huggingface.tensor_names import names_of
 from gptmap.huggingface.weight_files import is_tensor, read_saved
 from gptmap.kinds import HasStateDict, PathLike, TorchLike
 from gptmap.model.config import ModelConfig, ModelType
-from gptmap.model.logical import AdamState, Model
 from gptmap.model.table import Layout, Role
+from gptmap.model.unsharded import AdamState, Model
 from gptmap.report import Report
 
 OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin", "latest_optimizer.pt")

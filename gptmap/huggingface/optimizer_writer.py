@@ -13,7 +13,7 @@ from gptmap.execution.steps import FolderPlan
 from gptmap.formats.torch_writer import TorchContainer
 from gptmap.huggingface.assembly import tensor_steps
 from gptmap.huggingface.optimizer_reader import MOMENTS, Grouping, parameters_of
-from gptmap.model.logical import AdamState, Model
+from gptmap.model.unsharded import AdamState, Model
 
 OPTIMIZER_FILE = "optimizer.pt"
 ASSUMED = {"betas": (0.9, 0.999), "eps": 1e-6, "weight_decay": 0.01}

@@ -43,8 +43,8 @@ from gptmap.huggingface.optimizer_writer import (
 from gptmap.huggingface.weight_files import STANDARD_FILES, read_contents, weight_files
 from gptmap.kinds import ExportDtype
 from gptmap.model.config import ModelConfig
-from gptmap.model.logical import Model, Origin
 from gptmap.model.table import Role
+from gptmap.model.unsharded import Model, Origin
 from gptmap.report import Report
 
 ARGUMENTS = "training_args.bin"

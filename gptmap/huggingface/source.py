@@ -46,7 +46,7 @@ from gptmap.huggingface.weight_files import (
 )
 from gptmap.kinds import ConfigLike, Globs, HasStateDict, PathLike, TokenizerLike, TorchLike
 from gptmap.model.config import ModelConfig
-from gptmap.model.logical import Origin
+from gptmap.model.unsharded import Origin
 
 INNER_FOLDER = re.compile(r"(global_step|pytorch_model_fsdp_)[0-9]+")
 

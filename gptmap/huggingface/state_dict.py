@@ -18,8 +18,8 @@ from gptmap.formats.sharded import ShardsReader, read_shards
 from gptmap.formats.stored import LazyArray, MemoryArray
 from gptmap.huggingface.weight_files import Saved
 from gptmap.model.config import ModelConfig
-from gptmap.model.logical import Origin
 from gptmap.model.table import Layout, Role, Task
+from gptmap.model.unsharded import Origin
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from gptmap.formats.tokenizer_json import (
 )
 from gptmap.huggingface.hub import locate, retrying
 from gptmap.kinds import LiveTokenizer, PathLike, TokenizerLike
-from gptmap.model.logical import Model
+from gptmap.model.unsharded import Model
 
 
 @retrying

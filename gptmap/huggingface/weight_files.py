@@ -22,7 +22,7 @@ from gptmap.formats.stored import ArraySpec, LazyArray
 from gptmap.formats.torch_reader import TorchContents, read_torch
 from gptmap.huggingface.configs import CONFIG
 from gptmap.huggingface.hub import Folder, Location
-from gptmap.model.logical import Origin
+from gptmap.model.unsharded import Origin
 from gptmap.tensors.matrix import ArrayMatrix, same_values
 
 INDEX = ".index.json"

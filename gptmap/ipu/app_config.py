@@ -19,8 +19,8 @@ from gptmap.kinds import PathLike
 from gptmap.model.application import ONE_DEGREE, TWO_DEGREES, MatchRule, PresetFacts, YamlSchema, YamlSetting
 from gptmap.model.config import ModelConfig, ModelType
 from gptmap.model.dims import EXTENSIBLE_SIZES, Mesh
-from gptmap.model.logical import AdamState
 from gptmap.model.table import Layout
+from gptmap.model.unsharded import AdamState
 
 NOT_GIVEN = object()
 LIVE_DTYPE = "model.dtype"

@@ -26,9 +26,9 @@ from gptmap.kinds import PathLike
 from gptmap.layer_names import in_first_layer
 from gptmap.model.config import ModelConfig, ModelType
 from gptmap.model.dims import EXTENSIBLE_SIZES, TOKENS, Dim, Mesh
-from gptmap.model.logical import Model, Origin
 from gptmap.model.mismatches import check_arithmetic
 from gptmap.model.table import Layout, Task
+from gptmap.model.unsharded import Model, Origin
 from gptmap.report import Report
 from gptmap.tensors.computed import DEFAULT_SEED
 

@@ -12,8 +12,8 @@ from gptmap.ipu.split import CodedMatrix, join
 from gptmap.ipu.state import State
 from gptmap.model.config import ModelConfig
 from gptmap.model.dims import Sizes, matrix_shape
-from gptmap.model.logical import AdamState, Model
 from gptmap.model.table import Weight
+from gptmap.model.unsharded import AdamState, Model
 from gptmap.tensors.four_bit import DecodedArray
 from gptmap.tensors.matrix import ArrayMatrix, Matrix, concat
 

@@ -17,7 +17,7 @@ from gptmap.formats.documents import json_bytes, read_json
 from gptmap.ipu.sharding import CORRECTED, STOCK, Sharding
 from gptmap.model.config import CACHE_KEYS, ModelConfig
 from gptmap.model.dims import EXTENSIBLE_SIZES, Axis, Mesh, Sizes
-from gptmap.model.logical import AdamState, Model
+from gptmap.model.unsharded import AdamState, Model
 
 MANIFEST = "gptmap.json"
 FORMAT_VERSION = 2

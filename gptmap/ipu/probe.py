@@ -17,8 +17,8 @@ from gptmap.ipu.sharding import Sharding
 from gptmap.ipu.split import variable_steps
 from gptmap.model.config import ModelConfig, ModelType
 from gptmap.model.dims import Mesh
-from gptmap.model.logical import Model
 from gptmap.model.table import Role
+from gptmap.model.unsharded import Model
 
 if TYPE_CHECKING:
     from gptmap.graphs.stages import Graph

@@ -15,9 +15,9 @@ from gptmap.ipu.recognition import recognise, without_fwd
 from gptmap.ipu.sharding import MOMENTS, Sharding
 from gptmap.kinds import HasStateDict
 from gptmap.model.config import ModelConfig
-from gptmap.model.logical import Origin
 from gptmap.model.mismatches import ConfigMismatch
 from gptmap.model.table import Task
+from gptmap.model.unsharded import Origin
 
 WHERE = "The session"
 # Takes a model's departures from the stock graph, and returns those from the graph as it has been adapted.

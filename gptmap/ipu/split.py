@@ -13,8 +13,8 @@ from gptmap.execution.steps import Step
 from gptmap.formats.stored import LazyArray
 from gptmap.ipu.sharding import STOCK, Sharding
 from gptmap.model.dims import Geometry, matrix_shape
-from gptmap.model.logical import AdamState, Model
 from gptmap.model.table import Role, Weight
+from gptmap.model.unsharded import AdamState, Model
 from gptmap.tensors import four_bit
 from gptmap.tensors.computed import padded, with_mean_rows
 from gptmap.tensors.matrix import ArrayMatrix, ConstantMatrix, DeferredMatrix, Matrix, concat, from_array

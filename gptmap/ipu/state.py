@@ -13,8 +13,8 @@ from gptmap.ipu.manifest import Manifest
 from gptmap.ipu.recognition import fit_to_model, resolve_graph
 from gptmap.ipu.sharding import CORRECTED, OPTIM, STEP, STOCK, Sharding
 from gptmap.model.config import ModelConfig
-from gptmap.model.logical import Origin
 from gptmap.model.table import Layout
+from gptmap.model.unsharded import Origin
 
 
 @dataclass(frozen=True)

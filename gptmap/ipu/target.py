@@ -14,9 +14,9 @@ from gptmap.ipu.state import State
 from gptmap.kinds import GraphName, PadRows, check_choice, dtype_name
 from gptmap.model.config import ModelConfig, ModelType
 from gptmap.model.dims import Axis, Mesh, Sizes
-from gptmap.model.logical import Model
 from gptmap.model.mismatches import check_cache
 from gptmap.model.table import Layout
+from gptmap.model.unsharded import Model
 from gptmap.report import Report
 from gptmap.tensors.computed import DEFAULT_SEED, check_seed
 

@@ -13,7 +13,7 @@ from gptmap.ipu.sharding import Sharding
 from gptmap.ipu.target import Target
 from gptmap.launcher.instances import is_first_instance, wait_for_all_instances
 from gptmap.launcher.start import Start
-from gptmap.model.logical import Model
+from gptmap.model.unsharded import Model
 
 
 class MappedFolder:

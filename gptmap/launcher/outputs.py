@@ -28,7 +28,7 @@ from gptmap.ipu.manifest import MANIFEST
 from gptmap.ipu.sharding import Sharding
 from gptmap.kinds import PathLike
 from gptmap.launcher.start import Start
-from gptmap.model.logical import Model
+from gptmap.model.unsharded import Model
 
 REMOTE = "wandb://"
 

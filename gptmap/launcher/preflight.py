@@ -31,7 +31,7 @@ from gptmap.launcher.mends import NOTHING_TO_LOAD
 from gptmap.launcher.outputs import REMOTE, Outputs
 from gptmap.launcher.script import Script
 from gptmap.launcher.start import Start
-from gptmap.model.logical import Model
+from gptmap.model.unsharded import Model
 
 
 @dataclass

@@ -25,7 +25,7 @@ from gptmap.launcher.mends import NOTHING_TO_LOAD, ir_of
 from gptmap.launcher.outputs import Documents, describe, variable_files, write_rescue
 from gptmap.launcher.preflight import Preflight
 from gptmap.launcher.start import Start
-from gptmap.model.logical import AdamState, Model
+from gptmap.model.unsharded import AdamState, Model
 
 RECORD = "_gptmap_record"
 

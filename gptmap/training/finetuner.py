@@ -13,8 +13,8 @@ import torch
 
 from gptmap.errors import GptmapError, os_errors
 from gptmap.execution.destination import check_free_space, private_mode
-from gptmap.model.logical import Origin
 from gptmap.model.table import Task
+from gptmap.model.unsharded import Origin
 from gptmap.training import data, starting
 from gptmap.training.components import initialize_optimizer, initialize_scheduler, shifted_cross_entropy
 from gptmap.training.data import Example

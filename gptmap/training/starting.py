@@ -20,8 +20,8 @@ from gptmap.huggingface.tokenizer import tokenizer_files_at
 from gptmap.ipu.checkpoint import is_popxl
 from gptmap.ipu.target import retarget
 from gptmap.model.config import ModelConfig
-from gptmap.model.logical import Model
 from gptmap.model.table import Task
+from gptmap.model.unsharded import Model
 from gptmap.training.components import build_model
 from gptmap.training.recipes import Recipe
 

@@ -11,8 +11,8 @@ import numpy as np
 from gptmap.architectures.gpt2.config import NEW_TOKENS, GPT2Config
 from gptmap.errors import GptmapError, option, warn
 from gptmap.model.dims import QKV, matrix_shape
-from gptmap.model.logical import AdamState, Model
 from gptmap.model.table import Weight
+from gptmap.model.unsharded import AdamState, Model
 from gptmap.tensors.computed import ComputedMatrix, as_float64, draw_truncated_normal, padded, scaled
 from gptmap.tensors.kernels import cast
 from gptmap.tensors.matrix import ConstantMatrix, Matrix, concat, from_array

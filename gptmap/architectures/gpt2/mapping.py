@@ -26,7 +26,6 @@ from gptmap.model.application import (
 from gptmap.model.config import HeadTie, HfClasses, HfConventions, ModelConfig, ModelType
 from gptmap.model.dims import HEADS, HIDDEN, INNER, QKV, Axis, Dim
 from gptmap.model.edits import Edits
-from gptmap.model.logical import Model
 from gptmap.model.table import (
     ABSENT,
     AsIs,
@@ -42,6 +41,7 @@ from gptmap.model.table import (
     matrix,
     word_embedding,
 )
+from gptmap.model.unsharded import Model
 
 POSITIONS = Dim("positions", Axis.TP, align=16)
 CLASSES = Dim("classes")

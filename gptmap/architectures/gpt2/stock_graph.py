@@ -19,7 +19,7 @@ import numpy as np
 
 from gptmap.errors import GptmapError, option, warn
 from gptmap.model.dims import Mesh
-from gptmap.model.logical import Model
+from gptmap.model.unsharded import Model
 from gptmap.tensors.computed import ComputedMatrix, as_float64, computed_whole, vector_times
 from gptmap.tensors.matrix import ConstantMatrix, DeferredMatrix, Matrix, concat, from_array
 

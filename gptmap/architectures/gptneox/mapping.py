@@ -12,7 +12,6 @@ from gptmap.model.application import ATTENTION_DEGREE, ONE_DEGREE, Application, 
 from gptmap.model.config import HfClasses, HfConventions, ModelType
 from gptmap.model.dims import HIDDEN, INNER, Axis, Dim
 from gptmap.model.edits import Edits
-from gptmap.model.logical import Model
 from gptmap.model.mismatches import ROTARY_BASE
 from gptmap.model.table import (
     AsIs,
@@ -28,6 +27,7 @@ from gptmap.model.table import (
     matrix,
     word_embedding,
 )
+from gptmap.model.unsharded import Model
 from gptmap.tensors.computed import as_float64, vector_times
 from gptmap.tensors.matrix import from_array
 

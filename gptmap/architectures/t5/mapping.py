@@ -24,7 +24,6 @@ from gptmap.model.application import (
 from gptmap.model.config import HfClasses, HfConventions, ModelConfig, ModelType
 from gptmap.model.dims import HIDDEN, INNER, LOGITS, Axis, Dim
 from gptmap.model.edits import Edits
-from gptmap.model.logical import Model
 from gptmap.model.table import (
     ABSENT,
     AsIs,
@@ -41,6 +40,7 @@ from gptmap.model.table import (
     rms_norm,
     word_embedding,
 )
+from gptmap.model.unsharded import Model
 from gptmap.tensors.computed import scaled
 from gptmap.tensors.matrix import concat
 

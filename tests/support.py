@@ -166,7 +166,9 @@ def cli(*arguments):
             status = stop.code
     # Few small models have a tokenizer, so that warning is kept apart from the others.
     others, count = re.subn("warning: The export has no tokenizer.*\n", "", err.getvalue())
-    return SimpleNamespace(status=status, out=out.getvalue(), err=others, lacks_tokenizer=bool(count))
+    return SimpleNamespace(
+        status=status, out=out.getvalue(), err=others, lacks_tokenizer=bool(count), all_err=err.getvalue()
+    )
 
 
 def succeeds(*arguments):

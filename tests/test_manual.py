@@ -37,7 +37,7 @@ def _nothing_would_fail_on_an_ipu():
 
 def in_this_process(words):
     result = cli(*words)
-    return result.status, result.out, result.err
+    return result.status, result.out, result.all_err
 
 
 @pytest.mark.hub
@@ -107,6 +107,8 @@ def test_the_patch_gives_a_state_with_the_optimizer():
     run = RUNS / "stock-4x2-dp2"
     ids = [file.stem for file in run.with_name(f"{run.name}-memmap").iterdir()]
     namespace = {"NamedTensors": NamedTensors, "variables": NamedTensors.fromkeys(ids)}
-    exec(re.search(r"```py\n(.*?)```", (ROOT / "docs" / "sessions.md").read_text("utf-8"), re.S)[1], namespace)
+    exec(
+        re.search(r"```py\n(def branch.*?)```", (ROOT / "docs" / "sessions.md").read_text("utf-8"), re.S)[1], namespace
+    )
     names = [f"{kind}.{name}" for kind, branch in namespace["state"].items() for name in branch]
     assert sorted(names) == sorted(file.stem for file in (run / "model").iterdir())

@@ -1,4 +1,4 @@
-"""What a classifier is on each side, and how a model becomes one on its way to the IPU and back.
+"""Converting classifiers between transformers and Graphcore's GPT-2 application.
 
 Graphcore's classifier has three new tokens at the end of its vocabulary: PAD, SEP and CLS. It reads its score at CLS,
 and its score head has a bias. transformers' classifier has no new tokens and no such bias, and it reads its score at
@@ -39,7 +39,10 @@ NEW_TOKEN_KEYS = ("pad_token_id", "sep_token_id", "cls_token_id")
 
 
 def as_tokenizer_shows(config: ModelConfig, tokenizer_files: Mapping[str, Path]) -> ModelConfig:
-    """Check with the tokenizer whether the last three rows really are a classifier's new tokens, and note it if not."""
+    """Check with the tokenizer whether a vocabulary really ends with a classifier's PAD, SEP and CLS.
+
+    If it has other tokens there, return a config that records this.
+    """
     classifier = config.model_type.application.edits.classifier
     owning = replace(config, owns_last_rows=True)
     if classifier is None or owning.has_new_tokens or not config.has_new_tokens:
@@ -53,7 +56,7 @@ def as_tokenizer_shows(config: ModelConfig, tokenizer_files: Mapping[str, Path])
 
 
 def with_counted_tokens(config: ModelConfig, tokenizer_files: Mapping[str, Path]) -> ModelConfig:
-    """Mark a config as having the classifier's new tokens if its vocabulary is its tokenizer's plus those three."""
+    """Record in a config that its vocabulary ends with PAD, SEP and CLS, if it is three larger than the tokenizer's."""
     classifier = config.model_type.application.edits.classifier
     if classifier is None or config.has_new_tokens:
         return as_tokenizer_shows(config, tokenizer_files)
@@ -76,7 +79,10 @@ def config_on_the_ipu(config: ModelConfig, layout: Layout) -> ModelConfig:
 
 
 def _with_pad_token(config: ModelConfig, vocab: int, tokenizer_files: Mapping[str, Path]) -> ModelConfig:
-    """Fill in the pad token of a classifier whose config has none, from its vocabulary or from its tokenizer."""
+    """Fill in the pad token of a classifier whose config has none.
+
+    It is the added PAD token if the embedding has rows for the added tokens, and otherwise the tokenizer's own.
+    """
     if "pad_token_id" not in config.other and config.with_new_tokens().vocab_size == vocab > config.vocab_size:
         config = config.updated(vocab_size=vocab, pad_token_id=config.vocab_size)
     if "pad_token_id" in config.other:
@@ -106,7 +112,7 @@ def as_adapted_classifier(config: ModelConfig) -> ModelConfig:
 
 
 def with_heads_of(config: ModelConfig, layout: Layout, stored_classes: int) -> ModelConfig:
-    """Return the config of the model that a state of this layout holds."""
+    """Return the config that the model has in this layout. A classifier's config has classes and three more tokens."""
     if not layout.classifies:
         return replace(config, classes=0)
     return replace(config.with_new_tokens(), classes=config.classes or stored_classes)
@@ -115,7 +121,7 @@ def with_heads_of(config: ModelConfig, layout: Layout, stored_classes: int) -> M
 def with_vocabulary_of_state(
     config: ModelConfig, layout: Layout, recorded: ModelConfig | None, tokenizer_files: Mapping[str, Path]
 ) -> ModelConfig:
-    """Match a config to a state's vocabulary. The user may give a classifier's with its new tokens or without."""
+    """Make a config agree with a checkpoint on whether the vocabulary has a classifier's PAD, SEP and CLS tokens."""
     if recorded is None:
         return (with_counted_tokens if layout.classifies else as_tokenizer_shows)(config, tokenizer_files)
     if not layout.classifies:
@@ -218,7 +224,7 @@ class ClassifierMarks(NamedTuple):
 
 
 def classifier_marks(config: ModelConfig, tokenizer_files: Mapping[str, Path]) -> ClassifierMarks | None:
-    """Return the ids of SEP and CLS, if the classifier reads its score at CLS."""
+    """Return the ids of SEP and CLS for a classifier whose inputs end with CLS, and None for any other model."""
     classifier = config.model_type.application.edits.classifier
     if classifier is None or not _pads_as_the_application(config) or _pads_by_itself(config, tokenizer_files):
         return None
@@ -246,9 +252,10 @@ def _pads_as_the_application(config: ModelConfig) -> bool:
 
 
 def _pads_by_itself(config: ModelConfig, tokenizer_files: Mapping[str, Path]) -> bool:
-    """Whether the pad token is one of the tokenizer's own, although its id is where the classifier's PAD would be.
+    """Whether a model's own pad token could be mistaken for the PAD token that Graphcore's classifier adds.
 
-    Release 2.0 stored such a model without new rows.
+    That happens if its id is the vocabulary size minus 3. Checkpoints from gptmap 2.0 have no added rows for such a
+    model.
     """
     is_the_tokenizers = special_ids(tokenizer_files).get("pad_token_id") == config.other.get("pad_token_id")
     return is_the_tokenizers and as_tokenizer_shows(config, tokenizer_files).owns_last_rows
@@ -259,9 +266,9 @@ def _reads_at_cls(model: Model, config: ModelConfig) -> bool:
 
 
 def _has_rows_for(new_ids: Mapping[str, int], documents: Mapping[str, Any], model: Model, salvage: bool) -> bool:
-    """Whether PAD, SEP and CLS can be added to the tokenizer with ids that the model has rows for.
+    """Whether PAD, SEP and CLS can be added to the tokenizer with ids that are inside the model's embedding.
 
-    If they cannot, a classifier that reads its score at CLS is refused.
+    If they cannot, a classifier whose inputs must end with CLS is refused.
     """
     config = model.config
     is_readable = FAST in documents or VOCAB in documents

@@ -1,1 +1,1 @@
-"""The types that describe a model family and its sharding, and the logical model. Nothing here opens a file."""
+"""The types that describe a model family, its sharding, and an unsharded model. Nothing here opens a file."""

@@ -30,7 +30,7 @@ class YamlSetting(NamedTuple):
 
 
 class PresetFacts(NamedTuple):
-    """The clues from which gptmap infers which of an application's scripts a preset is meant for."""
+    """Facts about a preset, such as whether it trains, from which gptmap infers the script that it is for."""
 
     file_name: str
     trains: bool
@@ -52,12 +52,12 @@ class YamlSchema(NamedTuple):
     recipes: Mapping[Task, Mapping[str, float]] = {}
 
     def recipe_for(self, task: Task) -> Mapping[str, float]:
-        """Return the default training settings for this task. If it has none, return those of the first task."""
+        """Return the default training settings for this task, or those of the first task if there are none for it."""
         return self.recipes.get(task) or next(iter(self.recipes.values()))
 
 
 def model_settings(keys: Mapping[str, str], layers: int, hidden: int, heads: int, vocab: int) -> dict[str, YamlSetting]:
-    """Return the settings that every application has, given this application's default sizes."""
+    """Return the YAML settings for layers, hidden size, heads and vocabulary, with an application's default values."""
     return {
         "layers": YamlSetting("model.layers", layers, keys["layers"]),
         "hidden": YamlSetting("model.hidden_size", hidden, keys["hidden"]),

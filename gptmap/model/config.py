@@ -62,15 +62,15 @@ class HfConventions:
     copies: ClassVar[Mapping[str, str]] = {}  # a name that a live model has as well, for the same tensor
 
     def head_is_embedding(self, config: ModelConfig, names: Collection[str]) -> bool:
-        """Whether a file that has no head means that the head equals the embedding."""
+        """Whether to use the embedding as the head, if a file has no head."""
         return config.is_tied
 
     def embedding_is_head(self, config: ModelConfig) -> bool:
-        """Whether a file that has no embedding means that the embedding equals the head."""
+        """Whether to use the head as the embedding, if a file has no embedding."""
         return config.is_tied
 
     def parameter_orders(self, names: Sequence[str]) -> list[list[str]]:
-        """Return each order in which a release of transformers registers these parameters, the newest first."""
+        """Return the orders of `model.parameters()` in different releases of transformers, the newest first."""
         return [list(names)]
 
     def live_head(self) -> str:
@@ -82,7 +82,7 @@ class HfConventions:
         return None
 
     def omitted(self, saved: Mapping[object, object], config: ModelConfig) -> Collection[str]:
-        """Return the names of the tensors that a training script left out of its save because they are zero."""
+        """Return the names of tensors that a save lacks and that count as zero, like nanoGPT's disabled biases."""
         return ()
 
     def flipped(self, tensors: Mapping[str, LazyArray], config: ModelConfig) -> Collection[str]:
@@ -128,7 +128,7 @@ class ModelConfig:
 
     @classmethod
     def normalise(cls, given: dict[str, object], where: str) -> None:
-        """Rewrite older or newer spellings of settings in `given` into the keys that this class declares."""
+        """Rename the keys of a raw config, in place, from those of any transformers release to this class's fields."""
         return
 
     def validated(self, where: str) -> Self:
@@ -190,7 +190,7 @@ class ModelConfig:
 
     @property
     def dropout(self) -> object:
-        """The dropout that the model is trained with. An application has one probability for all its layers."""
+        """The model's dropout, as the single probability that Graphcore's applications use for all layers."""
         return None
 
     def derived_sizes(self) -> Sizes:
@@ -223,7 +223,10 @@ class ModelConfig:
 
     @property
     def labels(self) -> list[str] | None:
-        """The names of the classes. Empty if the config has none, and None if they are not numbered from 0."""
+        """The names of the classes, in order.
+
+        It is empty without `id2label`, and None if its keys are not 0, 1, 2...
+        """
         labels = self.other.get("id2label", {})
         if not isinstance(labels, dict) or set(labels) != {str(number) for number in range(len(labels))}:
             return None
@@ -240,7 +243,7 @@ class ModelConfig:
 
     @property
     def labelled_classes(self) -> int | None:
-        """How many classes the config's labels give a new score head, or None if they do not say."""
+        """The number of classes for a new score head, according to the config's labels. None if they do not say."""
         labels = self.labels or []
         are_placeholders = labels == [f"LABEL_{number}" for number in range(len(labels))]
         if self.classes or (are_placeholders and not self.default_layout.classifies):
@@ -250,7 +253,7 @@ class ModelConfig:
 
     @property
     def has_new_tokens(self) -> bool:
-        """Whether the last rows of the embedding are the tokens that the IPU's classifier adds."""
+        """Whether the vocabulary ends with the PAD, SEP and CLS tokens that Graphcore's classifier adds."""
         return False
 
     @property
@@ -290,7 +293,7 @@ class ScalableRotaryConfig(ModelConfig):
 
     @property
     def rotary_scaling(self) -> dict[str, object]:
-        """The config's `rope_scaling`, together with the trained lengths that some scalings need."""
+        """The config's `rope_scaling`, plus keys such as `max_position_embeddings` that some scalings use."""
         if not self.rope_scaling:
             return {}
         lengths = {key: self.other[key] for key in TRAINED_LENGTHS if key in self.other}
@@ -389,9 +392,9 @@ class ModelType:
 
 
 def parse_as(model_type: ModelType, raw: Mapping[str, object], where: str, is_recorded: bool) -> ModelConfig:
-    """Parse a config as this model type.
+    """Parse and validate a config as this model type.
 
-    If it was recorded in gptmap.json, only its sizes are checked, because an earlier release may have accepted more.
+    A config from gptmap.json is validated less strictly, so that the checkpoints of earlier releases still open.
     """
     config_class = model_type.config
     nullable = (*config_class.NULL_IS_A_VALUE, "is_causal")

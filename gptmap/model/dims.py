@@ -26,7 +26,7 @@ class Axis(Enum):
 
 @dataclass(frozen=True)
 class Mesh:
-    """The degrees of parallelism: how many ways the layers, the hidden size and attention are split."""
+    """The degrees of tensor parallelism: `tp`, `tp2` and `attention_tp`."""
 
     tp: int
     tp2: int
@@ -82,7 +82,11 @@ def counted(sizes: Sizes, name: str) -> str:
 
 
 class DimSplit(NamedTuple):
-    """How one dimension is split: into `fused` blocks, each of `shards` parts of `part` elements, with padding."""
+    """How one dimension of a weight is divided among shards.
+
+    The dimension consists of `fused` blocks, such as Q, K and V. After padding, each block is cut into `shards` parts
+    of `part` elements.
+    """
 
     shards: int = 1
     part: int = 1
@@ -126,7 +130,10 @@ class Geometry:
 
     @property
     def replicas(self) -> list[tuple[int, int]]:
-        """The row shard and the column shard of each replica. The index along `tp` varies slowest."""
+        """A pair (row shard, column shard) for each IPU, which says what part of the matrix that IPU holds.
+
+        The index along `tp` varies slowest.
+        """
         rows = range(self.rows.shards)
         columns = range(self.columns.shards)
         if self._dims[-1].axis is Axis.TP:
@@ -134,7 +141,7 @@ class Geometry:
         return [(row, column) for row in rows for column in columns]
 
     def shrunk(self, along_rows: bool, factor: int) -> Geometry:
-        """Return the geometry of an array that has one value for every `factor` rows or columns of this weight."""
+        """Return the sharding of this weight's 4-bit codes or scales, which have `factor` times fewer values."""
         split = self.rows if along_rows else self.columns
         if split.part % factor:  # values then span a shard's fused blocks, which count as one
             split = DimSplit(split.shards, split.per_shard)

@@ -1,4 +1,4 @@
-"""The changes to a model that only some applications need."""
+"""Interfaces for the optional rewrites of a model: the fold, the conversion to a classifier, and rescaling."""
 
 from __future__ import annotations
 
@@ -8,37 +8,38 @@ from typing import Callable, Generic, Mapping, Protocol, TypeVar
 from gptmap.model.dims import Mesh
 from gptmap.tensors.matrix import Matrix
 
-ModelT = TypeVar("ModelT")  # the logical model, which cannot be imported here since it refers to its application
+ModelT = TypeVar("ModelT")  # the unsharded model, which cannot be imported here since it refers to its application
 
 
 class StockGraph(Protocol[ModelT]):
-    """The operations that convert a model for Graphcore's two-dimensional graph, whose QKV bias is grouped wrongly.
+    """The operations that convert a model for Graphcore's two-dimensional graph, which misplaces the QKV bias.
 
-    That graph stores the bias as *bias rows*: one row for each index along `tp2`, which all head groups share.
+    Each shard of heads should have its own bias. That graph instead stores `tp2` biases, called *bias rows*, and every
+    shard of heads uses the same ones.
     """
 
     def with_bias_rows(self, model: ModelT, mesh: Mesh) -> ModelT:
-        """Return an equivalent model for the stock graph, with each QKV bias stored as bias rows."""
+        """Rewrite the model for the stock graph, so that all heads share one QKV bias, which is stored `tp2` times."""
 
     def without_bias_rows(self, model: ModelT, mesh: Mesh) -> ModelT:
-        """Return the ordinary model that is closest to what the stock graph computes with these bias rows."""
+        """Merge the stock graph's copies of each QKV bias into one, changing the outputs as little as possible."""
 
     def fold_sensitivity(self, model: ModelT, mesh: Mesh) -> Mapping[str, Matrix]:
-        """Return a bound on how much rounding the model's weights can change each folded element.
+        """Return how much the fold can magnify the weights' rounding errors, as a bound for every element.
 
-        The bounds are in units of that rounding. The result has only the folded tensors, under transformers' names.
+        The result has only the tensors that the fold changes, under transformers' names.
         """
 
     def unequal_biases(self, model: ModelT, mesh: Mesh) -> Mapping[str, Matrix]:
-        """Return the QKV biases whose rows training has made unequal, under transformers' names."""
+        """Return the QKV biases whose stored copies have drifted apart in training, under transformers' names."""
 
 
 class Classifier(Protocol[ModelT]):
-    """The operations that turn a language model into Graphcore's classifier, and that into transformers' one."""
+    """The operations that convert a language model to Graphcore's classifier, and export it to transformers."""
 
     @property
     def new_tokens(self) -> Mapping[str, str]:
-        """The tokens that the classifier adds, by their tokenizer roles, in the order of their embedding rows."""
+        """The tokens that the classifier adds, under keys such as "pad_token", in the order of their embedding rows."""
 
     @property
     def default_classes(self) -> int: ...
@@ -48,10 +49,10 @@ class Classifier(Protocol[ModelT]):
         """The number of tokens in the family's standard tokenizer."""
 
     def from_model(self, model: ModelT, classes: int | None, seed: int) -> ModelT:
-        """Add the new tokens and a score head, where the model lacks them."""
+        """Add PAD, SEP and CLS to the embedding, and add a score head, if the model lacks them."""
 
     def without_unused_tokens(self, model: ModelT) -> ModelT:
-        """Drop the new tokens again if the optimizer's state shows that training has used none of them."""
+        """Remove PAD, SEP and CLS from the embedding if Adam's moments show that training never used them."""
 
     def without_score_bias(self, model: ModelT, dtype: str) -> ModelT:
         """Fold the score head's bias into the final norm, because transformers' classifier has no such bias."""
@@ -59,7 +60,7 @@ class Classifier(Protocol[ModelT]):
 
 @dataclass(frozen=True)
 class Edits(Generic[ModelT]):
-    """The changes to a model that only some applications need."""
+    """The optional rewrites that an application has, such as the fold or the conversion to a classifier."""
 
     classifier: Classifier[ModelT] | None = None
     stock_graph: StockGraph[ModelT] | None = None

@@ -30,7 +30,10 @@ class ConfigMismatch(NamedTuple):
 
 
 def unless_equal(key: str, value: object, graph_value: object, change: str = "") -> list[ConfigMismatch]:
-    """Return a mismatch if a config's value differs from the graph's. `change` says how to adapt the graph."""
+    """Compare one setting of the config with the graph's fixed value, and return a list of any difference.
+
+    `change` tells the user how to edit the graph.
+    """
     if value == graph_value:
         return []
     text = f"{key} is {value!r}; the graph has {graph_value!r}" + (f". {change}" if change else "")
@@ -64,7 +67,7 @@ def inner_size_mismatches(key: str, inner: int, hidden_key: str, hidden: int, ho
 
 
 def check_possible(mismatches: Iterable[ConfigMismatch]) -> None:
-    """Refuse a model that no change to the graph could make it hold."""
+    """Refuse a model with a setting that gptmap never supports, even if the user has changed the graph."""
     lines = [f"  {entry.text}" for entry in mismatches if entry.severity is Severity.REFUSE]
     if lines:
         raise GptmapError("\n".join(["The application's graph cannot hold this model:", *lines]))
@@ -87,7 +90,7 @@ def check_arithmetic(mismatches: list[ConfigMismatch], allow_mismatch: bool) -> 
 
 
 def check_cache(uses_cache: object, dtype: str) -> None:
-    """Refuse a float16 session with a key-value cache, because its graph gets the rotary angles wrong."""
+    """Refuse a float16 session with a key-value cache, whose graph computes the rotary angles too coarsely."""
     if uses_cache and dtype == "float16":
         raise GptmapError(
             "With the key-value cache, the graph computes its rotary angles in float16 and gets them wrong.\n"
@@ -96,9 +99,9 @@ def check_cache(uses_cache: object, dtype: str) -> None:
 
 
 def normalise_rotary(given: dict[str, object], older_keys: Mapping[str, str], where: str) -> None:
-    """Rewrite transformers 5's `rope_parameters` as `rope_scaling` and the family's older keys, in place.
+    """Convert transformers 5's `rope_parameters` to the older keys `rope_scaling`, `rope_theta` and the like, in place.
 
-    As in transformers, a `rope_scaling` takes the place of all of `rope_parameters`, and either wins over an older key.
+    As in transformers, a config that has both `rope_scaling` and `rope_parameters` uses only the first.
     """
     older = given.pop("rope_scaling", {})
     newer = given.pop("rope_parameters", {})

@@ -18,10 +18,7 @@ ALTERNATIVES = re.compile(r"(.*)\{(.*)\}(.*)")
 
 
 class Form:
-    """How Hugging Face stores one weight: as these tensors, joined along the outputs.
-
-    With no names, it has no such weight.
-    """
+    """How Hugging Face stores one of the IPU's weights: as one tensor, as several joined, or not at all."""
 
     transposed = False  # the tensors are (out, in)
 
@@ -65,7 +62,10 @@ class Separate(Linear):
     """
 
     def __init__(self, pattern: str, registered: str = "") -> None:
-        """Expand a pattern such as "{q,k,v}.weight". `registered` gives transformers' order, if that differs."""
+        """Expand a pattern such as "{q,k,v}.weight" into tensor names.
+
+        `registered` gives their order in `model.parameters()`, if that is different.
+        """
         before, alternatives, after = ALTERNATIVES.findall(pattern)[0]
         blocks = alternatives.split(",")
         super().__init__(*(before + block + after for block in blocks))
@@ -76,7 +76,7 @@ class Separate(Linear):
 class LinearPart(Linear):
     """A weight that is only some of the outputs of a fused `nn.Linear`.
 
-    `before` names the sizes of the outputs that precede it, and `own` names its own.
+    Its width is the sum of the sizes named in `own`. It starts after the sum of the sizes named in `before`.
     """
 
     def __init__(self, name: str, before: tuple[str, ...], own: tuple[str, ...]) -> None:
@@ -111,7 +111,10 @@ def column_blocks(matrix: Matrix, count: int) -> list[Matrix]:
 
 
 def _regrouped(matrix: Matrix, outer: int, inner: int) -> Matrix:
-    """Reorder a matrix's column blocks from the order (outer, inner) to the order (inner, outer)."""
+    """Reorder a fused matrix's columns, as from Q, K and V within each head to all heads within Q, K and V.
+
+    The columns are `outer` groups of `inner` blocks each, and become `inner` groups of `outer` blocks.
+    """
     blocks = column_blocks(matrix, outer * inner)
     return concat([block for first in range(inner) for block in blocks[first::inner]], axis=1)
 
@@ -155,7 +158,10 @@ class Constant(NamedTuple):
 
 @dataclass(frozen=True)
 class Stack:
-    """The weights that every layer has. In the two prefixes, `{n}` stands for the layer's number."""
+    """The description of a stack of identical layers: one layer's weights, and the prefixes of their names.
+
+    There is a prefix for the IPU and one for Hugging Face. In both, `{n}` stands for the layer's number.
+    """
 
     ipu: str
     hf: str
@@ -262,7 +268,7 @@ class Table:
     session_sizes: Sizes = field(default_factory=dict)  # defaults of the sizes that only a session has
 
     def with_layer_rows(self, forms: Mapping[str, Form], added_rows: tuple[Param, ...]) -> Table:
-        """Return the table of a related model type, which has other forms for some rows of a layer, or more rows."""
+        """Return a copy of the table for a related model type, which has extra or differently stored weights."""
         in_layers = {row.ipu for entry in self.body if isinstance(entry, Stack) for row in entry.rows}
         if unknown := sorted(set(forms) - in_layers):
             raise ValueError(f"Only a layer's rows can have other forms, and no layer has {', '.join(unknown)}.")
@@ -304,11 +310,11 @@ class Table:
 
     @cached_property
     def sample_weights(self) -> list[Weight]:
-        """The weights of every layout, for a model that has one layer."""
+        """One example of each kind of weight that the family has, taken from all its layouts."""
         return [weight for layout in self.layouts for weight in self.weights(layout, 1)]
 
     def hf_name(self, role: Role) -> str | None:
-        """Return transformers' name for the one weight that has this role, if any has."""
+        """Return transformers' name for the weight with a certain purpose, such as the head, if there is one."""
         return next((weight.hf[0] for weight in self.sample_weights if weight.role is role and weight.hf), None)
 
     def has_axis(self, axis: Axis) -> bool:

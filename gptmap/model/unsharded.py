@@ -1,4 +1,4 @@
-"""The logical model: a model's weights as unpadded, unsharded (in, out) matrices, whatever form they came from."""
+"""The unsharded model: a model's weights as whole, unpadded (in, out) matrices, whatever form they came from."""
 
 from __future__ import annotations
 
@@ -38,9 +38,9 @@ class AdamState:
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a model is read from.
+    """The files that a model is read from.
 
-    An output must not replace these files, and they must not change while they are read.
+    A conversion must not overwrite them, and they must not change while it runs.
     """
 
     files: tuple[SourceFile, ...] = ()
@@ -76,7 +76,7 @@ class Model:
 
     @property
     def table(self) -> list[Weight]:
-        """The model's weights as the family's table describes them, without the variables that the graph never uses."""
+        """The descriptions of the model's weights in this layout. Variables that the graph never uses are left out."""
         weights = self.config.model_type.table.weights(self.layout, self.config.sizes["layers"])
         return [weight for weight in weights if weight.role is not Role.UNUSED]
 
@@ -89,7 +89,7 @@ class Model:
         return self.config.model_type.hf_class(self.layout)
 
     def matrix_of(self, role: Role) -> Matrix | None:
-        """Return the matrix of the one weight that has this role, if the model has it."""
+        """Return the weight with a certain purpose, such as the embedding or the score head, if there is one."""
         return next((self.weights.get(weight.key) for weight in self.table if weight.role is role), None)
 
     def with_weights(self, changed: Mapping[str, Matrix]) -> Model:

@@ -21,7 +21,7 @@ FINAL_NORM = weight_and_bias("ln_f", "ln_f")
 
 
 class EmbeddingHalf(Placement):
-    """The placement of the left (0) or the right (1) half of the columns of each replica's embedding shard."""
+    """Says where one half of BLOOM's embedding comes from. The application stores the left and right halves apart."""
 
     def __init__(self, side: int, source: str) -> None:
         super().__init__(f"embedding.weight_{side + 1}", source)
@@ -126,7 +126,11 @@ class BloomGraph(Graph[BloomConfig]):
         return self.replicas.add(normed if adds_to_normed else x, self._feed_forward(mlp, normed))
 
     def _attention(self, scope: str, x: np.ndarray) -> np.ndarray:
-        """Compute one layer's attention. It uses exact ALiBi slopes, since rounding them is not a conversion fault."""
+        """Compute one layer's attention, with exact ALiBi slopes.
+
+        The IPU rounds the slopes to float16. That is left out here, so that it is not reported as a fault of the
+        conversion.
+        """
         shards = self.replicas.column_parallel(f"{scope}.qkv", x, f"{scope}.qkv_bias")
         alibi = (self._slopes()[:, None, None] * np.arange(len(x))).astype(np.float32)
         mask = causal_mask(len(x), MASK_PENALTY)

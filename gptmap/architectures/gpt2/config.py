@@ -120,9 +120,10 @@ class GPT2Config(GPTConfig):
 
     @property
     def has_new_tokens(self) -> bool:
-        """Whether the vocabulary ends with the classifier's PAD, SEP and CLS.
+        """Whether the vocabulary ends with the PAD, SEP and CLS tokens that Graphcore's classifier adds.
 
-        pad_token_id shows that. A classifier with a pad token of its own records sep_token_id and cls_token_id instead.
+        It does if `sep_token_id` and `cls_token_id` are the last two ids. It also does if `pad_token_id` is the third
+        id from the end, unless the tokenizer has shown that those ids are ordinary tokens.
         """
         first = self.vocab_size - len(NEW_TOKENS)
         pad, sep, cls = (self.other.get(f"{role}_id") for role in NEW_TOKENS)

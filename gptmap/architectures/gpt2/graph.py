@@ -1,4 +1,4 @@
-"""GPT-2's forward pass, for the one-dimensional graph and for both versions of the two-dimensional one."""
+"""GPT-2's forward pass, for the one-dimensional graph and for the stock and corrected two-dimensional graphs."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def _layer_placements(number: int, is_2d: bool, is_stock: bool) -> list[Placemen
 
 
 def _read_score_head(variables: GraphVariables) -> StageReading:
-    """Fold a classifier's score bias into `ln_f.bias`, as an export does, so that the two can be compared."""
+    """Fold the checkpoint's score bias into `ln_f.bias`, as an export does, to compare it with the source."""
     score = variables.as_rows("score.weight").astype(float)
     bias = variables.whole("score.bias").astype(float)
     if not bias.any() or not np.isfinite(score).all():
@@ -78,7 +78,7 @@ def _read_score_head(variables: GraphVariables) -> StageReading:
 
 
 def _read_stock_layer(variables: GraphVariables, weights: SourceWeights, number: int, heads: int) -> StageReading:
-    """Prepare a layer of the stock two-dimensional graph for comparison, by folding the source's layer likewise."""
+    """Fold a layer of the source as the conversion did, so that it can be compared with the stock-graph checkpoint."""
     shards = variables.matrix(f"decoder.{number}.attention.output.weight").replicas // variables.feature_blocks
     reading = _read_bias_rows(variables, number, shards)
     groups = weights(f"h.{number}.attn.c_attn.bias").reshape(3, shards, -1)
@@ -110,7 +110,7 @@ def _read_bias_rows(variables: GraphVariables, number: int, shards: int) -> Stag
 
 
 def _shift(variables: GraphVariables, output: str, values: np.ndarray) -> np.ndarray:
-    """Return what each block of the attention's output gains from the value part of its own bias row."""
+    """Return what the value biases add to the attention's output. The result has one row for each index along `tp2`."""
     matrix = variables.matrix(output)
     blocks = variables.feature_blocks
     shift = np.zeros((blocks, matrix.width))
@@ -158,7 +158,10 @@ def _has_short_query(queries: np.ndarray) -> bool:
 
 
 def _transform_heads(matrix: np.ndarray, queries: np.ndarray, is_live: np.ndarray) -> float:
-    """Reflect and scale each live head in place, so that its query bias is (c, ..., c). Return c."""
+    """Apply the fold to the query and key weights in `matrix`, in place.
+
+    Each head's queries are reflected and scaled until all elements of their bias equal one number, which is returned.
+    """
     size = queries.shape[1]
     lengths = np.linalg.norm(queries, axis=1)
     middle = math.sqrt(lengths[is_live].min() * lengths[is_live].max() / size)
@@ -277,9 +280,9 @@ class GPT2Graph(Graph[GPT2Config]):
         return _read_stock_layer(self.variables, weights, number, self.config.n_head)
 
     def _output_stages(self) -> Iterator[Stage]:
-        """Yield the final norm and the head.
+        """Yield the last stages of the forward pass: the final norm, and then the head.
 
-        A layout without a head gets the tied one, so that its logits can be reported.
+        If the layout has no head, the embedding serves as one, so that logits can still be reported.
         """
         norm = self.norm_stage(partial(self._norm, "ln_f"), "ln_f", weight_and_bias("ln_f", "ln_f"))
         if self._compares_scores:
@@ -300,7 +303,10 @@ class GPT2Graph(Graph[GPT2Config]):
         yield self._tied_head_stage()
 
     def _tied_head_stage(self) -> Stage:
-        """Return the stage of the tied head. If the source has a head of its own, that must equal the embedding."""
+        """Return the part of the forward pass that computes logits with the embedding.
+
+        If the source has a head of its own, that must equal the embedding.
+        """
         has_head = "lm_head.weight" in self.inputs.source_names and (self._is_pretraining or self._generates)
         source = "lm_head.weight" if has_head else "wte.weight"
         return self.tied_head_stage([Rows(f"{WORDS}.weight", source)])

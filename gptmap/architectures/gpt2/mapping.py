@@ -77,7 +77,7 @@ SCOPED_NAME = re.compile(r"(optim\.)?(embeddings\.|decoder\.[0-9]+\.|head\.)(.+)
 
 
 def _mapped_file(variable: str) -> str:
-    """Return the name of a variable's memory-mapped file, in which `fwd.` or `optim.` follows the layer's number."""
+    """Return the name of a variable's memory-mapped file, which has `fwd.` or `optim.` after the layer's number."""
     return SCOPED_NAME.sub(lambda match: f"{match[2]}{match[1] or 'fwd.'}{match[3]}.npy", variable)
 
 
@@ -148,9 +148,9 @@ class GPT2Conventions(HfConventions):
         return [name for name in names if name.endswith(".bias")]
 
     def flipped(self, tensors: Mapping[str, LazyArray], config: ModelConfig) -> Collection[str]:
-        """Return all layer matrices if the file stores them transposed, as nanoGPT does.
+        """Return the names of the matrices that the file stores transposed, as nanoGPT does. It may be none of them.
 
-        Only the matrices that are not square can show that.
+        The matrices that are not square show the orientation, and the square ones are assumed to follow them.
         """
         hidden = config.sizes["hidden"]
         inner = config.sizes["inner"]

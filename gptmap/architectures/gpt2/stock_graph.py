@@ -1,11 +1,11 @@
 """Converting GPT-2 for Graphcore's published two-dimensional graph, which adds the QKV bias to the wrong heads.
 
-Replica (i, j) computes head group i, but adds row j of `qkv_bias`. So every head group gets the same bias, and block j
-of the attention's output is computed with row j.
+The IPUs form a grid. The one in row i and column j computes the i-th group of heads, but adds row j of `qkv_bias`. So
+every group of heads gets the same bias, and the j-th block of the attention's output is computed with row j.
 
 The *fold* rewrites a layer so that all of its heads have the same bias. The key bias cancels in the softmax, and the
-value bias moves into the output's. Each head's queries are then reflected and scaled until their bias is (c, …, c). Its
-keys get the inverse transform, which keeps every score.
+value bias moves into the output's. Each head's queries are then reflected and scaled until all elements of their bias
+are equal. Its keys get the inverse transform, which keeps every score.
 """
 
 from __future__ import annotations
@@ -34,7 +34,10 @@ WIDEST_RATIO = 64  # of the longest query bias to the shortest; it keeps every s
 
 
 class _HeadTransform(NamedTuple):
-    """A reflection and a scale for each attention head. A head whose normal is zero is only scaled."""
+    """A Householder reflection and a scale for each attention head, which the fold applies to its queries or keys.
+
+    A head whose reflection has a normal vector of zero is only scaled.
+    """
 
     normals: np.ndarray
     scales: np.ndarray
@@ -55,7 +58,7 @@ class _HeadTransform(NamedTuple):
         return ComputedMatrix(name, matrix.shape, compute)
 
     def sensitivity(self, magnitudes: Matrix, bias_change: np.ndarray) -> Matrix:
-        """Bound how much each transformed element changes when the weights and the query biases are rounded."""
+        """Return a bound on the error of each folded element, given the rounding errors of the weights and biases."""
         normals = np.abs(self.normals)
         scale_change = np.linalg.norm(bias_change, axis=1, keepdims=True)
         # A mirror's normal is the unit bias plus another unit vector, divided by a length of at least √2.
@@ -104,9 +107,10 @@ def fold_layer(layer: Mapping[str, Matrix], number: int, heads: int) -> dict[str
 
 
 def _lifted_bias(layer: Mapping[str, Matrix], heads: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the QKV bias to fold, a shift for the norm's bias, and which heads are in use.
+    """Make sure that no head's query bias is close to zero, since the fold divides by its length.
 
-    The shift is zero unless some head's query bias is too short to be transformed.
+    If one is, part of the layer norm's bias is moved into the QKV bias. Return the new QKV bias, the shift of the
+    norm's bias, and a mask of the heads that are in use.
     """
     weight = layer[QKV_WEIGHT]
     hidden = weight.shape[0]
@@ -155,7 +159,7 @@ def _magnitudes(matrix: Matrix) -> Matrix:
 
 
 def _live_heads(weight: Matrix, query_biases: np.ndarray) -> np.ndarray:
-    """Return which heads are in use. A head is unused if its queries are always zero, as after widening."""
+    """Return which heads are in use. A head is unused if its queries are always zero, like those that `widen` adds."""
     live = np.asarray(query_biases.any(axis=1))
     size = query_biases.shape[1]
     for head in np.flatnonzero(~live).tolist():
@@ -170,7 +174,10 @@ def _too_short_head(query_bias: np.ndarray, live: np.ndarray) -> int | None:
 
 
 def _head_transforms(query_biases: np.ndarray, live: np.ndarray) -> tuple[float, _HeadTransform, _HeadTransform]:
-    """Return the common query bias, and the transforms of the queries and of the keys that give it to every head."""
+    """Work out the fold for one layer.
+
+    Return the query bias that all heads will share, the transform for the queries, and its inverse for the keys.
+    """
     normals = np.zeros_like(query_biases)
     scales = np.ones(len(live))
     common = 0.0
@@ -188,7 +195,7 @@ def _head_transforms(query_biases: np.ndarray, live: np.ndarray) -> tuple[float,
 
 
 class Stock2DGraph:
-    """Converts GPT-2's QKV biases to and from the rows that the stock two-dimensional graph stores."""
+    """Converts GPT-2's QKV biases to and from the form that the stock two-dimensional graph stores."""
 
     def with_bias_rows(self, model: Model, mesh: Mesh) -> Model:
         layers = [_FoldedLayer(model, number, mesh) for number in range(model.config.sizes["layers"])]
@@ -245,7 +252,7 @@ def _with_biases(model: Model, convert: Callable[[Matrix], Matrix]) -> Model:
 
 
 def _head_groups(bias: Matrix, mesh: Mesh) -> np.ndarray:
-    """Reshape a QKV bias to (head group, Q or K or V, feature)."""
+    """Reshape a QKV bias to (shard, Q or K or V, feature)."""
     return as_float64(bias).reshape(3, mesh.tp, -1).swapaxes(0, 1)
 
 
@@ -255,12 +262,12 @@ def _groups_differ(bias: Matrix, mesh: Mesh) -> bool:
 
 
 def _thirds(bias_rows: Matrix) -> np.ndarray:
-    """Reshape the stock graph's bias rows to (row, Q or K or V, feature)."""
+    """Reshape a stock-graph QKV bias, which is stored in several copies, to (copy, Q or K or V, feature)."""
     return as_float64(bias_rows).reshape(bias_rows.shape[0], 3, -1)
 
 
 def _mean(rows: np.ndarray) -> np.ndarray:
-    """Average the rows. Where all rows are equal, their exact bits are kept, including the sign of a zero."""
+    """Average a matrix's rows. Where all rows are equal, their exact bits are kept, including the sign of a zero."""
     return np.asarray(np.where((rows == rows[0]).all(axis=0), rows[0], rows.mean(axis=0)))
 
 
@@ -279,7 +286,10 @@ def _from_bias_rows(bias_rows: Matrix, mesh: Mesh) -> Matrix:
 
 
 class _FoldedLayer:
-    """A layer that is folded when it is first read. If its head groups already share one bias, it stays as it is."""
+    """A layer that is folded when it is first read.
+
+    If all its shards already have the same QKV bias, it is unchanged.
+    """
 
     def __init__(self, model: Model, number: int, mesh: Mesh) -> None:
         self._scope = f"decoder.{number}."
@@ -328,7 +338,11 @@ def _has_trained_moments(model: Model) -> bool:
 
 
 def _merged_output_bias(weights: Mapping[str, Matrix], scope: str, mesh: Mesh) -> Matrix:
-    """Return the attention's output bias, corrected for the differences between the value parts of the bias rows."""
+    """Return the attention's output bias for an export from the stock graph.
+
+    That graph has several copies of the value bias, and an export keeps only their mean. The output bias makes up for
+    the difference.
+    """
     bias = weights[scope + OUTPUT_BIAS]
     output = weights[scope + OUTPUT_WEIGHT]
 

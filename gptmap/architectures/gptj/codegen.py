@@ -39,7 +39,10 @@ class CodeGenConventions(GPTJConventions):
     buffers = (*GPTJConventions.buffers, "h.{n}.attn.causal_mask")
 
     def parameter_orders(self, names: Sequence[str]) -> list[list[str]]:
-        """Return both orders of CodeGen's parameters: transformers 5 has out_proj before qkv_proj, and 4 after it."""
+        """Return the two orders that CodeGen's parameters can have.
+
+        transformers 5 puts out_proj before qkv_proj, and transformers 4 puts it after.
+        """
         places = [place for place, name in enumerate(names) if ".attn." in name]
         newer = list(names)
         older = list(names)

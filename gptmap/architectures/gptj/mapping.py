@@ -65,9 +65,10 @@ class GPTJConventions(HfConventions):
     aliases: ClassVar = {"lm_head.decoder.weight": "lm_head.weight"}
 
     def head_is_embedding(self, config: ModelConfig, names: Collection[str]) -> bool:
-        """Whether the head equals the embedding, which shows as a head bias without a head weight.
+        """Whether a file that lacks the head's weight should use the embedding for it.
 
-        The config cannot be asked, because transformers 4 leaves out a true tie_word_embeddings.
+        A tied GPT-J is saved with the head's bias but without its weight, so that bias is the sign. The config alone
+        cannot tell, because transformers 4 does not save `tie_word_embeddings` when it is true.
         """
         return "lm_head.bias" in names and config.tie_word_embeddings is not False
 

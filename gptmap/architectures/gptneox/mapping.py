@@ -110,8 +110,8 @@ SCHEMAS = (YamlSchema(SETTINGS, complete_config=_complete_config),)
 def _rescale(model: Model, excess: Mapping[str, float]) -> Model:
     """Shrink the attention scores by removing a large constant from the keys, without changing the outputs.
 
-    The constant comes from the norm's bias and the keys' own. In the features that are not rotated, it adds the same
-    amount to all scores of a query, and the softmax ignores that.
+    The layer norm's bias and the key bias add the same vector to every key. In the features that are not rotated, that
+    vector adds the same amount to all scores of a query, which the softmax ignores.
     """
     config = cast(GPTNeoXConfig, model.config)
     changed = {}

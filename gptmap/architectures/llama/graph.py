@@ -45,7 +45,7 @@ def _separate_inputs(scope: str, source: str) -> list[Placement]:
 
 
 def _fused_inputs(scope: str, source: str, config: LlamaConfig) -> list[Placement]:
-    """Return the placements for Phi-3, which has one tensor for Q, K and V, and one for the gate and up weights."""
+    """Say where the variables' elements are in Phi-3's two fused tensors: Q, K and V, and the gate and up weights."""
     qkv = f"{source}.self_attn.qkv_proj.weight"
     gate_up = f"{source}.mlp.gate_up_proj.weight"
     queries = config.hidden_size
@@ -64,10 +64,7 @@ class LlamaGraph(Graph[LlamaConfig]):
 
     @property
     def positions(self) -> int | None:
-        """The longest input that is computed exactly.
-
-        The graph has no sliding window, so the input must fit in the model's.
-        """
+        """The longest input that the graph computes exactly, which is the model's sliding window if it has one."""
         return self.config.window
 
     @property

@@ -56,7 +56,7 @@ SCHEMAS = (YamlSchema(SETTINGS),)
 
 
 def _has_cache(session: object) -> bool:
-    """With the cache, a session takes one token for each sequence, and not whole sequences."""
+    """Whether the session uses a key-value cache. Such a session takes one token of each sequence at a time."""
     words = getattr(getattr(session, "inputs", None), "words", None)
     return words is not None and len(words.shape) == 1
 

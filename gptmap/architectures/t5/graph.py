@@ -1,6 +1,6 @@
 """T5's forward pass. The encoder's layers are numbered before the decoder's.
 
-Each stage of the decoder passes on one array, which has the decoder's hidden states above the encoder's output.
+Each decoder layer passes on a single array, in which the decoder's hidden states are followed by the encoder's output.
 """
 
 from __future__ import annotations
@@ -27,7 +27,10 @@ FLOAT32_MASK_PENALTY = -1e9
 
 
 def _layer_placements(stack: str, number: int) -> list[Placement]:
-    """Return the placements of one encoder or decoder layer. All layers of a stack share one position table."""
+    """Say which source tensor each variable of one encoder or decoder layer comes from.
+
+    All layers of a stack use the relative position bias of its first layer.
+    """
     scope = f"{stack}.{number}"
     source = f"{stack}.block.{number}.layer"
     last = f"{source}.{2 if stack == 'decoder' else 1}"
@@ -56,7 +59,10 @@ def _cross_attention_placements(scope: str, source: str) -> list[Placement]:
 
 
 def _unused_variables(number: int) -> list[str]:
-    """Return the names of an encoder layer's cross-attention variables, whose result the graph multiplies by zero."""
+    """Return the names of the variables that an encoder layer has but never uses.
+
+    Graphcore's encoder shares the decoder's graph, so it has cross-attention too, whose result is multiplied by zero.
+    """
     return [place.variable for place in _cross_attention_placements(f"encoder.{number}", source="")]
 
 
@@ -65,7 +71,10 @@ class T5Graph(Graph[T5Config]):
     has_encoder = True
 
     def as_input(self, ids: np.ndarray) -> np.ndarray:
-        """Replace the last token with the end token, as in a real input. The largest activations arise there."""
+        """Replace the last of the token ids with the end token, as in a real input.
+
+        T5's largest activations are at that token, so a check for overflow must include it.
+        """
         end = self.config.other.get("eos_token_id")
         end = end[0] if isinstance(end, list) and end else end
         return np.append(ids[:-1], end) if isinstance(end, int) and 0 <= end < self.config.vocab_size else ids
@@ -83,7 +92,10 @@ class T5Graph(Graph[T5Config]):
         return HeadUse(TokenChoice.PADDED, labels_are_next_tokens=False, loss_covers_padding=True)
 
     def stages(self, ids: np.ndarray, decoder_ids: np.ndarray | None = None) -> Iterator[Stage]:
-        """Yield the stages for these encoder tokens. By default, the decoder gets the same tokens, shifted right."""
+        """Yield the parts of the forward pass, in order, for these encoder tokens.
+
+        By default, the decoder gets the same tokens, shifted right.
+        """
         layers = self.config.num_layers
         if decoder_ids is None:
             decoder_ids = np.append(self._start_token, ids[:-1])
@@ -166,7 +178,7 @@ class T5Graph(Graph[T5Config]):
         return self.replicas.row_parallel(f"{scope}.attention.output", heads)
 
     def _buckets(self, tokens: int, is_causal: bool) -> np.ndarray:
-        """Return the row of the position table for each query and key."""
+        """Return the relative position bucket for each pair of a query and a key."""
         ahead = np.arange(tokens)[None] - np.arange(tokens)[:, None]
         count = self.config.relative_attention_num_buckets // (1 if is_causal else 2)
         distance = np.maximum(-ahead, 0) if is_causal else np.abs(ahead)
@@ -210,7 +222,7 @@ class T5Graph(Graph[T5Config]):
 
 
 def _with_first_table(weights: SourceWeights) -> SourceWeights:
-    """Return a weight lookup that gives every layer the position table of its stack's first layer."""
+    """Wrap a lookup of weights by name, so that every layer gets the first layer's relative position bias."""
 
     def look_up(name: str) -> np.ndarray:
         if name.endswith(POSITION_SOURCE):

@@ -101,7 +101,10 @@ class T5Conventions(HfConventions):
         return config.is_tied or (isinstance(config, T5Config) and config.may_omit_head)
 
     def embedding_is_head(self, config: ModelConfig) -> bool:
-        """Return False. transformers 5 saves every T5 as tied, so the head cannot be assumed to equal the embedding."""
+        """Say that a missing embedding must never be taken from the head.
+
+        transformers 5 saves every T5 config as tied, even if the two differ.
+        """
         return False
 
 
@@ -126,9 +129,10 @@ SCHEMAS = (YamlSchema(SETTINGS, complete_config=_complete_config, recipes={Task.
 
 
 def _rescale(model: Model, excess: Mapping[str, float]) -> Model:
-    """Shrink T5's residual stream and gated products so that they fit float16, without changing the outputs.
+    """Shrink T5's residual stream and feed-forward activations to fit float16, without changing the outputs.
 
-    The stream can shrink because every layer normalises it. The factors are powers of two, so no weight is rounded.
+    Every layer normalises its input, so the stream's scale has no effect. The factors are powers of two, so no weight
+    is rounded.
     """
 
     def factor_for(*places: str) -> float:

@@ -1,4 +1,7 @@
-"""Loading the kernel. `kernel` is None if it was not built, or if GPTMAP_NO_KERNEL is set and not empty."""
+"""Loading the compiled C library that speeds up casts and transposes.
+
+`kernel` is None if it was not built, or if GPTMAP_NO_KERNEL is set and not empty.
+"""
 
 from __future__ import annotations
 

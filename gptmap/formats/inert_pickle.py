@@ -224,7 +224,7 @@ class _InstanceUnpickler(InertUnpickler):
 
 
 def read_attributes(path: Path) -> dict[object, object]:
-    """Read the attributes of a pickled object. There are none if the file is absent, or holds anything else."""
+    """Read the attributes of the object in a torch file. Return none if the file is absent or holds no such object."""
     try:
         with zipfile.ZipFile(path) as archive:
             member = next(name for name in archive.namelist() if name.endswith("/data.pkl"))

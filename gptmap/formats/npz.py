@@ -27,7 +27,7 @@ FORTRAN_BLOCK_ELEMENTS = 2**22
 
 
 def read_npz(source: SourceFile) -> LazyArray:
-    """Open the one array of an .npz file, without reading its values. It must have the file's own name."""
+    """Open the single array of an .npz file without reading its values. The array must be named like the file."""
     path = source.path
     try:
         check_not_placeholder(path)
@@ -124,7 +124,10 @@ class _FortranArray(LazyArray):
         return out.T
 
     def scan(self, rows: range, columns: range, visit: Visit, least_rows: int = 1) -> None:
-        """Scan the array in tall blocks, because each block needs one pass over the stored columns."""
+        """Read the array in blocks of many rows.
+
+        It is stored by columns, so every block costs a pass over all the data.
+        """
         super().scan(rows, columns, visit, 1 + FORTRAN_BLOCK_ELEMENTS // max(1, len(columns)))
 
 

@@ -46,7 +46,7 @@ def _inner_folders(folder: Path) -> list[Path]:
 def _numbered_in(folder: Path) -> list[RunCheckpoint]:
     """Return the checkpoints directly inside a folder.
 
-    A folder without weights counts too if it is named like the others, because it is then a save that has failed.
+    A failed save is included too. It is recognised as a folder that has no weights, but is named like the others.
     """
     numbered = [
         RunCheckpoint(step, inner) for inner in _inner_folders(folder) if (step := step_in(inner.name)) is not None

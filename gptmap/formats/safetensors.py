@@ -53,7 +53,7 @@ def read_metadata(source: SourceFile) -> object:
 
 
 def read_header(read: Callable[[int, int], bytes], name: str) -> list[ArraySpec]:
-    """Return the tensors of a file that is not on this machine. `read` takes an offset and a length."""
+    """List the tensors in the header of a remote safetensors file. `read` takes an offset and a length."""
     length = int.from_bytes(read(0, HEADER_LENGTH.size), "little")
     if not 0 < length <= limits.HEADER_BYTES:
         raise damaged(Path(name), "it does not start with a safetensors header")

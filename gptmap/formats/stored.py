@@ -69,7 +69,7 @@ class CheckedRange:
         self._lock = threading.Lock()
 
     def require(self) -> None:
-        """Check the CRC now or, inside `postponed_checks`, when that block ends."""
+        """Check the CRC. Inside the context `postponed_checks`, the check waits until that context ends."""
         postponed = _postponed.get()
         if postponed is None:
             self.check()
@@ -77,7 +77,7 @@ class CheckedRange:
             postponed.add(self)
 
     def awaits(self, end: int) -> bool:
-        """Whether any bytes before this offset have not yet gone into the checksum."""
+        """Whether the running CRC has not yet reached the file offset `end`."""
         return self._position < end
 
     def feed(self, file: io.RawIOBase, start: int, data: memoryview) -> None:
@@ -185,7 +185,7 @@ class LazyArray(ArraySpec, ABC):
         return self.block(ALL, ALL).reshape(self.shape)
 
     def reshaped(self, shape: tuple[int, int]) -> LazyArray:
-        """Return the same values as a matrix of this shape, whose rows each join several of this array's rows."""
+        """Return a view of the array as a matrix of this shape, in which each row is several of the original rows."""
         return _ReshapedArray(self, shape)
 
     def read_rows_into(self, out: np.ndarray, top: int) -> bool:
@@ -193,10 +193,10 @@ class LazyArray(ArraySpec, ABC):
         return False
 
     def scan(self, rows: range, columns: range, visit: Visit, least_rows: int = 1) -> None:
-        """Read a block a few rows at a time, and call `visit` with each such tile.
+        """Read part of the array a few rows at a time, and call `visit` with those rows.
 
-        A tile's height is a multiple of `least_rows` if memory allows. It is valid only during the call, and bfloat16
-        values may come as `BFLOAT16`.
+        The number of rows is a multiple of `least_rows` if memory allows. The values are valid only during the call,
+        and bfloat16 values may have the placeholder dtype `BFLOAT16`.
         """
         step = least_rows * max(1, BLOCK_ELEMENTS // (least_rows * max(1, self.flat_shape[1])))
         for done in range(0, len(rows), step):
@@ -230,8 +230,8 @@ class MemoryArray(LazyArray):
 class FileArray(LazyArray):
     """An array that is stored in C order at an offset in a file.
 
-    The file is read and never mapped, so a truncated file gives an error and not a crash. `checked` is a surrounding
-    range that has a CRC, such as a zip member. Several arrays may share one.
+    The file is never memory-mapped, so a truncated file gives an error and not a crash. `checked` is a larger part of
+    the file that has a CRC, such as a zip member. Several arrays may share one.
     """
 
     def __init__(self, spec: ArraySpec, file: SourceFile, offset: int = 0, checked: CheckedRange | None = None) -> None:

@@ -54,7 +54,7 @@ def has_vocabulary(tokenizer_files: Mapping[str, Path]) -> bool:
 def preferring(first: Mapping[str, Path], second: Mapping[str, Path]) -> dict[str, Path]:
     """Combine the tokenizer files of two folders, so that the first folder's settings win.
 
-    Two vocabularies are never mixed. If the first has only settings, it takes the second's vocabulary.
+    Two vocabularies are never mixed. The second folder's vocabulary is used only if the first has none.
     """
     if has_vocabulary(first):
         kept = [name for name in second if name == GENERATION]
@@ -64,7 +64,7 @@ def preferring(first: Mapping[str, Path], second: Mapping[str, Path]) -> dict[st
 
 
 def _would_overrule(name: str, file: Path, winners: Mapping[str, Path]) -> bool:
-    """Whether transformers would obey this file in place of the settings in `winners`, which must have priority."""
+    """Whether adding this file to the files in `winners` would make transformers ignore some of their settings."""
     if name in (TEMPLATE, PROCESSOR_TEMPLATE) or name.startswith(f"{TEMPLATES}/"):
         return bool(chat_templates(winners))
     if name != SPECIAL or SETTINGS not in winners:
@@ -83,7 +83,10 @@ def _would_overrule(name: str, file: Path, winners: Mapping[str, Path]) -> bool:
 
 
 def chat_templates(files: Mapping[str, Path]) -> dict[str, str]:
-    """Return a tokenizer's chat templates by name. Their own files win over the settings, as in transformers."""
+    """Return a tokenizer's chat templates by name.
+
+    As in transformers, separate template files take priority over the templates in tokenizer_config.json.
+    """
     own_files = {Path(name).stem: path for name, path in files.items() if name.startswith(f"{TEMPLATES}/")}
     if TEMPLATE in files:
         own_files["default"] = files[TEMPLATE]

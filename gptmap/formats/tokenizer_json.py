@@ -75,7 +75,7 @@ def ids_after_adding(documents: Mapping[str, Any], tokens: Sequence[str]) -> dic
 
 
 def add_tokens(documents: dict[str, Any], new_ids: Mapping[str, int]) -> None:
-    """Add special tokens with these ids to each of the tokenizer's documents that lists added tokens."""
+    """Add special tokens with these ids to each of the tokenizer's JSON files that lists added tokens."""
     known = token_ids(documents)
     new_ids = {token: number for token, number in new_ids.items() if token not in known}
     if not new_ids:
@@ -112,7 +112,7 @@ def pair_template(sep: str, cls: str, new_ids: Mapping[str, int]) -> dict[str, o
 
 
 def special_texts(documents: Documents) -> dict[str, dict[str, Any]]:
-    """Return the tokens that are looked for in a text before it is split, each with its flags."""
+    """Return the tokenizer's added and special tokens, each with its options, such as `special` and `lstrip`."""
     settings = token_settings(documents)
     roles = [token for key, token in settings.items() if key.endswith("_token")]
     roles += [token for key in SPECIAL_LISTS for token in settings.get(key) or ()]

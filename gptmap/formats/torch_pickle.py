@@ -45,9 +45,9 @@ MAX_RANK = 64  # torch's own
 
 @dataclass(frozen=True, eq=False)
 class Storage(Placeholder):
-    """A torch storage: `count` elements of the file's data under `key`.
+    """A reference to a torch storage, which is the `count` elements that the file holds under the name `key`.
 
-    Only files from before torch 1.6 set `start`.
+    `start` is an offset into those elements, which only files from before torch 1.6 have.
     """
 
     key: str
@@ -180,7 +180,7 @@ def _data_of(tensor: object, *_: object) -> object:
 
 
 def _instance_of(kind: object = None, *_: object) -> Placeholder | None:
-    """Return a placeholder that is named after the class which a pickle's helper function would instantiate."""
+    """Stand in for the functions with which pickle creates an instance, by returning a placeholder for the class."""
     return Placeholder(kind.name) if isinstance(kind, Placeholder) else None
 
 
@@ -196,9 +196,9 @@ def _number(kind: object, data: object = None) -> object:
 
 
 def _bytes(text: object, encoding: object = None) -> object:
-    """Encode a short text as the bytes of a number.
+    """Stand in for `codecs.encode`, with which pickle stores the bytes of a numpy scalar.
 
-    Longer texts become placeholders, so they cannot fill the memory.
+    A text that is too long for a scalar becomes a placeholder, so that it cannot fill the memory.
     """
     if isinstance(text, str) and len(text) <= NUMBER_BYTES and encoding == "latin1":
         return text.encode("latin1")

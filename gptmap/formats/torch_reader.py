@@ -244,7 +244,7 @@ class _TransposedView(LazyArray):
         return self._stored.block(columns, rows).T
 
     def scan(self, rows: range, columns: range, visit: Visit, least_rows: int = 1) -> None:
-        """Scan the matrix in tall blocks, because a taller block makes each read from the file longer."""
+        """Read the matrix in blocks of many rows. It is stored transposed, so more rows mean fewer and longer reads."""
         times = max(1, TRANSPOSED_BLOCK_ELEMENTS // (least_rows * max(1, len(columns))))
         super().scan(rows, columns, visit, least_rows * times)
 
@@ -293,7 +293,10 @@ class _StridedView(LazyArray):
                 self._gather(stream, box, self._start + offset + left * self._column_stride, axes)
 
     def _gather(self, stream: io.RawIOBase, out: np.ndarray, begin: int, axes: list[_StridedAxis]) -> None:
-        """Copy a strided box of values from the file. A box that spans more than one window is halved first."""
+        """Copy part of a non-contiguous tensor from the file.
+
+        A part that spans too many bytes is read in two halves.
+        """
         span = _reach(axes) + out.itemsize
         if span <= WINDOW_BYTES:
             window = np.empty(span, np.uint8).data
@@ -310,7 +313,7 @@ class _StridedView(LazyArray):
 
 
 def _boxes(axes: list[_StridedAxis], start: int, stop: int) -> Iterator[tuple[int, list[_StridedAxis]]]:
-    """Split a range of the flattened rows of a strided view into rectangular boxes, and yield each with its offset."""
+    """Split some rows of a non-contiguous tensor into parts with regular strides. Yield each with its offset."""
     outer, *inner = axes
     rows_inside = math.prod(axis.size for axis in inner)
     while start < stop:

@@ -1,7 +1,7 @@
 """Reading and writing the zip archives behind .npz and torch files.
 
-gptmap writes the zip headers itself, always in the ZIP64 form. The zipfile module cannot wrap bytes that are already in
-place, and its CRC would take a fifth of a conversion's time.
+gptmap writes the zip headers itself, always in the ZIP64 form. The zipfile module cannot add headers around data that
+is already in the file, and its CRC would take a fifth of a conversion's time.
 """
 
 from __future__ import annotations

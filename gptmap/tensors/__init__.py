@@ -1,1 +1,1 @@
-"""Lazy matrices, and the kernels that move their values."""
+"""Matrices that are read only when needed, and the loops that cast and copy their values."""

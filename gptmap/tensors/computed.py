@@ -43,9 +43,9 @@ class ComputedMatrix(Matrix):
 
 
 def _as_half_if_it_fits(values: np.ndarray) -> np.ndarray:
-    """Round values straight to float16, unless one overflows.
+    """Round float64 values directly to float16, since going through float32 would round twice.
 
-    The usual cast goes through float32 and so rounds twice. Values that overflow are left for that cast to report.
+    If a value overflows, all are returned unchanged, so that the code which writes them reports it.
     """
     with np.errstate(over="ignore"):
         halves = values.astype(np.float16)
@@ -53,7 +53,7 @@ def _as_half_if_it_fits(values: np.ndarray) -> np.ndarray:
 
 
 def computed_whole(name: str, shape: tuple[int, int], compute: Callable[[], np.ndarray]) -> Matrix:
-    """Return a lazy matrix for a small result, which is computed in full each time that it is read."""
+    """Wrap a function that computes a small matrix as a lazy matrix. The function is called again for every read."""
     return ComputedMatrix(name, shape, lambda rows, columns: compute().reshape(shape)[rows, columns])
 
 
@@ -96,7 +96,8 @@ def scaled(name: str, matrix: Matrix, factor: float) -> Matrix:
 def mean_row(matrix: Matrix, dtype: str) -> np.ndarray:
     """Return the mean of a matrix's rows.
 
-    The rows are cast to the dtype first and summed in float64, so that resharding gives the same bits.
+    The rows are first cast to the checkpoint's dtype, and are summed in float64. A reshard has only the cast rows, and
+    so computes the same mean.
     """
     total = np.zeros(matrix.shape[1])
     for band in matrix.bands(dtype):
@@ -146,7 +147,8 @@ class ScaledSum(LazyArray):
 class LowRankSum(LazyArray):
     """The lazy array `base + scale * up @ down`, which is a weight with a LoRA update merged into it.
 
-    The update is transposed if the base is (in, out). For DoRA, `magnitude` is the norm that each output's weights get.
+    The update is transposed if the base is (in, out). For DoRA, each output's weights are then scaled to the norm in
+    `magnitude`.
     """
 
     def __init__(
@@ -206,7 +208,7 @@ def check_seed(seed: int) -> None:
 
 
 def draw_truncated_normal(shape: tuple[int, int], seed: int, stream: int) -> np.ndarray:
-    """Draw a small matrix from a truncated normal distribution. The same seed and stream give the same values."""
+    """Draw a small matrix from a truncated normal distribution. `seed` and `stream` together seed the generator."""
     from scipy.stats import truncnorm
 
     # Quantiles of a frozen stream, since scipy's rvs draws differently from release to release.
@@ -217,7 +219,8 @@ def draw_truncated_normal(shape: tuple[int, int], seed: int, stream: int) -> np.
 class RandomArray(LazyArray):
     """A large random matrix in which each value depends only on the seed, the name and the value's position.
 
-    Each strip of columns has its own stream of 16-bit numbers, which index a table of quantiles.
+    So any part can be generated alone, and every degree gives the same model. For speed, values are picked from a table
+    of the distribution's quantiles.
     """
 
     def __init__(self, name: str, shape: tuple[int, ...], seed: int) -> None:

@@ -60,9 +60,9 @@ def _encode_groups(name: str, groups: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 
 def _choose_sign_of_zero(values: np.ndarray, low: np.ndarray) -> None:
-    """Where a group's minimum is zero, give it the sign of the group's last zero.
+    """Make the 4-bit biases the same on every processor, where a group's minimum could be either 0 or -0.
 
-    numpy's own choice between 0 and -0 depends on the processor.
+    The sign of the group's last zero is used, since numpy's own choice depends on the processor.
     """
     groups = np.flatnonzero(low == 0)
     backwards = values[groups, ::-1]
@@ -70,7 +70,10 @@ def _choose_sign_of_zero(values: np.ndarray, low: np.ndarray) -> None:
 
 
 class DecodedArray(LazyArray):
-    """The weight that 4-bit codes, scales and biases decode to. Its last axis is the one that is grouped."""
+    """A weight that is dequantised on demand from its 4-bit codes, scales and biases.
+
+    Groups lie along its last axis.
+    """
 
     def __init__(self, codes: LazyArray, scale: LazyArray, bias: LazyArray) -> None:
         *leading, self._groups, words = codes.shape

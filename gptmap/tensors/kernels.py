@@ -1,6 +1,6 @@
-"""The inner loops that cast, check and transpose values, with the compiled kernel if possible and numpy otherwise.
+"""The inner loops that cast, check and transpose values, in compiled C if possible and with numpy otherwise.
 
-The kernel gives up at a value that is not finite, so the bits of a NaN are always numpy's.
+A block that has a NaN or an infinity is always left to numpy, so both ways write the same bits.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _is_tolerant = ContextVar("tolerates values that are not finite", default=False)
 
 @contextmanager
 def tolerating_non_finite() -> Iterator[None]:
-    """Within this block and thread, copy NaN and infinity instead of refusing them. The caller reports them."""
+    """Return a context in which this thread's casts let NaN and infinity through. The caller must report them."""
     token = _is_tolerant.set(True)
     try:
         yield
@@ -48,7 +48,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 
 def copy_or_refuse(name: str, source: np.ndarray, out: np.ndarray) -> None:
-    """Copy and cast a matrix into `out`, and raise an error that names it if a value is not finite there."""
+    """Copy and cast the tensor called `name` into `out`. Raise an error if a value is not finite after the cast."""
     if not copy_checked(source, out):
         raise _bad_value(name, source, "bfloat16" if out.dtype == BFLOAT16 else out.dtype.name)
 
@@ -91,7 +91,10 @@ def _is_column_major(matrix: np.ndarray) -> bool:
 
 
 def _copy_compiled(source: np.ndarray, out: np.ndarray) -> bool:
-    """Copy with the kernel. Return False if it cannot take these matrices, or a result is not finite."""
+    """Copy and cast a matrix with the C library.
+
+    Return False if the library does not support the dtypes or strides, or if a result is not finite.
+    """
     source_kind = KINDS.get(source.dtype)
     out_kind = KINDS.get(out.dtype)
     if not library.kernel or source_kind is None or out_kind is None:

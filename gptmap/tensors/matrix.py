@@ -31,7 +31,7 @@ LONG_ROW_BYTES = 2**12
 
 
 class BlockCopy(NamedTuple):
-    """One copy that is to be made: the block of `stored` that starts at (top, left) goes into `out`."""
+    """A pending read of the block of `stored` that starts at row `top` and column `left`, into the array `out`."""
 
     stored: LazyArray
     top: int
@@ -44,7 +44,7 @@ class BlockCopy(NamedTuple):
 
 
 def copy_pieces(pieces: Sequence[BlockCopy]) -> None:
-    """Make these copies. Blocks that are close together in the same rows of a file are read together."""
+    """Carry out pending reads of blocks. Blocks that are close together in a file are read in one call."""
     same_rows = defaultdict(list)
     for piece in sorted(pieces, key=lambda piece: (piece.top, piece.left)):  # a checksum is fed in the file's order
         if piece.out.size:
@@ -121,7 +121,7 @@ class Matrix(ABC):
             yield band
 
     def built(self) -> Matrix:
-        """Return an equal matrix that is no longer deferred, and so is cheaper to read many times."""
+        """Do any setup that was put off until the first read, and return an equal matrix that is cheap to read."""
         return self
 
     def is_stored_along(self, axis: int) -> bool:
@@ -129,11 +129,14 @@ class Matrix(ABC):
         return False
 
     def part_boundaries(self, axis: int) -> Sequence[int]:
-        """Return the rows or columns, in order, at which one of its parts ends and the next begins."""
+        """If this matrix is a concatenation along the axis, return the indices at which its parts meet, in order."""
         return ()
 
     def _collect(self, pieces: list[BlockCopy], out: np.ndarray, top: int, left: int) -> None:
-        """Add to `pieces` the copies that fill `out`. A matrix that computes its values fills `out` at once instead."""
+        """Add to the list `pieces` the file reads that will fill `out`, so that they can be merged and done later.
+
+        A matrix that computes its values needs no reads, and fills `out` immediately.
+        """
         self.copy_to(out, top, left)
 
 
@@ -271,10 +274,10 @@ def same_values(first: Matrix, second: Matrix) -> bool:
 
 
 def band_rows(matrix: Matrix, row_bytes: int, memory_bytes: int) -> list[range]:
-    """Divide a matrix's rows into the bands in which it is to be read.
+    """Divide a matrix's rows into ranges, each of which is read in one go.
 
-    Long rows that are contiguous in the source go in bands that stay in the cache. Otherwise a band is as tall as the
-    memory allows, because that makes the reads of a transposed matrix longer, and lets narrow shards share their reads.
+    If the stored rows are long and contiguous, a range is small enough to stay in the processor's cache. Otherwise it
+    is as large as the memory allows, so that reads from the file are few and long.
     """
     if matrix.is_stored_along(0) and row_bytes >= LONG_ROW_BYTES:
         memory_bytes = min(memory_bytes, CACHED_BAND_BYTES)

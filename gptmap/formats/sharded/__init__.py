@@ -13,7 +13,7 @@ class Reader(Protocol):
     """The two functions that the module of a sharded format must define."""
 
     def find(self, folder: Path, for_optimizer: bool) -> Path | None:
-        """Return the folder that has the shards, which is this one or one in it, or None if there are none."""
+        """Look for this format's shards in a folder and its subfolders. Return the folder that has them, or None."""
 
     def read(self, folder: Path) -> Shards:
         """Read the headers of the shards in a folder. Refuse them unless they are one complete save."""
@@ -25,7 +25,7 @@ ShardsReader = Callable[[Reader, Path], Shards]
 
 
 def find_shards(folder: Path, for_optimizer: bool = False) -> tuple[Reader, Path] | None:
-    """Return the reader and the folder of the shards that this folder has, if it has any."""
+    """Look for a sharded GPU checkpoint in a folder. Return its format's reader and its own folder, or None."""
     for reader in READERS:
         if shards_folder := reader.find(folder, for_optimizer):
             return reader, shards_folder

@@ -92,7 +92,7 @@ def _unsupported(file: Path, kind: str) -> GptmapError:
 
 @contextmanager
 def _understanding(file: SourceFile) -> Iterator[None]:
-    """Report any error in the block as a damaged file, since it means that DeepSpeed did not write it so."""
+    """Return a context that reports any lookup or type error as a file which is not in DeepSpeed's format."""
     try:
         yield
     except GptmapError:
@@ -146,7 +146,7 @@ def _are_alike(first: _Rank, second: _Rank) -> bool:
         return rank.is_stage_3, rank.rank_count, list(rank.moments), dtypes, rank.gaps
 
     def padded_lengths(rank: _Rank) -> list[set[int]]:
-        """Return each buffer's length with and without padding, which only BF16_Optimizer saves."""
+        """Return the lengths that each of a rank's buffers may have: as it is saved, or with its padding added."""
         return [{master.shape[0], master.shape[0] + padding} for master, padding in zip(rank.masters, rank.paddings)]
 
     return form(first) == form(second) and all(a & b for a, b in zip(padded_lengths(first), padded_lengths(second)))
@@ -189,7 +189,7 @@ def _read_rank(file: SourceFile) -> _Rank:
 
 
 def _flat(tensor: Any, file: SourceFile) -> FileArray:
-    """Return a contiguous tensor as a one-dimensional array in its file."""
+    """View a stored contiguous tensor as a one-dimensional array, without reading it."""
     spec = ArraySpec(tensor.name, (math.prod(tensor.shape),), tensor.dtype)
     if isinstance(tensor, FileArray):
         return FileArray(spec, tensor.file, tensor.offset, tensor.checked)
@@ -204,7 +204,7 @@ def _group_of(buffer: int, groups: Sequence[Mapping[str, Any]]) -> Mapping[str, 
 
 
 def _step(state: Mapping[str, Any], group: Mapping[str, Any]) -> float | None:
-    """Return Adam's step count. Older releases of FusedAdam keep it in the group, and not with each parameter."""
+    """Return Adam's step count. Older releases of FusedAdam keep it in the parameter group, not with each parameter."""
     step = state.get("step", group.get("step"))
     return float(step.read().item()) if isinstance(step, LazyArray) else step
 
@@ -219,7 +219,7 @@ class _ModelFile(NamedTuple):
 
     @property
     def groups(self) -> list[dict[str, tuple[int, ...]]]:
-        """The shapes of the trained tensors, in the groups and the order in which they are stored."""
+        """The names and shapes of the trained tensors in each of the optimizer's parameter groups, in order."""
         return [{name: _shape(shape) for name, shape in group.items()} for group in self.content["param_shapes"]]
 
 
@@ -265,7 +265,10 @@ class _Layout(ABC):
         """Return the ranks' parts of a tensor, in order."""
 
     def tensors(self, buffers_of: Callable[[_Rank], Sequence[FileArray]]) -> dict[str, LazyArray]:
-        """Return the whole tensors that one kind of buffer holds."""
+        """Rebuild whole tensors from the ranks' flat buffers.
+
+        `buffers_of` selects the weights or one of Adam's moments.
+        """
 
         def tensor(name: str) -> GridArray:
             spec = ArraySpec(name, self.shapes[name], buffers_of(self.ranks[0])[self.starts[name][0]].dtype)
@@ -287,7 +290,7 @@ class _Layout(ABC):
 
 
 class _FlatLayout(_Layout):
-    """The layout of ZeRO stages 1 and 2: a group's tensors are concatenated, and then split among the ranks."""
+    """The layout of ZeRO stages 1 and 2, which concatenate a parameter group and split it among the ranks."""
 
     def __init__(self, ranks: Sequence[_Rank], model: _ModelFile) -> None:
         super().__init__(ranks)

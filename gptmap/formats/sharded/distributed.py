@@ -1,6 +1,7 @@
 """Reading the format of torch.distributed.checkpoint, which FSDP, accelerate and torchtitan write.
 
-The pickle `.metadata` says which range of which `.distcp` file holds each chunk. Each range is a whole torch zip.
+Tensors are stored in pieces. The file `.metadata` gives each piece's `.distcp` file and offset, and the bytes there are
+what `torch.save` writes for that piece.
 """
 
 from __future__ import annotations
@@ -119,7 +120,7 @@ class _MetadataUnpickler(InertUnpickler):
 
 
 class _Place(NamedTuple):
-    """The range of a file that holds one chunk or one plain value."""
+    """The file, offset and length at which one piece of a tensor, or one other value, is stored."""
 
     file: SourceFile
     window: range
@@ -217,7 +218,7 @@ def _tensor(key: str, entry: Mapping[str, Any], places: _Places) -> LazyArray:
 
 
 def _nested_paths(planner_data: object) -> dict[str, Sequence[object]]:
-    """Return, for each dotted key, the keys of the nested dicts that it was made from, if the save records them."""
+    """Map each flattened key such as "a.b" to its parts, such as ("a", "b"), if the checkpoint records them."""
     recorded = planner_data.items() if isinstance(planner_data, dict) else ()
     return {
         key: path

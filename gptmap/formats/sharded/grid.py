@@ -36,7 +36,7 @@ class Box(NamedTuple):
     sizes: Shape
 
     def as_chunk(self, whole: ArraySpec, load: Callable[[], LazyArray]) -> Chunk:
-        """Convert the box to a chunk of the tensor seen as a matrix, whose columns are the tensor's last axis."""
+        """Convert this part of a tensor to a rectangle of a matrix, whose columns are the tensor's last axis."""
         if tuple(self.sizes[1:-1]) != whole.shape[1:-1]:
             raise GptmapError(f"{whole.name} is split along an inner axis, as no weight of a supported model is.")
         top = self.offsets[0] * math.prod(whole.shape[1:-1]) if len(whole.shape) > 1 else 0
@@ -45,10 +45,11 @@ class Box(NamedTuple):
 
 
 def tile_exactly(boxes: Sequence[Box], shape: Shape) -> bool:
-    """Whether the boxes cover each element of this shape once.
+    """Whether rectangular parts of a tensor cover each of its elements exactly once.
 
-    Each corner of a box counts +1 or -1, as in inclusion and exclusion. The boxes tile the shape if and only if their
-    corners cancel against its own, which takes linear time to see.
+    The test takes linear time. Each corner of a part gets the sign +1 or -1, alternating along every axis, so
+    neighbouring parts cancel at the corners that they share. The cover is exact if only the tensor's own corners
+    remain.
     """
     if any(len(box.offsets) != len(shape) or len(box.sizes) != len(shape) for box in boxes):
         return False
@@ -110,7 +111,7 @@ class GridArray(LazyArray):
         return is_in_one and chunks[0].array.read_rows_into(out, top - chunks[0].rows.start)
 
     def scan(self, rows: range, columns: range, visit: Visit, least_rows: int = 1) -> None:
-        """Scan a block. Rows that are all in one chunk come straight from its file, and the others are joined first."""
+        """Read a block of the array a few rows at a time. Rows that span several ranks' files are joined first."""
         done = rows.start
         spanning = [chunk for chunk in self._chunks_in(rows, columns) if _overlap(chunk.columns, columns) == columns]
         for chunk in sorted(spanning, key=lambda chunk: chunk.rows.start):
@@ -143,7 +144,7 @@ def _shifted(visit: Visit, rows: int) -> Visit:
 
 
 class Run(NamedTuple):
-    """A run of consecutive values in a flat buffer."""
+    """A range of consecutive values in one rank's flat buffer, which holds part of a tensor."""
 
     buffer: FileArray
     start: int
@@ -156,7 +157,7 @@ class Run(NamedTuple):
 
 
 def chunks_of_runs(spec: ArraySpec, runs: Sequence[Run]) -> list[Chunk]:
-    """Describe an array as chunks, given the runs that hold its values in order. A run may end within a row."""
+    """Work out which rectangles of a matrix are held by each range of a flat buffer. A range may end within a row."""
     width = spec.flat_shape[1]
     chunks = []
     position = 0

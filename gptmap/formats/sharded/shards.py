@@ -28,9 +28,10 @@ class Shards:
         files: Every file that belongs to the save.
         tensors: The whole tensors, by their dotted keys.
         values: For each key that is no tensor, a function that reads its value.
-        paths: The keys of the nested dicts that led to a tensor, where the save records them.
+        paths: For each dotted key, its separate parts, if the save records them.
         vetted_metadata: The pickle in `.metadata`, if there is one and it names only the format's own classes.
-        records_shapes: Whether the save states each tensor's whole shape, so that a missing last chunk shows.
+        records_shapes: Whether the save states each tensor's whole shape. If not, a missing last file is not noticed
+            here.
     """
 
     folder: Path
@@ -70,7 +71,7 @@ class Shards:
         return {"state": self._by_owner(f"{roots[0]}state."), "param_groups": groups}
 
     def _by_owner(self, prefix: str) -> dict[str, dict[str, object]]:
-        """Group the values whose keys have the form PREFIX + OWNER + "." + FIELD, by owner and then by field."""
+        """Group the values whose keys look like PREFIX + NAME + "." + FIELD, first by name and then by field."""
         fields: dict[str, dict[str, object]] = {}
         for key in (*self.tensors, *self.values):
             if key.startswith(prefix):
@@ -80,7 +81,10 @@ class Shards:
 
 
 def _as_groups(settings: Mapping[str, Mapping[str, object]]) -> list[Mapping[str, object]]:
-    """Rebuild an optimizer's param_groups, which are saved by number or, by torchtitan, once for each parameter."""
+    """Rebuild an optimizer's param_groups from a distributed checkpoint.
+
+    Most programs save each group under its number. torchtitan saves a group's settings again for each parameter.
+    """
     if all(owner.isdecimal() for owner in settings):
         return [settings[number] for number in sorted(settings, key=int)]
     groups: dict[str, dict[str, Any]] = {}

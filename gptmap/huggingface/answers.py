@@ -1,4 +1,4 @@
-"""Comparing the settings that change a model's answers but not its logits, such as labels and generation settings."""
+"""Comparing two models' labels and generation settings, which change what a user sees even if the logits are equal."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Assembling the logical model from transformers' tensors, and taking it apart into them again."""
+"""Assembling gptmap's unsharded model from transformers' tensors, and taking it apart into them again."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from gptmap.tensors.matrix import ArrayMatrix, Matrix, concat, same_values
 
 
 def assemble_model(source: HfStateDict, layout: Layout) -> Model:
-    """Check a state dict, and build the logical model with the weights that this layout needs.
+    """Check a state dict, and build an unsharded model with the weights that this layout needs.
 
-    If the layout needs a score head that the source lacks, that is added later.
+    A score head that the source lacks is not added here.
     """
     check_keys(source, layout)
     config = source.config_for(layout)
@@ -47,7 +47,7 @@ def assemble(weight: Weight, tensors: Mapping[str, LazyArray], sizes: Sizes) -> 
 
 
 def hf_tensors(model: Model, matrices: Mapping[str, Matrix]) -> dict[str, Matrix]:
-    """Return the model's weights, or their moments, under transformers' names without the prefix."""
+    """Return the weights, or one of Adam's moments, under transformers' names without the base model's prefix."""
     tensors: dict[str, Matrix] = {}
     sizes = model.config.sizes
     for weight in model.table:
@@ -58,7 +58,7 @@ def hf_tensors(model: Model, matrices: Mapping[str, Matrix]) -> dict[str, Matrix
 
 
 def tensor_steps(model: Model, matrices: Mapping[str, Matrix], dtype: str, suffix: str = "") -> dict[str, Step]:
-    """Return a step that writes each of transformers' parameters, in the order of `model.parameters()`."""
+    """Describe how to write each of transformers' parameters, in the order of `model.parameters()`."""
     model_type = model.config.model_type
     tensors = hf_tensors(model, matrices)
     sources = {name: model.names.get(weight.key, weight.key) for weight in model.table for name in weight.hf}
@@ -77,6 +77,9 @@ def head_equals_embedding(model: Model) -> bool:
 
 
 def may_stay_tied(model: Model) -> bool:
-    """Whether the config ties a head that the IPU stores separately, so that an export is tied if the two are equal."""
+    """Whether an export may tie the head to the embedding, if the two are still equal.
+
+    This applies where the config ties them, but the IPU stores them separately.
+    """
     can_be_tied = model.config.model_type.conventions.tie is HeadTie.WHILE_EQUAL
     return can_be_tied and model.config.is_tied and model.layout.predicts_tokens

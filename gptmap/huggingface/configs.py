@@ -67,7 +67,7 @@ def config_in(folder: Folder, name: str = CONFIG) -> ModelDescription:
 
 
 def _as_json(fields: Mapping[str, object]) -> Mapping[str, object]:
-    """Return the config as it would come from a file: with text for keys, and without numpy's numbers."""
+    """Return a config as it would be read from JSON, with strings for keys and plain Python numbers."""
 
     def plain(value: object) -> object:
         return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -38,7 +38,11 @@ class TextCodec:
     """A wrapper that encodes and decodes text with a transformers tokenizer."""
 
     def __init__(self, tokenizer: Any, unencodable: Sequence[str] = ()) -> None:
-        """Wrap a tokenizer. Texts that contain an `unencodable` token are refused, since they would get wrong ids."""
+        """Wrap a tokenizer.
+
+        `unencodable` lists special tokens that the installed tokenizers library handles wrongly. A text with one of
+        them is refused.
+        """
         self.tokenizer = tokenizer
         self._unencodable = unencodable
 
@@ -78,7 +82,7 @@ class TextCodec:
         return str(self.tokenizer.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     def encode_stream(self, parts: Iterable[str]) -> Iterator[list[int]]:
-        """Yield the ids of one long text that comes in parts. Together they are what `encode` gives for the whole."""
+        """Tokenize a long text that arrives in parts, and yield the same ids as `encode` gives for the whole text."""
         before, after = self._marks()
         yield before
         context = ""
@@ -117,7 +121,7 @@ class TextCodec:
         return None
 
     def _stays(self, text: str, following: str) -> bool:
-        """Whether a text keeps its tokens when more follows it."""
+        """Whether appending `following` to a text leaves the text's own tokens unchanged."""
         alone = self.encode(text, special=False)
         return self.encode(text + following, special=False)[: len(alone)] == alone
 
@@ -166,14 +170,17 @@ def _write_copy(folder: Path, files: Mapping[str, Path], documents: Documents) -
 
 
 def _model_fields(folder: Path, config: ModelConfig) -> Mapping[str, Any]:
-    """Return the config from which transformers picks the tokenizer's class: the one in its folder, or the model's."""
+    """Return the config that decides the tokenizer's class.
+
+    It is the folder's config.json, or else the model's config.
+    """
     with suppress(GptmapError, OSError):
         return read_json(folder / CONFIG)
     return config.fields
 
 
 def _from_folder(folder: str, documents: Documents, model: Mapping[str, Any], ids: Mapping[str, int]) -> Any:
-    """Load the tokenizer with the first class that gives the ids which its files record.
+    """Load the tokenizer, trying each candidate class until one gives the token ids that the files list.
 
     The ids must be checked, because a class whose own files are absent loads as an empty tokenizer.
     """

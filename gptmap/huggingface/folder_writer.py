@@ -1,4 +1,4 @@
-"""Planning the weights files and the config.json of a Hugging Face folder."""
+"""Deciding which weights files and which config.json an exported Hugging Face folder has."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def check_folder_options(dtype: str | None, file_format: str) -> None:
 
 
 def plan_folder(model: Model, dtype: str, file_format: str, tokenizer_files: Mapping[str, bytes | Path]) -> FolderPlan:
-    """Plan a folder that `from_pretrained` loads, with the weights in this dtype and file format."""
+    """List the files and tensors of a folder that `from_pretrained` loads, in this dtype and file format."""
     warn_of_tokenizer_code(model.tokenizer_files)
     steps = tensor_steps(model, model.weights, dtype)
     fields = {**model.config.to_json(model.layout), "dtype": dtype, "torch_dtype": dtype}
@@ -63,7 +63,10 @@ def _mended_generation_settings(model: Model) -> dict[str, bytes]:
 
 
 def _mended_token_ids(fields: Mapping[str, object], model: Model) -> dict[str, object]:
-    """Return replacements for the special-token ids that are outside the vocabulary: the tokenizer's ids, or null."""
+    """Find the config's special-token ids that are outside the vocabulary, and return a replacement for each.
+
+    The replacement is the tokenizer's id for that token, or None.
+    """
     config = model.config
 
     def is_inside(token: object) -> bool:

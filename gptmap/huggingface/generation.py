@@ -46,6 +46,6 @@ class GenerationSettings(NamedTuple):
         return limits.whole(self.config.other.get("decoder_start_token_id") if own is None else own)
 
     def beyond_greedy(self) -> dict[str, object]:
-        """Return the settings that make the text differ from the plain greedy one."""
+        """Return the generation settings that make `generate` differ from greedy decoding."""
         neutral = {**DECODING_SETTINGS, **(SAMPLING_SETTINGS if self.values.get("do_sample") else {})}
         return {key: self.values[key] for key in neutral if self.values.get(key) and self.values[key] != neutral[key]}

@@ -223,9 +223,9 @@ class Repository:
         return bytes(response.content)
 
     def _find_first_file(self) -> str | Exception:
-        """Return the name of a small file that the model has, or the error with which the Hub failed.
+        """Ask the Hub whether the model exists. Return the name of a small file in it, or the Hub's error.
 
-        This asks before any download, because a download falls back on the cache without saying so.
+        A download cannot serve as this check, because it silently uses the cache when the Hub is down.
         """
         outages = _outages.get()
         if outages:

@@ -103,7 +103,7 @@ def _advice_on_extras(source: HfStateDict) -> str:
 
 
 def check_no_head_is_lost(source: HfStateDict, layout: Layout) -> None:
-    """Refuse a default layout that would drop a language-model head which differs from the embedding."""
+    """Refuse to drop an untied language-model head when the user has not chosen the layout that drops it."""
     model_type = source.config.model_type
     tensors = source.tensors
     if layout.predicts_tokens:

@@ -1,4 +1,4 @@
-"""Copying the logical model into torch, either as a new state dict or into the parameters of a live model."""
+"""Copying an unsharded model into torch, either as a new state dict or into the parameters of a live model."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def state_dict(model: Model, dtype: str) -> dict[str, torch.Tensor]:
 def fill(module: torch.nn.Module, target: HfStateDict, model: Model) -> None:
     """Copy a model's weights into a live transformers model, after checking every value.
 
-    `target` is that same live model, opened as a source.
+    `module` is the model to fill, and `target` is the result of `open_source` for it.
     """
     import torch
 
@@ -89,7 +89,10 @@ def fill(module: torch.nn.Module, target: HfStateDict, model: Model) -> None:
 
 
 def _parameters(module: torch.nn.Module, target: HfStateDict) -> dict[str, list[torch.Tensor]]:
-    """Return, for each tensor name, the distinct torch tensors that the module has under that name."""
+    """Return the torch tensors to fill for each name.
+
+    A name has several if the model keeps separate copies of a weight, as T5 may for its embedding.
+    """
     state = module.state_dict()
     parameters = {}
     for name, stored in target.tensors.items():

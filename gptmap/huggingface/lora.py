@@ -217,7 +217,7 @@ class _AdapterKey(NamedTuple):
 
 
 def sort_changes(adapter: Adapter, model_type: ModelType, ignoring: IgnoreGlobs, report: Report) -> AdapterChanges:
-    """Sort an adapter's tensors into replacements and low-rank updates. Tensors that fit neither go into the report."""
+    """Sort an adapter's tensors into whole replacements and low-rank updates. Any others are added to `report`."""
     names = names_of(model_type)
     prefix = model_type.conventions.prefix
     changes = AdapterChanges()
@@ -270,7 +270,11 @@ def _put(tensors: dict[str, LazyArray], slot: str, tensor: LazyArray, report: Re
 
 
 def _resolve_copies(changes: AdapterChanges, model_type: ModelType, report: Report) -> None:
-    """Apply changes to a tied tensor under its main name. Report a change to only one of its names as a fault."""
+    """Handle an adapter's changes to a tensor that has several names, such as T5's embedding.
+
+    The changes are filed under one name. If the adapter changes only some of the names, that is added to `report` as an
+    error.
+    """
     copies = model_type.conventions.copies
     replaced = set(changes.replacements)
     for name, original in copies.items():
@@ -366,7 +370,8 @@ def _with_tie_resolved(
 ) -> HfStateDict:
     """Untie the head from the embedding if the adapter has changed only one of them.
 
-    That matches the model that was trained. PEFT's own merge would add each update to both.
+    During training the update applied to only that one. PEFT's own merge would apply it to both, and so change the
+    outputs.
     """
     model_type = base.config.model_type
     settings = adapter.settings

@@ -19,7 +19,8 @@ def _endings(module: str) -> list[str]:
 class ModuleSettings:
     """Finds out whether an adapter targets a module, and which rank and alpha it gives to that module.
 
-    Patterns that are plain name endings are looked up in a dict, which keeps this fast if each module has its own.
+    Patterns that are plain name endings are looked up in a dict. That stays fast when the adapter lists a pattern for
+    every module.
     """
 
     def __init__(self, settings: Mapping[str, Any], modules: Collection[str], where: str) -> None:
@@ -38,7 +39,7 @@ class ModuleSettings:
             self._expressions[key] = {pattern: self._compiled(key, rf"(.*\.)?({pattern})$") for pattern in others}
 
     def look_up(self, key: str, module: str, default: object) -> object:
-        """Return the value of the first pattern under `key` that matches the module, or else the default."""
+        """Return a module's value from the adapter's `rank_pattern` or `alpha_pattern`, or else the default."""
         places = self._places[key]
         matching = [ending for ending in _endings(module) if ending in places]
         matching += [pattern for pattern, expression in self._expressions[key].items() if expression.match(module)]

@@ -1,4 +1,4 @@
-"""Making the older transformers and tokenizers of IPU hosts read a tokenizer that a later release saved.
+"""Loading newer tokenizer files with the old releases of `transformers` and `tokenizers` that IPU hosts have.
 
 Older releases ignore some settings without saying so. Each such setting is rewritten in the older form, or refused.
 """
@@ -20,13 +20,13 @@ def too_old(job: str, package: str, release: str) -> GptmapError:
 
 
 def is_from_a_later_release(documents: Documents) -> bool:
-    """Whether transformers 5 saved these files and release 4 is installed, whose classes would alter the tokenizer."""
+    """Whether a tokenizer was saved by transformers 5, while transformers 4 is installed and could load it wrongly."""
     is_from_5 = FAST in documents and "backend" in documents.get(SETTINGS, {})
     return is_from_5 and installed_release("transformers") < (5,)
 
 
 def adapt(documents: Documents) -> list[str]:
-    """Rewrite a tokenizer's documents in place for the installed libraries.
+    """Rewrite the contents of a tokenizer's JSON files in place, so that the installed libraries can load them.
 
     Return the special tokens that those libraries would encode wrongly.
     """
@@ -73,7 +73,10 @@ def _join_merges(model: dict[str, Any]) -> None:
 
 
 def _adapt_metaspace(description: dict[str, Any]) -> list[str]:
-    """Rewrite Metaspace steps for tokenizers before 0.19. Return the tokens after which it would still be wrong."""
+    """Rewrite a tokenizer's Metaspace steps for releases of tokenizers before 0.19.
+
+    Return the special tokens after which those releases would still split the text wrongly.
+    """
     for step in _metaspaces(description.get("decoder")):
         step.setdefault("add_prefix_space", step.get("prepend_scheme") != "never")
     marks_only_the_start = False

@@ -1,4 +1,4 @@
-"""Reading the state of torch's Adam: finding it, naming its parameters, and joining its moments as the IPU has them."""
+"""Reading the state of torch's Adam: finding it, matching it to the model's parameters, and converting its moments."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class SavedAdam:
 
 @contextmanager
 def as_adam_state() -> Iterator[None]:
-    """Report any error in the block as an optimizer state that does not have the structure of Adam's."""
+    """Return a context that turns lookup and type errors into the message that the optimizer's state is not Adam's."""
     try:
         yield
     except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -81,7 +81,7 @@ def as_adam_state() -> Iterator[None]:
 def open_optimizer(optimizer: TorchLike, source: HfStateDict | None = None) -> SavedAdam:
     """Open an optimizer's state from a file, a folder, a state dict or a live optimizer.
 
-    If `source` is the model and its files hold the optimizer too, they are not read a second time.
+    If the state is in the same file as the model in `source`, that file is not read again.
     """
     if not isinstance(optimizer, (str, os.PathLike)):
         saved = optimizer.state_dict() if isinstance(optimizer, HasStateDict) else optimizer
@@ -111,7 +111,7 @@ def is_sharded(optimizer: PathLike) -> bool:
 
 
 def number(value: object) -> float:
-    """Return a step count or a rate, which torch may hold as a tensor."""
+    """Convert a step count or a learning rate to a Python number. torch may hold it as a tensor."""
     tensor = as_stored("a number", value)
     plain = value if tensor is None or math.prod(tensor.shape) != 1 else tensor.read().item()
     if not isinstance(plain, Real) or not math.isfinite(plain):
@@ -258,7 +258,10 @@ def _parameter_name(stated: str, parameters: Parameters, model_type: ModelType) 
 
 
 def _by_position(saved: SavedAdam, parameters: Parameters, model_type: ModelType) -> Grouping:
-    """Name the parameters by their order, using the one common grouping that fits the groups' sizes and shapes."""
+    """Name the parameters of an optimizer that has only numbers for them.
+
+    The usual ways to form parameter groups are tried, and exactly one must match the saved sizes and shapes.
+    """
     groups = [group["params"] for group in saved.groups if group["params"]]
     keys = list(chain(*groups))
     sizes = [len(group) for group in groups]
@@ -314,7 +317,7 @@ def _shapes_agree(saved: SavedAdam, grouping: Grouping, parameters: Parameters) 
 
 
 class ParameterState(NamedTuple):
-    """Adam's two moments and its step count for one parameter, in that parameter's own orientation."""
+    """Adam's two moments and its step count for one parameter. The moments have the parameter's shape."""
 
     exp_avg: LazyArray
     exp_avg_sq: LazyArray
@@ -435,7 +438,10 @@ def _shared_step(states: Mapping[str, ParameterState]) -> float:
 
 
 def _hyperparameters(saved: SavedAdam, grouping: Grouping, parameters: Parameters) -> list[dict[str, object]]:
-    """Return the optimizer's settings for the matrices and for the biases. Return [] if either has mixed settings."""
+    """Return the optimizer's settings for the matrices and for the biases, which often differ in weight decay.
+
+    Return [] if the matrices, or the biases, do not all have the same settings.
+    """
     roles = {parameter.role for parameter in parameters.values()}
     result = []
     for role in (Role.MATRIX, Role.BIAS if Role.BIAS in roles else Role.GAIN):

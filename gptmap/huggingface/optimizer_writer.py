@@ -67,7 +67,7 @@ def adam_of(model: Model) -> AdamState:
 
 
 def trained_with(model: Model, settings: Mapping[str, object]) -> Model:
-    """Record the betas and the weight decay of the preset that trained the model, in place of older ones."""
+    """Return the model with its optimizer's betas and weight decay set to those of the preset that trained it."""
     adam = adam_of(model)
     matrices, vectors = adam.groups or [{}, {"weight_decay": 0.0}]
     common = {"eps": ASSUMED["eps"]}
@@ -76,7 +76,7 @@ def trained_with(model: Model, settings: Mapping[str, object]) -> Model:
 
 
 def plan_usual_optimizer(model: Model, chosen: Hyperparameters) -> FolderPlan:
-    """Plan an optimizer.pt with two parameter groups: the matrices first, then the biases and norms."""
+    """Describe an optimizer.pt with two parameter groups: the matrices first, then the biases and norms."""
     matrix_settings, vector_settings = _usual_settings(adam_of(model), chosen.given())
     parameters = parameters_of(model.config, model.layout)
     matrices = [name for name, parameter in parameters.items() if len(parameter.shape) == 2]
@@ -106,7 +106,10 @@ def plan_optimizer(model: Model, form: OptimizerForm) -> FolderPlan:
 
 
 def _usual_settings(adam: AdamState, given: Mapping[str, object]) -> Sequence[dict[str, Any]]:
-    """Return every setting of both parameter groups, since `load_state_dict` replaces all of an optimizer's own."""
+    """Return the complete settings for the two exported parameter groups: the matrices, and everything else.
+
+    None may be missing, because `load_state_dict` replaces all of the user's settings.
+    """
     kept: Sequence[Mapping[str, object]] = adam.groups or [{}, {"weight_decay": 0.0}]
     if "lr" not in given and not all("lr" in group for group in kept):
         raise GptmapError(

@@ -1,4 +1,4 @@
-"""Planning a checkpoint from which an earlier training run can resume, advanced by the steps made on the IPU."""
+"""Exporting a run that began on GPUs and went on on IPUs, so that the original Trainer can resume it."""
 
 from __future__ import annotations
 
@@ -108,12 +108,12 @@ def _warm_up(arguments: Mapping[object, object], total: int) -> int:
 
 
 def with_vocabulary_of(model: Model, like: SavedAdam) -> Model:
-    """Give a classifier the vocabulary that the earlier run had, where training allows that."""
+    """Drop a classifier's added tokens if they are unused and the GPU run `like` did not have them."""
     return without_unused_tokens(model) if _lacks_new_tokens(like, model.config) else model
 
 
 def _lacks_new_tokens(like: SavedAdam, config: ModelConfig) -> bool:
-    """Whether the earlier run's embedding is smaller than this model's by exactly the classifier's new tokens."""
+    """Whether the earlier run's embedding lacks exactly the PAD, SEP and CLS rows that Graphcore's classifier adds."""
     with as_adam_state():
         shapes = {tuple(state["exp_avg"].shape) for state in like.state.values() if state}
     hidden = config.sizes["hidden"]
@@ -121,7 +121,7 @@ def _lacks_new_tokens(like: SavedAdam, config: ModelConfig) -> bool:
 
 
 def plan_like(model: Model, like: SavedAdam, chosen: Hyperparameters) -> FolderPlan:
-    """Plan the optimizer, the scheduler and the Trainer's state in the form that an earlier run has them."""
+    """Describe the files of the optimizer, the scheduler and the Trainer's state, in an earlier run's format."""
     if like.has_own_model:
         return _plan_with_settings_of(model, like, chosen)
     step = adam_of(model).step
@@ -160,7 +160,10 @@ def plan_like(model: Model, like: SavedAdam, chosen: Hyperparameters) -> FolderP
 
 
 def _plan_with_settings_of(model: Model, like: SavedAdam, chosen: Hyperparameters) -> FolderPlan:
-    """Plan the usual optimizer with the settings of a run whose model was not one of transformers' classes."""
+    """Describe an optimizer.pt for a run that did not use a transformers model, such as nanoGPT's.
+
+    It gets the default parameter groups, and that run's learning rate and other settings.
+    """
     with as_adam_state():
         groups = [group_settings(like.groups[0]), group_settings(like.groups[-1])]
     optimizer = plan_usual_optimizer(replace(model, adam=replace(adam_of(model), groups=groups)), chosen)
@@ -217,9 +220,9 @@ def _writable(value: Any, where: str) -> Any:
 
 
 def _with_given(old: Mapping[str, object], chosen: Hyperparameters, has_matrices: bool) -> Group:
-    """Apply the user's settings to one parameter group.
+    """Apply the user's optimizer settings to one parameter group.
 
-    A given rate replaces the schedule's highest rate, and a given weight decay applies only to matrices.
+    A learning rate replaces the peak of the schedule, and a weight decay applies only to matrices.
     """
     given = chosen.given()
     if not has_matrices:
@@ -255,7 +258,7 @@ def _state_moved_on(state: Mapping[str, Any], steps_made: int) -> dict[str, obje
 
 
 def _length_of_epoch(state: Mapping[str, Any], steps_per_epoch: int) -> float:
-    """Return an epoch's length in steps. With gradient accumulation, its last step may count only as a fraction."""
+    """Return an epoch's length in optimizer steps. It can be fractional if gradients are accumulated."""
     logged = [entry for entry in state.get("log_history") or () if isinstance(entry, dict)]
     for entry in ({**state, "step": state["global_step"]}, *reversed(logged)):
         step = entry.get("step")
@@ -268,7 +271,10 @@ def _length_of_epoch(state: Mapping[str, Any], steps_per_epoch: int) -> float:
 
 
 def _scheduler_moved_on(path: Path, like: SavedAdam, groups: list[Group], old_step: int, steps_made: int) -> bytes:
-    """Return the scheduler's file, advanced by the steps that were made. The groups get the new learning rate too."""
+    """Advance the saved learning-rate scheduler by the IPU's training steps, and return its file.
+
+    The optimizer's parameter groups get the new learning rate too.
+    """
     scheduler = _writable(read_torch(SourceFile(path)).content, f"The contents of {path}")
     try:
         if "lr_lambdas" not in scheduler:
@@ -313,7 +319,7 @@ def _unknown_rates(like: SavedAdam, reason: str) -> GptmapError:
 
 
 def dtype_of_run(like: SavedAdam) -> str | None:
-    """Return the dtype that the run's weights and its moments share, or None if they share none."""
+    """Return the dtype in which a GPU run kept both its weights and Adam's moments, or None if they differed."""
     moments_dtype = _dtype_of_largest(state.get("exp_avg") for state in like.state.values() if state)
     folder = LocalFolder(like.folder) if like.folder else None
     if not (folder and any(map(folder.has, STANDARD_FILES))):

@@ -57,7 +57,7 @@ class NoConfigError(GptmapError):
 
 @dataclass(frozen=True)
 class SourceOptions:
-    """How to read a Hugging Face model. The first six fields are the public options of the same names."""
+    """The options for reading a Hugging Face model, such as `config` and `revision` in the public functions."""
 
     config: ConfigLike | ModelDescription | None = None
     revision: str | None = None
@@ -191,14 +191,14 @@ def _read_headers(location: Location, description: ModelDescription | None, opti
 
 
 def _folder_with_config(folder: Folder, contents: FileContents) -> Folder:
-    """Return the folder that has the config. For the inner folder of a Trainer's shards, that is one level up."""
+    """Return the folder that has config.json. A Trainer keeps that one level above its FSDP or DeepSpeed shards."""
     outer = LocalFolder(folder.path.absolute().parent)
     is_inner = contents.origin.shards and INNER_FOLDER.fullmatch(folder.path.absolute().name) and not folder.has(CONFIG)
     return outer if is_inner and outer.has(CONFIG) else folder
 
 
 def _check_has_last_shard(source: HfStateDict) -> None:
-    """Refuse a sharded save whose embedding is smaller than the config says, because its last rank is then missing."""
+    """Refuse a sharded save whose embedding has too few rows, which means that the last rank's file is missing."""
     embedding = source.tensors.get(source.config.model_type.embedding_name)
     shards = source.origin.shards
     if shards is None or shards.records_shapes or embedding is None:
@@ -230,7 +230,7 @@ def _config_of_live(source: object, options: SourceOptions) -> ModelDescription 
 
 
 def _find_config(contents: FileContents, folder: Folder | None, options: SourceOptions) -> ModelDescription:
-    """Find the config inside the saved file, or else in its folder, or else use the fallback."""
+    """Find a model's config in its weights file, or else in its folder, or else use the default in `options`."""
     for model_type in MODEL_TYPES:
         embedded = model_type.conventions.embedded_config(contents.saved)
         if embedded:

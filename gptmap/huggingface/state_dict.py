@@ -1,4 +1,4 @@
-"""An opened Hugging Face model, with its tensors under the usual names and in the usual orientation."""
+"""An opened Hugging Face model, whose tensors have the names and shapes that transformers gives them."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class TransposedArray(LazyArray):
 
 
 def normalise_tensors(source: HfStateDict, saved: Saved) -> HfStateDict:
-    """Give a model's tensors their usual orientation, and fill in those that were omitted or are tied."""
+    """Bring a model's tensors into transformers' form, by transposing matrices and adding omitted or tied tensors."""
     source = _with_copies_apart(source)
     source = _in_usual_orientation(source)
     source = _with_omitted_zeros(source, saved)
@@ -151,7 +151,7 @@ def own_layout(source: HfStateDict) -> Layout:
 
 
 def fullest_layout(source: HfStateDict) -> Layout:
-    """Return the layout that keeps the most of the source, including a tied head that is not stored."""
+    """Return the layout that drops none of the source's weights. A tied head counts, even if it is not stored."""
     layout = own_layout(source)
     default = source.config.default_layout
     model_type = source.config.model_type

@@ -79,17 +79,20 @@ class TensorNames:
         self._meaningless = {*WRAPPERS, *conventions.prefix.split(".")}
 
     def split(self, name: str) -> SplitName | None:
-        """Split a name into its prefix and the family's own name, or return None if it does not end in one."""
+        """Split a tensor's name into a prefix and the name that transformers uses. Return None if it is unknown."""
         name = without_inner_wrappers(name)
         match = self._known.search(name)
         return SplitName(name[: match.start()], self._aliases.get(match[1], match[1])) if match else None
 
     def owner(self, prefix: str) -> tuple[str, ...]:
-        """Return the parts of a prefix that identify a model, without wrappers. A model's body and head share them."""
+        """Return the parts of a prefix that tell models in one file apart. Parts such as `module` are left out."""
         return tuple(part for part in prefix.split(".") if part and part not in self._meaningless)
 
     def distinguishing_part(self, prefix: str) -> str:
-        """Return a prefix without its trailing wrappers, as the user would pass it to choose that model."""
+        """Return the value of `--prefix` that selects the model with this prefix.
+
+        Endings such as `module` are left out.
+        """
         parts = prefix.split(".")
         while parts and not self.owner(parts[-1]):
             parts.pop()
@@ -183,7 +186,7 @@ def under_prefix(entries: Sequence[SavedEntry], prefix: str, where: str) -> list
 
 
 def _first_name(entry: SavedEntry) -> str:
-    """Return the first part of the name that is not one of the usual wrappers."""
+    """Return the first part of a saved tensor's name, after skipping wrappers such as `module` and `state_dict`."""
     return without_wrappers(entry.path)[-1].partition(".")[0]
 
 
@@ -205,7 +208,7 @@ class _ModelTensors(NamedTuple):
 
 
 def select(contents: FileContents, config: ModelConfig, prefix: str | None, ignoring: IgnoreGlobs) -> HfStateDict:
-    """Pick one model's tensors out of a save, and give them the family's own names. Buffers are dropped."""
+    """Pick one model's tensors out of a saved file, and give them transformers' names. Buffers are dropped."""
     names = names_of(config.model_type)
     scope = "" if prefix else wrapper_scope(contents)
     entries = _entries_in(contents, scope)
@@ -243,7 +246,7 @@ def _entries_in(contents: FileContents, scope: str) -> list[SavedEntry]:
 
 
 def _find_model(entries: Sequence[SavedEntry], names: TensorNames, where: str) -> _ModelTensors:
-    """Find the tensors that have the family's names under one prefix. Refuse a file that holds several models."""
+    """Find the model's tensors, which have known names after one common prefix. Refuse a file with several models."""
     known = [(entry, split) for entry in entries if (split := names.split(entry.path))]
     prefixes = {names.owner(split.prefix): split.prefix for _, split in known if LAYER_NUMBER.match(split.name)}
     if len(prefixes) > 1:

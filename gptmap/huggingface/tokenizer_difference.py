@@ -18,7 +18,7 @@ SAMPLED_TOKENS = 2000
 
 
 def tokenizer_difference(first: Mapping[str, Path], second: Mapping[str, Path], config: ModelConfig) -> str | None:
-    """Describe how two tokenizers differ, or return None. The tokens that a classifier adds are ignored."""
+    """Describe how two tokenizers differ, or return None. A classifier's added PAD, SEP and CLS are ignored."""
     if not (has_vocabulary(first) and has_vocabulary(second)):
         return None
     if chat_templates(first) != chat_templates(second):

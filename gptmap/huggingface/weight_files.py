@@ -170,7 +170,7 @@ class FileContents:
 
 
 class SavedEntry(NamedTuple):
-    """One tensor in a saved file, or an unbuilt object in a tensor's place, with the keys that lead to it."""
+    """One tensor in a saved file, with the keys that lead to it. It may be a placeholder for an unknown object."""
 
     container: str  # the keys that lead to its dict, each with a dot after it
     key: str
@@ -186,7 +186,7 @@ class SavedEntry(NamedTuple):
 
 
 def read_saved(file: SourceFile, is_read_already: bool = False) -> object:
-    """Return the contents of a torch file. Warn about the objects in it, unless the file has been read before."""
+    """Return the contents of a torch file. On the first read, warn about any pickled objects that were skipped."""
     unpickled = _unpickle(file)
     if not is_read_already:
         _warn_of_objects(str(file.path), unpickled.placeholders)

@@ -28,9 +28,9 @@ USUAL_EPSILONS = 1e-6, 1e-5  # Graphcore's presets and their models have these t
 
 
 def _are_near_epsilons(first: float, second: float) -> bool:
-    """Whether two norm epsilons are both usual values, or nearly equal.
+    """Whether two layer-norm epsilons are nearly equal, or both in the range that published models use.
 
-    A rescaled model's is far smaller than usual.
+    A model that was rescaled for float16 can have a far smaller epsilon, for which no usual value will do.
     """
     low, high = USUAL_EPSILONS
     return low <= min(first, second) <= max(first, second) <= high or math.isclose(first, second, rel_tol=0.01)
@@ -67,7 +67,10 @@ class AppSettings(NamedTuple):
         return {"betas": [self.get("beta1"), self.get("beta2")], "weight_decay": self.get("weight_decay")}
 
     def check_continues(self, adam: AdamState) -> None:
-        """Refuse to continue a run with other betas, and warn of another weight decay."""
+        """Refuse a preset whose Adam betas differ from those of the saved optimizer.
+
+        Only warn if its weight decay differs.
+        """
         if not (self.adam and adam.groups and adam.step):
             return
         own = self.adam
@@ -104,7 +107,7 @@ class AppSettings(NamedTuple):
         return wrong
 
     def misfits_of_form(self, sharding: Sharding) -> dict[str, object]:
-        """Return the settings that contradict a state's variables, each with the value that the variables show."""
+        """Find the preset's settings that contradict the variables. Return a dict from each name to its true value."""
         quantization = sharding.quantization
         layout = sharding.layout
         mesh = sharding.mesh
@@ -132,7 +135,7 @@ class AppSettings(NamedTuple):
         return [f"{settings[name].path} is {self.get(name)}; {other} has {own}" for name, own in wrong.items()]
 
     def _beside(self, config: ModelConfig) -> Iterator[tuple[str, YamlSetting, Any]]:
-        """Yield each setting that describes the model, together with the model's own value for it."""
+        """Yield (name, setting, value in the Hugging Face config) for each model setting that the preset has."""
         for name, setting in self.schema.settings.items():
             if setting.key and name in self.values:
                 # A classifier's vocabulary may be given with its new tokens or without.

@@ -1,4 +1,4 @@
-"""Reading and planning PopXL checkpoint folders, including the flat folders of memory-mapped files."""
+"""Reading PopXL checkpoint folders, and listing the files of new ones. Memory-mapped folders are included."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ DATALOADER = "dataloader.bin"
 
 
 def mapped_variables(model_type: ModelType, layers: int) -> dict[str, str]:
-    """Return the name of each memory-mapped file that a model of this type can have, with its variable's name."""
+    """Map the name of each memory-mapped file that this model type can have to the name of its variable."""
     layout = mapped_layouts()[model_type]
     assert layout.mapped_file
     moments = ("float32", "float32") if model_type.application.training else None
@@ -56,9 +56,9 @@ def family_of_files(file_names: Collection[str]) -> ModelType:
 def read_headerless(
     files: Mapping[str, SourceFile], others: Mapping[str, LazyArray], config: ModelConfig, mesh: Mesh, where: str
 ) -> dict[str, LazyArray]:
-    """Work out the shape and dtype of each memory-mapped file, and check its size.
+    """Work out the shape and dtype of each memory-mapped file, which has no header, and check its size.
 
-    `others` are variables from .npz files. They come from a newer save, and replace the mapped files of the same names.
+    `others` are variables from .npz files in the same folder. They come from a newer save, and so take priority.
     """
     layouts = mapped_layouts()
     if config.model_type not in layouts:
@@ -124,11 +124,11 @@ def _with_graph(sharding: Sharding, lengths: Mapping[str, int]) -> Sharding:
 
 
 class NoShapesError(GptmapError):
-    """Memory-mapped files cannot be read, because neither their config nor their degrees are known."""
+    """The error for memory-mapped files whose shapes are unknown, because the config or a degree is missing."""
 
 
 def _variable_file_names(folder: Path) -> Iterator[str]:
-    """Yield the names of a folder's .npz and .npy files. Hidden files, such as macOS leaves, are skipped."""
+    """Yield the names of a folder's .npz and .npy files. Hidden files, like those that macOS adds, are skipped."""
     if folder.is_dir():
         with os.scandir(folder) as entries:
             names = (entry.name for entry in entries)
@@ -136,7 +136,10 @@ def _variable_file_names(folder: Path) -> Iterator[str]:
 
 
 def find_checkpoint(path: Path) -> tuple[Path, Path] | None:
-    """Return a checkpoint's folder and the folder of its variables, given either. Return None for any other path."""
+    """Return a checkpoint's folder and the folder with its variables, which may be the same.
+
+    The path may be either one. Return None if it is not a checkpoint.
+    """
     if any(_variable_file_names(path / MODEL)):
         return path, path / MODEL
     if any("decoder.0." in name for name in _variable_file_names(path)):
@@ -167,9 +170,9 @@ class RawState:
         return recognise_layout((name for name in self.with_headers if not name.startswith(OPTIM)), self.where)[0]
 
     def state(self, config: ModelConfig | None, mesh: Mesh | None) -> State:
-        """Recognise the variables' layout and degrees.
+        """Recognise the layout and the degrees of the variables, and return them as a `State`.
 
-        Memory-mapped files without gptmap.json need `config` and `mesh`, from which their shapes follow.
+        Memory-mapped files without gptmap.json need the config and the degrees, from which their shapes follow.
         """
         folder = self.origin.folder
         variables = dict(self.with_headers)
@@ -235,7 +238,7 @@ def read_checkpoint(checkpoint: PathLike) -> RawState:
 
 
 def plan_checkpoint(model: Model, layout: Layout, target: Target) -> FolderPlan:
-    """Plan the checkpoint folder that holds a model in this layout and form."""
+    """List the files and arrays of a checkpoint that holds this model, with the given layout, degrees and dtype."""
     seed = DEFAULT_SEED if target.seed is None else target.seed
     model = retarget(model, layout, target.classes, seed)
     sharding = target.sharding(model.config, layout, model.adam.dtypes if model.adam else None)

@@ -35,12 +35,15 @@ def build_graph(
 
 
 class UnwrittenVariable(LazyArray):
-    """A variable that exists only in a plan. Its values are read from the source, in float32, when they are needed."""
+    """A variable that has not been written to a checkpoint.
+
+    Its values are read from the source, in float32, on demand.
+    """
 
     def __init__(self, spec: ArraySpec, matrix: Matrix, memory: threading.local | None = None) -> None:
         """Wrap a matrix as a variable.
 
-        With `memory`, a large block is valid only until the same thread reads another.
+        If `memory` is given, large reads reuse it, so their values are valid only until the thread's next read.
         """
         super().__init__(spec.name, spec.shape, "float32" if spec.dtype in FLOATS else spec.dtype)
         self._matrix = matrix.built()

@@ -1,4 +1,4 @@
-"""Joining a session's sharded variables into the logical model. Padding and constants are dropped."""
+"""Joining a session's sharded variables into an unsharded model. Padding and computed constants are dropped."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ from gptmap.tensors.matrix import ArrayMatrix, Matrix, concat
 
 
 def join_model(state: State, config: ModelConfig, sharding: Sharding, keep_bias_rows: bool = False) -> Model:
-    """Join a state's shards into the logical model.
+    """Join the shards of a checkpoint or a session into an unsharded model.
 
-    `keep_bias_rows` leaves the stock graph's QKV biases as they are, for a destination with the same graph and mesh.
+    The stock graph stores several copies of each QKV bias. They are merged, unless `keep_bias_rows` is set because the
+    destination has the same graph and degrees.
     """
     joiner = Joiner(state, config.sizes, sharding)
     model = Model(config, sharding.layout, {}, origin=state.origin)
@@ -46,7 +47,7 @@ def join_model(state: State, config: ModelConfig, sharding: Sharding, keep_bias_
 
 
 class Joiner(NamedTuple):
-    """Joins the shards of one state's weights and moments."""
+    """Joins the shards of the weights and of Adam's moments, for one checkpoint or session."""
 
     state: State
     sizes: Sizes | None  # the model's own, if they are known
@@ -109,5 +110,5 @@ class Joiner(NamedTuple):
 
 
 def _without_scheduled_rate(group: Mapping[str, object]) -> Mapping[str, object]:
-    """Drop a group's learning rate if a schedule set it, because it was right only for the step that was recorded."""
+    """Drop a parameter group's learning rate if a schedule set it, because it was right only for the recorded step."""
     return {key: value for key, value in group.items() if key != "lr" or "initial_lr" not in group}

@@ -17,7 +17,7 @@ Entry = Dict[str, Any]  # one preset, as nested sections
 
 
 def at_degree(target: Target, config: ModelConfig, tp: int) -> Target:
-    """Set the tensor-parallel degree. Unless the user has chosen, attention is split as many ways as fit."""
+    """Set the tensor-parallel degree. If `attention_tp` was not given, use the largest one that suits the model."""
     target = replace(target, tp=tp)
     if config.model_type.table.has_axis(Axis.ATTENTION):
         return target.or_else(attention_tp=best_attention_degree(config.model_type, config.sizes, tp))

@@ -30,16 +30,19 @@ LARGEST_EPSILON_SHIFT = 0.1  # of a logit
 
 
 class Probe:
-    """A forward pass on a few seeded tokens. It runs one stage at a time, so a conversion can share its reads.
+    """A forward pass on a few seeded tokens, which looks for activations that overflow float16.
+
+    It runs one layer at a time, so a conversion can write each layer while its bytes are still cached.
 
     Attributes:
-        peaks: The largest values at each place, once it has run.
+        peaks: The largest activation of each kind in each layer, once the probe has run.
     """
 
     def __init__(self, model: Model, checks_float16: bool = False, epsilon: NearEpsilon | None = None) -> None:
         """Prepare the probe.
 
-        With `epsilon`, it also runs the model with the preset's epsilon, and compares the outputs.
+        If the preset's layer-norm epsilon differs from the model's, pass it as `epsilon`. The probe then runs with
+        both, and compares the outputs.
         """
         self._model = model
         self._checks_float16 = checks_float16
@@ -50,7 +53,11 @@ class Probe:
     def before_writing(
         cls, model: Model, dtype: str, settings: AppSettings | None, allow_overflow: bool
     ) -> Probe | None:
-        """Return the probe that a session of this dtype and these settings needs, if it needs one."""
+        """Return the probe to run before a model is written, or None if there is nothing to check.
+
+        It checks for overflow when a model first becomes float16, unless the user allows overflow. It also checks a
+        preset whose layer-norm epsilon is slightly different from the model's.
+        """
         checks_float16 = dtype == "float16" and not (allow_overflow or model.was_float16_state)
         epsilon = settings.near_epsilon(model.config) if settings else None
         return cls(model, checks_float16, epsilon) if checks_float16 or epsilon else None
@@ -60,7 +67,10 @@ class Probe:
         Executor().check([], self)
 
     def __call__(self, pool: Pool, threads: int) -> Generator[Collection[str], None, None]:
-        """Run the probe. Before each stage, yield the names of the weights that this stage is the last to read."""
+        """Run the probe. Before each layer, yield the names of the weights that no later layer reads.
+
+        The caller can then convert those weights while they are cached.
+        """
         from threadpoolctl import threadpool_limits
 
         own = _ProbePass(self._model, self._model.config, pool, threads)
@@ -129,7 +139,7 @@ def _check_fits_float16(peaks: Sequence[Float16Peak], model_type: ModelType) -> 
 
 
 def overflow_advice(peaks: Sequence[Float16Peak], model_type: ModelType, margin: float = 1) -> str | None:
-    """Say where the values do not fit float16 and what to do, or return None if they fit."""
+    """Say which activations overflow float16 and what the user can do, or return None if all of them fit."""
     from gptmap.graphs.stages import describe_overflow, is_coarse
 
     overflow = describe_overflow(peaks, margin)
@@ -149,6 +159,6 @@ def _check_epsilon(epsilon: NearEpsilon, shift: float) -> None:
 
 
 def with_epsilon_check(model: Model, settings: AppSettings | None) -> Model:
-    """Check, before the model is used, that the preset's epsilon and its own give nearly the same outputs."""
+    """Add a check that the model gives nearly the same outputs with the preset's layer-norm epsilon as with its own."""
     epsilon = settings.near_epsilon(model.config) if settings else None
     return model.with_check(Probe(model, epsilon=epsilon).run) if epsilon else model

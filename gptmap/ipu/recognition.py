@@ -1,4 +1,4 @@
-"""Recognising a state's layout, degrees and sizes from its variables, and checking them against a model's config.
+"""Recognising a checkpoint's or session's layout, degrees and sizes from its variables, and checking them.
 
 Each property is decided by a majority of the variables, so that an error can name the few that disagree.
 """
@@ -40,7 +40,7 @@ QUANTIZED = re.compile(f"({'|'.join(SUFFIXES)})$")
 
 
 class _VariableShape(NamedTuple):
-    """One variable's dimensions, with the number and the shape of its shards."""
+    """What one variable's shape shows: its named dimensions, its number of shards, and the shape of one shard."""
 
     dims: tuple[Dim, ...]
     shards: int
@@ -52,7 +52,7 @@ class _VariableShape(NamedTuple):
 
 
 def without_fwd(state: Mapping[str, T]) -> dict[str, T]:
-    """Remove the leading `fwd.` from the names of a state's variables."""
+    """Remove the prefix `fwd.`, which training scripts give to weights, from the variables' names."""
     limits.enforce("The number of variables", len(state), limits.VARIABLES)
     twice = [name for name in state if FWD + name in state]
     if twice:
@@ -63,7 +63,10 @@ def without_fwd(state: Mapping[str, T]) -> dict[str, T]:
 def recognise(
     specs: Mapping[str, ArraySpec], where: str, live_variables: Mapping[str, object] | None = None
 ) -> Sharding:
-    """Infer the layout, degrees, dtype and sizes from a state's variables. The sizes include any padding."""
+    """Infer the layout, degrees, dtype and model sizes from the variables' names and shapes.
+
+    Sizes such as the vocabulary's include any padding.
+    """
     own = {name: spec for name, spec in specs.items() if not name.startswith(OPTIM)}
     model_type, layout = recognise_layout(own, where)
     layers = count_layers(own)
@@ -166,7 +169,10 @@ def _moments(specs: Mapping[str, ArraySpec]) -> tuple[str, str] | None:
 
 
 def moments_that_show_dp(sharding: Sharding) -> list[ArraySpec]:
-    """Return the Adam moments whose length grows with the data-parallel degree."""
+    """Return the Adam moments from whose shapes the data-parallel degree can be read.
+
+    popxl stores a copy of these for each data-parallel replica.
+    """
     uneven = [w for w in sharding.table if sharding.is_unevenly_shared(w) and not sharding.may_have_bias_rows(w)]
     return [spec for weight in uneven for spec in sharding.optimizer_specs(weight)[: len(MOMENTS)]]
 
@@ -196,7 +202,7 @@ def _with_graph(form: Sharding, specs: Mapping[str, ArraySpec]) -> Sharding:
 
 
 def _with_live_graph(form: Sharding, variables: Mapping[str, object]) -> Sharding:
-    """Find out from a live variable's replica grouping whether the two-dimensional graph is stock or corrected."""
+    """Tell whether a live session has the stock or the corrected graph, by looking at which IPUs share a QKV bias."""
     weight = next(filter(form.may_have_bias_rows, form.table), None)
     if weight is None or form.graph or form.mesh.tp == 1:
         return form
@@ -220,9 +226,9 @@ def check_family(form: Sharding, config: ModelConfig, where: str) -> None:
 
 
 def fit_to_model(form: Sharding, specs: Mapping[str, ArraySpec], config: ModelConfig, where: str) -> Sharding:
-    """Return the sharding in which this model has exactly these variables, or raise an error if there is none.
+    """Check that the variables are exactly those of this model, and return their sharding.
 
-    Optimizer variables are checked only if `form` has moments.
+    Adam's variables are checked only if `form` says that there are some.
     """
     check_family(form, config, where)
     wanted = config.sizes
@@ -258,9 +264,9 @@ def compare_variables(sharding: Sharding, specs: Mapping[str, ArraySpec], report
 
 
 def resolve_graph(form: Sharding, given: str | None, option_name: str, where: str, recorded: str | None) -> Sharding:
-    """Decide whether a two-dimensional state is for the stock graph or the corrected one.
+    """Decide whether two-dimensional variables are for the stock graph or the corrected graph.
 
-    The variables have priority, then the user's option, and then gptmap.json. The default is stock.
+    Their shapes decide if they can. Otherwise the user's option is used, and then gptmap.json. The default is stock.
     """
     if not form.layout.has_two_graphs:
         return form

@@ -50,7 +50,7 @@ class Session(Protocol):
 
     @property
     def state(self) -> NamedTree:
-        """The session's variables, under their state names."""
+        """The session's variables, under the names that a checkpoint gives them."""
 
     def write_variables_data(self, tensors: Any) -> None:
         """Copy arrays into their variables.
@@ -91,13 +91,13 @@ def read_session(session: Session) -> RawState:
 
 
 def is_left_unfetched(session: object) -> bool:
-    """Whether the session has run since the last fetch, and is detached so that it cannot fetch now."""
+    """Whether the latest weights are out of reach: the session ran after the last fetch, and released the IPUs."""
     is_in_sync = getattr(getattr(session, "_pb_session", None), "areHostWeightsInSync", None)
     return is_in_sync is not None and not getattr(session, "is_attached", True) and not is_in_sync()
 
 
 def _trains(session: Any, form: Sharding) -> bool:
-    """Whether the session trains. Its graph is asked too, because a state may leave its optimizer's variables out."""
+    """Whether the session trains, judged by its layout and by whether its graph has Adam's variables."""
     if form.moments or form.layout.task is Task.PRETRAINING:
         return True
     graph = getattr(getattr(session, "ir", None), "main_graph", None)
@@ -116,13 +116,16 @@ def adaptation_of(session: object) -> Adaptation | None:
 
 
 def beyond_adaptation(session: object, config: ModelConfig, mismatches: list[ConfigMismatch]) -> list[ConfigMismatch]:
-    """Return the config mismatches that remain after any adaptation of the session's graph."""
+    """Return the model's settings that the session's graph does not support, even after `gptmap.llama.adapt`."""
     adaptation = adaptation_of(session)
     return adaptation(config, mismatches) if adaptation else mismatches
 
 
 def fetch(session: Session) -> None:
-    """Copy the device's weights to the host, so that the next write does not upload stale ones."""
+    """Copy the IPUs' weights to the host.
+
+    Writing any variable uploads all of the host's copies, so they must be up to date first.
+    """
     session.get_named_tensors_data()
 
 
@@ -135,7 +138,7 @@ class SessionSpecs:
 
 
 class SessionVariables(SessionSpecs):
-    """The variables of a live session that is to be filled. Nothing is read from the device until it is written."""
+    """The variables of a live session that is to be filled. Nothing is read from the IPUs before `write` is called."""
 
     def __init__(self, state: NamedTree) -> None:
         check_has(state, "to_dict")
@@ -155,7 +158,7 @@ class SessionVariables(SessionSpecs):
     def write(
         self, session: Session, steps: Sequence[Step], probe: ReadingCheck | None, origin: Origin, jobs: int | None
     ) -> None:
-        """Write the steps' values into the session, holding one variable in memory at a time.
+        """Write converted weights into the session, holding one variable in memory at a time.
 
         Every value is checked first, so a bad one leaves the session unchanged. There is only one write call, because
         each call uploads the whole state.

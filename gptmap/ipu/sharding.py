@@ -28,7 +28,7 @@ STOCK = "stock"
 
 
 class Quantization(NamedTuple):
-    """The settings of 4-bit weights: the size of a group, and the dimension along which groups run."""
+    """The settings of 4-bit quantisation: how many weights share one scale, and along which dimension they lie."""
 
     group: int
     dim: int
@@ -40,7 +40,7 @@ class Quantization(NamedTuple):
         return self.dim == 0 or weight.role is Role.HEAD
 
     def grouped_shape(self, weight: Weight, host_shape: tuple[int, ...]) -> tuple[int, ...]:
-        """Return a weight's host shape, with the axis that is quantised in groups moved to the end."""
+        """Return a variable's shape, with the axis along which weights share a 4-bit scale moved to the end."""
         *leading, rows, columns = host_shape
         return (*leading, columns, rows) if self.groups_inputs(weight) else host_shape
 
@@ -88,11 +88,14 @@ class Sharding:
 
     @cached_property
     def _geometry_of(self) -> Callable[[tuple[Dim, ...]], Geometry]:
-        """A cached function from a weight's dimensions to its geometry, since all layers have the same dimensions."""
+        """A cached function that works out how a weight with given dimensions is split.
+
+        All layers share its results.
+        """
         return lru_cache(maxsize=None)(partial(Geometry, sizes=self.sizes, mesh=self.mesh))
 
     def padded_size(self, size: str) -> int:
-        """Return this size after padding. If variables pad it differently, return the smallest result."""
+        """Return a model size, such as "vocab", after padding. If variables pad it differently, return the smallest."""
         dims = {dim for weight in self.table for dim in weight.dims if dim.size == size}
         return min((DimSplit.of(dim, self.sizes, self.mesh).padded for dim in dims), default=0)
 
@@ -103,13 +106,16 @@ class Sharding:
         return self.graph == STOCK and self.may_have_bias_rows(weight)
 
     def bias_row_assignment(self) -> list[int]:
-        """Return the row of the QKV bias that each replica (i, j) adds: j in the stock graph, and otherwise i."""
+        """Return, for each IPU, which of the stored QKV biases it adds.
+
+        The corrected graph picks by the IPU's index along `tp`. The stock graph wrongly picks by its index along `tp2`.
+        """
         return [j if self.graph == STOCK else i for i in range(self.mesh.tp) for j in range(self.mesh.tp2)]
 
     def is_unevenly_shared(self, weight: Weight) -> bool:
-        """Whether popxl must copy this weight for each data-parallel replica.
+        """Whether popxl stores a separate copy of this weight for each data-parallel replica.
 
-        That happens if the replicas which hold the same shard are not evenly spaced.
+        popxl can share a value only among IPUs whose numbers are evenly spaced, and copies it otherwise.
         """
         is_split_by_tp_alone = {dim.axis for dim in weight.dims} == {Axis.TP}
         return is_split_by_tp_alone and self.mesh.tp > 1 and self.mesh.tp2 > 1 and not self.has_bias_rows(weight)
@@ -229,16 +235,16 @@ def check_trains(model_type: ModelType) -> None:
 
 
 def sharded_sizes(model_type: ModelType, *axes: Axis) -> list[str]:
-    """Return the names of the sizes that a degree along these axes must divide, with head counts first."""
+    """Return the names of the model's sizes that are split along these axes, with the head counts first."""
     dims = [dim for weight in model_type.table.sample_weights for dim in weight.dims]
     sharded = sorted((dim for dim in dims if dim.axis in axes and not dim.align), key=lambda dim: not dim.units)
     return list(dict.fromkeys(dim.units or str(dim.size) for dim in sharded))
 
 
 def fitting_degrees(model_type: ModelType, sizes: Sizes, *axes: Axis) -> list[int]:
-    """List the degrees along these axes that divide the model's sizes.
+    """List the degrees that divide every size which is split along these axes.
 
-    The default is `tp`, with attention split alike.
+    By default, the axes are `tp` and `attention_tp`.
     """
     names = sharded_sizes(model_type, *(axes or (Axis.TP, Axis.ATTENTION)))
     return divisors(_gcd(sizes[name] for name in names))

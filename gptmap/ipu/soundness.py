@@ -28,9 +28,9 @@ PADDING_OUTLIER = 0.5
 
 
 def stale_fault(state: State) -> str | None:
-    """Detect a memory-mapped folder that a data-parallel run has trained.
+    """Report a memory-mapped folder whose biases are out of date, because a data-parallel run has trained it.
 
-    Such a run copies some biases at its start and never writes them back, so their files are out of date.
+    Such a run copies some biases into memory when it starts, and never writes them back.
     """
     form = state.form
     if not state.is_mapped_folder or form.dp == 1:

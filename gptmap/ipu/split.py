@@ -1,4 +1,4 @@
-"""Turning the logical model into a session's variables: padding, sharding, casting and quantising its weights."""
+"""Turning an unsharded model into a session's variables: padding, sharding, casting and quantising its weights."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class CodedMatrix(Matrix):
     """
 
     def __init__(self, decoded: Matrix, parts: Sequence[LazyArray], sharding: Sharding) -> None:
-        """Keep a decoded weight with `parts`, which are its codes, scales and biases in this sharding."""
+        """Keep a dequantised weight with `parts`: its 4-bit codes, scales and biases, as `sharding` stores them."""
         self.shape = decoded.shape
         self.parts = parts
         self.sharding = sharding
@@ -69,7 +69,10 @@ class CodedMatrix(Matrix):
         self._decoded.copy_to(out, top, left)
 
     def fits(self, weight: Weight, new: Sharding) -> bool:
-        """Whether the new sharding has the same kind of codes, and keeps every group of this weight whole."""
+        """Whether the 4-bit codes can move to the sharding `new` without being quantised again.
+
+        The group size, its direction and the dtype must be unchanged, and every group must stay within one shard.
+        """
         quantization = self.sharding.quantization
         if quantization is None or (new.quantization, new.dtype) != (quantization, self.sharding.dtype):
             return False
@@ -80,7 +83,7 @@ class CodedMatrix(Matrix):
         )
 
     def moved(self, weight: Weight, new: Sharding) -> list[Matrix]:
-        """Return the codes, the scales and the biases as the new sharding stores them."""
+        """Return the weight's 4-bit codes, scales and biases, rearranged for the sharding `new`."""
         assert new.quantization
         groups_inputs = new.quantization.groups_inputs(weight)
         moved = []
@@ -122,7 +125,7 @@ def check_requantize(model: Model, sharding: Sharding, requantize: bool) -> None
 
 
 def variable_steps(model: Model, sharding: Sharding, pad_rows: str | None) -> list[Step]:
-    """Return the steps that write the model's variables, including Adam's if the sharding has them."""
+    """Return a `Step` for writing each of the model's variables, including Adam's moments if the sharding has them."""
     adam = model.adam if sharding.moments else None
     steps = []
     for weight in sharding.table:

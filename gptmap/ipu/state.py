@@ -38,11 +38,17 @@ class State:
 
     @property
     def has_unasked_moments(self) -> bool:
-        """Whether a run may have added Adam's moments to this memory-mapped folder after gptmap wrote it."""
+        """Whether this folder might hold Adam's moments although gptmap wrote none.
+
+        A training run adds them to a memory-mapped folder by itself.
+        """
         return self.is_mapped_folder and not (self.manifest and self.manifest.has_optimizer)
 
     def with_graph(self, given: str | None, option_name: str) -> State:
-        """Return the state with its graph and its data-parallel degree filled in, where the shapes do not show them."""
+        """Fill in which two-dimensional graph the variables are for, and their data-parallel degree.
+
+        Where the shapes do not show these, they come from the user's option or from gptmap.json.
+        """
         manifest = self.manifest
         shown = self.form.graph
         if manifest and shown and shown != manifest.graph and not self.is_mapped_folder:
@@ -53,18 +59,18 @@ class State:
         return replace(self, form=form, graph_is_assumed=not (shown or given or manifest))
 
     def config_as_stored(self, config: ModelConfig) -> ModelConfig:
-        """Adjust a config to this state's layout. Only a classifier gets new tokens and classes."""
+        """Return the config of the model as it is stored. A classifier's also has its classes, and PAD, SEP and CLS."""
         return with_heads_of(config, self.layout, self.form.sizes.get("classes", 0))
 
     def fit_to_model(self, config: ModelConfig, with_optimizer: bool) -> tuple[ModelConfig, Sharding]:
-        """Check the variables against a config, and return the config of the stored model with its sharding."""
+        """Check the variables against a config. Return two things: the stored model's config, and the sharding."""
         form = self.form if with_optimizer else replace(self.form, moments=None)
         config = self.config_as_stored(config)
         sharding = fit_to_model(form, self.variables, config, self.where)
         return config, self.manifest.confirm(config, sharding) if self.manifest else sharding
 
     def check_graphs_agree(self, option_name: str) -> None:
-        """Refuse a state whose graph is unknown, if the stock and corrected graphs would read it differently."""
+        """Refuse variables that the stock and the corrected graph would read differently, if their graph is unknown."""
         if not self.graph_is_assumed:
             return
         for weight in filter(self.form.has_bias_rows, self.form.table):

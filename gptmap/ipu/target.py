@@ -64,7 +64,7 @@ class Target:
                 setattr(self, name, limits.check_size(option(name), size, limit))
 
     def or_else(self, **fallbacks: Any) -> Target:
-        """Return a copy in which the options that were not given have these values."""
+        """Return a copy in which each option that is None takes its value from the keyword arguments."""
         return replace(self, **{name: value for name, value in fallbacks.items() if getattr(self, name) is None})
 
     def choose_layout(self, config: ModelConfig, default: Layout) -> Layout:
@@ -89,9 +89,9 @@ class Target:
         return model_type.layout_for(task_of(preset.facts(config))) if task_of else layouts[0]
 
     def hides_weights_behind_optimizer(self, layout: Layout) -> bool:
-        """Whether the preset's script would load nothing from a checkpoint that has optimizer state.
+        """Whether the preset is for an inference script that cannot load a checkpoint with optimizer state.
 
-        That state puts `fwd.` before every name, which an inference script does not expect.
+        In such a checkpoint every weight's name starts with `fwd.`, and the script looks for names that do not.
         """
         preset = self.app_preset
         return bool(preset and not (preset.trains or layout.fwd or layout.two_dimensional))
@@ -202,7 +202,10 @@ class Target:
             warn(obstacle)
 
     def check_mappable(self, sharding: Sharding, has_trained_moments: bool) -> None:
-        """Refuse to write memory-mapped files whose sizes would rest on a guess, since a session never checks them."""
+        """Refuse to write a memory-mapped folder without the `sequence_length` or `dp` that its files' sizes depend on.
+
+        A session never checks those sizes, so a wrong guess would go unnoticed.
+        """
         if not self.memmap:
             return
         unchecked = f"A session maps the files of {option('memmap', True)} without checking their length, and"
@@ -219,7 +222,7 @@ class Target:
 
 
 def takes_sequence_length(model_type: ModelType) -> bool:
-    """Whether the sequence length matters to this family's checkpoints, through a variable or a rotary table."""
+    """Whether this family needs the sequence length, either for a variable's shape or to check its rotary embedding."""
     return model_type.application.is_rotary or "sequence_length" in model_type.table.session_sizes
 
 
@@ -234,9 +237,9 @@ def retarget(model: Model, layout: Layout, classes: int | None = None, seed: int
 
 
 def check_scripts_load(model: Model, target: Target, without_state: str) -> None:
-    """Refuse optimizer state if the application's published scripts would then load no weights.
+    """Refuse to write optimizer state if the application's published scripts would then load no weights.
 
-    That state changes the name of every variable, and a session skips the names that it does not have.
+    With optimizer state, each weight's name starts with `fwd.`, and those scripts silently skip such names.
     """
     model_type = model.config.model_type
     is_hidden = model_type.application.training and not model_type.application.training.optimizer_in_state

@@ -90,7 +90,10 @@ def side_of_model(model: Model, dtype: str, with_score_bias: bool) -> DiffSide:
 
 
 def folded(side: DiffSide, model: Model, mesh: Mesh) -> DiffSide:
-    """Fold a model as it would be for the stock graph on this mesh. Return it unchanged if it cannot be folded."""
+    """Fold a model for the stock graph at these degrees, so that it can be compared with a folded checkpoint.
+
+    A model that cannot be folded is returned unchanged.
+    """
     stock_graph = model.edits.stock_graph
     sizes = model.config.sizes
     if stock_graph is None or sizes["heads"] % mesh.tp or sizes["hidden"] % mesh.tp2:
@@ -108,7 +111,7 @@ def folded(side: DiffSide, model: Model, mesh: Mesh) -> DiffSide:
 
 
 def with_bias_rows(side: DiffSide, biases: Mapping[str, Matrix]) -> DiffSide:
-    """Compare every row of these QKV biases, in place of the mean of their rows."""
+    """Prepare a stock-graph checkpoint for `diff`, by listing every stored copy of each QKV bias and not their mean."""
     changed = {name: TypedMatrix(bias, side.tensors[name].dtype, has_bias_rows=True) for name, bias in biases.items()}
     return side._replace(tensors={**side.tensors, **changed})
 
@@ -158,7 +161,10 @@ def compare_sides(a: DiffSide, b: DiffSide, tolerance: float | None, jobs: int |
 
 
 def _saved_names(model_type: ModelType, *sides: DiffSide) -> dict[str, str]:
-    """Return each tensor's name in a Hugging Face file, with the family's prefix if either model has a head."""
+    """Return the name that each compared tensor has in a Hugging Face file.
+
+    The names have a prefix such as `transformer.` if one of the compared models has a head.
+    """
     has_head = any(side.layout.task is not Task.BARE for side in sides)
     names = {name: model_type.saved_name(name, has_head) for side in sides for name in side.tensors}
     in_no_file = (param.ipu for side in sides for param in side.layout.head if param.role is Role.SCORE_BIAS)
@@ -166,7 +172,7 @@ def _saved_names(model_type: ModelType, *sides: DiffSide) -> dict[str, str]:
 
 
 def _change(name: str, a: TypedMatrix, b: TypedMatrix) -> tuple[TensorChange, MatrixDistance]:
-    """Compare two tensors, and return the result together with the sums that it comes from."""
+    """Compare two tensors. Return the result, and the sums of squares from which its relative change was computed."""
     if a.has_bias_rows or b.has_bias_rows:
         a, b = _repeated(a, b.matrix.shape[0]), _repeated(b, a.matrix.shape[0])
     shapes = None if a.matrix.shape == b.matrix.shape else (a.matrix.shape, b.matrix.shape)
@@ -189,13 +195,13 @@ def _change(name: str, a: TypedMatrix, b: TypedMatrix) -> tuple[TensorChange, Ma
 
 
 def _repeated(vector: TypedMatrix, times: int) -> TypedMatrix:
-    """Repeat each row of a matrix, so that biases with different numbers of rows can be compared."""
+    """Repeat each row of a matrix, so that two matrices with different heights can be given a common height."""
     rows = [vector.matrix[row : row + 1, :] for row in range(vector.matrix.shape[0]) for _ in range(times)]
     return TypedMatrix(concat(rows), vector.dtype)
 
 
 def _without_overflow(a: Matrix, b: Matrix, comparison: MatrixDistance) -> MatrixDistance:
-    """Mark two matrices as different if one has an infinite value where the other only overflows in the cast."""
+    """Correct a comparison that found two matrices equal only because a value overflowed in the narrower dtype."""
     with tolerating_non_finite():
         pairs = zip(a.bands("float32"), b.bands("float32"))
         return comparison._replace(
@@ -204,7 +210,7 @@ def _without_overflow(a: Matrix, b: Matrix, comparison: MatrixDistance) -> Matri
 
 
 def _differ_by_rounding(a: TypedMatrix, b: TypedMatrix, dtype: str) -> bool:
-    """Whether two tensors, of which one was folded, differ by no more than rounding before the fold can explain."""
+    """Whether rounding explains the whole difference between two tensors, at least one of which was folded."""
     sides = [side for side in (a, b) if side.fold_sensitivity is not None]
     if not sides:
         return False

@@ -50,14 +50,14 @@ class Export:
 
     @property
     def config_of_run(self) -> ModelDescription | None:
-        """The config in the folder that `like` names, if it has one."""
+        """The config of the earlier run that the export is modelled on (`--like`), if that run's folder has one."""
         folder = self._run.folder if self._run else None
         return read_config(folder) if folder and (folder / CONFIG).is_file() else None
 
     def plan(self, model: Model, own_dtype: str, of_preset: Mapping[str, Any]) -> FolderPlan:
-        """Plan the whole folder.
+        """List the files of the exported Hugging Face folder, and how each one is to be written.
 
-        `own_dtype` is the input's dtype, and `of_preset` has the Adam settings of its preset.
+        `own_dtype` is the input's dtype. `of_preset` has the Adam settings of the preset that trained it.
         """
         run = self._run
         dtype = self.dtype or _default_dtype(own_dtype, self.has_optimizer, run)
@@ -78,7 +78,10 @@ class Export:
 def _plan_optimizer(
     model: Model, run: SavedAdam | None, chosen: Hyperparameters, of_preset: Mapping[str, Any]
 ) -> FolderPlan:
-    """Plan the optimizer's files. The preset's betas are kept, because the moments are valid only with those."""
+    """List the optimizer's files for an export.
+
+    The preset's betas are kept, because Adam's bias correction must use the betas that produced the moments.
+    """
     if run is None:
         return plan_usual_optimizer(trained_with(model, of_preset) if of_preset else model, chosen)
     if chosen.betas is None:
@@ -110,6 +113,6 @@ def _warn_of_tokenizer(model: Model, is_named: bool) -> None:
 
 
 def _saves_torch_files(run: SavedAdam | None) -> bool:
-    """Whether the earlier run saved torch files. Its Trainer may be too old to resume from safetensors."""
+    """Whether an earlier run saved its weights as torch files. If so, its Trainer may be too old for safetensors."""
     folder = run.folder if run else None
     return bool(folder and any(folder.glob("pytorch_model*.bin")) and not any(folder.glob("*.safetensors")))

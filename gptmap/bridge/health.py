@@ -97,7 +97,7 @@ def health_of_state(joiner: Joiner, jobs: int | None) -> Health:
 
 
 def _formula_faults(joiner: Joiner) -> Iterator[str]:
-    """Check the variables that follow from a formula: the shards' offsets, and constants such as masks."""
+    """Check the variables that are computed and not trained, such as masks and each shard's first token id."""
     sharding = joiner.sharding
     offsets = [step for weight in sharding.table for step in offset_steps(weight, sharding)]
     constants = constant_steps(sharding) if joiner.sizes else []

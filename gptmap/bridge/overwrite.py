@@ -29,14 +29,17 @@ VARIABLE_FILE = re.compile(r"(?:optim\.(?P<state>.+)\.(?:first_order|second_orde
 
 
 def output_of(arguments: Arguments) -> Output:
-    """Build the Output for a public function. Its other arguments become the request that a resumed run must repeat."""
+    """Collect the options that say how to write a folder, such as `overwrite`, from a public function's arguments.
+
+    All other arguments are recorded too, so that `resume` continues only an identical call.
+    """
     own = {field.name for field in dataclasses.fields(Output)}
     request = {name: value for name, value in arguments.items() if name not in own}
     return options_of(Output, arguments, request=request, why_no_checkpoint=why_no_checkpoint)
 
 
 def why_no_checkpoint(folder: Path) -> str:
-    """Return why a folder is more than one checkpoint or one Hugging Face model, or "" if it is not."""
+    """Return why a folder holds something besides a single checkpoint or Hugging Face model, or "" if it does not."""
     names = [name for name in _file_names(folder) if not name.endswith(".DS_Store")]
     arrays = [name for name in names if name.endswith((".npz", ".npy"))]
     variables = _variables(arrays)
@@ -59,7 +62,7 @@ def _file_names(folder: Path) -> Iterator[str]:
 
 
 def _variables(arrays: Collection[str]) -> set[str]:
-    """Return those of the files that are named like the variables of one layout."""
+    """Pick out the array files whose names are the variable names of one layout."""
     inner = [name for name in arrays if name.startswith(f"{MODEL}/")]
     files = {name.rpartition("/")[2]: name for name in inner or arrays if inner or "/" not in name}
     is_saved = _saved_variable_test(files)

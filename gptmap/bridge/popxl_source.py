@@ -35,7 +35,10 @@ PopxlLike = Union[PathLike, Session]
 
 @dataclass(frozen=True)
 class CheckpointOptions:
-    """The user's description of a checkpoint, whose variables show neither its head count nor its true vocabulary."""
+    """The options that describe a checkpoint.
+
+    They are needed because the variables' shapes show neither the head count nor the vocabulary size before padding.
+    """
 
     config: ConfigLike | ModelDescription | None = None
     app_config: PathLike | None = None
@@ -64,7 +67,7 @@ class CheckpointOptions:
 
 
 def input_options(arguments: Arguments, app_config: PathLike | None = None) -> CheckpointOptions:
-    """Return the options that describe the input, for a function that calls them `from_graph` and `from_preset`."""
+    """Collect the options that describe the input checkpoint, from arguments such as `from_graph` and `from_preset`."""
     own = {"graph": arguments["from_graph"], "preset": arguments.get("from_preset"), "app_config": app_config}
     return options_of(CheckpointOptions, arguments, **own, option_prefix="from_")
 
@@ -100,7 +103,7 @@ class PopxlSource(State):
             warn_of_odd_labels(self.config_as_stored(config))
 
     def check_possible(self) -> None:
-        """Refuse a config that the graph cannot hold at all. Commands that write nothing need only this check."""
+        """Refuse a checkpoint whose config contradicts gptmap.json, or has a setting that gptmap never supports."""
         self._check_agrees_with_record()
         check_possible(self.new_mismatches())
 
@@ -109,20 +112,27 @@ class PopxlSource(State):
             self.manifest.check_arithmetic(self.known_config())
 
     def new_mismatches(self) -> list[ConfigMismatch]:
-        """List the config's mismatches with the graph, unless they were accepted when the checkpoint was written."""
+        """List the config's settings that the graph does not support.
+
+        The list is empty for the config in gptmap.json, which was checked when the checkpoint was written.
+        """
         return [] if self.config_is_recorded else self.mismatches(self.layout)
 
     def mismatches(self, layout: Layout) -> list[ConfigMismatch]:
-        """List the config's mismatches with the stock graph, except those that only an earlier release allowed."""
+        """List the settings of the config that the stock graph does not compute.
+
+        A setting that an earlier release accepted and recorded in gptmap.json is left out, so that its checkpoints
+        still open.
+        """
         manifest = self.manifest
         recorded = manifest.config.mismatches(self.layout) if manifest else []
         accepted = [entry for entry in recorded if entry.severity is Severity.REFUSE]
         return [entry for entry in self.known_config().mismatches(layout) if entry not in accepted]
 
     def read(self, with_optimizer: bool = False, stock_mesh: Mesh | None = None) -> tuple[Model, Sharding]:
-        """Check the checkpoint, and return its logical model and its sharding.
+        """Check the checkpoint, and return its unsharded model and its sharding.
 
-        `stock_mesh` is the destination's mesh, if the destination is for the stock two-dimensional graph.
+        If the model will be written again for the stock two-dimensional graph, pass the new degrees as `stock_mesh`.
         """
         config, sharding = self.fit_to_model(self.known_config(), with_optimizer)
         self.check_graph_is_known()
@@ -139,7 +149,7 @@ class PopxlSource(State):
         self.check_graphs_agree(self.options.option_prefix + "graph")
 
     def faults(self, config: ModelConfig, sharding: Sharding) -> list[str]:
-        """List the signs that this checkpoint is stale, mixed or larger than its config."""
+        """List the signs that this checkpoint is out of date, mixes two saves, or is larger than its config says."""
         # gptmap.json does not vouch for the padding, since a session may have saved over the files beside it.
         faults = [stale_fault(self), mixture_fault(self), dropped_rows_fault(self, config, sharding)]
         if self.manifest is None or self.options.tokenizer:
@@ -169,7 +179,7 @@ def open_popxl(source: PopxlLike, options: CheckpointOptions) -> PopxlSource:
 
 
 def identify_model(raw: RawState, options: CheckpointOptions, remembered: ModelDescription | None) -> PopxlSource:
-    """Find the config of a state's model: the given one, or else the recorded one, or else that of a preset.
+    """Find the config of a checkpoint or a session: the one that was given, or that in gptmap.json, or a preset's.
 
     `remembered` is the config that a live session was last filled with, if it knows that.
     """

@@ -29,7 +29,7 @@ def is_fresh(optimizer: object) -> bool:
 
 
 def model_for_ipu(source: HfStateDict, layout: Layout, optimizer: TorchLike | None) -> Model:
-    """Build the logical model of a Hugging Face source, with fresh or saved optimizer state if that is asked for."""
+    """Build the unsharded model of a Hugging Face source, with fresh or saved optimizer state if that is asked for."""
     model = assemble_model(source, layout)
     if optimizer is None:
         return model
@@ -73,7 +73,10 @@ def initial_model(description: ModelDescription, layout: Layout, seed: int) -> M
 
 
 def carry_training(model: Model, layout: Layout, is_quantized: bool) -> Model:
-    """Drop a model's optimizer state and run files if its task changes, or if its weights are to be quantised."""
+    """Keep a model's optimizer state and training progress only if training can continue in the new layout.
+
+    It cannot if the task changes, as from pretraining to classification, or if the weights are to be quantised.
+    """
     if layout.task is model.layout.task and not is_quantized:
         return model
     files = dict(model.training_files)

@@ -54,7 +54,7 @@ def checkpoints_of_run(model: object) -> list[RunCheckpoint]:
 
 
 def at_step(step: StepChoice | None, *inputs: object) -> tuple[Any, ...]:
-    """Return the inputs, with the checkpoint of this step in place of each run's folder."""
+    """Replace each input that is a folder of checkpoints with its checkpoint of this step, and return the inputs."""
     runs = [checkpoints_of_run(entry) for entry in inputs]
     if step is not None and not any(runs):  # a Trainer saves its final model beside its checkpoints
         runs = [list_checkpoints(folder) if folder else [] for folder in map(_local_folder, inputs)]

@@ -28,7 +28,7 @@ from gptmap.tensors.computed import DEFAULT_SEED
 
 
 class SessionPlan(NamedTuple):
-    """The steps that fill a session, and the model that it then holds."""
+    """Everything that is needed to fill a session: how to compute each variable, and the model that they come from."""
 
     steps: list[Step]
     model: Model
@@ -117,7 +117,10 @@ class SessionLoader:
         return DEFAULT_SEED if seed is None else seed
 
     def _fitted(self, model: Model) -> tuple[Model, Sharding, bool]:
-        """Fit the model to the session. Return it, its sharding, and whether the session keeps its own score head."""
+        """Convert the model to the session's layout, and check that their sizes agree.
+
+        Return the model, its sharding, and whether the session keeps its own score head.
+        """
         form = self.form if model.adam else replace(self.form, moments=None)
         keeps_own_head = form.layout.classifies and not model.config.classes
         classes = form.sizes.get("classes") if keeps_own_head else None
@@ -140,7 +143,10 @@ class SessionLoader:
 
 
 def checked_against(settings: AppSettings, sharding: Sharding, config: ModelConfig) -> Sharding:
-    """Check a sharding against the application's config, and give it that config's exact sizes."""
+    """Check that a sharding agrees with the application's config.
+
+    Shapes show only padded sizes, so the result takes its exact vocabulary size and positions from that config.
+    """
     settings.refuse(settings.misfits_of_form(sharding), "the session")
     sharding = sharding.resized(**{name: settings.get(name) for name in EXTENSIBLE_SIZES if name in settings.values})
     if sharding.sizes["vocab"] < config.vocab_size:

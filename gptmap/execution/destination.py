@@ -1,4 +1,4 @@
-"""The place of an output: whether it may be replaced, whether it has room, and who may read it."""
+"""Checks of the folder that a conversion writes to: whether it may be replaced, its free space, and its permissions."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from gptmap.model.unsharded import Origin
 
 @dataclass(frozen=True)
 class Destination:
-    """The folder that an output is to become."""
+    """The path that a conversion writes its folder to."""
 
     path: Path
     overwrite: bool
@@ -64,7 +64,8 @@ def check_free_space(destination: Path, needed: int) -> None:
 def private_mode(destination: Path, origin: Origin) -> int:
     """Return permissions for the output's folder that are no more open than those of its inputs or the old output.
 
-    Only folders count, because `save_pretrained` makes its files private whatever their folder is.
+    The permissions of files are ignored. `save_pretrained` always makes its files private, so they show no choice by
+    the user.
     """
     files = [file.path for file in origin.files]
     folders = {destination, *(file.parent for file in files), *(file.resolve().parent for file in files)}

@@ -38,9 +38,10 @@ class Executor:
         self._thread = threading.local()
 
     def run(self, steps: Sequence[Step], work: Callable[[Step], None], probe: ReadingCheck | None = None) -> None:
-        """Call `work` for each step, and stop at the first failure.
+        """Call `work` for each weight that is to be written, on several threads, and stop at the first failure.
 
-        Steps run in the order in which the probe reads their weights or, without a probe, from the largest down.
+        Without a probe, the largest weights go first. With one, each weight goes just after the probe has read it,
+        while its bytes are still cached.
         """
         self._stopping.clear()
         waiting = sorted(steps, key=lambda step: -step.nbytes)
@@ -64,12 +65,15 @@ class Executor:
                 raise
 
     def _urgent_sources(self, waiting: Sequence[Step]) -> list[str]:
-        """Return the source of the largest waiting step, if that must start now so as not to finish last, alone."""
+        """Return the name of the largest unwritten weight, if it is so large that it should be started early.
+
+        Otherwise one thread would still be writing it after all the others have finished.
+        """
         rest = sum(step.nbytes for step in waiting)
         return [step.source for step in waiting[:1] if TAIL_FACTOR * (self.jobs - 1) * step.nbytes > rest]
 
     def bands(self, step: Step) -> Iterator[Sequence[np.ndarray]]:
-        """Read a step's matrix a few rows at a time, and yield those rows for each of its target arrays.
+        """Read a weight a few rows at a time, convert those rows, and yield them for each output array.
 
         The source's CRCs are checked before the last rows are yielded.
         """
@@ -96,7 +100,7 @@ class Executor:
                 yield arrays
 
     def check(self, steps: Sequence[Step], probe: ReadingCheck | None = None) -> None:
-        """Read every value of the steps and discard it, only to raise any error that writing them would raise."""
+        """Compute all the output arrays and discard them, to find any bad value before something is written."""
 
         def read(step: Step) -> None:
             for _ in self.bands(step):
@@ -121,7 +125,7 @@ class Executor:
         return memory
 
     def to_arrays(self, steps: Sequence[Step], probe: ReadingCheck | None = None) -> dict[str, np.ndarray]:
-        """Run the steps into new numpy arrays, and return those by name. bfloat16 is returned as uint16 bits."""
+        """Compute the output arrays in memory, and return them by name. bfloat16 is returned as uint16 bits."""
         targets = (target for step in steps for target in step.targets)
         arrays = {target.name: aligned_empty(target.shape, storage_dtype(target.dtype)) for target in targets}
 
@@ -143,7 +147,7 @@ class Executor:
 
 @contextmanager
 def _steps_fail_first(futures: Sequence[Future[None]]) -> Iterator[None]:
-    """If the block fails, raise the error of a failed step instead, since a bad weight explains a bad activation."""
+    """Return a context that reports a bad weight, such as a NaN, in place of the probe's error that it caused."""
     try:
         yield
     except GptmapError:

@@ -1,4 +1,4 @@
-"""One process's part in writing a plan into a folder, from claiming the folder to committing it."""
+"""One process's part in writing an output folder, from locking it to giving it its final name."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from gptmap.results.conversion import Share
 
 
 class FolderJob:
-    """One process's share of writing a plan into a folder. Under MPI, each rank has one."""
+    """One process's share of the work of writing an output folder. Under MPI, each rank has one."""
 
     def __init__(
         self,

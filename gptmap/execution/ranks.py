@@ -32,7 +32,10 @@ POLL_SECONDS = 0.002
 
 
 def exit_follows(does: bool = True) -> None:
-    """Declare whether the process exits after its conversion. If it does, signals after the commit are ignored."""
+    """Declare whether the process exits after its conversion.
+
+    If it does, signals are ignored once the output is in place, so that a finished conversion never reports a failure.
+    """
     global _exits_when_done
     _exits_when_done = does
 
@@ -57,9 +60,10 @@ def deferring_signals(numbers: Iterable[int]) -> Iterator[None]:
 
 @contextmanager
 def ctrl_c_allowed(kills: bool = False) -> Iterator[None]:
-    """Let Ctrl-C through again inside a block that defers signals, including one that is already waiting.
+    """Return a context that lets Ctrl-C through while signals are otherwise deferred.
 
-    With `kills`, Ctrl-C ends the process instead of raising. That also works in a call that never returns to Python.
+    If Ctrl-C was pressed earlier, it takes effect on entry. With `kills`, it ends the process instead of raising, and
+    so also interrupts a call into C.
     """
     if not (_in_main_thread() and signal.SIGINT in _usual_handlers):
         yield

@@ -42,11 +42,11 @@ LONGEST_NAME = 200
 
 
 class Claim:
-    """A lock that keeps two runs from writing the same output, even on a file system without locks.
+    """A marker file that keeps two runs from writing the same output, even on a file system without locks.
 
-    A run puts a claim into the folder and then looks for others, so of two runs at least one sees its rival. Where
-    there are locks, each run holds one beside its claim, and the kernel frees it when the run dies, on any host.
-    Without them, only the rival's own host can tell whether it lives, by its process id.
+    A run creates its marker and then looks for others, so of two runs at least one sees the other. Where file locks
+    work, each run also holds a lock that ends when it dies, so any host can tell whether it is alive. Without them,
+    only its own host can tell, from its process id.
     """
 
     def __init__(self, folder: Path, mode: int = 0o777) -> None:
@@ -61,7 +61,7 @@ class Claim:
 
     @property
     def is_held(self) -> bool:
-        """Whether this run's claim file still exists. Another run removes it if it takes this one for dead."""
+        """Whether this run's marker file still exists. Another run removes it if it believes that this run has died."""
         return self._path.exists()
 
     def acquire(self) -> Path | None:
@@ -108,7 +108,7 @@ class Claim:
 
 
 def _lock(path: Path, locks: ExitStack) -> bool:
-    """Take the kernel's lock on a file that exists. Return False if it is taken, or if there are no such locks."""
+    """Lock an existing file with `flock`. Return False if another process holds the lock, or if locks do not work."""
     try:
         with ExitStack() as stack:
             fcntl.flock(stack.enter_context(open(path, "r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -210,8 +210,8 @@ def _is_harmless(name: str) -> bool:
 class Staging:
     """The hidden folder in which an output is built. Call `lock`, fill `folder`, then call `commit` and `remove`.
 
-    Files get their real names only at the commit, so that leftovers never look like a checkpoint.
-    Both folders are made with `mode`, less the umask.
+    Files get their real names only at the commit, so that leftovers never look like a checkpoint. This folder and the
+    final one get the permissions `mode`, less the umask.
     """
 
     def __init__(self, destination: Path, sync: bool = True, mode: int = 0o777) -> None:
@@ -228,7 +228,7 @@ class Staging:
         self._made_parents: list[Path] = []  # the innermost first
 
     def check_folder(self) -> None:
-        """Refuse a partial folder that gptmap did not make."""
+        """Refuse to use the hidden staging folder if something that gptmap did not make is at its path."""
         if self.folder.is_symlink():
             obstacle = "is a symbolic link"
         elif self.folder.is_file():
@@ -263,7 +263,7 @@ class Staging:
             raise
 
     def _narrow(self) -> None:
-        """Tighten the staging folder's permissions, in case an earlier run left it more open than this one may be."""
+        """Tighten the staging folder's permissions, in case an earlier run created it with more open ones."""
         mode = stat.S_IMODE(self.folder.stat().st_mode)
         if mode & 0o777 & ~self._mode:
             with suppress(OSError):  # some file systems have no permissions to change
@@ -276,9 +276,9 @@ class Staging:
         return folder
 
     def check_still_locked(self) -> None:
-        """Refuse to go on if another run has taken the folder over.
+        """Refuse to go on if another run has taken over the staging folder.
 
-        That can happen on a mount whose locks hold only on one host.
+        That can happen on a network file system whose locks are not shared between hosts.
         """
         if self.is_locked and not self._claim.is_held:
             raise GptmapError(f"Another gptmap run has taken {self.folder} over, or it was deleted.")
@@ -337,7 +337,7 @@ class Staging:
         self._flush_folders(Path(folder) for folder, _, _ in os.walk(self._new, topdown=False))
 
     def swap(self) -> None:
-        """Put the arranged folder in the destination's place. If this raises, the old one is still there."""
+        """Move the finished folder to the destination. If this raises, the old destination is still there."""
         try:
             if not self.destination.exists():
                 self._new.rename(self.destination)
@@ -396,7 +396,10 @@ class Staging:
 
 
 def _warn_only(message: str) -> None:
-    """Give a warning that no filter can turn into an exception, which would imply that nothing had changed."""
+    """Give a warning that no filter can turn into an exception.
+
+    The output is already in place, and an exception would wrongly suggest that nothing was written.
+    """
     try:
         warn(message)
     except GptmapWarning as warning:

@@ -41,7 +41,7 @@ class Step:
 
     @property
     def is_direct(self) -> bool:
-        """Whether the matrix can be read straight into its target."""
+        """Whether the weight can be read straight into the output array, with no further cast or quantisation."""
         return not self.encode and self.band_dtype == self.targets[0].dtype
 
     def finish(self, band: np.ndarray) -> list[np.ndarray]:

@@ -1,4 +1,4 @@
-"""Writing one process's share of a plan into the staged files, with a journal that lets the next run resume."""
+"""Writing one process's share of the output arrays into temporary files, with a journal for resuming."""
 
 from __future__ import annotations
 
@@ -137,7 +137,7 @@ class StagedFiles:
         return sorted(steps, key=lambda step: self._places[step.targets[0].name][1])
 
     def write(self, step: Step, bands: Iterable[Sequence[np.ndarray]]) -> dict[str, int]:
-        """Put the step's arrays in their places, and return their checksums."""
+        """Write one weight's arrays at their offsets in the output files, and return their checksums."""
         checksums = [0] * len(step.targets)
         with ExitStack() as stack:
             files = [stack.enter_context(self._open(target)) for target in step.targets]
@@ -167,7 +167,10 @@ class StagedFiles:
         return True
 
     def seal(self, checksums: Mapping[str, int]) -> dict[str, Path]:
-        """Write every file's headers and the small documents. Return each file's path under its final name."""
+        """Finish the output by writing each file's headers, and the small files such as configs.
+
+        Return a dict from each file's final name to its temporary path.
+        """
         files = {entry.name: entry.seal(path, checksums) for path, entry in zip(self._paths, self._plan.containers)}
         for index, (name, content) in enumerate(self._plan.documents.items()):
             files[name] = self._folder / f"document-{index}.part"
@@ -181,14 +184,15 @@ class StagedFiles:
 def _reserve(file: BinaryIO, offset: int, size: int) -> None:
     """Preallocate space in a file, which makes writing faster on Linux. A failure is ignored.
 
-    Not os.posix_fallocate: where the call is missing, as on older NFS, glibc reads and writes every block instead.
+    os.posix_fallocate is avoided. On a file system that cannot preallocate, such as older NFS, it reads and writes
+    every block.
     """
     if size > WRITE_BYTES and hasattr(ctypes.pythonapi, "fallocate64"):
         FALLOCATE(("fallocate64", ctypes.pythonapi))(file.fileno(), 0, offset, size)
 
 
 def _write_checksummed(file: BinaryIO, array: np.ndarray, checksum: int) -> int:
-    """Write the array, and return the checksum continued over its bytes."""
+    """Write the array to the file, and return the running CRC-32 updated with its bytes."""
     data = array.data.cast("B")
     room = WRITE_BYTES - file.tell() % WRITE_BYTES  # aligned pieces get large pages of the file cache
     while data:
@@ -201,7 +205,7 @@ def _write_checksummed(file: BinaryIO, array: np.ndarray, checksum: int) -> int:
 
 
 class ShareWriter:
-    """Writes one process's steps into the staged files, and records each in the journal."""
+    """Writes one process's share of the output arrays, and records each finished one in the journal."""
 
     def __init__(
         self, plan: FolderPlan, steps: Sequence[Step], staging: Staging, journal: Journal, progress: Progress | None
@@ -219,7 +223,7 @@ class ShareWriter:
         self._lock = threading.Lock()
 
     def write(self, executor: Executor, probe: ReadingCheck | None) -> Share:
-        """Write each step that an earlier run has not finished. Large arrays are flushed in the background."""
+        """Write each array that an earlier run has not finished. Large arrays are flushed in the background."""
         earlier = self._journal.checksums()
 
         def work(step: Step) -> None:

@@ -1,8 +1,8 @@
 """The operations of a sharded forward pass, which add up the shards' results at the same places as the IPU does.
 
-Activations are float32, of shape (tokens, features). Shard i of a layer holds some of its heads or of its inner
-features, and a two-dimensional graph also splits the hidden features into blocks j. Within a shard, attention heads
-have the shape (heads, tokens, head size).
+Activations are float32, of shape (tokens, features). Each shard of a layer holds some of its heads, or some of its
+feed-forward features. A two-dimensional graph also splits the hidden features into blocks. The code numbers shards with
+i and blocks with j. Within a shard, attention heads have the shape (heads, tokens, head size).
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ LAYER_NUMBER = re.compile(r"^\w+\.\d+\.")
 
 
 class Peaks:
-    """A record of the largest magnitude that a forward pass has produced at each named place."""
+    """A record of the largest magnitude of each kind of activation in a forward pass, such as the attention scores."""
 
     def __init__(self) -> None:
         self._largest: dict[str, float] = {}
@@ -101,7 +101,10 @@ def split_heads(fused: np.ndarray, parts: int, head_size: int) -> list[np.ndarra
 
 
 def causal_mask(tokens: int, penalty: float = -math.inf) -> np.ndarray:
-    """Return the mask to add to attention scores. It has the penalty wherever the key comes after the query."""
+    """Return the mask to add to attention scores.
+
+    It is `penalty` where the key comes after the query, and zero elsewhere.
+    """
     return np.triu(np.full((tokens, tokens), penalty, np.float32), 1)
 
 
@@ -110,8 +113,8 @@ def attend(
 ) -> np.ndarray:
     """Compute attention for one shard's heads, and return their outputs side by side.
 
-    Each bias is either shared by all heads, or has a first axis of heads. If there are fewer key-value heads,
-    consecutive query heads share one.
+    `biases`, such as masks, are added to the scores. Each is either shared by all heads, or has a first axis of heads.
+    If there are fewer key-value heads, consecutive query heads share one.
     """
     sharing = len(query) // len(key)
     outputs = []
@@ -146,15 +149,18 @@ class Replicas:
         self._shares = [ALL]
 
     def use_threads(self, pool: Pool, count: int) -> None:
-        """Let several threads each read and multiply a share of every matrix, which is faster for few tokens."""
+        """Divide each matrix product among several threads.
+
+        With few tokens, reading the weights takes longer than multiplying, so the threads must share the reading too.
+        """
         self._map = pool.map
         self._shares = [slice(first, None, count) for first in range(count)]
 
     def look_up(self, tables: Sequence[str], ids: np.ndarray, offsets: str | None = None) -> np.ndarray:
         """Look token ids up in a sharded embedding. Each shard contributes the rows that it holds.
 
-        A replica may hold several tables side by side. `offsets` names the variable with each shard's first row, if the
-        graph has one.
+        BLOOM stores its embedding as two variables side by side, so `tables` is a list. `offsets` names the variable
+        with each shard's first token id, if the graph has one.
         """
         matrices = [self._variables.matrix(table) for table in tables]
         height = matrices[0].height
@@ -198,7 +204,7 @@ class Replicas:
         return output if bias is None else output + self._variables.whole(bias)
 
     def row_block(self, name: str, inputs: Sequence[np.ndarray], j: int) -> np.ndarray:
-        """Compute only block j of the output features of a row-parallel linear layer."""
+        """Compute part of a row-parallel linear layer: the output features of the IPUs with index j along `tp2`."""
         matrix = self._variables.matrix(f"{name}.weight")
         return self._sum(name, [self._product(name, x, matrix, i * self._blocks + j) for i, x in enumerate(inputs)])
 
@@ -210,7 +216,7 @@ class Replicas:
         return self._peaks.see("logits", _side_by_side(self.column_parallel(name, x, bias)))
 
     def logits(self, name: str, x: np.ndarray, bias: str | None = None) -> np.ndarray:
-        """Apply a language-model head, and record the magnitude of the winning logits."""
+        """Apply a language-model head, and record the magnitude of each token's highest logit."""
         return self._with_winners_seen(self.scores(name, x, bias))
 
     def tied_logits(self, tables: Sequence[str], x: np.ndarray) -> np.ndarray:
@@ -234,13 +240,16 @@ class Replicas:
     def _product(
         self, name: str, x: np.ndarray, matrix: ShardedVariable, replica: int, transposed: bool = False
     ) -> np.ndarray:
-        """Multiply by one replica's matrix, or by its transpose, a band at a time."""
+        """Multiply by one IPU's part of a matrix, or by its transpose, reading a few rows at a time."""
         by_output = np.zeros((matrix.height if transposed else matrix.width, len(x)), np.float32)
         by_input = np.ascontiguousarray(x.T)
         band_elements = CACHED_ELEMENTS if len(x) <= FEW_TOKENS else None
 
         def multiply(share: slice) -> np.ndarray | None:
-            """Multiply one thread's bands. Return the partial sum of those that cover only some of the inputs."""
+            """Multiply by one thread's rows of the matrix.
+
+            Return any partial sum that must be added to the other threads'.
+            """
             partial_sum = None
             with np.errstate(all="ignore"):
                 for rows, columns, values in matrix.bands(replica, band_elements, share):

@@ -1,7 +1,7 @@
 """Placements, which say where each element of a Hugging Face tensor belongs in a sharded variable.
 
-Positions are those of the (in, out) matrix, and a vector is a matrix of one row. Where a replica's part reaches beyond
-the source tensor, the rest is padding.
+Rows and columns are counted in the matrix of shape (inputs, outputs), and a vector is a matrix of one row. Any part of
+a shard that lies beyond the source tensor is padding.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ Array = TypeVar("Array", bound=Any)  # numpy's or torch's
 
 
 class SourceRectangle(NamedTuple):
-    """A rectangle of a source tensor that one replica holds. A replica stores its rectangles side by side."""
+    """A rectangle of a source tensor that belongs to one IPU. An IPU's rectangles are concatenated by columns."""
 
     source: str
     top: int
@@ -45,18 +45,21 @@ class Placement(ABC):
 
     @abstractmethod
     def pieces(self, i: int, j: int, variable: ShardedVariable, source_width: int) -> list[SourceRectangle]:
-        """Return the rectangles of the source that replica (i, j) holds. For a vector, only i counts."""
+        """Return the rectangles of the source that belong to the IPU with index i along `tp` and j along `tp2`.
+
+        For a vector, i is simply the number of its shard, and j is 0.
+        """
 
 
 class Rows(Placement):
-    """A placement that splits a matrix by rows among the shards i, and by columns among the blocks j."""
+    """Describes a variable whose matrix is split by rows along `tp`, and by columns along `tp2`."""
 
     def pieces(self, i: int, j: int, variable: ShardedVariable, source_width: int) -> list[SourceRectangle]:
         return [SourceRectangle(self.sources[0], i * variable.height, j * variable.width, variable.width)]
 
 
 class Columns(Placement):
-    """A placement that splits each source by columns among the shards i, and by rows among the blocks j."""
+    """Describes a variable whose sources are each split by columns into shards, and by rows along `tp2`."""
 
     def pieces(self, i: int, j: int, variable: ShardedVariable, source_width: int) -> list[SourceRectangle]:
         width = variable.width // len(self.sources)
@@ -76,7 +79,10 @@ class PooledThirds(Thirds):
     """The placement of the QKV bias in the stock two-dimensional graph, where all shards add the same bias."""
 
     def pool(self, tensor: np.ndarray, width: int) -> np.ndarray:
-        """Average a fused QKV vector over the shards, each of which holds `width` of its values."""
+        """Average the shards of a fused QKV bias, because in the stock graph all shards use the same bias.
+
+        Each shard has `width` values.
+        """
         return np.ravel(tensor.reshape(3, -1, width // 3).mean(axis=1, dtype=np.float64))
 
 
@@ -98,10 +104,10 @@ class HeadByHead(Placement):
 
 
 class Gathered(Placement):
-    """A placement for some parts of one fused (out, in) tensor, such as its keys and its values.
+    """Describes a variable that takes only some columns of a fused source tensor, such as its keys and values.
 
-    Each shard holds its share of each part. `parts` lists where a part's columns start in the source, with one start
-    for each run of `run` columns.
+    `parts` has an entry for the keys, one for the values, and so on. Each entry lists the first columns of ranges that
+    are `run` wide. Every shard gets an equal share of each part.
     """
 
     def __init__(self, variable: str, source: str, parts: Sequence[Sequence[int]], run: int) -> None:
@@ -122,7 +128,7 @@ class Gathered(Placement):
 
 
 def whole(variable: str, source: str) -> Placement:
-    """Return the placement of a vector whose replicas, joined in order, equal the source."""
+    """Describe a vector variable whose shards, concatenated in order, equal the source."""
     return Columns(variable, source)
 
 

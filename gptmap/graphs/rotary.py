@@ -11,14 +11,17 @@ from gptmap.errors import GptmapError
 
 
 class Rotary(NamedTuple):
-    """The cosine and sine of the angle of each position and pair of features."""
+    """The tables of rotary embeddings: a cosine and a sine for every position and every pair of features."""
 
     cos: np.ndarray
     sin: np.ndarray
 
     @classmethod
     def of(cls, tokens: int, features: int, base: float, scaling: Mapping[str, Any] | None = None) -> Rotary:
-        """Build the tables for this many tokens. `scaling` is a config's `rope_scaling`, with its trained lengths."""
+        """Build the cosine and sine tables for this many tokens.
+
+        `scaling` is the model's rope scaling, if it has any.
+        """
         frequencies, gain = scaled_frequencies(features, base, scaling or {}, tokens)
         angles = np.outer(np.arange(tokens), frequencies)
         return cls((gain * np.cos(angles)).astype(np.float32), (gain * np.sin(angles)).astype(np.float32))

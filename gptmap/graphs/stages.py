@@ -1,4 +1,4 @@
-"""A forward pass as a list of stages, each of which can run alone or beside the same part of transformers' model."""
+"""A forward pass as a list of stages, such as one layer, each of which can be compared with transformers' module."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ MOST_TOKENS = 256
 
 
 class StackNames(NamedTuple):
-    """The attribute names of one stack of layers in transformers' model, with its norms and its position table."""
+    """The attribute names of the layers, norms and positions in a transformers encoder or decoder."""
 
     layers: str
     norms: tuple[str, ...]
@@ -48,7 +48,7 @@ class TransformersModel(Protocol):
 
 
 def is_coarse(peak: Float16Peak) -> bool:
-    """Whether this is a winning logit so large that float16 cannot tell it from the next-best logits."""
+    """Whether an activation is a top logit so large that float16 can no longer rank the tokens reliably."""
     return peak.place == WINNING_LOGIT and peak.value >= COARSE_LOGIT
 
 
@@ -75,7 +75,7 @@ def describe_overflow(peaks: Sequence[Float16Peak], margin: float = 1) -> str | 
 
 @dataclass
 class StageReading:
-    """What `verify` must allow for in one stage whose variables are computed from the source, and not copied."""
+    """Extra information for `verify` about a layer whose weights the conversion rewrote, such as by a fold."""
 
     rewritten: dict[str, np.ndarray] = field(default_factory=dict)  # source tensors, as the graph needs them
     derived: dict[str, np.ndarray] = field(default_factory=dict)  # vectors as an export sees them, by shard
@@ -100,7 +100,7 @@ class Stage:
 
 
 class TokenChoice(Enum):
-    """Which tokens a session can choose when it generates: none, those of its vocabulary, or padding too."""
+    """The tokens that a session can generate: none, the real vocabulary, or the vocabulary and its padding."""
 
     NONE = auto()
     SESSION = auto()  # the logits are truncated at the session's vocabulary
@@ -120,7 +120,7 @@ class HeadUse:
 
 @dataclass(frozen=True)
 class GraphInputs:
-    """The variables that a forward pass runs on, and the facts about their session that it needs."""
+    """The inputs of a forward pass: a session's variables, and settings of that session such as its layout."""
 
     weights: Mapping[str, LazyArray]  # by their state names, without `fwd.`
     source_names: frozenset[str]
@@ -170,7 +170,10 @@ class Graph(ABC, Generic[ConfigT]):
         return min(self.positions or MOST_TOKENS, MOST_TOKENS)
 
     def as_input(self, ids: np.ndarray) -> np.ndarray:
-        """Adjust token ids so that they look like a real input of the model. Most families change nothing."""
+        """Make token ids look like a real input of this model.
+
+        T5 makes the last one its end token, and others keep them.
+        """
         return ids
 
     def stages_to_continue(self, prompt: np.ndarray, continuation: np.ndarray) -> Iterator[Stage]:
@@ -181,7 +184,7 @@ class Graph(ABC, Generic[ConfigT]):
         return np.concatenate([prompt, continuation])
 
     def run(self, stages: Iterable[Stage], x: np.ndarray, peaks: list[Float16Peak]) -> np.ndarray:
-        """Run the stages one after another, and append the largest values of each to `peaks`."""
+        """Run the stages of a forward pass in order, and append each stage's largest activations to `peaks`."""
         with np.errstate(all="ignore"), postponed_checks():
             for stage in stages:
                 x = stage.run(x)
@@ -189,7 +192,7 @@ class Graph(ABC, Generic[ConfigT]):
         return x
 
     def embedding_stage(self, variable: str, source: str) -> Stage:
-        """Return the stage of a plain word embedding, which has no variable for its shards' offsets."""
+        """Return the stage of a forward pass that looks tokens up in a sharded word embedding."""
         return Stage(
             "The embedding",
             run=partial(self.replicas.look_up, [variable]),

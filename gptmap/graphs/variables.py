@@ -1,4 +1,4 @@
-"""Reading a session's variables by name and by replica for a forward pass. 4-bit weights are decoded on the way."""
+"""Reading a session's variables one shard at a time, for a forward pass. 4-bit weights are decoded on the way."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ SUFFIXES = ("_compressed", "_decompression_scale", "_decompression_bias")
 
 
 class Band(NamedTuple):
-    """Some rows or columns of one replica's matrix. The values may belong to a live session, so never write to them."""
+    """Some rows or columns of one shard of a matrix.
+
+    The values may belong to a live session, so never write to them.
+    """
 
     rows: slice
     columns: slice
@@ -41,7 +44,7 @@ def band_spans(height: int, width: int, elements: int | None = None) -> Iterator
 
 
 class ShardedVariable:
-    """A variable, seen as one matrix for each replica. A vector counts as a matrix of one row."""
+    """A variable, seen as one matrix for each IPU that holds a shard of it. A vector counts as a matrix of one row."""
 
     def __init__(self, stored: LazyArray, is_vector: bool) -> None:
         self.name = stored.name
@@ -57,7 +60,10 @@ class ShardedVariable:
         return self._stored.block(slice(first + rows.start, first + rows.stop), ALL)
 
     def bands(self, replica: int, elements: int | None = None, share: slice = ALL) -> Iterator[Band]:
-        """Yield one replica's matrix in bands that are contiguous in storage. `share` selects some of the bands."""
+        """Yield one shard of the matrix in pieces that are contiguous in storage.
+
+        `share` selects one thread's pieces.
+        """
         if self._stored.is_column_major and not self.is_vector:
             own_rows = slice(replica * self.height, (replica + 1) * self.height)
             for columns in list(band_spans(self.width, self.height, elements))[share]:
@@ -68,7 +74,10 @@ class ShardedVariable:
 
 
 class GraphVariables:
-    """A session's variables by their short names. Replica (i, j) has the index i * feature_blocks + j."""
+    """A session's variables, as a forward pass reads them. Their names have no `fwd.` prefix.
+
+    Shards are numbered i * tp2 + j, where i is the index along `tp` and j is the index along `tp2`.
+    """
 
     def __init__(self, stored: Mapping[str, LazyArray], feature_blocks: int) -> None:
         self.stored = stored
@@ -88,7 +97,7 @@ class GraphVariables:
         return ShardedVariable(self.stored[name], is_vector=True)
 
     def as_rows(self, name: str) -> np.ndarray:
-        """Read a small variable in float32 as a matrix. A sharded vector gives one row for each replica."""
+        """Read a small variable in float32 as a matrix. A sharded vector gives one row for each shard."""
         return as_float32(self.stored[name].block(ALL, ALL))
 
     def whole(self, name: str) -> np.ndarray:
@@ -98,7 +107,7 @@ class GraphVariables:
 
 @lru_cache(maxsize=None)
 def _codes_of_words() -> np.ndarray:
-    """Return the four codes of every 16-bit word. The first is in the top nibble."""
+    """Return a table that unpacks each 16-bit word into four 4-bit weights. The first is in the top four bits."""
     words = np.arange(2**16)
     return np.stack([(words >> shift) & 0xF for shift in (12, 8, 4, 0)], axis=1).astype(np.float32)
 
@@ -136,7 +145,10 @@ class CodedVariable(ShardedVariable):
 
 
 class CodedVariables(GraphVariables):
-    """The variables of a session with 4-bit weights. `groups_inputs` tells along which axis each is grouped."""
+    """The variables of a session whose weights are quantised to 4 bits.
+
+    `groups_inputs` tells whether a weight's quantisation groups run along its inputs or its outputs.
+    """
 
     def __init__(self, stored: Mapping[str, LazyArray], groups_inputs: Callable[[str], bool]) -> None:
         super().__init__(stored, feature_blocks=1)

@@ -1,4 +1,4 @@
-"""The checks that `verify` makes. They work for every family, through the family's own `graph.py`.
+"""The checks that `verify` makes, by running each family's forward pass from `architectures/`.
 
-They import neither the converter's tables nor its geometry, so they cannot repeat its mistakes.
+They import none of the converter's rules for naming and sharding, so they cannot repeat its mistakes.
 """

@@ -23,7 +23,7 @@ from gptmap.formats.stored import ArraySpec, LazyArray
 
 
 class TorchShardsReader:
-    """Opens sharded saves through torch where it can.
+    """Opens the checkpoints of FSDP runs with torch's own reader, where the installed torch can read them.
 
     Attributes:
         notes: A sentence for each save that torch could not read.

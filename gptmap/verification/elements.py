@@ -31,7 +31,10 @@ def copy_across(source: Tensor, out: Tensor) -> None:
 
 
 def same_bits(actual: Tensor, expected: Tensor) -> np.ndarray:
-    """Return which elements have the same bits, once the expected matrix is cast. 0 and -0 count as different."""
+    """Compare two matrices bit for bit, after casting `expected` to the dtype of `actual`, and return a mask.
+
+    0 and -0 count as different.
+    """
     wanted = expected.to(actual.dtype).numpy()
     if not wanted.flags.c_contiguous and wanted.strides[0] < wanted.strides[1]:
         # Comparing across a transpose takes several times as long as transposing first.
@@ -43,9 +46,10 @@ def same_bits(actual: Tensor, expected: Tensor) -> np.ndarray:
 
 
 def near(actual: Tensor, expected: Tensor, is_merged: bool, is_computed: Tensor) -> np.ndarray:
-    """Return which elements agree within their tolerance.
+    """Return a mask of the elements of `actual` that are close enough to `expected`.
 
-    A weight that an adapter changed may differ slightly before the cast, and a computed element in its last bit.
+    Merging an adapter allows a small relative and absolute error. Any other computation, such as a fold, allows an
+    error in the last bit.
     """
     slack = MERGE_SLACK * (1 + expected.abs()) if is_merged else CANCELLATION_SLACK * is_computed
     low, high = ((expected + sign * slack).to(actual.dtype).numpy() for sign in (-1, 1))
@@ -78,7 +82,7 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True)
 class Slack:
-    """The elements that are compared with a tolerance, and not bit for bit."""
+    """Says which weights `verify` compares with a tolerance, because an adapter or a fold has changed them."""
 
     merged: Collection[str] = ()  # source tensors that an adapter changed
     rewritten: Mapping[str, Tensor] = field(default_factory=dict)  # for a source tensor, its computed elements
@@ -89,8 +93,8 @@ class Slack:
 class ElementCheck:
     """The comparison of one variable with the source tensors that it must hold.
 
-    Each source element that agrees is replaced by the variable's rounded value. transformers then runs on exactly the
-    graph's weights, so their outputs can be compared strictly.
+    Where the two agree up to rounding, the source's values in memory are replaced with the rounded ones. transformers
+    then runs on exactly the checkpoint's weights, so the outputs can be compared strictly.
     """
 
     place: Placement
@@ -119,7 +123,7 @@ class ElementCheck:
         return self.place.oriented(self.weights(source))
 
     def _tiles(self, replica: int, band: Band) -> Iterator[Tile]:
-        """Yield the rectangles of this band that come from source tensors. The rest of the band is padding."""
+        """For a few rows of one shard, yield each block that comes from a source tensor. Everything else is padding."""
         variable = self.variable
         i, j = divmod(replica % (variable.replicas // self.copies), 1 if variable.is_vector else self.feature_blocks)
         piece_start = 0

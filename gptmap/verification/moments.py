@@ -21,7 +21,7 @@ from gptmap.verification.weights import HeldWeights
 
 @dataclass(frozen=True)
 class OptimizerState:
-    """The `optim.` variables that a checkpoint has, and the specs of those that it should have."""
+    """The optimizer variables that a checkpoint has, and a list of those that it should have."""
 
     variables: Mapping[str, LazyArray]
     specs: Mapping[str, ArraySpec]

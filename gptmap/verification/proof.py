@@ -61,7 +61,10 @@ def _loss(head: HeadUse, logits: np.ndarray, ids: np.ndarray) -> float:
 
 
 def _check_padded_loss(own: float, padded: float, allowed: float, findings: Findings) -> None:
-    """Fail if the padding tokens raise the loss by more than mean rows can, which is ln(padded size / real size)."""
+    """Fail if the padding raises the loss by more than ln(padded size / real size).
+
+    Padding that holds the mean row never does.
+    """
     if padded - own > allowed + LOSS_SLACK:
         findings.failures.append(
             f"The padding raises the loss from {own:.4f} to {padded:.4f}; at most {allowed:.4f} may be added. "
@@ -97,7 +100,10 @@ def prove(
     tokens: Tokens,
     findings: Findings,
 ) -> Verification:
-    """Run every check of the values, and return the result. `findings` holds what the header checks have found."""
+    """Check the checkpoint's weights and outputs against the source, and return the result.
+
+    `findings` has the failures and notes from the earlier checks of names and shapes.
+    """
     graph = subject.graph
     ids = tokens.ids
     stages = list(graph.stages(ids))
@@ -122,7 +128,7 @@ def _is_lossless(subject: CheckpointUnderTest, source: Mapping[str, LazyArray]) 
 
 
 def _unchecked(graph: Graph[Any], stages: Sequence[Stage]) -> list[str]:
-    """Return a failure for each variable that no stage has checked."""
+    """Return a failure for each variable that no part of the verification has checked."""
     checked: set[str] = set()
     for stage in stages:
         checked.update(stage.constants, stage.new)

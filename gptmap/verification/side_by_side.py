@@ -1,7 +1,7 @@
-"""Running a checkpoint and its source side by side, one stage at a time.
+"""Running a checkpoint and its source side by side, one layer at a time.
 
-Comparing logits would miss faults, because rounding to float16 moves them more than some faults do. So in each stage,
-the graph and transformers get the same input and the same rounded weights, and must give the same output.
+Comparing only the logits would miss small faults, because rounding to float16 moves the logits more. So each layer of
+the graph and of transformers gets the same input and the same rounded weights, and must give the same output.
 """
 
 from __future__ import annotations
@@ -27,11 +27,11 @@ SMALLEST_UPDATE = 1e-2  # of the input's norm: below that, float32 loses the upd
 
 
 class SideBySide:
-    """Runs each stage through both the checkpoint's graph and transformers, and records where they disagree.
+    """Runs each layer through both the checkpoint's graph and transformers, and records where they disagree.
 
-    `exact` has passed through transformers on the source as it is, and `own` through the graph. `rounded` is the
-    output of transformers on the rounded source. While all is well, each of its stages starts from `own`, which
-    saves a run. After a fault it goes its own way, so that the later stages are still judged on sound input.
+    It keeps three hidden states. `exact` comes from transformers with the source's weights, `rounded` from transformers
+    with rounded weights, and `own` from the graph. Until a fault is found, `rounded` starts each layer from `own`,
+    which saves a pass. After a fault it starts from its own output, so that later layers are judged on sound input.
     """
 
     def __init__(
@@ -88,7 +88,10 @@ class SideBySide:
     def _misplaced(
         self, stage: Stage, reading: StageReading, rewritten: Mapping[str, Tensor], weights: HeldWeights
     ) -> dict[Placement, str]:
-        """Return the fault of each variable that does not hold the source's elements. This also rounds the weights."""
+        """Compare one layer's variables with the source, and return a message for each variable that differs.
+
+        As a side effect, the source's weights in memory are rounded to the checkpoint's dtype.
+        """
         merged = {source for place in stage.places for source in place.sources if weights.is_merged(source)}
         if merged:
             merged.update(rewritten)
@@ -133,9 +136,9 @@ class SideBySide:
 
 
 def _error(stage: Stage, x: np.ndarray, actual: np.ndarray, expected: np.ndarray) -> float:
-    """Return the largest relative error of any token.
+    """Compare one stage's output in the graph with that in transformers, and return the worst token's relative error.
 
-    In a layer, it is relative to what the layer adds to its input.
+    For a layer, the error is relative to the layer's update to the residual stream.
     """
     length = partial(np.linalg.norm, axis=1)
     size = length(expected) if stage.layer is None else np.maximum(length(expected - x), SMALLEST_UPDATE * length(x))

@@ -1,6 +1,6 @@
-"""Loading the source's tensors for `verify`, one stage at a time.
+"""Loading the source's tensors for `verify`, one layer at a time.
 
-The safetensors library says what each file holds and where, so that `verify` cannot repeat a mistake of gptmap's
+The files' headers are parsed by the safetensors library, so that `verify` cannot repeat a mistake of gptmap's own
 reader.
 """
 
@@ -33,7 +33,7 @@ CAN_READ_UNMAPPED = release_of(safetensors.__version__) >= (0, 8)
 
 
 def empty_float32(shape: tuple[int, ...]) -> Tensor:
-    """Allocate a float32 tensor through numpy, whose huge pages fill several times as fast as torch's memory."""
+    """Allocate a float32 tensor through numpy, which asks for huge pages and so is several times faster to fill."""
     return torch.from_numpy(np.empty(shape, np.float32))
 
 
@@ -119,7 +119,7 @@ def _opened(source: SourceFile) -> Iterator[Any]:
 
 
 def load(stored: LazyArray) -> Tensor:
-    """Return a tensor in float32, in memory that may be written to."""
+    """Read one of the source's stored tensors into a new float32 torch tensor, which the caller may change."""
     if isinstance(stored, (LibraryTensor, DistributedTensor)):
         return stored.load()
     if isinstance(stored, ScaledSum):
@@ -144,7 +144,7 @@ def _merge(parts: LowRankSum) -> Tensor:
 
 
 class HeldWeights:
-    """A cache of the source's tensors for one stage. Each is loaded on first use, and may be changed in place."""
+    """A cache of the source's tensors for one layer. Each is loaded on first use, and may be changed in place."""
 
     def __init__(self, tensors: Mapping[str, LazyArray]) -> None:
         self._tensors = tensors
@@ -166,7 +166,7 @@ class HeldWeights:
         return isinstance(self._tensors[name], (ScaledSum, LowRankSum))
 
     def rewrite(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
-        """Replace some tensors with these arrays, and return for each a mask of the elements that have changed."""
+        """Replace cached tensors with those in `arrays`. Return a mask of the changed elements for each."""
         tensors = {name: as_tensor(array) for name, array in arrays.items()}
         changed = {name: tensor != self(name) for name, tensor in tensors.items()}
         self._held.update(tensors)

@@ -55,9 +55,9 @@ class ExampleApplication(NamedTuple):
 
 @dataclass
 class Changes:
-    """The changes that mends register for one launch, and the facts that they need in order to decide.
+    """The patches that the mends will apply in one launch, with the script and the model that they are for.
 
-    Mends only register their changes here, so they can be chosen without the Poplar SDK.
+    A mend only records its patches here, so the mends can be chosen without the Poplar SDK.
     """
 
     script: Path
@@ -86,13 +86,14 @@ class Changes:
         return bool(re.search(pattern, read_code(self.script)))
 
     def expect(self, file: str, pattern: str) -> None:
-        """Refuse a file of the application whose code lacks what a mend relies on."""
+        """Refuse to go on unless a file of the application contains the code that a mend relies on."""
         self.has_fault(file, faulty=pattern, mended=pattern)
 
     def has_fault(self, file: str | Path, faulty: str, mended: str) -> bool:
-        """Whether a file of the application matches the pattern `faulty` and not `mended`.
+        """Whether a file of the application still has a fault, judged by two regular expressions.
 
-        Refuse it if it matches neither.
+        The answer is False if `mended` matches, and True if only `faulty` does. If neither matches, the code is unknown
+        and is refused.
         """
         path = self.script.parent / file
         code = read_code(path) if path.is_file() else ""
@@ -111,9 +112,9 @@ class UnknownCodeError(GptmapError):
 
 
 def read_code(path: Path) -> str:
-    """Return a Python file's code in a form that patterns can rely on.
+    """Return a Python file's code with its formatting normalised, so that mends can search it.
 
-    Each statement is one line, without comments, with double quotes, and with a space only between two words.
+    Each statement is one line, with double quotes and no comments. Spaces remain only between words.
     """
     parts: list[str] = []
     previous = None

@@ -10,7 +10,7 @@ from gptmap.launcher.mends import end_of_input
 
 
 def prompt_format(changes: Changes) -> bool:
-    """Put each prompt into the given format, for which the script has no option."""
+    """Apply the user's prompt format to each prompt. BLOOM's script has no option for that."""
     if changes.prompt_format == "{prompt}":
         return False
     if not changes.script_has(r"def tokenize_initial\(prompt"):

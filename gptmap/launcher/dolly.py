@@ -15,7 +15,7 @@ DOLLYS_END = "### End"
 
 
 def plain_prompts(changes: Changes) -> bool:
-    """Pass prompts as they are, or in the given format, where the pipeline would wrap them in Dolly's instructions."""
+    """Stop the script from wrapping each prompt in Dolly's instructions. Use the user's prompt format instead."""
     changes.expect(PIPELINE_FILE, r"def __init__\(.*prompt_format:")
 
     def make_pipeline(make: Callable[..., None], *arguments: Any, **options: Any) -> None:
@@ -26,7 +26,7 @@ def plain_prompts(changes: Changes) -> bool:
 
 
 def end_token(changes: Changes) -> bool:
-    """Stop at the tokenizer's own end token if it lacks Dolly's, without which the pipeline would crash."""
+    """Stop generating at the tokenizer's own end token if it has no "### End". The pipeline would otherwise crash."""
     changes.expect(PIPELINE_FILE, r"def __init__\(.*end_key:")
     changes.wrap(MAKE_PIPELINE, _make_pipeline_that_ends)
     return True

@@ -14,7 +14,7 @@ MNLI_LABELS = ("entailment", "neutral", "contradiction")
 
 
 def hidden_pretraining(changes: Changes) -> bool:
-    """Build the session with the imported pretraining(), which the script's own function of that name hides."""
+    """Fix a name clash: the script defines `pretraining`, which hides the imported function that builds the session."""
     if not (
         changes.script_has("from pretraining import pretraining\n")
         and changes.script_has(r"def pretraining\(config[^,)]*,")
@@ -49,7 +49,7 @@ def save_before_validation(changes: Changes) -> bool:
 
 
 def single_cls(changes: Changes) -> bool:
-    """Keep an exported classifier's tokenizer from adding a second CLS to the one that the script writes."""
+    """Keep the tokenizer from appending CLS to each text, because the script appends one itself."""
     changes.on_tokenizer.append(_drop_template)
     return changes.model.has_new_tokens
 

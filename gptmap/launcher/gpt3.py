@@ -18,7 +18,7 @@ from gptmap.model.config import ModelConfig
 
 
 def qkv_bias_grouping(changes: Changes) -> bool:
-    """Give each shard of heads its own QKV bias. The published graph adds the biases to the wrong heads."""
+    """Make each IPU add the QKV bias of its own heads. The published graph adds those of other heads."""
     grouped_by = r'add_variable_input\("qkv_bias",.*replica_grouping=self\.{}\.transpose\(\)'
     has_fault = changes.has_fault(
         "modelling/attention.py", faulty=grouped_by.format("rg_tp2"), mended=grouped_by.format("rg_tp1")
@@ -36,7 +36,7 @@ def _add_variable(add: Callable[..., Any], heads: Any, name: str, *others: Any, 
 
 
 def layer_norm_gradient(changes: Changes) -> bool:
-    """Apply each layer norm's weight after the distributed operation, whose gradient leaves the weight out."""
+    """Apply each layer norm's weight outside `layer_norm_distributed`, whose gradient leaves the weight out."""
     addons = find_spec("popxl_addons")  # a dry run may be on a machine without it
     if addons and addons.origin:
         layer = Path(addons.origin).parent / "layers" / "layer_norm_distributed.py"

@@ -14,7 +14,7 @@ COUNTER = "mean_accum_counter"
 
 
 def attach(changes: Changes) -> bool:
-    """Attach to the IPUs before the first step. The script never does, and crashes there."""
+    """Attach the session to the IPUs before the first training step. The script forgets to, and would crash."""
     if changes.script_has(r"with \w*session\w*:|__enter__\("):
         return False
     changes.wrap(f"{SESSION}.run", _attach_and_run)
@@ -28,7 +28,10 @@ def _attach_and_run(run: Callable[..., Any], session: Any, *arguments: Any, **op
 
 
 def gradient_norm(changes: Changes) -> bool:
-    """Leave the count of accumulated batches out of the gradient's norm, which it would inflate before clipping."""
+    """Fix the gradient's norm, which the application computes from the gradients and from a counter of batches.
+
+    The counter makes the norm too large, and so the clipping too strong.
+    """
     definition = r"def global_norm_reduce\(.*\n"
     has_fault = changes.has_fault(
         "finetuning.py",

@@ -30,11 +30,11 @@ SETUP_OPTIONS = ("--log_level", "--wandb")  # which the applications add to thos
 
 
 class Refusal(BaseException):
-    """Carries a GptmapError through the script, which would log an `Exception` with its traceback, or swallow it."""
+    """Wraps a GptmapError so that the script's own `except Exception` neither swallows it nor prints a traceback."""
 
 
 class Hooks:
-    """Runs a script with the preset, the model's tokenizer, the mends, and sessions that fill themselves."""
+    """Runs a script with patches that give it the preset, the tokenizer, the mends and the model's weights."""
 
     def __init__(self, preflight: Preflight, sessions: Sessions, preset_file: Path, preset_name: str) -> None:
         self._preflight = preflight
@@ -88,7 +88,7 @@ class Hooks:
         self._installed.enter_context(mock.patch.object(owner, name, wrapped(_find(target), refusing)))
 
     def _replace_mappings(self, owner: str) -> None:
-        """Put gptmap's drop-ins in place of the application's hf_mapping functions."""
+        """Replace the application's `hf_mapping` functions, which convert Hugging Face weights, with gptmap's own."""
         holder = _find(owner)
         drop_in = map_hf_model if isinstance(holder, ModuleType) else map_variables
         for name in [name for name in vars(holder) if name.startswith("hf_mapping")]:
@@ -117,7 +117,10 @@ class Hooks:
             self._is_checking = False
 
     def _set_up(self, set_up: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        """Run the application's set-up without its downloads, and return stand-ins for what it would have loaded."""
+        """Run the application's config set-up without letting it download a model or a tokenizer.
+
+        The script gets gptmap's tokenizer and a placeholder for the model instead.
+        """
         signature = inspect.signature(set_up)
         call = signature.bind(*arguments, **options)
         downloads = [name for name in ("hf_model_setup", "hf_tokenizer_setup") if name in signature.parameters]
@@ -133,7 +136,7 @@ class Hooks:
         return load(*arguments, **options) if self._is_checking else self._preflight.tokenizer()
 
     def parse_without_sdk(self) -> None:
-        """Check the config that the script would get. Only the application's `config` package is imported."""
+        """Parse the script's arguments into its config, and check that against the model, without the Poplar SDK."""
         script = self._preflight.script
         with _popxl_dtypes():
             parse = _find(PARSER)
@@ -145,7 +148,7 @@ class Hooks:
 
 
 def _add_options(parser: ArgumentParser, script: Script) -> None:
-    """Make the parser of a config take the options that the script would add to it."""
+    """Add the options that the application's setup would add, such as `--log_level`, to an argument parser."""
     for flag in SETUP_OPTIONS:
         parser.add_argument(flag)
     if not script.is_published:  # its own options are unknown
@@ -173,7 +176,7 @@ def _popxl_dtypes() -> Iterator[None]:
 
 
 def _find(target: str) -> Any:
-    """Return the object that is named as `package.module:Class.method`, or the module alone."""
+    """Import and return the object named by a text such as `package.module` or `package.module:Class.method`."""
     module_name, _, path = target.partition(":")
     module = _require(module_name, "Use the application's own environment: Python 3.8, with its requirements.txt.")
     try:

@@ -1,4 +1,7 @@
-"""Telling apart the processes that poprun starts. All of them fill and fetch, and only the first prints and writes."""
+"""Telling apart the processes of a multi-host run, which Graphcore's `poprun` starts.
+
+Every process fills its session and takes part in fetches. Only the first prints and writes files.
+"""
 
 from __future__ import annotations
 

@@ -88,9 +88,10 @@ def launch(
         model: Whatever `load_into` takes. A named model, a config.json or a config as a dict gives random weights.
         tp: The tensor-parallel degree. Default: that of `preset`, or else that of a checkpoint.
         tp2: The second degree, for a two-dimensional application.
-        attention_tp: How many ways attention is split, if that may be fewer than `tp`. Default: the most that fit.
+        attention_tp: A smaller degree for attention alone, for Llama and GPT-NeoX. Default: the largest possible.
         dtype: The weights' dtype. Default: a checkpoint's own, or "float16".
-        sequence_length: The session's length. Default: a checkpoint's, or as in `plan` but within a sliding window.
+        sequence_length: The session's sequence length. Default: that of a checkpoint, or else the default of `plan`,
+            limited to the model's sliding window.
         preset: Take the training and execution settings from the application's own preset of this name.
         optimizer: Continue a run: a Trainer's checkpoint folder, or a torch optimizer, its state dict or its file. The
             export then has the optimizer too. "fresh" drops a checkpoint's optimizer state, and starts at step 0.
@@ -105,12 +106,13 @@ def launch(
         prefix: If the source holds several models, take the one whose names start with this.
         ignore: Glob patterns for the names of tensors to drop, such as "v_head.*".
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
-        requantize: Accept the loss of decoding 4-bit weights that do not have the session's form.
+        requantize: Decode 4-bit weights that the session stores differently, although that loses precision.
         from_tp: The tensor-parallel degree of a memory-mapped folder that has no gptmap.json.
-        from_tp2: The second degree of such a folder.
-        from_graph: Which two-dimensional graph a checkpoint is for, where nothing in it shows that.
-        salvage: Accept a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
-        allow_config_mismatch: Accept settings that Graphcore's graph lacks, because you have changed the graph.
+        from_tp2: The `tp2` of a memory-mapped folder that has no gptmap.json.
+        from_graph: Whether a two-dimensional input is for the "stock" or the "corrected" graph, if gptmap cannot tell.
+        salvage: Accept a checkpoint that is out of date, mixes two saves, or is larger than its config says.
+        allow_config_mismatch: Accept a config that the stock graph does not support, because you have changed the graph
+            to match it.
         allow_overflow: Do not check that the activations fit float16.
         overwrite: Replace `export` if it is one checkpoint or empty, and let the script save over earlier checkpoints.
         dry_run: Make every check that needs no Poplar SDK, and do not run the script.
@@ -120,8 +122,8 @@ def launch(
         The preset, the mends, and the folders that were written.
 
     Raises:
-        GptmapError: The model, an option or the application's code is not as it must be, or the export failed. The
-            script's own exceptions pass through unchanged.
+        GptmapError: The model or an option is wrong, the application's code is not recognised, or the export failed.
+            The script's own exceptions pass through unchanged.
     """
     arguments = checked_arguments(
         locals(),
@@ -193,7 +195,7 @@ def _checked_start(script: Script, arguments: Arguments) -> Start:
 
 
 def _facts_for_mends(script: Script, start: Start, prompt_format: str | None) -> Changes:
-    """Create the `Changes` of this launch, with the facts that mends need and no changes yet."""
+    """Create the object in which the mends will record their patches. It also tells them the script and the model."""
     adam = start.adam_settings(script.layout) if script.job.trains else {}
     epsilon = adam.get("eps", APPLICATION_EPSILON)
     return Changes(script.path, script.job, start.config_for(script.layout), prompt_format or "{prompt}", epsilon)
@@ -219,7 +221,10 @@ def _choose_mends(changes: Changes, skipped: Sequence[str]) -> dict[str, str]:
 
 
 def _run(hooks: Hooks, sessions: Sessions, mends: dict[str, str], is_random: bool) -> Path | None:
-    """Run the script and export its model. Whatever goes wrong, the trained weights are saved first."""
+    """Run the script and export its model.
+
+    If anything fails, the trained weights are saved before the error is raised.
+    """
     require_sdk()
     for name, summary in mends.items():
         say(f"mend {name}: {summary}")

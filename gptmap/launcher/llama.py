@@ -33,7 +33,7 @@ def adapt_graph(changes: Changes) -> bool:
 
 
 def plain_prompts(changes: Changes) -> bool:
-    """Pass prompts as they are, or in the given format, where the pipeline would wrap them in Llama 2's chat text."""
+    """Stop the script from wrapping each prompt in Llama 2's chat text. Use the user's prompt format instead."""
     changes.expect(PIPELINE_FILE, r"def __init__\(.*prompt_format:")
 
     def make_pipeline(make: Callable[..., None], *arguments: Any, **options: Any) -> None:
@@ -44,7 +44,10 @@ def plain_prompts(changes: Changes) -> bool:
 
 
 def pad_token(changes: Changes) -> bool:
-    """Pad with the end token. The pipeline pads with token 0, which garbles what it prints unless that is special."""
+    """Pad prompts with the end token.
+
+    The pipeline uses token 0, which for many models is ordinary text and is printed.
+    """
     if not changes.has_fault(
         PIPELINE_FILE, faulty=r"pad_token_id=0\n", mended=r"(?s)\A(?!.*pad_token_id=0\n).*class LlamaPipeline"
     ):
@@ -59,7 +62,7 @@ def pad_token(changes: Changes) -> bool:
 
 
 def empty_answer(changes: Changes) -> bool:
-    """Go on when the model stops at once, where the pipeline would divide by zero as it reports its latency."""
+    """Keep the pipeline from dividing by zero, in its report of latency, when the model generates no tokens."""
 
     def answer(generate: Callable[..., Any], pipeline: Any, *arguments: Any, **options: Any) -> Any:
         pipeline.decoded_result = None

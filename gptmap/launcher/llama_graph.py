@@ -55,13 +55,19 @@ def adapt(config: Any, source: ModelLike) -> None:
 
 
 class _Base(float):
-    """A rotary base that also carries its model's config, so that the patched table function can read it."""
+    """A number that serves as the application's `rope_theta`, with the model's config attached.
+
+    gptmap's replacement for the function that builds rotary tables reads that config.
+    """
 
     model: LlamaConfig
 
 
 class _Bases(np.ndarray):
-    """An array with a rotary base for each frequency, which also carries its model's config."""
+    """An array that serves as the application's `rope_theta`, with the model's config attached.
+
+    It has a separate base for each frequency, which is how rope scaling is expressed.
+    """
 
     model: LlamaConfig
 
@@ -157,7 +163,10 @@ def _attention_module() -> Any:
 
 
 def patch_attention() -> None:
-    """Make the application's attention obey the adaptation that a config carries. Other configs are not affected."""
+    """Patch Llama's attention so that it applies the changes which `adapt` has recorded in a config.
+
+    Other configs are not affected.
+    """
     module = _attention_module()
     heads_class = getattr(module, HEADS)
     stock_tables = getattr(module, TABLES)

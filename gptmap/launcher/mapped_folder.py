@@ -17,9 +17,9 @@ from gptmap.model.unsharded import Model
 
 
 class MappedFolder:
-    """A script's `memmap_dir`. It is either the launched model itself, or a new folder that is filled with it.
+    """A script's `memmap_dir`, whose files a session uses and trains in place, without checking them.
 
-    A session maps whatever files it finds there, without checking them, and trains them in place.
+    gptmap writes the model into a new folder. An existing one is accepted only if the user passed it as the model.
     """
 
     def __init__(self, path: Path, model: Model, sharding: Sharding, target: Target, jobs: int | None) -> None:
@@ -31,7 +31,7 @@ class MappedFolder:
         self._jobs = jobs
 
     def check(self, start: Start) -> None:
-        """Refuse a folder that filling would overwrite, or whose files are not this session's variables."""
+        """Refuse a `memmap_dir` that holds another model, or whose files do not match this session's variables."""
         if not any(self.path.glob("*.npy")):
             self._write(dry_run=True)
             return
@@ -73,7 +73,7 @@ class MappedFolder:
             output.write(plan)
 
     def check_is_mapped_by(self, actual: Sharding) -> None:
-        """Refuse a session whose variables differ from those that the folder was written for."""
+        """Refuse a session whose variables do not match the folder's files."""
         foreseen = replace(self._sharding, moments=actual.moments)
         if actual.graph != foreseen.graph or actual.variables() != foreseen.variables():
             raise GptmapError(

@@ -14,7 +14,7 @@ NOTHING_TO_LOAD = os.devnull
 
 
 def optimizer_state(changes: Changes) -> bool:
-    """List Adam's variables in the session's state, or else every save would lose them."""
+    """Add Adam's variables to the session's state. Otherwise no checkpoint would contain them."""
     has_fault = changes.has_fault(
         f"{changes.job.builder}.py", faulty=r"TaskSession\(.*fwd_vars", mended=r"NamedTensors\(fwd=[^()]*optim="
     )
@@ -41,7 +41,7 @@ def _make_session_with_optimizer(
 
 
 def ir_of(others: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    """Pick the IR out of the arguments that `TaskSession` takes after its state."""
+    """Return the `ir` argument of a call to Graphcore's session class, whether it was passed by name or by position."""
     return options["ir"] if "ir" in options else others[1]
 
 
@@ -59,7 +59,7 @@ def adam_epsilon(changes: Changes) -> bool:
 
 
 def no_comparison(changes: Changes) -> bool:
-    """Skip the comparison with transformers, which would need a second copy of the model."""
+    """Stop the script from also running a Hugging Face model for comparison, which would double the memory."""
     if not changes.script_has(r"def run_inference_hf\("):
         return False
     changes.script_wrappers["run_inference_hf"] = lambda *arguments, **options: None
@@ -67,7 +67,7 @@ def no_comparison(changes: Changes) -> bool:
 
 
 def optional_load(changes: Changes) -> bool:
-    """Validate the launched model, where the script would demand a checkpoint to load."""
+    """Let a validation script run without a checkpoint to load, so that it evaluates the launched model."""
     if not changes.script_has(
         r"assert config\.checkpoint\.load is not None|if config\.checkpoint\.load is None:\nraise"
     ):
@@ -96,6 +96,6 @@ def end_of_input(changes: Changes) -> bool:
 
 
 def as_template(prompt_format: str, field: str) -> str:
-    """Turn a prompt format into a template for `str.format`, whose only field has this name."""
+    """Turn a prompt format into a template for `str.format`, with `{prompt}` renamed to `field`."""
     escaped = prompt_format.replace("{", "{{").replace("}", "}}")
     return escaped.replace("{{prompt}}", f"{{{field}}}")

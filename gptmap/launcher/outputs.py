@@ -1,4 +1,4 @@
-"""What a launched training run writes to disk: its checkpoints' descriptions, its export, and any rescue checkpoint."""
+"""What a launched training run writes: gptmap.json for each save, the export, and a save after a failure."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Outputs:
     jobs: int | None = None
 
     def check(self, config: Any, model: Model, sharding: Sharding, adam: Mapping[str, Any], mapped: str | None) -> None:
-        """Refuse a run whose weights would be lost, or could not be saved or exported where they are to go."""
+        """Refuse a training run that would not keep its weights, or whose save or export path cannot be written."""
         save = config.checkpoint.save
         if not (save or self.export or self.trial):
             raise GptmapError(
@@ -70,7 +70,7 @@ class Outputs:
                     raise GptmapError(f"The script's {name} would be in the export's folder. Choose another path.")
 
     def check_no_save_is_overwritten(self, config: Any, model: Model, first_step: int) -> None:
-        """Refuse a save path under which the script would write over an earlier checkpoint, and later delete it."""
+        """Refuse a save path at which the script would overwrite or delete the checkpoints of an earlier run."""
         if not config.checkpoint.save:
             return
         save = absolute(config.checkpoint.save)
@@ -94,7 +94,7 @@ class Outputs:
             )
 
     def _check_export(self, model: Model, sharding: Sharding, adam: Mapping[str, Any]) -> None:
-        """Check that the export will be possible, by planning it for the starting weights."""
+        """Check before training that the export will be possible, with a dry run of it on the untrained model."""
         assert self.export is not None
         _check_writable(absolute(self.export).parent, "The export's parent folder")
         state = model.adam or model.with_fresh_adam().adam
@@ -112,7 +112,7 @@ class Outputs:
         output.write(plan)
 
     def _optimizer_options(self, adam: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the options of `to_hf` that export the optimizer in the form in which it came, if one came at all."""
+        """Return the options of `to_hf` that export the optimizer in the format that the run started with."""
         start = self.launched
         if start.optimizer is None or is_fresh(start.optimizer):
             return {}
@@ -128,7 +128,10 @@ class Outputs:
         return to_hf(session, self.export, overwrite=self.overwrite, jobs=self.jobs, **options).path
 
     def rescue_places(self, config: Any, step: int) -> list[Path]:
-        """Return unused paths for a rescue checkpoint: one beside the script's saves, and one beside the export."""
+        """Return unused paths at which the weights can be saved after a failure.
+
+        One is next to the script's own checkpoints, and one is next to the export.
+        """
         places = []
         for neighbour in filter(None, (config.checkpoint.save, self.export)):
             stem = f"{absolute(neighbour)}_rescued_step_{step}"
@@ -163,7 +166,10 @@ def describe(checkpoint: Path, documents: Documents) -> None:
 
 
 def write_rescue(session: Any, folder: Path, documents: Documents) -> None:
-    """Save a session as `save_checkpoint` does, but without deleting an earlier save."""
+    """Save a session as a checkpoint after a failure.
+
+    The session's own `save_checkpoint` is avoided, because it deletes earlier checkpoints.
+    """
     partial = folder.with_name(f"{folder.name}.partial")
     (partial / MODEL).mkdir(parents=True)
     try:

@@ -36,14 +36,14 @@ from gptmap.model.unsharded import Model
 
 @dataclass
 class Preflight:
-    """Checks the script's config against the model, and keeps what the sessions then need.
+    """Checks the script's config against the model before anything is compiled, and keeps the results.
 
     Attributes:
         app_config: The application's config as it was last seen, or None before the script has one.
         start: What fills the sessions: the checkpoint that the script loads, or else the launched model.
         description: That model's config on the IPU, and copies of its tokenizer files that last for the whole run.
-        first_step: The step at which training goes on.
-        mapped: The folder that the sessions map, if there is one.
+        first_step: The step at which training starts or resumes.
+        mapped: The script's memory-mapped folder, if it has one.
     """
 
     script: Script
@@ -79,7 +79,7 @@ class Preflight:
         return AppConfig(self.app_config).settings(self.script.application.model_type, self.script.layout)
 
     def plan(self, start: Start, form: SessionSpecs, trains: bool) -> SessionPlan:
-        """Plan how a model fills a session, with every check that reads no weights."""
+        """Work out how to convert the model for a session, and make every check that needs no weights."""
         loader = SessionLoader(
             form,
             allow_config_mismatch=self.allow_config_mismatch,
@@ -106,7 +106,7 @@ class Preflight:
         return tokenizer
 
     def _check_application(self) -> None:
-        """Refuse the settings with which the application fails, or computes something else in silence."""
+        """Refuse the settings with which the application would fail, or would silently give wrong results."""
         config = self.app_config
         if self.script.job.generates and self.script.is_published:
             self._check_generation()
@@ -193,7 +193,10 @@ class Preflight:
 
     @property
     def _last_step(self) -> int:
-        """The number of the session's last run. Each run makes `device_iterations` updates."""
+        """The index of the last call to `session.run`.
+
+        One call can make several updates, as `device_iterations` says.
+        """
         runs: float = self.app_config.training.steps / self.app_config.execution.device_iterations
         return math.ceil(runs)
 
@@ -203,7 +206,7 @@ class Preflight:
         return target.with_preset(self.start.config_for(layout), layout)
 
     def _foreseen_sharding(self) -> Sharding:
-        """Return the form that the script's session will have."""
+        """Predict the layout, degrees and dtype of the session that the script will build."""
         layout = self.script.layout
         training = self.script.application.model_type.application.training
         has_moments = (
@@ -221,7 +224,10 @@ class Preflight:
         return sharding
 
     def _lasting_description(self, model: Model) -> ModelDescription:
-        """Return the model's config with copies of its tokenizer files, which the script might overwrite."""
+        """Copy the model's tokenizer files to a temporary folder, and return them with its config.
+
+        The script might overwrite the originals when it saves.
+        """
         folder = self.scratch / "tokenizer"
         folder.mkdir(exist_ok=True)
         folder.chmod(private_mode(self.scratch / "new", model.origin))  # an export is as private as its inputs

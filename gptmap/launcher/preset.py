@@ -22,7 +22,7 @@ HIGHEST_RATE = "training.optimizer.learning_rate.maximum"
 
 
 def build_preset(script: Script, start: Start, target: Target, borrowed_name: str | None) -> Entry:
-    """Build the preset as `plan` does, and then add the application's own settings and those of the optimizer."""
+    """Build the script's preset from the model's config, the application's defaults and any optimizer to continue."""
     layout = script.layout
     config = config_on_the_ipu(start.config_for(layout), layout)
     check_possible(config.mismatches(layout))
@@ -57,7 +57,7 @@ def _read_preset(script: Script, name: str) -> AppConfig:
 def _with_degrees(
     target: Target, script: Script, start: Start, borrowed: AppConfig | None, config: ModelConfig
 ) -> Target:
-    """Degrees that were not given are those of the borrowed preset, or else those of the checkpoint."""
+    """Fill in the degrees that the user did not give, from the named preset or else from the checkpoint."""
     layout = script.layout
     if target.tp2 not in (None, 1) and not layout.two_dimensional:
         raise GptmapError(f"The {script.application.title} application has only one degree. Leave out {option('tp2')}.")
@@ -76,7 +76,7 @@ def _with_degrees(
 
 
 def _borrowed_settings(preset: AppConfig) -> dict[str, object]:
-    """Return a preset's training and execution settings by their paths, without its degrees."""
+    """Return a preset's training and execution settings, without degrees, under keys like `training.steps`."""
     sections = cast("Mapping[str, Any]", preset.node)
     settings = _flattened({name: sections[name] for name in BORROWED_SECTIONS if name in sections})
     return {path: value for path, value in settings.items() if path not in DEGREE_PATHS}
@@ -90,7 +90,7 @@ def _flattened(section: Mapping[str, object], prefix: str = "") -> dict[str, obj
 
 
 def _settings_of_run(script: Script, start: Start) -> dict[str, object]:
-    """Return the settings that continue the run whose optimizer state comes along."""
+    """Return the settings that a preset needs to continue an earlier run, such as the learning rate and betas."""
     adam = start.adam_settings(script.layout)
     first_beta, second_beta = adam.get("betas", (None, None))
     planned_steps = start.planned_steps() if script.job.counts_steps else None

@@ -29,7 +29,7 @@ TAKEN_OVER = {"--config": "preset", "--hf_model": "model"}
 
 @dataclass(frozen=True)
 class Script:
-    """A script, its command-line arguments, and what it does."""
+    """A script to launch, with its command-line arguments, its application, and whether it trains or generates."""
 
     path: Path
     arguments: tuple[str, ...]
@@ -70,7 +70,10 @@ class Script:
             sys.modules.update(hidden_modules)
 
     def run(self, wrappers: Mapping[str, Wrapper]) -> None:
-        """Run the script as `__main__`. Its functions are wrapped once they are defined, before its main block."""
+        """Run the script as `__main__`.
+
+        The mends' wrappers are applied to its functions just before its main block runs.
+        """
         statements = ast.parse(self.path.read_bytes(), str(self.path)).body
         main_block = next((index for index, node in enumerate(statements) if _is_main_block(node)), len(statements))
         module = ModuleType("__main__")
@@ -95,7 +98,7 @@ def _is_main_block(statement: ast.stmt) -> bool:
 
 
 def wrapped(original: Callable[..., Any], wrapper: Wrapper) -> Callable[..., Any]:
-    """Return a function that calls the wrapper with the original first. In a class, it binds as a method does."""
+    """Return a replacement for `original` that calls `wrapper(original, *arguments)`. It also works as a method."""
 
     def replacement(*arguments: Any, **options: Any) -> Any:
         return wrapper(original, *arguments, **options)

@@ -1,4 +1,4 @@
-"""Wrapping every session of a launched script, in order to fill it, describe its saves, export it and rescue it."""
+"""Wrapping each session of a launched script, to fill it, add gptmap.json to its saves, and keep its weights."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ class Sessions:
         *others: Any,
         **options: Any,
     ) -> None:
-        """Check the model against the session's own variables, let the script compile, and fill the session."""
+        """Wrap `TaskSession.__init__`, to check the model before compiling and to fill the session afterwards."""
         preflight = self._preflight
         if preflight.app_config is None:
             raise GptmapError(
@@ -151,7 +151,7 @@ class Sessions:
             self._fill(session, start, self._preflight.plan(start, record.variables, record.trains))
 
     def fill_for_script(self, session: Any) -> None:
-        """Fill a session where the script would map its model. A run that goes on also resumes its data."""
+        """Fill a session where the script would convert its model, and restore any earlier run's progress."""
         self.fill(session)
         if self._preflight.first_step:
             self._resume(session, self._preflight.start)
@@ -162,7 +162,7 @@ class Sessions:
         write(session, tensors)
 
     def _load_checkpoint(self, _: object, session: Any, checkpoint_dir: str, *others: Any, **options: Any) -> None:
-        """Load a checkpoint of any form through gptmap, because the session's own method would skip unknown names."""
+        """Replace the session's `load_checkpoint` with gptmap's loader, which can reshard and never skips a weight."""
         if checkpoint_dir == NOTHING_TO_LOAD:
             self.fill(session)
             return
@@ -222,7 +222,10 @@ class Sessions:
                 self.checkpoints.append(folder.resolve())
 
     def _documents(self, session: Any) -> Documents:
-        """Return the files that describe a session's checkpoint. The session must have been fetched."""
+        """Return gptmap.json and the tokenizer files for a session's checkpoint.
+
+        The caller must have fetched the session's weights.
+        """
         record = record_of(session)
         description: ModelDescription = session._model_description
         model = Model(description.config, record.sharding.layout, {}, adam=self._adam_record(session))
@@ -251,7 +254,10 @@ class Sessions:
         return AdamState({}, {}, steps, groups=groups, is_mixed=len(set(steps.values())) != record.step_counts)
 
     def finish(self) -> Path | None:
-        """After a script has ended well, export its model and save whatever else it has trained. Return the export."""
+        """Export the last trained session after the script has finished, and save any earlier ones.
+
+        Return the export.
+        """
         outputs = self._preflight.outputs
         if outputs.export is not None and not self.trained:
             raise GptmapError("The script has made no training step, so there is nothing to export.")
@@ -267,7 +273,7 @@ class Sessions:
         return path
 
     def save_unsaved(self, error: BaseException | None = None) -> None:
-        """Save the weights that the script has trained since its last save, unless the run is a trial."""
+        """Save the weights that the script has trained since its last save, unless the user passed `--trial`."""
         with ctrl_c_deferred():
             for session in self.trained:
                 if session.is_attached:
@@ -307,7 +313,7 @@ def _fetch_after_failure(session: Any) -> None:
 
 
 def _is_in_folder(start: Start, path: str) -> bool:
-    """Whether this is the folder that the model is read from."""
+    """Whether `path` is the folder that the launched model is read from."""
     folder = start.source.origin.folder if isinstance(start.source, PopxlSource) else None
     return folder is not None and folder.resolve() == Path(os.path.expanduser(path)).resolve()
 

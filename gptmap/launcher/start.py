@@ -1,4 +1,4 @@
-"""The model that a launched script starts from, and the plans that put it into a session."""
+"""The model that a launched script starts from, and how it is converted for a session."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Start:
 
     @property
     def sharding(self) -> Sharding | None:
-        """The form of the model, if it is a PopXL checkpoint."""
+        """The model's layout, degrees and dtype if it is a PopXL checkpoint, and otherwise None."""
         return self.source.form if isinstance(self.source, PopxlSource) else None
 
     @property
@@ -64,7 +64,10 @@ class Start:
         )
 
     def adam_settings(self, layout: Layout) -> Mapping[str, Any]:
-        """Return the settings, under torch's keys, of the optimizer whose state comes along. They may be unknown."""
+        """Return the settings of the optimizer that the run starts with, under torch's keys.
+
+        The result is empty if unknown.
+        """
         source = self.source
         if is_fresh(self.optimizer):
             return {}
@@ -99,7 +102,10 @@ class Start:
         return replace(self, source=open_popxl(checkpoint, options), optimizer=None)
 
     def run_file(self, name: str, layout: Layout) -> Path | None:
-        """Return a file that a script saved beside the checkpoint, unless that script had another task."""
+        """Return the path of a file in the starting checkpoint, such as `dataloader.bin`.
+
+        Return None if that checkpoint was trained for a different task than the script's.
+        """
         source = self.source
         if isinstance(source, PopxlSource) and source.layout.task is layout.task:
             return source.training_files.get(name)
@@ -121,7 +127,7 @@ class Start:
 
 
 def open_start(model: object, options: SourceOptions, checkpoint_options: CheckpointOptions) -> Source:
-    """Open whatever `load_into` takes, or else the config of a model that starts from random weights."""
+    """Open the model to launch: a Hugging Face model, a checkpoint, a session, or a config for random weights."""
     if is_popxl(model):
         options.refuse_for_popxl()
         return open_popxl(cast(PopxlLike, model), checkpoint_options)

@@ -10,7 +10,10 @@ from gptmap.launcher.mends import SESSION, adam_epsilon, optional_load
 
 
 def fetch_on_exit(changes: Changes) -> bool:
-    """Fetch the trained weights when the session detaches. Otherwise they are lost unless the script has saved them."""
+    """Fetch the trained weights before the session releases the IPUs.
+
+    Otherwise they are lost, unless the script saved.
+    """
     has_fault = changes.has_fault(
         "finetuning.py",
         faulty=r"TaskSession\(.*weights_to_host_on_exit=False",
@@ -26,7 +29,7 @@ def _make_fetching_session(make: Callable[..., None], *arguments: Any, **options
 
 
 def padded_length(changes: Changes) -> bool:
-    """Make the tokenizer pad to the session's sequence length, where the script relies on Flan-T5's 512."""
+    """Make the tokenizer pad to the session's sequence length, and not to its own maximum of 512 tokens."""
     changes.on_tokenizer.append(_pad_to_session)
     return True
 

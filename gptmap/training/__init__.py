@@ -1,4 +1,4 @@
-"""Fine-tuning with PyTorch, to prepare a model for the IPU. It needs the extra `train`."""
+"""Fine-tuning with PyTorch, to prepare a model for the IPU. It needs `pip install '.[train]'`."""
 
 # ruff: noqa: E402
 

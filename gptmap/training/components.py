@@ -105,14 +105,14 @@ def initialize_model_and_optimizers(
 
     Args:
         config: A named model, or a config: a path, a Hub id, a dict or a transformers config.
-        lr: The full learning rate.
+        lr: The learning rate at the peak of the schedule.
         weight_decay: The weight decay of the matrices.
         total_steps: The step at which the rate reaches zero.
         warmup_steps: The step at which the rate reaches its full value.
         seed: Draw the weights from this seed.
 
     Returns:
-        The three, in that order.
+        The model, the optimizer and the scheduler.
 
     Raises:
         GptmapError: The config is wrong, or there is no such preset.

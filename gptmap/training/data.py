@@ -86,7 +86,10 @@ def labelled_sequences(
     positions: int,
     max_length: int | None,
 ) -> list[Example]:
-    """Encode each record as `text [SEP pair] CLS`. Long records are truncated only if `max_length` is set."""
+    """Encode each record as its text, then SEP and its second text if it has one, and then CLS.
+
+    Long records are truncated only if `max_length` is set.
+    """
     examples = []
     for record in records:
         first = _encode(tokenizer, record.text)

@@ -83,7 +83,10 @@ def _save(state: object, path: Path, folder: Path) -> None:
 
 
 class _Sink:
-    """A file wrapper that records a write error instead of raising it, because torch would hide its cause or abort."""
+    """A file wrapper for `torch.save` that records a write error instead of raising it.
+
+    If a write raised, torch would hide the cause or abort the process.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file

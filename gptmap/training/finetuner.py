@@ -60,7 +60,7 @@ class Finetuner:
         """Run every epoch.
 
         Returns:
-            The folder that each wrote.
+            The folder in which each epoch was saved.
 
         Raises:
             GptmapError: The loss or a weight is not finite, or a folder could not be written.

@@ -81,7 +81,7 @@ class Recipe:
         dataset: The files to train and evaluate on.
         dataloader: How examples are batched.
         optimizer: AdamW's settings.
-        lr_scheduler: The cosine schedule's.
+        lr_scheduler: The settings of the cosine schedule.
         trainer: The task, the epochs and the output.
     """
 
@@ -105,7 +105,8 @@ def prepare_finetune_configs(
     """Read a recipe, and fill in its defaults.
 
     Args:
-        recipe: A YAML file, its name in `folder`, or a checkpoint's name with a `-f=NAME` part.
+        recipe: A YAML file, the name of one in `folder`, or an earlier run's name, such as "gpt2-f=stories_ft", which
+            contains its recipe's name.
         overrides: Settings that win over the file, such as "optimizer.lr=1e-4".
         folder: Where recipes are found by name.
 
@@ -149,7 +150,7 @@ def _fill_schema(path: Path, content: bytes, overrides: Sequence[str]) -> Recipe
 
 
 def _expansion(value: object) -> int:
-    """Return an upper bound on how many times `${...}` interpolation can repeat one value of a recipe."""
+    """Bound how many times larger a recipe can become when `${...}` references are expanded, to protect the memory."""
     if isinstance(value, (dict, list)):
         return math.prod(map(_expansion, value.values() if isinstance(value, dict) else value))
     return max(1, str(value).count("${"))

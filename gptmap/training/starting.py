@@ -49,9 +49,10 @@ def read_start(recipe: Recipe, task: Task) -> Model:
 
 
 def class_numbers(labels: Sequence[str | int | None], config: ModelConfig) -> dict[str, int]:
-    """Map each label to its class number.
+    """Map each label in the data to its class number.
 
-    A trained score head keeps its classes. Otherwise numeric labels are used as they are, and names are sorted.
+    If the model is already a classifier, its own numbers are kept. If not, a label that is a number is its own class,
+    and text labels are numbered in sorted order.
     """
     numbers = [label for label in labels if isinstance(label, int)]
     if len(numbers) == len(labels):
@@ -96,7 +97,7 @@ def torch_model(model: Model, task: Task, classes: Mapping[str, int], seed: int,
 
 
 def load_tokenizer(recipe: Recipe, model: Model, task: Task) -> PreTrainedTokenizerBase:
-    """Load the model's own tokenizer, or the recipe's. A classifier's gains the tokens that the application adds."""
+    """Load the model's own tokenizer, or the recipe's. For a classifier, add the tokens PAD, SEP and CLS to it."""
     name = str(recipe.dataset.tokenizer)
     files = model.tokenizer_files
     if name != recipe.model.source:

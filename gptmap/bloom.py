@@ -1,4 +1,4 @@
-"""Replaces BloomLMHeadModelTP2D.hf_mapping in Graphcore's BLOOM application, and adds the way back."""
+"""Replaces BloomLMHeadModelTP2D.hf_mapping in Graphcore's BLOOM application, and also converts back to transformers."""
 
 from gptmap.api.drop_in import load_to_hf, map_variables
 

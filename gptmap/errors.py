@@ -37,7 +37,9 @@ class GptmapError(Exception):
 
 
 class MismatchError(GptmapError):
-    """The tensors are not the expected ones. The attributes list all of them, even if the message is shortened.
+    """The error for tensors that are missing, unexpected or of the wrong shape.
+
+    The message may shorten its lists, but the attributes are complete.
 
     Attributes:
         missing: The names that were expected and are not there.
@@ -79,7 +81,7 @@ def warn(message: str) -> None:
 
 @contextmanager
 def without_warnings() -> Iterator[None]:
-    """Silence gptmap's warnings in a block that repeats work which has given them already."""
+    """Return a context that silences gptmap's warnings, so that repeated work does not warn twice."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", GptmapWarning)
         yield
@@ -141,10 +143,7 @@ def spelled_by(speller: Speller) -> Iterator[None]:
 
 
 def require(job: str, *modules: str) -> None:
-    """Raise an error that names the extra to install, unless all these modules are available.
-
-    The extra is that of the last module.
-    """
+    """Check that these modules are installed, or raise an error that says which pip extra provides the last of them."""
     missing = [module for module in modules if find_spec(module) is None]
     if missing:
         extra = EXTRA_OF[modules[-1]]

@@ -1,4 +1,4 @@
-"""Replaces hf_mapping.py in Graphcore's GPT-2 and GPT-3 applications. The layout comes from the session."""
+"""Functions that convert weights for Graphcore's GPT-2 and GPT-3 applications, in place of their hf_mapping.py."""
 
 from gptmap.api.drop_in import load_to_hf, map_hf_model, map_pretrained
 

@@ -1,4 +1,4 @@
-"""Replaces hf_mapping.py in Graphcore's Dolly application. The layout comes from the session."""
+"""Functions that convert weights for Graphcore's Dolly application, in place of its hf_mapping.py."""
 
 from gptmap.api.drop_in import load_to_hf, map_pretrained
 

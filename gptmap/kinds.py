@@ -62,10 +62,9 @@ def dtype_name(dtype: Any) -> Any:
 
 
 def checked_arguments(values: Arguments, *takers: type[DataclassInstance], own: str) -> Arguments:
-    """Return a copy of a public function's `locals()`, and raise if one of its arguments would have no effect.
+    """Return a copy of a public function's `locals()`, after checking that the function uses every argument.
 
-    Each argument must be a field of one of the dataclasses in `takers`, or be named in `own`, which lists those that
-    the function uses itself.
+    Each must be a field of one of the option dataclasses in `takers`, or be named in `own`.
     """
     taken = {*own.split(), *(field.name for taker in takers for field in dataclasses.fields(taker))}
     if unused := sorted(set(values) - taken):
@@ -74,7 +73,7 @@ def checked_arguments(values: Arguments, *takers: type[DataclassInstance], own: 
 
 
 def options_of(kind: type[Options], arguments: Arguments, **others: object) -> Options:
-    """Fill a dataclass from those of the checked arguments that have the names of its fields."""
+    """Build a dataclass, taking each field from the argument of the same name."""
     fields = {field.name for field in dataclasses.fields(kind)}
     own = {name: value for name, value in arguments.items() if name in fields}
     return kind(**{**own, **others})

@@ -1,4 +1,7 @@
-"""Limits on the size of input, which are checked before it is parsed. The comments say what a 175B model needs."""
+"""Limits on the sizes of configs, headers and models, which keep a damaged file from filling the memory.
+
+The comments give the size for GPT-3 175B, for comparison.
+"""
 
 import math
 from numbers import Real

@@ -72,7 +72,7 @@ def register_preset(name: str, config: Mapping[str, object], batch_shape: tuple[
 
 
 def get_preset(name: str) -> Preset:
-    """Return the named model of this name.
+    """Look up a built-in or registered model config by its name, such as `gpt2_small`.
 
     Args:
         name: A key of `PRESETS`.

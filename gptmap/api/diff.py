@@ -60,23 +60,24 @@ def diff(
 
     Args:
         a: A Hugging Face model in any form that `to_ipu` takes, a PopXL checkpoint's folder, or a live session.
-        b: The same. Changes are relative to `a`.
+        b: The other model, in any of those forms. Changes are relative to `a`.
         tolerance: Count a tensor as equal if its relative change is at most this.
         step: Which checkpoint to take from a folder of several: a step number, or "latest".
-        config: The config of a side that has none: a path, a Hub id, a dict or a transformers config.
-        revision: A branch, tag or commit, for a side that is on the Hub. Of two such sides, it is `b`'s.
-        prefix: Take the model under this name, in each Hugging Face side that has one.
+        config: The config for a model that has none: a path, a Hub id, a dict or a transformers config.
+        revision: A branch, tag or commit of the model that is on the Hub. If both are, it applies to `b`.
+        prefix: If a Hugging Face file holds several models, take the one whose names start with this.
         ignore: Glob patterns for the names of tensors to drop, such as "v_head.*".
-        adapter: A PEFT LoRA adapter to merge into the Hugging Face side. Of two such sides, it is `b`'s.
+        adapter: A PEFT LoRA adapter to merge into the Hugging Face model. If both are such models, it applies to `b`.
         app_config: In place of `config`, the YAML file of the application that saved the checkpoint.
-        preset: The name of the preset in that file. It may be left out if only one fits the shapes.
+        preset: The name of the preset in `app_config`. You can leave it out if only one matches the checkpoint.
         from_tp: The tensor-parallel degree of a memory-mapped folder that has no gptmap.json.
-        from_tp2: The second degree of such a folder.
-        graph: Which two-dimensional graph the checkpoint is for, where neither its shapes nor gptmap.json show that.
+        from_tp2: The `tp2` of a memory-mapped folder that has no gptmap.json.
+        graph: Whether a two-dimensional checkpoint is for the "stock" or the "corrected" graph, if its files do not
+            say.
         jobs: How many threads to use. Default: one for each core, up to 16.
 
     Returns:
-        The relative change of each tensor. It is true if the models are equal.
+        The relative change of each tensor. The result counts as true if the models are equal.
 
     Raises:
         MismatchError: The tensors are not those that the config describes.
@@ -131,7 +132,10 @@ def _side(opened: OpenedSide, other: OpenedSide) -> DiffSide:
 
 
 def _unequal_biases(opened: OpenedSide) -> Mapping[str, Matrix]:
-    """Return the QKV biases of a stock-graph checkpoint whose rows training has made unequal."""
+    """Return the QKV biases of a stock-graph checkpoint that no single bias can replace.
+
+    That graph stores several copies of each bias, and training can make them unequal.
+    """
     mesh = _stock_mesh(opened)
     stock_graph = _config(opened).model_type.application.edits.stock_graph
     if not (isinstance(opened, PopxlSource) and mesh and stock_graph):

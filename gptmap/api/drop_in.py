@@ -51,7 +51,10 @@ LiveModel = TypeVar("LiveModel", bound=HasStateDict)
 
 
 class ModelStandIn:
-    """An empty object that a launched script gets in place of a transformers model. Mapping it fills the session."""
+    """An empty object that a launched script gets in place of a transformers model.
+
+    When the script passes it to `hf_mapping`, gptmap fills the session with the real weights.
+    """
 
     def __init__(self, fill: Callable[[Session], None]) -> None:
         self.fill = fill
@@ -80,13 +83,14 @@ def map_hf_model(
 
     Args:
         config: The application's own config.
-        session: Its session. It is fetched, so that writing the result reverts nothing that was trained.
+        session: Its session. Its weights are fetched, so that a later write does not upload stale ones.
         hf_model: A transformers model, a path, a Hub id, or a PopXL checkpoint or session of any degree.
-        graph: Which two-dimensional graph the session runs, where its variables do not show that.
-        pad_rows: Fill all padding rows with the "mean" row or with "zero". Default: the mean in the weight that gives
-            the logits.
+        graph: Whether a two-dimensional session runs the "stock" or the "corrected" graph, if gptmap cannot tell.
+        pad_rows: Fill all padding with the "mean" row or with "zero". Default: the mean row in the head or a tied
+            embedding, and zero elsewhere.
         seed: The seed for a classifier's new tokens. Default: `config.model.seed`, or 42.
-        allow_config_mismatch: Accept settings that Graphcore's graph lacks, because you have changed the graph.
+        allow_config_mismatch: Accept a config that the stock graph does not support, because you have changed the graph
+            to match it.
         allow_overflow: Do not check that the activations fit float16.
 
     Returns:
@@ -116,13 +120,14 @@ def map_pretrained(
 
     Args:
         config: The application's own config.
-        session: Its session. It is fetched, so that writing the result reverts nothing that was trained.
+        session: Its session. Its weights are fetched, so that a later write does not upload stale ones.
         pretrained: A transformers model, a path, a Hub id, or a PopXL checkpoint or session of any degree.
-        graph: Which two-dimensional graph the session runs, where its variables do not show that.
-        pad_rows: Fill all padding rows with the "mean" row or with "zero". Default: the mean in the weight that gives
-            the logits.
+        graph: Whether a two-dimensional session runs the "stock" or the "corrected" graph, if gptmap cannot tell.
+        pad_rows: Fill all padding with the "mean" row or with "zero". Default: the mean row in the head or a tied
+            embedding, and zero elsewhere.
         seed: The seed for a classifier's new tokens. Default: `config.model.seed`, or 42.
-        allow_config_mismatch: Accept settings that Graphcore's graph lacks, because you have changed the graph.
+        allow_config_mismatch: Accept a config that the stock graph does not support, because you have changed the graph
+            to match it.
         allow_overflow: Do not check that the activations fit float16.
 
     Returns:
@@ -154,11 +159,12 @@ def map_variables(
         config: The application's own config.
         variables: `session.state`.
         hf_model: A transformers model, a path, a Hub id, or a PopXL checkpoint or session of any degree.
-        graph: Which two-dimensional graph the session runs, where its variables do not show that.
-        pad_rows: Fill all padding rows with the "mean" row or with "zero". Default: the mean in the weight that gives
-            the logits.
+        graph: Whether a two-dimensional session runs the "stock" or the "corrected" graph, if gptmap cannot tell.
+        pad_rows: Fill all padding with the "mean" row or with "zero". Default: the mean row in the head or a tied
+            embedding, and zero elsewhere.
         seed: The seed for a classifier's new tokens. Default: `config.model.seed`, or 42.
-        allow_config_mismatch: Accept settings that Graphcore's graph lacks, because you have changed the graph.
+        allow_config_mismatch: Accept a config that the stock graph does not support, because you have changed the graph
+            to match it.
         allow_overflow: Do not check that the activations fit float16.
 
     Returns:
@@ -196,9 +202,9 @@ def _map(arguments: Arguments, variables: SessionVariables, source: ModelLike) -
 
 
 def _adaptation(config: object, session: object) -> Adaptation | None:
-    """Return how the session's graph was adapted to a model, if it was.
+    """Return the changes that `gptmap.llama.adapt` made to the session's graph, or None if it made none.
 
-    A real session records that itself. For any other session, the application's config is asked.
+    A popxl session carries this record itself. For a stand-in, it is taken from the application's config.
     """
     asked = getattr(config, ADAPTATION, None)
     if hasattr(session, "ir"):
@@ -229,14 +235,16 @@ def load_to_hf(
 ) -> LiveModel:
     """Fill a transformers model from a session, in the model's own dtype.
 
-    If the model ties its head to its embedding and the session's two differ, it is untied where its family allows that.
+    The model's head may be tied to its embedding although training has made them differ. They are then untied, if the
+    family allows that.
 
     Args:
         session: The session. Optimizer variables in its state are ignored.
         hf_model: The model to fill.
-        graph: Which two-dimensional graph the session runs, where its variables do not show that.
-        salvage: Take a session that is mixed or larger than the model, which is otherwise refused.
-        allow_config_mismatch: Accept settings that Graphcore's graph lacks, because you have changed the graph.
+        graph: Whether a two-dimensional session runs the "stock" or the "corrected" graph, if gptmap cannot tell.
+        salvage: Accept a session whose weights come from two saves, or that is larger than the model.
+        allow_config_mismatch: Accept a config that the stock graph does not support, because you have changed the graph
+            to match it.
 
     Returns:
         `hf_model`.

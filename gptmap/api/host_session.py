@@ -183,29 +183,33 @@ def _sharded_names(arrays: Mapping[str, np.ndarray]) -> set[str]:
 
 
 class IncompleteError(GptmapError, ValueError):
-    """A checkpoint and a session have different variables. It is a ValueError, as in TaskSession."""
+    """The error that is raised when a checkpoint and a session have different variables.
+
+    It is a ValueError, as in TaskSession.
+    """
 
 
 class HostSession:
     """A stand-in for popxl-addons' TaskSession, with the same state, methods and checks. It runs no graph.
 
-    It raises wherever TaskSession does, so a script that works with one works with the other. Where TaskSession would
-    delete an older folder, this keeps it and gives a `GptmapWarning`. Weights start at zero, except for a score head.
+    It raises wherever TaskSession does, so a script that works with one works with the other. TaskSession deletes its
+    earlier checkpoints when it saves a new one, but this keeps them and gives a `GptmapWarning`. Weights start at zero,
+    except for a score head.
 
     Args:
         config: A named model, or the model's config: a path, a Hub id, a dict or a transformers config.
         tp: The tensor-parallel degree. Default: 1.
         tp2: The second degree, of a two-dimensional layout.
-        attention_tp: How many ways attention is split, if the family allows fewer than `tp`.
-        dp: The data-parallel degree, which changes the shapes of some moments on a two-dimensional mesh.
+        attention_tp: A smaller degree for attention alone, for Llama and GPT-NeoX.
+        dp: The data-parallel degree. With `tp2`, it changes the shapes of some of Adam's moments.
         layout: The name of the application's layout. Default: the one for the model's class.
-        graph: Which two-dimensional graph's shapes to have. Default: "stock".
+        graph: Whether to imitate the "stock" or the "corrected" two-dimensional graph. Default: "stock".
         dtype: The weights' dtype. Default: "float16".
         sequence_length: The session's sequence length, if the family's variables depend on it. Default: 2048.
         classes: The number of classes of a classifier. Default: the config's, or 3.
-        quantize_group: Hold 4-bit weights, in groups of this size.
-        quantize_dim: Group along the outputs (-1, the default) or the inputs (0).
-        optimizer: Have Adam's variables in the state too.
+        quantize_group: Store the weights in 4 bits, with one scale for each group of this many.
+        quantize_dim: Whether those groups lie along a matrix's outputs (-1, the default) or its inputs (0).
+        optimizer: Include Adam's variables in the session's state.
         vocab_size: Make the session's vocabulary larger than the model's.
         positions: Give the session more positions than the model has.
         app_config: The application's YAML file. Its preset supplies the options that are not given.
@@ -213,7 +217,8 @@ class HostSession:
         max_checkpoints: Delete the oldest saved folder once there are more than this, as TaskSession does.
 
     Attributes:
-        state: The tree of variables. Assign a branch of it to fetch, save and load only that.
+        state: The variables, nested by the parts of their names. Replace it with one of its branches to fetch, save and
+            load only that branch.
         session_state: What session_info.json holds.
 
     Raises:
@@ -359,11 +364,11 @@ class HostSession:
 
         Args:
             tensor: The variable.
-            data: An array of its dtype and host shape, or a number if it is a scalar.
+            data: An array with the variable's dtype and all of its shards, or a number if it is a scalar.
 
         Raises:
-            TypeError: The dtype is another.
-            ValueError: The shape is another.
+            TypeError: The dtype is not the variable's.
+            ValueError: The shape is not the variable's.
         """
         array = self._arrays[tensor]
         values = np.asarray(data, array.dtype if type(data) in (int, float) else None)
@@ -377,11 +382,11 @@ class HostSession:
         """Copy values into several variables. A failure midway leaves the earlier ones written.
 
         Args:
-            tensors: `{variable: array}`, or anything else with such `items()`.
+            tensors: `{variable: array}`, or any object whose `items()` yields such pairs.
 
         Raises:
-            TypeError: A dtype is another.
-            ValueError: A shape is another.
+            TypeError: An array's dtype is not its variable's.
+            ValueError: An array's shape is not its variable's.
         """
         for tensor, data in tensors.items():
             self.write_variable_data(tensor, data)
@@ -402,7 +407,7 @@ class HostSession:
 
         Raises:
             AttributeError: The folder is not a str.
-            FileNotFoundError: It is the folder that is next to be deleted.
+            FileNotFoundError: The folder is the oldest save, which TaskSession deletes to make room.
             OSError: It could not be written.
         """
         _check_is_text(checkpoint_dir)
@@ -418,7 +423,7 @@ class HostSession:
 
         Args:
             checkpoint_dir: The folder. As in TaskSession, `~` is not expanded, and the name is read as a glob.
-            report_missing: What follows if only one side has a variable, or a key of `session_state`.
+            report_missing: What to do if only the folder or only the session has a variable or a key.
             skip_memmap: It has no effect, as in TaskSession.
 
         Raises:
@@ -445,11 +450,11 @@ class HostSession:
         self.session_state = info
 
     def load_from_session(self, src: Session, report_missing: ReportMissing = "none") -> None:
-        """Copy the variables whose state names match from another session.
+        """Copy from another session the variables that have the same names in both.
 
         Args:
             src: The other session.
-            report_missing: What follows if only one of the two has a variable.
+            report_missing: What to do if only one of the two sessions has a variable.
 
         Raises:
             GptmapError: The two differ, and `report_missing` is "error". It is a ValueError too.

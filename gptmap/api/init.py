@@ -54,23 +54,26 @@ def init(
         out: The folder to create.
         tp: The tensor-parallel degree: how many IPUs share each layer. It must divide the heads.
         tp2: The second degree of a two-dimensional layout, which splits the hidden size.
-        attention_tp: Split attention fewer ways than the other layers, if the family allows that. Default: `tp`.
-        dp: The run's data-parallel degree, which changes the shapes of some moments on a two-dimensional mesh.
+        attention_tp: A smaller degree for attention alone, for Llama and GPT-NeoX. Default: `tp`.
+        dp: The run's data-parallel degree. With `tp2`, it changes the shapes of some of Adam's moments.
         layout: The name of the layout to write, such as those that `plan` shows. Default: the one for the model's
             class.
         graph: Which two-dimensional graph to write for. "stock" folds the QKV bias. Default: "stock".
         dtype: The weights' dtype. Default: "float16".
-        sequence_length: The session's sequence length. `memmap` and a sliding window need it. Default: 2048.
-        pad_rows: Fill all padding rows with the "mean" row or with "zero". Default: the mean in the weight that gives
-            the logits.
+        sequence_length: The session's sequence length. You must give it for a model with a sliding window, or for BLOOM
+            with `memmap`. Default: 2048.
+        pad_rows: Fill all padding with the "mean" row or with "zero". Default: the mean row in the head or a tied
+            embedding, and zero elsewhere.
         seed: The same seed gives the same model at every degree.
         classes: The number of classes of a new score head. Default: the config's, or 3.
         memmap: Write a memory-mapped folder, which a two-dimensional application reads in place.
         app_config: The application's YAML file. Its preset supplies the options that are not given.
         preset: The name of that preset.
         optimizer: "fresh" adds Adam's state, all zero.
-        patched_script: Confirm that your script lists its optimizer's variables in `session.state`.
-        allow_config_mismatch: Accept settings that Graphcore's graph lacks, because you have changed the graph.
+        patched_script: Allow optimizer state for GPT-2, whose script you have changed to put Adam's variables into
+            `session.state`.
+        allow_config_mismatch: Accept a config that the stock graph does not support, because you have changed the graph
+            to match it.
         overwrite: Replace `out` if it holds only one checkpoint or model, or is empty.
         dry_run: Make every check that needs no weights, and write nothing.
         resume: Continue an interrupted run with the same source and options.

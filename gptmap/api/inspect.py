@@ -66,10 +66,11 @@ def inspect(
         ignore: Glob patterns for the names of tensors to drop, such as "v_head.*".
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
         app_config: In place of `config`, the YAML file of the application that saved the checkpoint.
-        preset: The name of the preset in that file. It may be left out if only one fits the shapes.
+        preset: The name of the preset in `app_config`. You can leave it out if only one matches the checkpoint.
         from_tp: The tensor-parallel degree of a memory-mapped folder that has no gptmap.json.
-        from_tp2: The second degree of such a folder.
-        graph: Which two-dimensional graph the checkpoint is for, where neither its shapes nor gptmap.json show that.
+        from_tp2: The `tp2` of a memory-mapped folder that has no gptmap.json.
+        graph: Whether a two-dimensional checkpoint is for the "stock" or the "corrected" graph, if its files do not
+            say.
         jobs: How many threads to use. Default: one for each core, up to 16.
         progress: True shows a bar. A function is called with the work that is done, and the total.
 

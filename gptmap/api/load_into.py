@@ -69,17 +69,18 @@ def load_into(
         optimizer: "fresh" for zero state, or a torch optimizer, its state dict, its file or a Trainer's checkpoint
             folder. A PopXL source brings its own.
         step: Which checkpoint to take from a folder of several: a step number, or "latest".
-        graph: Which two-dimensional graph the session runs, where its variables do not show that.
+        graph: Whether a two-dimensional session runs the "stock" or the "corrected" graph, if gptmap cannot tell.
         sequence_length: The session's sequence length. A model with a sliding window needs it.
-        pad_rows: Fill all padding rows with the "mean" row or with "zero". Default: the mean in the weight that gives
-            the logits.
+        pad_rows: Fill all padding with the "mean" row or with "zero". Default: the mean row in the head or a tied
+            embedding, and zero elsewhere.
         seed: The seed for a classifier's new tokens.
-        requantize: Accept the loss of decoding 4-bit weights that do not have the session's form.
+        requantize: Decode 4-bit weights that the session stores differently, although that loses precision.
         from_tp: The tensor-parallel degree of a memory-mapped folder that has no gptmap.json.
-        from_tp2: The second degree of such a folder.
-        from_graph: Which two-dimensional graph a PopXL source is for, where nothing in it shows that.
-        salvage: Accept a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
-        allow_config_mismatch: Accept settings that Graphcore's graph lacks, because you have changed the graph.
+        from_tp2: The `tp2` of a memory-mapped folder that has no gptmap.json.
+        from_graph: Whether a two-dimensional input is for the "stock" or the "corrected" graph, if gptmap cannot tell.
+        salvage: Accept a checkpoint that is out of date, mixes two saves, or is larger than its config says.
+        allow_config_mismatch: Accept a config that the stock graph does not support, because you have changed the graph
+            to match it.
         allow_overflow: Do not check that the activations fit float16.
         jobs: How many threads to use. Default: one for each core, up to 16.
 

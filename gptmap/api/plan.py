@@ -78,12 +78,11 @@ def plan(
         source: A Hugging Face model in any form, a PopXL checkpoint, a live session, or a config alone.
         tp: Plan for this degree alone.
         tp2: The second degree of a two-dimensional layout, which splits the hidden size.
-        attention_tp: How many ways to split attention, if the family allows fewer than `tp`. Default: the most that
-            fit.
+        attention_tp: A smaller degree for attention alone, for Llama and GPT-NeoX. Default: the largest possible.
         layout: The name of the application's layout. Default: the one for the model's class.
         dtype: The weights' dtype. Default: "float16".
-        sequence_length: The session's length. Default: 1024, or the model's positions if fewer, or 2048 where
-            variables depend on it. A model with a sliding window needs it.
+        sequence_length: The session's sequence length. You must give it for a model with a sliding window. Default:
+            2048 for BLOOM, and otherwise 1024 or the model's maximum length, whichever is less.
         app_config: The application's YAML file. Its preset supplies the options that are not given.
         preset: The name of that preset.
         training: Plan for the application's training script, and not for inference.
@@ -96,7 +95,7 @@ def plan(
         ignore: Glob patterns for the names of tensors to drop, such as "v_head.*".
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
         from_tp: The tensor-parallel degree of a memory-mapped folder that has no gptmap.json.
-        from_tp2: The second degree of such a folder.
+        from_tp2: The `tp2` of a memory-mapped folder that has no gptmap.json.
 
     Returns:
         The sizes at each degree, and what the stock graph cannot compute.
@@ -131,9 +130,9 @@ def plan(
 
 
 def _config_of_checkpoint(checkpoint: PopxlLike, arguments: Arguments) -> HfStateDict:
-    """Return a checkpoint's config as a model without tensors.
+    """Read the model's config from a checkpoint, and wrap it as a Hugging Face model without weights.
 
-    The YAML file is used only if there is no other config.
+    `app_config` is consulted only if there is no `config` and no gptmap.json.
     """
     if arguments["config"] is not None or has_manifest(checkpoint):
         arguments = {**arguments, "app_config": None, "preset": None}
@@ -196,7 +195,10 @@ def _make_plan(source: HfStateDict, target: Target, training: bool, with_yaml: b
 
 
 def _useful_degrees(config: ModelConfig) -> list[int]:
-    """List the degrees to show. Those that need a smaller attention degree are listed only up to 64 IPUs."""
+    """List the tensor-parallel degrees that `plan` shows.
+
+    Degrees above 64 are left out if they would need a smaller `attention_tp`.
+    """
     model_type = config.model_type
     sizes = config.sizes
     within_a_pod = (tp for tp in fitting_degrees(model_type, sizes, Axis.TP) if tp <= LARGEST_POD)

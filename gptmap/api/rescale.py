@@ -68,8 +68,8 @@ def rescale(
 ) -> Conversion:
     """Write a Hugging Face model that computes the same function, and whose activations fit float16.
 
-    The result has room for four times the largest value that a few seeded tokens give. If the logits are large, all
-    those of a position are shifted alike, which keeps the probabilities.
+    On a few random tokens, the result's activations stay below a quarter of float16's limit. If the logits are large,
+    those of each position are all shifted by the same amount, which keeps the probabilities.
 
     Args:
         source: A Hugging Face model in any form, a PopXL checkpoint, or a live session.
@@ -83,13 +83,14 @@ def rescale(
         ignore: Glob patterns for the names of tensors to drop, such as "v_head.*".
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
         app_config: In place of `config`, the YAML file of the application that saved a checkpoint.
-        preset: The name of the preset in that file. It may be left out if only one fits the shapes.
+        preset: The name of the preset in `app_config`. You can leave it out if only one matches the checkpoint.
         from_tp: The tensor-parallel degree of a memory-mapped folder that has no gptmap.json.
-        from_tp2: The second degree of such a folder.
-        graph: Which two-dimensional graph a checkpoint is for, where its files do not show that.
-        salvage: Accept a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
+        from_tp2: The `tp2` of a memory-mapped folder that has no gptmap.json.
+        graph: Whether a two-dimensional checkpoint is for the "stock" or the "corrected" graph, if its files do not
+            say.
+        salvage: Accept a checkpoint that is out of date, mixes two saves, or is larger than its config says.
         overwrite: Replace `out` if it holds only one checkpoint or model, or is empty.
-        dry_run: Read the weights and measure both peaks, but write nothing.
+        dry_run: Measure the largest activation before and after rescaling, but write nothing.
         resume: Continue an interrupted run with the same source and options.
         sync: Flush the output to the disk, so that it survives a power cut.
         jobs: How many threads to use. Default: one for each core, up to 16.
@@ -101,8 +102,8 @@ def rescale(
 
     Raises:
         MismatchError: The tensors are not those that the config describes.
-        GptmapError: The model needs nothing or cannot be helped, the input or an option is wrong, or the output could
-            not be written.
+        GptmapError: The model already fits float16, rescaling cannot make it fit, the input or an option is wrong, or
+            the output could not be written.
     """
     dtype = dtype_name(dtype)
     arguments = checked_arguments(locals(), Output, SourceOptions, CheckpointOptions, own="source dtype format step")

@@ -82,35 +82,37 @@ def reshard(
         out: The folder to create.
         tp: The tensor-parallel degree: how many IPUs share each layer. It must divide the heads.
         tp2: The second degree of a two-dimensional layout, which splits the hidden size.
-        attention_tp: Split attention fewer ways than the other layers, if the family allows that. Default: `tp`.
-        dp: The run's data-parallel degree, which changes the shapes of some moments on a two-dimensional mesh.
+        attention_tp: A smaller degree for attention alone, for Llama and GPT-NeoX. Default: `tp`.
+        dp: The run's data-parallel degree. With `tp2`, it changes the shapes of some of Adam's moments.
         layout: The name of the layout to write, such as those that `plan` shows.
         graph: Which two-dimensional graph to write for. "stock" folds the QKV bias.
         dtype: The weights' dtype.
         sequence_length: The session's sequence length, if variables, rotary tables or a sliding window depend on it.
-        pad_rows: Fill all padding rows with the "mean" row or with "zero". Default: the mean in the weight that gives
-            the logits.
+        pad_rows: Fill all padding with the "mean" row or with "zero". Default: the mean row in the head or a tied
+            embedding, and zero elsewhere.
         seed: The seed for a classifier's new tokens and a new score head. Default: 42.
         classes: The number of classes of a new score head. Default: the config's, or 3.
-        quantize_group: Quantise to 4 bits in groups of this size, where the family's graph can. 0 means not at all.
-        quantize_dim: Group along the outputs (-1, the default) or the inputs (0).
-        requantize: Accept the loss of decoding 4-bit weights whose groups do not stay whole. The others keep their
-            codes.
+        quantize_group: Quantise GPT-J to 4 bits, with one scale for each group of this many weights. 0 turns
+            quantisation off.
+        quantize_dim: Whether those groups lie along a matrix's outputs (-1, the default) or its inputs (0).
+        requantize: Allow 4-bit weights to be decoded and quantised again, which loses precision. That is done only for
+            weights whose groups would change.
         memmap: Write a memory-mapped folder, which a two-dimensional application reads in place.
         app_config: The application's YAML file. Its preset supplies the options that are not given.
         preset: The name of that preset.
-        drop_optimizer: Leave the optimizer state behind.
+        drop_optimizer: Do not copy the optimizer's state.
         step: Which checkpoint to take from a folder of several: a step number, or "latest".
         config: The model's config, where the checkpoint has no gptmap.json: a path, a Hub id, a dict or a transformers
             config.
         from_preset: In place of `config`, the preset in `app_config` that the checkpoint was saved under.
         from_tp: The tensor-parallel degree of a memory-mapped folder that has no gptmap.json.
-        from_tp2: The second degree of such a folder.
-        from_graph: Which two-dimensional graph the checkpoint is for, where neither its shapes nor gptmap.json show
-            that.
-        salvage: Accept a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
-        patched_script: Confirm that your script lists its optimizer's variables in `session.state`.
-        allow_config_mismatch: Accept settings that Graphcore's graph lacks, because you have changed the graph.
+        from_tp2: The `tp2` of a memory-mapped folder that has no gptmap.json.
+        from_graph: Whether a two-dimensional input is for the "stock" or the "corrected" graph, if gptmap cannot tell.
+        salvage: Accept a checkpoint that is out of date, mixes two saves, or is larger than its config says.
+        patched_script: Allow optimizer state for GPT-2, whose script you have changed to put Adam's variables into
+            `session.state`.
+        allow_config_mismatch: Accept a config that the stock graph does not support, because you have changed the graph
+            to match it.
         allow_overflow: Do not check that the activations fit float16.
         overwrite: Replace `out` if it holds only one checkpoint or model, or is empty.
         dry_run: Make every check that needs no weights, and write nothing.

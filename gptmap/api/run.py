@@ -85,7 +85,8 @@ def run(
         prompt: A text to continue greedily, or to classify.
         chat: Put the prompt into the model's chat template, as the user's turn.
         max_new_tokens: The most tokens to add to the prompt. Default: 20.
-        sequence_length: The tokens in each window of the text. Default: 1024, or the positions if those are fewer.
+        sequence_length: The text is run in windows of this many tokens. Default: 1024 or the model's maximum length,
+            whichever is less.
         step: Which checkpoint to take from a folder of several: a step number, or "latest".
         tokenizer: The model's tokenizer, in place of the checkpoint's own: a live one, a path or a Hub id.
         config: The model's config, where the checkpoint has no gptmap.json: a path, a Hub id, a dict or a transformers
@@ -95,16 +96,17 @@ def run(
         ignore: Glob patterns for the names of tensors to drop, such as "v_head.*".
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
         app_config: In place of `config`, the YAML file of the application that saved the checkpoint.
-        preset: The name of the preset in that file. It may be left out if only one fits the shapes.
+        preset: The name of the preset in `app_config`. You can leave it out if only one matches the checkpoint.
         from_tp: The tensor-parallel degree of a memory-mapped folder that has no gptmap.json.
-        from_tp2: The second degree of such a folder.
-        graph: Which two-dimensional graph the checkpoint is for, where neither its shapes nor gptmap.json show that.
-        salvage: Accept a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
-        allow_config_mismatch: Accept settings that Graphcore's graph lacks, and run a graph that has them.
+        from_tp2: The `tp2` of a memory-mapped folder that has no gptmap.json.
+        graph: Whether a two-dimensional checkpoint is for the "stock" or the "corrected" graph, if its files do not
+            say.
+        salvage: Accept a checkpoint that is out of date, mixes two saves, or is larger than its config says.
+        allow_config_mismatch: Accept a config that the stock graph does not support, and compute as the config says.
         progress: True shows a bar. A function is called with the steps that are done, and the total.
 
     Returns:
-        The loss, the continuation or the scores, and the largest values on the way. For `text` on a folder of
+        The loss, the continuation or the scores, and the largest activations. For `text` on a folder of
         checkpoints and no `step`, it is a `Series` with the result of each.
 
     Raises:
@@ -149,7 +151,7 @@ def run(
 
 
 class _Subject(NamedTuple):
-    """The model that `run` computes with, as the variables of a forward pass."""
+    """The model that `run` computes with, prepared for gptmap's own forward pass."""
 
     model: Model
     sharding: Sharding
@@ -328,9 +330,9 @@ class _Runner:
         return self._result(sum(map(len, inputs)), scores=tuple(scores))
 
     def _classifier_input(self, line: str, marks: ClassifierMarks | None, where: str) -> np.ndarray:
-        """Encode one line as `text SEP pair CLS`.
+        """Encode one line for a classifier: its text, SEP, any second text after a tab, and CLS.
 
-        A classifier that was trained without those tokens gets only the text.
+        A classifier that was trained without SEP and CLS gets only the text.
         """
         if not line.strip():
             raise GptmapError(f"{where} is empty, so there is nothing to classify.")
@@ -400,7 +402,7 @@ class _Runner:
 
 
 def _highest(peaks: Sequence[Float16Peak]) -> list[Float16Peak]:
-    """Reduce the peaks to the largest one for each place in each layer."""
+    """Keep only the largest recorded value for each kind of activation in each layer."""
     highest: dict[tuple[str, int | None], Float16Peak] = {}
     for peak in peaks:
         if peak.value >= highest.setdefault((peak.place, peak.layer), peak).value:

@@ -76,20 +76,21 @@ def to_hf(
     Args:
         checkpoint: A PopXL checkpoint's folder, a live session, or anything that `to_ipu` takes.
         out: The folder to create.
-        dtype: The weights' dtype. Default: the input's, or float32 with an optimizer. With `like`, it is the run's
-            own dtype if the run's optimizer had that too.
+        dtype: The weights' dtype. Default: the input's, or float32 if an optimizer is exported. With `like`, the
+            default is that run's dtype, provided that its optimizer had the same one.
         format: "bin" writes torch files, which transformers 4.18 needs.
         tokenizer: A tokenizer to put into the folder: a live one, a path or a Hub id.
         labels: The names of a classifier's classes, in order: a list, or one text with commas.
         step: Which checkpoint to take from a folder of several: a step number, or "latest".
         optimizer: Also write optimizer.pt, for torch's AdamW over two groups: the matrices, and the rest.
-        like: Write the optimizer as this earlier run has it: a Trainer's checkpoint folder, or an optimizer's file.
-            From a folder, the scheduler and the Trainer's state come too, moved on by the steps made since, and the
-            weights are torch files if its own are.
-        lr: The optimizer's learning rate. Default: as recorded. Without any, the export is refused.
-        betas: Its two betas. Default: the preset's, or as recorded, or 0.9 and 0.999.
-        eps: Its epsilon. Default: as recorded, or 1e-6.
-        weight_decay: Its decay of the matrices. Default: the preset's, or as recorded, or 0.01.
+        like: Write the optimizer in the format of an earlier run: a Trainer's checkpoint folder, or an optimizer's
+            file. For a folder, the scheduler and the Trainer's state are written too, advanced by the steps since then.
+            If that run saved torch files, so does the export.
+        lr: The optimizer's learning rate. Default: the one in gptmap.json. If there is none, the export is refused.
+        betas: Adam's two betas. Default: the preset's, or else those in gptmap.json, or else 0.9 and 0.999.
+        eps: Adam's epsilon. Default: the one in gptmap.json, or else 1e-6.
+        weight_decay: The weight decay of the matrices. Default: the preset's, or else the one in gptmap.json, or else
+            0.01.
         config: The model's config, where the checkpoint has no gptmap.json: a path, a Hub id, a dict or a transformers
             config.
         revision: A branch, tag or commit on the Hub.
@@ -97,12 +98,14 @@ def to_hf(
         ignore: Glob patterns for the names of tensors to drop, such as "v_head.*".
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
         app_config: In place of `config`, the YAML file of the application that saved the checkpoint.
-        preset: The name of the preset in that file. It may be left out if only one fits the shapes.
+        preset: The name of the preset in `app_config`. You can leave it out if only one matches the checkpoint.
         from_tp: The tensor-parallel degree of a memory-mapped folder that has no gptmap.json.
-        from_tp2: The second degree of such a folder.
-        graph: Which two-dimensional graph the checkpoint is for, where neither its shapes nor gptmap.json show that.
-        salvage: Accept a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
-        allow_config_mismatch: Accept settings that Graphcore's graph lacks, because you have changed the graph.
+        from_tp2: The `tp2` of a memory-mapped folder that has no gptmap.json.
+        graph: Whether a two-dimensional checkpoint is for the "stock" or the "corrected" graph, if its files do not
+            say.
+        salvage: Accept a checkpoint that is out of date, mixes two saves, or is larger than its config says.
+        allow_config_mismatch: Accept a config that the stock graph does not support, because you have changed the graph
+            to match it.
         overwrite: Replace `out` if it holds only one checkpoint or model, or is empty.
         dry_run: Make every check that needs no weights, and write nothing.
         resume: Continue an interrupted run with the same source and options.

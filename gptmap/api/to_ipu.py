@@ -77,19 +77,21 @@ def to_ipu(
         out: The folder to create.
         tp: The tensor-parallel degree: how many IPUs share each layer. It must divide the heads.
         tp2: The second degree of a two-dimensional layout, which splits the hidden size.
-        attention_tp: Split attention fewer ways than the other layers, if the family allows that. Default: `tp`.
-        dp: The run's data-parallel degree, which changes the shapes of some moments on a two-dimensional mesh.
+        attention_tp: A smaller degree for attention alone, for Llama and GPT-NeoX. Default: `tp`.
+        dp: The run's data-parallel degree. With `tp2`, it changes the shapes of some of Adam's moments.
         layout: The name of the layout to write, such as those that `plan` shows. Default: the one for the model's
             class.
         graph: Which two-dimensional graph to write for. "stock" folds the QKV bias. Default: "stock".
         dtype: The weights' dtype. Default: "float16".
-        sequence_length: The session's sequence length. `memmap` and a sliding window need it. Default: 2048.
-        pad_rows: Fill all padding rows with the "mean" row or with "zero". Default: the mean in the weight that gives
-            the logits.
+        sequence_length: The session's sequence length. You must give it for a model with a sliding window, or for BLOOM
+            with `memmap`. Default: 2048.
+        pad_rows: Fill all padding with the "mean" row or with "zero". Default: the mean row in the head or a tied
+            embedding, and zero elsewhere.
         seed: The seed for a classifier's new tokens and a new score head. Default: 42.
         classes: The number of classes of a new score head. Default: the config's, or 3.
-        quantize_group: Quantise to 4 bits in groups of this size, where the family's graph can. 0 means not at all.
-        quantize_dim: Group along the outputs (-1, the default) or the inputs (0).
+        quantize_group: Quantise GPT-J to 4 bits, with one scale for each group of this many weights. 0 turns
+            quantisation off.
+        quantize_dim: Whether those groups lie along a matrix's outputs (-1, the default) or its inputs (0).
         memmap: Write a memory-mapped folder, which a two-dimensional application reads in place.
         app_config: The application's YAML file. Its preset supplies the options that are not given.
         preset: The name of that preset.
@@ -102,8 +104,10 @@ def to_ipu(
         prefix: If the source holds several models, take the one whose names start with this.
         ignore: Glob patterns for the names of tensors to drop, such as "v_head.*".
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
-        patched_script: Confirm that your script lists its optimizer's variables in `session.state`.
-        allow_config_mismatch: Accept settings that Graphcore's graph lacks, because you have changed the graph.
+        patched_script: Allow optimizer state for GPT-2, whose script you have changed to put Adam's variables into
+            `session.state`.
+        allow_config_mismatch: Accept a config that the stock graph does not support, because you have changed the graph
+            to match it.
         allow_overflow: Do not check that the activations fit float16.
         overwrite: Replace `out` if it holds only one checkpoint or model, or is empty.
         dry_run: Make every check that needs no weights, and write nothing.

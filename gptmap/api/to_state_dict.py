@@ -49,12 +49,14 @@ def to_state_dict(
         dtype: The tensors' dtype. Default: the checkpoint's.
         step: Which checkpoint to take from a folder of several: a step number, or "latest".
         app_config: In place of `config`, the YAML file of the application that saved the checkpoint.
-        preset: The name of the preset in that file. It may be left out if only one fits the shapes.
+        preset: The name of the preset in `app_config`. You can leave it out if only one matches the checkpoint.
         from_tp: The tensor-parallel degree of a memory-mapped folder that has no gptmap.json.
-        from_tp2: The second degree of such a folder.
-        graph: Which two-dimensional graph the checkpoint is for, where neither its shapes nor gptmap.json show that.
-        salvage: Accept a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
-        allow_config_mismatch: Accept settings that Graphcore's graph lacks, because you have changed the graph.
+        from_tp2: The `tp2` of a memory-mapped folder that has no gptmap.json.
+        graph: Whether a two-dimensional checkpoint is for the "stock" or the "corrected" graph, if its files do not
+            say.
+        salvage: Accept a checkpoint that is out of date, mixes two saves, or is larger than its config says.
+        allow_config_mismatch: Accept a config that the stock graph does not support, because you have changed the graph
+            to match it.
 
     Returns:
         Copies of the weights, under the names that `load_state_dict` expects.

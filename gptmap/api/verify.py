@@ -64,7 +64,7 @@ def verify(
     salvage: bool = False,
     allow_config_mismatch: bool = False,
 ) -> Verification:
-    """Check that a checkpoint holds its source model and computes the same, without an IPU.
+    """Check that a checkpoint has its source's weights and gives its outputs, without an IPU.
 
     Every element is compared with the source's. Then each layer is run twice, shard by shard as the IPU's graph would
     and through transformers' own module, and the two outputs are compared.
@@ -73,7 +73,7 @@ def verify(
         checkpoint: A PopXL checkpoint's folder, or a live session.
         source: A Hub id, a folder, a weights file, an adapter, a transformers model, or a state dict with `config`.
         text: A UTF-8 file whose text is to be run. Default: a built-in passage.
-        optimizer: The torch optimizer that the checkpoint's state must equal: itself, its state dict, its file or a
+        optimizer: Also compare the checkpoint's Adam state with this: a torch optimizer, its state dict, its file or a
             Trainer's checkpoint folder.
         step: Which checkpoint to take from a folder of several: a step number, or "latest".
         config: The model's config, where the source has none: a path, a Hub id, a dict or a transformers config.
@@ -82,19 +82,21 @@ def verify(
         ignore: Glob patterns for the names of tensors to drop, such as "v_head.*".
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
         app_config: In place of `config`, the YAML file of the application that saved the checkpoint.
-        preset: The name of the preset in that file. It may be left out if only one fits the shapes.
+        preset: The name of the preset in `app_config`. You can leave it out if only one matches the checkpoint.
         from_tp: The tensor-parallel degree of a memory-mapped folder that has no gptmap.json.
-        from_tp2: The second degree of such a folder.
-        graph: Which two-dimensional graph the checkpoint is for, where neither its shapes nor gptmap.json show that.
-        salvage: Pass a checkpoint that is stale, mixed or larger than its config, which otherwise fails.
-        allow_config_mismatch: Accept settings that Graphcore's graph lacks, and check a graph that has them.
+        from_tp2: The `tp2` of a memory-mapped folder that has no gptmap.json.
+        graph: Whether a two-dimensional checkpoint is for the "stock" or the "corrected" graph, if its files do not
+            say.
+        salvage: Do not fail a checkpoint for being out of date, mixing two saves, or being larger than its source.
+        allow_config_mismatch: Accept a config that the stock graph does not support, and assume that you have changed
+            the graph to match it.
 
     Returns:
-        What was found. It is false if the checkpoint fails.
+        The measured errors and any failures. The result counts as false if the checkpoint fails.
 
     Raises:
         MismatchError: The tensors or the variables are not those that the config describes.
-        GptmapError: The two cannot be compared, or torch or a transformers that has the model is not installed.
+        GptmapError: The two cannot be compared, torch is not installed, or transformers is too old for the model.
 
     >>> import gptmap
     >>> start = gptmap.init("demo_model", "start", tp=2).path
@@ -174,7 +176,7 @@ def verify(
 
 
 def _length_mismatches(config: ModelConfig, state: State, preset: AppConfig | None) -> list[ConfigMismatch]:
-    """List the mismatches that the session's sequence length causes, if that length is known."""
+    """List how the graph would differ from the model at the session's sequence length, if that is known."""
     length = preset and preset.settings(config.model_type, state.layout).get("sequence_length")
     length = length or state.sequence_length
     return config.length_mismatches(length, state.form.dtype) if length else []
@@ -213,7 +215,10 @@ def _epsilon_faults(preset: AppConfig, state: State, config: ModelConfig, shardi
 
 
 def _session_vocab(state: State, config: ModelConfig, sharding: Sharding) -> int:
-    """Return the session's vocabulary size. Without gptmap.json, assume the smallest size that gives these shapes."""
+    """Return the session's vocabulary size.
+
+    Without gptmap.json, assume the smallest size that pads to the embedding's shape.
+    """
     if state.manifest:
         return sharding.sizes["vocab"]
     step = sharding.mesh.tp * (TOKENS.align if config.model_type.head_is_tied else 1)

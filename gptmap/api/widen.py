@@ -62,12 +62,12 @@ def widen(
 ) -> Conversion:
     """Write a Hugging Face model with more attention heads and the same logits, so that a degree divides its heads.
 
-    The new heads are zero and get no gradient. A later export is the wider model too.
+    The new heads' weights are zero and get no gradient. Later exports keep the added heads.
 
     Args:
         source: A Hugging Face model in any form, a PopXL checkpoint, or a live session.
         out: The folder to create.
-        tp: The degree that is to divide the new head count.
+        tp: The tensor-parallel degree. Heads are added until it divides their number.
         dtype: The weights' dtype. A narrower one than float32 rounds the scaled values.
         format: "bin" writes torch files, which transformers 4.18 needs.
         step: Which checkpoint to take from a folder of several: a step number, or "latest".
@@ -77,11 +77,12 @@ def widen(
         ignore: Glob patterns for the names of tensors to drop, such as "v_head.*".
         adapter: A PEFT LoRA adapter to merge: a path or a Hub id.
         app_config: In place of `config`, the YAML file of the application that saved a checkpoint.
-        preset: The name of the preset in that file. It may be left out if only one fits the shapes.
+        preset: The name of the preset in `app_config`. You can leave it out if only one matches the checkpoint.
         from_tp: The tensor-parallel degree of a memory-mapped folder that has no gptmap.json.
-        from_tp2: The second degree of such a folder.
-        graph: Which two-dimensional graph a checkpoint is for, where its files do not show that.
-        salvage: Accept a checkpoint that is stale, mixed or larger than its config, which is otherwise refused.
+        from_tp2: The `tp2` of a memory-mapped folder that has no gptmap.json.
+        graph: Whether a two-dimensional checkpoint is for the "stock" or the "corrected" graph, if its files do not
+            say.
+        salvage: Accept a checkpoint that is out of date, mixes two saves, or is larger than its config says.
         overwrite: Replace `out` if it holds only one checkpoint or model, or is empty.
         dry_run: Make every check that needs no weights, and write nothing.
         resume: Continue an interrupted run with the same source and options.

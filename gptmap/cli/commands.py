@@ -306,7 +306,7 @@ def verify(**options: Any) -> None:
     ],
 )
 def run(**options: Any) -> None:
-    """Run a model or a checkpoint on the CPU, to measure or to write text.
+    """Run a model on the CPU, to measure its loss or continue a prompt.
 
     With --text, a folder of checkpoints gives a row for each.
     Exit status: 0 if it ran, 1 if float16 overflows or a weight is not finite, 2 for bad input.
@@ -425,7 +425,7 @@ def widen(**options: Any) -> None:
 def rescale(**options: Any) -> None:
     """Make a model's activations fit float16.
 
-    The result is an ordinary Hugging Face model that computes the same function. Its weights are other numbers, so
+    The result is an ordinary Hugging Face model that computes the same function. Its weights differ from SOURCE's, so
     verify a checkpoint against the result, and not against SOURCE.
     """
     convert("rescale", options)
@@ -442,9 +442,9 @@ def rescale(**options: Any) -> None:
     ],
 )
 def finetune(recipe: str, overrides: Sequence[str], recipes: str, no_sync: bool) -> None:
-    """Fine-tune with PyTorch, and write epoch folders.
+    """Fine-tune a model with PyTorch, and save each epoch.
 
-    Needs the extra `train`.
+    This needs `pip install '.[train]'`.
     """
     with messages():
         from gptmap.training import get_finetuner, prepare_finetune_configs

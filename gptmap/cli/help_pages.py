@@ -13,7 +13,7 @@ PATH = click.Path(readable=False)  # for the shell's completion; it checks nothi
 
 
 class Section(Enum):
-    """The groups of a command's help, in their order."""
+    """The headings under which a command's help lists its options, in their order."""
 
     ARGUMENTS = "Arguments"
     TASK = "The task"
@@ -79,7 +79,7 @@ class CommandWithExamples(click.Command):
         super().format_help_text(ctx, formatter)
 
     def format_arguments(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        """Do nothing, because `format_options` lists the arguments for every release of click."""
+        """Do nothing. Only some releases of click call this, so `format_options` prints the arguments instead."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {section.value: [] for section in Section}

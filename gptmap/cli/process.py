@@ -115,7 +115,7 @@ def convert(function: str, options: Arguments) -> None:
 
 
 def examine(function: str, options: Arguments, shows_progress: bool = False) -> NoReturn:
-    """Run a public function that only reads, print its result, and exit with the status that the result gives."""
+    """Call a public function that writes no files, print its result, and exit with 1 if the model failed a check."""
     style = ErrorStyle(as_json=options["json"], status_if_not_finite=CHECK_FAILED)
     with messages(style), _progress_bar(shows_progress, counts_bytes=False) as progress:
         result = _call(function, {**options, "progress": progress})
@@ -183,7 +183,7 @@ def _say(label: str, message: object) -> None:
 
 @contextmanager
 def messages(style: ErrorStyle = ErrorStyle()) -> Iterator[None]:
-    """Print the block's warnings, and turn its errors into a message and an exit status."""
+    """Return a context manager that prints warnings, and turns an error into a message and an exit status."""
 
     def show_warning(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
         if style.prints and (issubclass(category, GptmapWarning) or sys.stderr.isatty()):

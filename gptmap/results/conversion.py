@@ -13,7 +13,7 @@ from gptmap.results.text import size
 
 @dataclass(frozen=True)
 class Share:
-    """How many variables and bytes one process wrote in this run."""
+    """How many variables and bytes one MPI process of a conversion wrote."""
 
     variables: int
     bytes: int
@@ -21,7 +21,7 @@ class Share:
 
 @dataclass(frozen=True)
 class PlanRow:
-    """One array of the output, with the name of its source and how it is split."""
+    """One array that a conversion writes, with the tensor that it comes from and how that is split."""
 
     source: str
     target: str
@@ -36,11 +36,11 @@ class Conversion(Result):
 
     Attributes:
         path: The folder, with symbolic links resolved.
-        description: Its form, in a few words.
+        description: Its layout, degrees and dtype, or its transformers class.
         plan: A row for each array in it.
         bytes: The size of those arrays.
-        shares: What each process wrote in this run: less than the plan if it resumed, and nothing in a dry run.
-        dry_run: Whether writing was left out.
+        shares: What each process wrote. That leaves out whatever an interrupted run had written before.
+        dry_run: Whether this was a dry run, which writes nothing.
         scripts: The scripts of Graphcore's application that take this checkpoint. None for a Hugging Face model.
     """
 

@@ -28,12 +28,13 @@ class TensorChange:
 
     Attributes:
         name: Its Hugging Face name.
-        relative: ‖B - A‖ / ‖A‖, after both are cast to `dtype`. If the shapes differ, it is of the part that both
-            have. It is infinite if only A is all zeros, and NaN if they differ and either is not finite.
+        relative: ‖B - A‖ / ‖A‖, after both are cast to `dtype`. If the shapes differ, only the part that both have
+            counts. It is infinite if only A is all zeros. It is NaN if they differ and either has a value that is not
+            finite.
         equal: Whether shapes and values are the same.
         dtype: The narrower of the two sides' dtypes.
         shapes: A's and B's, as matrices, if they differ.
-        finite: False if `relative` is NaN. JSON has null both for that and for an infinite one.
+        finite: False if `relative` is NaN. This tells NaN from infinity in JSON, where both are null.
     """
 
     name: str
@@ -58,7 +59,7 @@ class Difference(Result):
         only_in_a: The names that B lacks.
         only_in_b: The names that A lacks.
         tolerance: The largest relative change that counted as equal, if one was given.
-        settings: A sentence for each setting that changes the result and differs, and for tokenizers that differ.
+        settings: A sentence for each difference in the configs, the generation settings or the tokenizers.
         relative: ‖B - A‖ / ‖A‖ for the whole model, as if all the tensors that both have were one.
     """
 

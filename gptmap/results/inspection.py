@@ -35,10 +35,10 @@ class VariableHealth:
         nans: How many values are NaN.
         infinities: How many are infinite.
         largest: The largest finite magnitude.
-        headroom: How many times that fits into float16's largest value. None if it is zero.
+        headroom: float16's largest value, divided by `largest`. None if it is zero.
         negative: How many values of a second moment or a step count are below zero, which Adam never makes.
         dead: How many values of a second moment are zero after training, because they never had a gradient.
-        padding_drift: How far the padding is, at most, from what a conversion would write there.
+        padding_drift: The largest difference between the padding and the values that a conversion gives it.
     """
 
     name: str
@@ -53,7 +53,7 @@ class VariableHealth:
 
     @property
     def is_faulty(self) -> bool:
-        """Whether a value is not finite, or is negative where it cannot be."""
+        """Whether the variable has a NaN, an infinity, or a negative second moment or step count."""
         return bool(self.nans or self.infinities or self.negative)
 
 
@@ -66,7 +66,7 @@ class Inspection(Result):
         architecture: The family's model_type.
         layout: The checkpoint's layout, or the one that a Hugging Face model gets by default.
         dtype: The weights' dtype. None for torch files on the Hub that were not fetched.
-        layers: How many there are; in each stack, if the model has two.
+        layers: The number of layers. For T5, the encoder and the decoder each have this many.
         hidden_size: The width of the residual stream.
         heads: The number of attention heads.
         vocab_size: The number of tokens, without padding.
@@ -84,8 +84,8 @@ class Inspection(Result):
         graph: Which two-dimensional graph the checkpoint is for.
         sequence_length: The session's sequence length, if variables depend on it.
         values: The health of each variable, if the values were read.
-        faults: A sentence for each thing that makes other commands refuse it, such as a value that is not finite, a
-            negative second moment, a wrong offset, or files that are stale or of two saves.
+        faults: A sentence for each reason why other commands would refuse the checkpoint, such as a NaN, a negative
+            second moment, or files from two different saves.
         step: The number in its folder's name, if it is part of a `Series`.
         path: Its folder, if it is part of a `Series`.
     """
@@ -171,7 +171,7 @@ def _health_verdict(faults: Sequence[str]) -> list[str]:
 
 
 def _health_table(title: str, variables: Sequence[VariableHealth]) -> list[str]:
-    """Format the statistics of some variables as a table. In a long table, each variable has one row for all layers."""
+    """Format the statistics of some variables as a table. A long table merges the rows of all layers."""
     if not variables:
         return []
     groups: dict[str, list[VariableHealth]] = {}
@@ -184,7 +184,10 @@ def _health_table(title: str, variables: Sequence[VariableHealth]) -> list[str]:
 
 
 def _health_row(group: Sequence[VariableHealth]) -> tuple[str, ...]:
-    """Format one row for several variables, with the sum of their counts and the worst of their other figures."""
+    """Format one table row for several variables.
+
+    Counts such as NaNs are added up, and other columns show the worst.
+    """
     return (
         fold_layers(AFFIXES.sub("", variable.name) for variable in group)[0],
         _cell("{:,}", sum, (variable.nans for variable in group)),

@@ -16,9 +16,9 @@ class Launch(Result):
     Attributes:
         application: The name of Graphcore's application.
         script: The script's path.
-        preset: The preset that it was given, as YAML. Its own arguments win over this.
+        preset: The preset that gptmap gave the script, as YAML. The script's own arguments override it.
         mends: What each mend does, by its name.
-        dry_run: Whether running the script was left out.
+        dry_run: Whether this was a dry run, which does not run the script.
         checkpoints: The checkpoints that it saved and has kept.
         export: The Hugging Face folder, if one was written.
     """

@@ -1,4 +1,4 @@
-"""The largest values that a forward pass holds in float16, as `run` and `verify` report them."""
+"""The largest activations of a forward pass, which `run` and `verify` compare with float16's limit."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Sequence
 
 @dataclass(frozen=True)
 class Float16Peak:
-    """The largest magnitude that the forward pass produced at one place, which must fit float16.
+    """The largest magnitude of one kind of activation in one layer.
 
     Attributes:
         place: What the graph computes there, such as "residual" or "query-key product".

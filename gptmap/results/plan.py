@@ -9,7 +9,7 @@ from gptmap.results.result import Result
 from gptmap.results.text import columns, size
 
 PLAN_HEADINGS = ("degree", "padded vocabulary", "vocab_size to set", "weights per IPU", "optimizer state per IPU")
-WHERE_TO_PASTE = "Paste the entry under the `release` that the application's file has: a second one would hide it."
+WHERE_TO_PASTE = "Add this preset under the file's existing `release` key. Do not add a second `release`."
 WHAT_TO_ADD = "Add training.steps and checkpoint.save. Without them, a script makes one step and saves nothing."
 NO_PROMISE = "These are sizes only: whether they fit an IPU's memory is known only to the compiler."
 
@@ -49,8 +49,8 @@ class Plan(Result):
         architecture: The config's model_type.
         layout: The layout that the sizes are for.
         dtype: The dtype that they are for.
-        degrees: Each degree that fits, or only the one that was asked for.
-        obstacles: What the stock graph cannot compute, or computes only with a further setting.
+        degrees: Each degree that the model can be split for, or only the one that was asked for.
+        obstacles: The model's settings that the stock graph does not support, or supports only after a change.
         yaml: An entry for the application's YAML file, if one was asked for.
         may_overflow: Whether a conversion will first check that the activations fit float16, and so may refuse.
     """
@@ -76,7 +76,7 @@ class Plan(Result):
         else:
             verdict = ["The stock graph computes this model."]
         if self.may_overflow:
-            verdict.append("Its activations may pass float16's range, which only a conversion checks.")
+            verdict.append("Its activations may overflow float16. A conversion will check that.")
         table = columns([PLAN_HEADINGS, *map(_degree_row, self.degrees)])
         return printable("\n".join([f"{self.layout}, {self.dtype}", "", *table, "", *verdict, NO_PROMISE]))
 

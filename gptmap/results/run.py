@@ -21,12 +21,13 @@ class Run(Result):
     Attributes:
         description: The layout, degrees and dtype that were run.
         tokens: How many tokens the text or the prompt has.
-        loss: The mean cross-entropy of each token of the text that is not the first of its window.
+        loss: The mean cross-entropy of the text's tokens. The first token of each window is not predicted.
         perplexity: e to the power of the loss.
         text: The continuation of the prompt.
-        scores: For each line of a classifier's input, the probability of each label. One output is given as it is.
+        scores: For each line of a classifier's input, the probability of each label. A model with a single output gives
+            its raw value.
         float16_peaks: The largest values that the graph holds in float16. Empty for a float32 checkpoint.
-        overflow: Where those pass float16's range, if they do.
+        overflow: Which activations overflow float16, if any do.
         stopped_at_once: Whether the first new token was an end token, so that there is no text.
         step: The number in its folder's name, if it is part of a `Series`.
         path: Its folder, if it is part of a `Series`.

@@ -76,7 +76,10 @@ class Series(Result):
 
 
 def _bar(loss: float, losses: Sequence[float]) -> str:
-    """Draw the bar for one loss. The bars span only the range of the losses, so that small differences show."""
+    """Draw one checkpoint's bar in the chart of losses.
+
+    The lowest loss gets the shortest bar, and the highest the longest.
+    """
     spread = max(losses) - min(losses)
     share = (loss - min(losses)) / spread if spread else 0
     return "█" * round(SHORTEST_BAR + share * (LONGEST_BAR - SHORTEST_BAR))

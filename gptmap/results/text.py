@@ -1,4 +1,4 @@
-"""Plain-text tables, labelled messages and sizes. Names come from files, so no text goes through markup."""
+"""Formatting plain-text tables, messages and sizes. Markup is not used, because a tensor's name could contain some."""
 
 from __future__ import annotations
 

@@ -22,7 +22,8 @@ class Verification(Result):
         tokens: How many tokens were run.
         token_source: Where they came from.
         tolerance: The largest layer error that passes.
-        layer_errors: For each layer, the worst token's error, relative to what the layer adds to its input.
+        layer_errors: For each layer, the largest error of any token, relative to the layer's update to the residual
+            stream.
         first_divergent_layer: The first layer with a wrong element or too large an error, if any.
         failures: What is wrong, in sentences.
         notes: What was assumed, or could not be compared.
@@ -30,9 +31,9 @@ class Verification(Result):
         top1_agreement: The share of positions at which both rank the same token first.
         source_loss: The source's loss on the tokens.
         checkpoint_loss: The checkpoint's loss over the source's vocabulary.
-        padded_loss: Its loss over the padding too, if the training graph computes it so.
-        rounding_logit_error: What casting and quantising alone do to the logits of transformers' own model.
-        rounding_loss: What they add to its loss.
+        padded_loss: The loss with the vocabulary's padding included in the softmax, if the training graph includes it.
+        rounding_logit_error: How far the logits of transformers' own model move if its weights are only rounded.
+        rounding_loss: How much that rounding adds to the loss.
         float16_peaks: The largest values that the graph holds in float16. Empty for a float32 checkpoint.
     """
 

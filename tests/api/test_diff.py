@@ -30,6 +30,7 @@ def changed(difference):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.any_stack
 def test_every_pair_of_kinds(family, convert):
     config = FAMILIES[family]
     live = live_model(config)

@@ -60,6 +60,7 @@ ENTRIES = [
 
 
 @pytest.mark.parametrize(("config", "layout", "flags"), ENTRIES)
+@pytest.mark.any_stack
 def test_the_yaml_entry_gives_what_the_flags_give(config, layout, flags):
     write_model(Path("model"), config)
     Path("app.yml").write_text(succeeds("plan", "model", "--layout", layout, *flags, "--yaml", "--name", "mine").out)

@@ -155,6 +155,7 @@ def test_a_list_of_texts_is_measured_as_their_files_are(convert):
     assert of_list.tokens == 2 * of_file.tokens
 
 
+@pytest.mark.any_stack
 def test_a_long_text_is_not_encoded_at_once(convert, monkeypatch):
     checkpoint = convert(prepared({**GPT2, **BYTES})[0], tp=2)
     Path("long.txt").write_text(TEXT * 2000)

@@ -43,6 +43,7 @@ def run(gpt2, convert):
     ],
 )
 @pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning")
+@pytest.mark.any_stack
 def test_a_fresh_checkpoint_is_healthy_and_has_no_drift(config, options, dtype, convert):
     checkpoint = convert(write_model(Path("model"), config), tp=4, dtype=dtype, **options)
     report = json.loads(succeeds("inspect", checkpoint, "--values", "--json").out)

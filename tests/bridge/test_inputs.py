@@ -96,6 +96,7 @@ def only(result):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.any_stack
 def test_the_commands_that_take_any_model(form, model):
     source = FORMS[form](model)
     assert only(as_json("inspect", source, "--values"))["parameters"] == gptmap.inspect(model).parameters

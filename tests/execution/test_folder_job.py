@@ -75,6 +75,7 @@ def change_at(monkeypatch, moment, change):
 @pytest.mark.parametrize("command", COMMANDS)
 @pytest.mark.parametrize("kind", ["safetensors", "bin", "saved", "mapped"])
 @pytest.mark.parametrize(("change", "moment"), [(rewrite, "before"), (truncate, "before"), (replace, "after")])
+@pytest.mark.any_stack
 def test_it_is_noticed(monkeypatch, command, kind, change, moment):
     source, file = source_and_file(kind)
     change_at(monkeypatch, moment, lambda: change(file))

@@ -76,7 +76,7 @@ def test_a_rescaled_model_computes_the_same_and_fits(config, convert):
 
 
 def test_a_plan_says_that_overflow_is_still_to_be_checked():
-    assert "only a conversion checks" in str(gptmap.plan(T5))
+    assert "A conversion will check that" in str(gptmap.plan(T5))
     assert not gptmap.plan(T5, dtype="float32").may_overflow
     assert gptmap.plan("gpt2_micro").may_overflow
 

@@ -53,6 +53,7 @@ def damaging(name, index, is_bound, may_round, random):
 
 
 @pytest.mark.parametrize("state", STATES)
+@pytest.mark.any_stack
 def test_no_random_damage_passes(state):
     (config, options) = STATES[state]
     random = np.random.RandomState(zlib.crc32(state.encode()))

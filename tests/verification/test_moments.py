@@ -86,6 +86,7 @@ def test_a_moments_crc_is_read(gptj, convert):
         (T5, {}),
     ],
 )
+@pytest.mark.any_stack
 def test_no_other_moment_or_step_passes(config, options, convert):
     (model, optimizer) = trained(config)
     random = np.random.RandomState(0)

@@ -180,7 +180,7 @@ def _data_of(tensor: object, *_: object) -> object:
 
 
 def _instance_of(kind: object = None, *_: object) -> Placeholder | None:
-    """Stand in for the functions with which pickle creates an instance, by returning a placeholder for the class."""
+    """Return a placeholder for an object that a pickle asks to create, named after the object's class."""
     return Placeholder(kind.name) if isinstance(kind, Placeholder) else None
 
 

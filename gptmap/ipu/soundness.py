@@ -46,7 +46,10 @@ def stale_fault(state: State) -> str | None:
 
 
 def mixture_fault(state: State) -> str | None:
-    """Detect variables from two different saves, by step counts that differ between weights."""
+    """Report a checkpoint whose files come from two different saves.
+
+    Adam keeps a step count for each weight, and in such a checkpoint those counts disagree.
+    """
     steps = {name: count for name, count in state.steps().items() if 0 <= count < math.inf}
 
     if state.manifest and set(steps.values()) == state.manifest.uneven_steps:

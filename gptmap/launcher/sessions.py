@@ -144,7 +144,10 @@ class Sessions:
         )
 
     def fill(self, session: Any, start: Start | None = None) -> None:
-        """Put a model into a session unless it holds that already. The default is the launched model."""
+        """Write a model's weights into a session, unless they are already there.
+
+        By default, the model is the one that the user passed to `launch`.
+        """
         start = start or self._preflight.start
         record = record_of(session)
         if record.holds is not start:

@@ -53,7 +53,10 @@ def _as_half_if_it_fits(values: np.ndarray) -> np.ndarray:
 
 
 def computed_whole(name: str, shape: tuple[int, int], compute: Callable[[], np.ndarray]) -> Matrix:
-    """Wrap a function that computes a small matrix as a lazy matrix. The function is called again for every read."""
+    """Return a lazy matrix whose values come from calling `compute`.
+
+    The whole matrix is computed again for every read, so it should be small.
+    """
     return ComputedMatrix(name, shape, lambda rows, columns: compute().reshape(shape)[rows, columns])
 
 

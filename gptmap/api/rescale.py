@@ -179,7 +179,7 @@ class _Extremes(NamedTuple):
         return self.leaves_headroom and self.winning_logit < COARSE_LOGIT
 
     def excess(self) -> dict[str, float]:
-        """Return, for each place in the graph, the factor by which its values must shrink to fit with room to spare."""
+        """Return, for each kind of activation, the factor by which it must shrink to fit float16 with a margin."""
         ascending = sorted(self.peaks, key=lambda peak: peak.value)
         return {peak.place: peak.value * HEADROOM / LARGEST_FLOAT16 for peak in ascending}
 

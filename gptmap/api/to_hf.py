@@ -154,7 +154,7 @@ def _plan_from_checkpoint(source: PopxlSource, export: Export, allow_config_mism
 
 
 def _plan_from_source(source: HfStateDict, export: Export, place: object) -> FolderPlan:
-    """Plan the export of a model that is already in a Hugging Face form, with its optimizer if that is asked for."""
+    """List the files to export for a Hugging Face model in any form, including its optimizer if that is asked for."""
     model = as_hugging_face_model(source)
     if export.has_optimizer:
         check_not_adapted(source)

@@ -111,7 +111,10 @@ def folded(side: DiffSide, model: Model, mesh: Mesh) -> DiffSide:
 
 
 def with_bias_rows(side: DiffSide, biases: Mapping[str, Matrix]) -> DiffSide:
-    """Prepare a stock-graph checkpoint for `diff`, by listing every stored copy of each QKV bias and not their mean."""
+    """Make `diff` compare a stock-graph checkpoint's QKV biases as they are stored.
+
+    That graph keeps several copies of each bias, which an export would average.
+    """
     changed = {name: TypedMatrix(bias, side.tensors[name].dtype, has_bias_rows=True) for name, bias in biases.items()}
     return side._replace(tensors={**side.tensors, **changed})
 

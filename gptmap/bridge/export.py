@@ -1,4 +1,4 @@
-"""Planning a Hugging Face folder: its weights, its tokenizer and its optimizer."""
+"""Working out which files an export to Hugging Face writes, for its weights, its tokenizer and its optimizer."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class Export:
         return plan
 
     def plan_weights(self, model: Model, dtype: str) -> FolderPlan:
-        """Plan the weights, the config and the tokenizer."""
+        """List the files to write for the weights, the config and the tokenizer."""
         model, tokenizer_files = with_exported_tokenizer(model, self.salvage)
         return plan_folder(model, dtype, "bin" if _saves_torch_files(self._run) else self.format, tokenizer_files)
 

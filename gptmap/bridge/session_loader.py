@@ -1,4 +1,4 @@
-"""Planning how a model fills a live session, whose variables decide the layout, the degrees and the dtype."""
+"""Working out how to convert a model for a live session, whose variables decide the layout, degrees and dtype."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class SessionPlan(NamedTuple):
 
 @dataclass(frozen=True)
 class SessionLoader:
-    """Plans the steps that fill a live session, and makes every check that is possible before writing."""
+    """Works out how to fill a live session, and makes every check that is possible before writing."""
 
     variables: SessionSpecs
     graph: str | None = None
@@ -65,7 +65,7 @@ class SessionLoader:
         return self._steps(*self._fitted(model_for_ipu(source, self.form.layout, optimizer)))
 
     def from_scratch(self, description: ModelDescription) -> SessionPlan:
-        """Plan to fill the session with random weights, as `init` makes them."""
+        """Prepare to fill the session with random weights, as `init` makes them."""
         check_family(self.form, description.config, WHERE)
         self._check_computes(description.config, description.config.mismatches(self.form.layout))
         model = initial_model(description, self.form.layout, self._seed(description.config))

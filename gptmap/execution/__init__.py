@@ -1,1 +1,1 @@
-"""Carrying out a planned conversion: threads, MPI, resuming, and committing the output."""
+"""Writing the output of a conversion: threads, MPI, resuming, and moving the finished folder into place."""

@@ -1,4 +1,4 @@
-"""Running the steps of a conversion on several threads. Casts, checksums and file I/O all release the GIL."""
+"""Converting weights on several threads. Casts, checksums and file I/O all release the GIL."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ MOST_DEFAULT_JOBS = 16  # more than these wait for the disk
 
 
 class Executor:
-    """Runs steps on a pool of threads, within a limit on memory."""
+    """Converts weights on a pool of threads, within a limit on memory."""
 
     def __init__(self, jobs: int | None = None, memory_bytes: int = ALL_BANDS_BYTES) -> None:
         """Use `jobs` threads, whose buffers together take at most `memory_bytes`."""
@@ -117,7 +117,7 @@ class Executor:
         self.check(steps, probe)
 
     def _memory(self, least_bytes: int) -> np.ndarray:
-        """Return this thread's buffer, which is reused from step to step because new memory is slow."""
+        """Return this thread's buffer. It is reused for every weight, because allocating memory is slow."""
         size = max(least_bytes, self._band_bytes)
         if len(getattr(self._thread, "memory", ())) < size:
             self._thread.memory = aligned_empty((size,), np.dtype(np.uint8))

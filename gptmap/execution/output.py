@@ -1,4 +1,4 @@
-"""Writing a planned folder, so that afterwards it is either complete or absent."""
+"""Writing an output folder, so that afterwards it is either complete or absent."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from gptmap.results.conversion import Conversion, PlanRow
 
 @dataclass
 class Output:
-    """The folder that a public function writes. Build the plan inside `planning`, and then pass it to `write`."""
+    """The folder that a public function writes. Decide on its files inside `planning`, and then call `write`."""
 
     out: PathLike
     request: Arguments  # the function's other arguments
@@ -37,7 +37,10 @@ class Output:
 
     @contextmanager
     def planning(self) -> Iterator[None]:
-        """Enclose the code that builds the plan. Under MPI, an error on one rank is then raised on all of them."""
+        """Return a context for the code that decides what to write.
+
+        Under MPI, an error in it is raised on all ranks.
+        """
         with ExitStack() as stack:
             stack.enter_context(deferring_signals(CTRL_C if self.mpi else ()))
             stack.enter_context(os_errors())
@@ -52,7 +55,7 @@ class Output:
             self._until_written = stack.pop_all()
 
     def write(self, plan: FolderPlan) -> Conversion:
-        """Write the plan into the folder. If this raises, any old output is unchanged."""
+        """Write the folder's files. If this raises, any old output is unchanged."""
         group = self._group
         with self._until_written, reporting(self.progress) as progress:
             with group.together():

@@ -312,7 +312,7 @@ class Staging:
             self.unlock()
 
     def commit(self, files: Mapping[str, Path]) -> None:
-        """Move the staged files to these names in the destination, all at once."""
+        """Move the temporary files to their final names in the destination, all at once."""
         self.flush(files.values())
         self.arrange(files)
         self.swap()
@@ -327,7 +327,7 @@ class Staging:
                         flush(file)
 
     def arrange(self, files: Mapping[str, Path]) -> None:
-        """Move the staged files to their final names, inside a folder that is still hidden."""
+        """Move the temporary files to their final names, inside a folder that is still hidden."""
         self.check_still_locked()
         self._new.mkdir(self._mode)
         for inner in set(map(os.path.dirname, files)):

@@ -1,4 +1,4 @@
-"""The plan of a conversion, which knows every name, shape and dtype before any weight is read."""
+"""Descriptions of what a conversion will write, with every name, shape and dtype, made before any weight is read."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ class FolderPlan:
     scripts: tuple[str, ...] | None = None  # the application's scripts that take the folder, if it is a checkpoint
 
     def extended(self, other: FolderPlan) -> FolderPlan:
-        """Add the files of another plan."""
+        """Return a copy that also lists the files of another `FolderPlan`."""
         return replace(
             self,
             description=f"{self.description}, with {other.description}",

@@ -1,4 +1,4 @@
-"""Writing one process's share of the output arrays into temporary files, with a journal for resuming."""
+"""Writing one process's share of the output arrays into temporary files, with a progress log for resuming."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Fingerprint(NamedTuple):
 
     @classmethod
     def of(cls, plan: FolderPlan, request: Arguments) -> Fingerprint:
-        """Compute the fingerprint of a plan and of the arguments that it was made from."""
+        """Compute a hash of a conversion's input and options, so that only an identical conversion is resumed."""
         inodes = []
         files = []
         for file in plan.origin.files:
@@ -133,7 +133,7 @@ class StagedFiles:
         return {self._places[target.name][0] for step in steps for target in step.targets}
 
     def interleaved(self, steps: Sequence[Step]) -> list[Step]:
-        """Order the steps so that threads mostly write to different files, which is faster on Linux."""
+        """Order the weights so that threads mostly write to different files, which is faster on Linux."""
         return sorted(steps, key=lambda step: self._places[step.targets[0].name][1])
 
     def write(self, step: Step, bands: Iterable[Sequence[np.ndarray]]) -> dict[str, int]:
@@ -154,9 +154,9 @@ class StagedFiles:
         return file
 
     def holds(self, step: Step, checksums: Mapping[str, int]) -> bool:
-        """Whether a step's arrays are on disk with these checksums.
+        """Whether an interrupted run has already written this weight, judged by reading it back and checking its CRC.
 
-        The journal alone cannot be trusted after a power cut.
+        The run's progress log is not enough, because a power cut can lose data that it lists as written.
         """
         for target in step.targets:
             path, offset = self._places[target.name]
@@ -205,7 +205,7 @@ def _write_checksummed(file: BinaryIO, array: np.ndarray, checksum: int) -> int:
 
 
 class ShareWriter:
-    """Writes one process's share of the output arrays, and records each finished one in the journal."""
+    """Writes one process's share of the output arrays, and logs each finished one so that a run can be resumed."""
 
     def __init__(
         self, plan: FolderPlan, steps: Sequence[Step], staging: Staging, journal: Journal, progress: Progress | None
@@ -253,7 +253,7 @@ class ShareWriter:
         self._staging.flush(self.parts.files_of(self.steps))
 
     def stop_all(self) -> None:
-        """Tell every rank to skip the steps that it has not yet begun."""
+        """Tell every MPI rank to skip the weights that it has not yet begun to write."""
         with suppress(OSError):  # on a full disk, they will fail by themselves
             self._stop_sign.touch()
 

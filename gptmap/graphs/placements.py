@@ -67,7 +67,7 @@ class Columns(Placement):
 
 
 class Thirds(Placement):
-    """A placement for a fused QKV tensor. Each shard holds its own part of the queries, the keys and the values."""
+    """Says how a fused QKV tensor is sharded: each shard holds its own part of the queries, keys and values."""
 
     def pieces(self, i: int, j: int, variable: ShardedVariable, source_width: int) -> list[SourceRectangle]:
         width = variable.width // 3
@@ -76,7 +76,7 @@ class Thirds(Placement):
 
 
 class PooledThirds(Thirds):
-    """The placement of the QKV bias in the stock two-dimensional graph, where all shards add the same bias."""
+    """Says how the stock two-dimensional graph stores the QKV bias, which is the same for all shards."""
 
     def pool(self, tensor: np.ndarray, width: int) -> np.ndarray:
         """Average the shards of a fused QKV bias, because in the stock graph all shards use the same bias.
@@ -87,7 +87,7 @@ class PooledThirds(Thirds):
 
 
 class HeadByHead(Placement):
-    """A placement for a fused QKV tensor that has each head's query, key and value next to one another.
+    """Says how to shard a fused QKV tensor that has each head's query, key and value next to one another.
 
     Shard i holds the queries of its heads, then their keys, then their values.
     """
@@ -133,5 +133,5 @@ def whole(variable: str, source: str) -> Placement:
 
 
 def weight_and_bias(variable: str, source: str) -> list[Placement]:
-    """Return the placements of a layer norm's weight and bias."""
+    """Say which source tensors a layer norm's weight and bias variables come from."""
     return [whole(f"{variable}.{kind}", f"{source}.{kind}") for kind in ("weight", "bias")]

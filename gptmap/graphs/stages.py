@@ -34,7 +34,7 @@ class StackNames(NamedTuple):
 
 
 class TransformersModel(Protocol):
-    """The interface of transformers' model that `verify` compares each stage with."""
+    """The interface through which `verify` runs single parts of transformers' model, such as one layer."""
 
     @property
     def output_scale(self) -> float:
@@ -153,7 +153,7 @@ class Graph(ABC, Generic[ConfigT]):
 
     @abstractmethod
     def stages(self, ids: np.ndarray) -> Iterator[Stage]:
-        """Yield the stages of the forward pass for these token ids."""
+        """Yield the parts of the forward pass for these token ids: the embedding, each layer, and the head."""
 
     @property
     @abstractmethod
@@ -177,14 +177,14 @@ class Graph(ABC, Generic[ConfigT]):
         return ids
 
     def stages_to_continue(self, prompt: np.ndarray, continuation: np.ndarray) -> Iterator[Stage]:
-        """Yield the stages that compute the next token's logits. Their input comes from `first_input`."""
+        """Yield the parts of the forward pass that compute the next token's logits. `first_input` gives their input."""
         return self.stages(self.first_input(prompt, continuation))
 
     def first_input(self, prompt: np.ndarray, continuation: np.ndarray) -> np.ndarray:
         return np.concatenate([prompt, continuation])
 
     def run(self, stages: Iterable[Stage], x: np.ndarray, peaks: list[Float16Peak]) -> np.ndarray:
-        """Run the stages of a forward pass in order, and append each stage's largest activations to `peaks`."""
+        """Run the parts of a forward pass in order, and append the largest activations of each to `peaks`."""
         with np.errstate(all="ignore"), postponed_checks():
             for stage in stages:
                 x = stage.run(x)
@@ -192,7 +192,7 @@ class Graph(ABC, Generic[ConfigT]):
         return x
 
     def embedding_stage(self, variable: str, source: str) -> Stage:
-        """Return the stage of a forward pass that looks tokens up in a sharded word embedding."""
+        """Return the part of a forward pass that looks tokens up in a sharded word embedding."""
         return Stage(
             "The embedding",
             run=partial(self.replicas.look_up, [variable]),
@@ -215,7 +215,7 @@ class Graph(ABC, Generic[ConfigT]):
         return Stage("The final norm", run, lambda weights, x: self.reference.norm(source, weights, x), places)
 
     def head_stage(self, name: str, source: str) -> Stage:
-        """Return the stage of a language-model head that has a matrix of its own and no bias."""
+        """Return the part of a forward pass that applies an untied language-model head without a bias."""
         return Stage(
             "The head",
             run=partial(self.replicas.logits, name),
@@ -224,7 +224,7 @@ class Graph(ABC, Generic[ConfigT]):
         )
 
     def tied_head_stage(self, tables: Sequence[Placement]) -> Stage:
-        """Return the stage of a language-model head that reuses the word embedding's tables."""
+        """Return the part of a forward pass that applies the word embedding as the language-model head."""
         return Stage(
             "The tied head",
             run=partial(self.replicas.tied_logits, [table.variable for table in tables]),

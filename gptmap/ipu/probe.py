@@ -109,7 +109,7 @@ class _ProbePass:
         self._waiting = iter(self._stages)
 
     def last_reads(self) -> list[set[str]]:
-        """Return, for each stage, the names of the weights that no later stage reads."""
+        """Return, for each part of the forward pass, the names of the weights that no later part reads."""
         last_stage = {}
         for number, stage in enumerate(self._stages):
             for place in stage.places:
@@ -120,7 +120,7 @@ class _ProbePass:
         return reads
 
     def advance(self) -> list[Float16Peak]:
-        """Run the next stage, and return the largest values that it produced."""
+        """Run the next part of the forward pass, such as a layer, and return its largest activations."""
         peaks: list[Float16Peak] = []
         self.output = self._graph.run([next(self._waiting)], self.output, peaks)
         return peaks

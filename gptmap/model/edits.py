@@ -31,7 +31,10 @@ class StockGraph(Protocol[ModelT]):
         """
 
     def unequal_biases(self, model: ModelT, mesh: Mesh) -> Mapping[str, Matrix]:
-        """Return the QKV biases whose stored copies have drifted apart in training, under transformers' names."""
+        """Return the QKV biases that training has made impossible to export exactly, under transformers' names.
+
+        The stock graph keeps several copies of each bias, and these are the biases whose copies differ.
+        """
 
 
 class Classifier(Protocol[ModelT]):

@@ -108,7 +108,10 @@ class Matrix(ABC):
         return out
 
     def bands(self, dtype: str, memory: np.ndarray | None = None) -> Iterator[np.ndarray]:
-        """Yield the matrix from top to bottom in bands of whole rows. Each band reuses the memory of the one before."""
+        """Yield the matrix from top to bottom, a few whole rows at a time.
+
+        Each array reuses the previous one's memory.
+        """
         height, width = self.shape
         row_bytes = width * np.dtype(dtype).itemsize
         if memory is None or memory.nbytes < row_bytes:
@@ -185,7 +188,7 @@ class ConstantMatrix(Matrix):
 
 
 class DeferredMatrix(_ArrangedMatrix):
-    """A matrix that a function builds each time it is read, so that planning stays cheap and reads no weights."""
+    """A matrix that a function builds each time it is read, so that creating it is cheap and reads no weights."""
 
     def __init__(self, shape: tuple[int, int], build: Callable[[], Matrix]) -> None:
         self.shape = shape

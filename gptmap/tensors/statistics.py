@@ -83,7 +83,7 @@ def _tile_pairs(first: Matrix, second: Matrix, dtype: str) -> Iterator[tuple[np.
 
 
 class _TileComparer:
-    """Compares two matrices one tile at a time. It reuses its buffers, since allocating them would be slower."""
+    """Compares two matrices one block at a time. It reuses its buffers, since allocating them would be slower."""
 
     def __init__(self, dtype: str) -> None:
         wide = np.float32 if dtype == "float16" else np.float64  # in which no square overflows or vanishes

@@ -136,7 +136,7 @@ class SideBySide:
 
 
 def _error(stage: Stage, x: np.ndarray, actual: np.ndarray, expected: np.ndarray) -> float:
-    """Compare one stage's output in the graph with that in transformers, and return the worst token's relative error.
+    """Compare the graph's output with transformers', and return the largest relative error of any token.
 
     For a layer, the error is relative to the layer's update to the residual stream.
     """

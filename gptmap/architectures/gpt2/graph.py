@@ -280,7 +280,7 @@ class GPT2Graph(Graph[GPT2Config]):
         return _read_stock_layer(self.variables, weights, number, self.config.n_head)
 
     def _output_stages(self) -> Iterator[Stage]:
-        """Yield the last stages of the forward pass: the final norm, and then the head.
+        """Yield the last parts of the forward pass: the final norm, and then the head.
 
         If the layout has no head, the embedding serves as one, so that logits can still be reported.
         """

@@ -67,8 +67,8 @@ class GPTJConventions(HfConventions):
     def head_is_embedding(self, config: ModelConfig, names: Collection[str]) -> bool:
         """Whether a file that lacks the head's weight should use the embedding for it.
 
-        A tied GPT-J is saved with the head's bias but without its weight, so that bias is the sign. The config alone
-        cannot tell, because transformers 4 does not save `tie_word_embeddings` when it is true.
+        It should if the file has the head's bias, because that is how a tied GPT-J is saved. The config alone cannot
+        tell, since transformers 4 does not save `tie_word_embeddings` when it is true.
         """
         return "lm_head.bias" in names and config.tie_word_embeddings is not False
 

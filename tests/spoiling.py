@@ -12,6 +12,8 @@ from gptmap import HostSession
 
 from support import session_arrays, weights
 
+EXPECTED_WARNINGS = "The QKV bias of|The stock graph would compute|The model uses the exact GELU"
+
 
 def skip_unless_computable(config):
     if config["model_type"] == "llama" and not hasattr(transformers, "LlamaModel"):
@@ -27,7 +29,7 @@ class Converted:
         self.tensors = weights(config) if tensors is None else tensors
         self.options = {"config": config, "graph": options.get("graph"), "allow_config_mismatch": adapted}
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", gptmap.GptmapWarning)
+            warnings.filterwarnings("ignore", EXPECTED_WARNINGS)
             options = {"tp": 4, **options}
             if "vocab_size" not in options:
                 degrees = {name: options[name] for name in ("tp", "tp2", "attention_tp", "layout") if name in options}
@@ -42,7 +44,7 @@ class Converted:
         if spoil:
             spoil(arrays)
         with warnings.catch_warnings(), mock.patch("gptmap.graphs.stages.MOST_TOKENS", tokens):
-            warnings.simplefilter("ignore", gptmap.GptmapWarning)
+            warnings.filterwarnings("ignore", EXPECTED_WARNINGS)
             return gptmap.verify(HostSession.from_arrays(arrays), self.tensors, **{**self.options, **options})
 
     def faults(self, spoil, **options):

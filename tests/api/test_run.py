@@ -17,7 +17,7 @@ from gptmap.huggingface.encoding import TextCodec, load_codec
 from families import CLASSIFIER, FAMILIES, GPT2, LLAMA, weights
 from support import cli, live_model, succeeds, write_model, write_tokenizer
 
-pytestmark = pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:The QKV bias of", "ignore:The stock BLOOM graph cannot be built")
 TEXT = "The ferry left the harbour a little after six, while the boats were unloading.\nIt rained."
 BYTES = {"vocab_size": 260, "eos_token_id": 256}
 

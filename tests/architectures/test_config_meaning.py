@@ -17,7 +17,7 @@ from support import assert_refused, logits, write_model
 
 pytestmark = [
     pytest.mark.skipif(int(transformers.__version__.split(".")[0]) < 5, reason="the meaning is transformers 5's"),
-    pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning"),
+    pytest.mark.filterwarnings("ignore:The stock graph would compute"),
 ]
 DROP = object()
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}

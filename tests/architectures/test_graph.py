@@ -103,7 +103,7 @@ def test_a_model_that_transformers_cannot_run_is_refused(config, words):
         Converted(config, adapted=True).verify()
 
 
-@pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning")
+@pytest.mark.filterwarnings("ignore:The stock graph would compute", "ignore:The model uses the exact GELU")
 @pytest.mark.parametrize(
     ("config", "too_old", "needed"),
     [

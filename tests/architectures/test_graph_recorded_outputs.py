@@ -39,7 +39,6 @@ def recorded_graph(name, convert):
     return graph_of(checkpoint, config, options.get("tp2", 1), name.endswith("stock"))
 
 
-@pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning")
 @pytest.mark.parametrize("name", RECORDED)
 def test_the_output_is_graphcores(name, convert):
     with np.load(DATA / "logits" / f"{name}.npz") as recorded:

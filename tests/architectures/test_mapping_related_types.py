@@ -26,7 +26,7 @@ from support import (
     write_model,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:The stock graph would compute")
 TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
 MIXED = {"sliding_window": 32, "layer_types": ["full_attention", "sliding_attention"]}
 KIN = {

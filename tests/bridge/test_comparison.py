@@ -11,7 +11,7 @@ import gptmap
 from families import BLOOM, CLASSIFIER, GPT2, GPTJ, GPTNEOX, LLAMA, T5, weights
 from support import cli, put_variable, rounded, variables, write_model, write_tokenizer
 
-pytestmark = pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:The QKV bias of", "ignore:The result is approximate")
 
 
 def pair(config, changes):

@@ -42,7 +42,7 @@ def run(gpt2, convert):
         ({**BLOOM, "vocab_size": 131}, {"tp2": 2, "memmap": True, "sequence_length": 8}),
     ],
 )
-@pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning")
+@pytest.mark.filterwarnings("ignore:The QKV bias of")
 @pytest.mark.any_stack
 def test_a_fresh_checkpoint_is_healthy_and_has_no_drift(config, options, dtype, convert):
     checkpoint = convert(write_model(Path("model"), config), tp=4, dtype=dtype, **options)

@@ -11,7 +11,10 @@ from gptmap.huggingface import folder_writer
 from families import BLOOM, T5
 from support import GPT2, GPTJ, RUNS, cli, files, succeeds, weights, write_tokenizer
 
-pytestmark = [pytest.mark.any_stack, pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning")]
+pytestmark = [
+    pytest.mark.any_stack,
+    pytest.mark.filterwarnings("ignore:The checkpoint records no hyperparameters", "ignore:The QKV bias of"),
+]
 FORMS = {
     "saved": (GPT2, {}),
     "trained": (T5, {"optimizer": "fresh"}),

@@ -80,7 +80,6 @@ def test_labels_that_are_not_the_classes(labels):
     assert list(document(back)["id2label"].values()) == ["LABEL_0", "LABEL_1", "LABEL_2"]
 
 
-@pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning")
 @pytest.mark.parametrize(
     ("file", "config", "vocab", "sections", "layout"),
     [
@@ -99,6 +98,7 @@ def test_labels_that_are_not_the_classes(labels):
         ),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The QKV bias of")
 def test_the_layout_that_a_preset_chooses(file, config, vocab, sections, layout):
     embedding = {"vocab_size": vocab, "max_positional_length": 40}
     model = {"layers": 2, "hidden_size": 64, "sequence_length": 8, "attention": {"heads": 4}, "embedding": embedding}

@@ -196,7 +196,6 @@ def test_a_drop_in_takes_any_source(gptj, convert, kind):
     assert_same(session_arrays(session), variables(convert(gptj, tp=4)))
 
 
-@pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_bare_configs_preset_serves_plan_init_and_a_session(family, convert):
     config = FAMILIES[family]

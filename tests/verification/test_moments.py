@@ -76,7 +76,6 @@ def test_a_moments_crc_is_read(gptj, convert):
     assert "CRC" in gptmap.verify(checkpoint, gptj).failures[0]
 
 
-@pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning")
 @pytest.mark.parametrize(
     ("config", "options"),
     [
@@ -121,7 +120,6 @@ def test_data_parallel_copies_are_equal():
     assert "2 data-parallel copies" in converted.faults(setting(name, (3, 0), 1))
 
 
-@pytest.mark.filterwarnings("ignore::gptmap.GptmapWarning")
 def test_the_stock_graphs_entries_have_the_mean_moment(convert):
     model, optimizer = trained(GPT2)
     for block in model.transformer.h:

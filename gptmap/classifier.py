@@ -56,7 +56,10 @@ def as_tokenizer_shows(config: ModelConfig, tokenizer_files: Mapping[str, Path])
 
 
 def with_counted_tokens(config: ModelConfig, tokenizer_files: Mapping[str, Path]) -> ModelConfig:
-    """Record in a config that its vocabulary ends with PAD, SEP and CLS, if it is three larger than the tokenizer's."""
+    """Detect that a model already has rows for PAD, SEP and CLS, and record that in its config.
+
+    The sign is an embedding with three more rows than the tokenizer has tokens.
+    """
     classifier = config.model_type.application.edits.classifier
     if classifier is None or config.has_new_tokens:
         return as_tokenizer_shows(config, tokenizer_files)
@@ -81,7 +84,7 @@ def config_on_the_ipu(config: ModelConfig, layout: Layout) -> ModelConfig:
 def _with_pad_token(config: ModelConfig, vocab: int, tokenizer_files: Mapping[str, Path]) -> ModelConfig:
     """Fill in the pad token of a classifier whose config has none.
 
-    It is the added PAD token if the embedding has rows for the added tokens, and otherwise the tokenizer's own.
+    This uses Graphcore's `<|pad|>` if the embedding has a row for it, and otherwise the tokenizer's own pad token.
     """
     if "pad_token_id" not in config.other and config.with_new_tokens().vocab_size == vocab > config.vocab_size:
         config = config.updated(vocab_size=vocab, pad_token_id=config.vocab_size)
@@ -98,7 +101,7 @@ def warn_of_odd_labels(config: ModelConfig) -> None:
 
 
 def with_score_head(config: ModelConfig, classes: int, vocab: int, tokenizer_files: Mapping[str, Path]) -> ModelConfig:
-    """Return the config of a Hugging Face model that has a score head of so many classes."""
+    """Return a copy of a config that describes a classifier with this number of classes."""
     config = replace(config, classes=classes)
     warn_of_odd_labels(config)
     return _with_pad_token(config, vocab, tokenizer_files)
@@ -112,7 +115,7 @@ def as_adapted_classifier(config: ModelConfig) -> ModelConfig:
 
 
 def with_heads_of(config: ModelConfig, layout: Layout, stored_classes: int) -> ModelConfig:
-    """Return the config that the model has in this layout. A classifier's config has classes and three more tokens."""
+    """Adapt a config to a layout. For a classifier's layout, this adds the classes and the tokens PAD, SEP and CLS."""
     if not layout.classifies:
         return replace(config, classes=0)
     return replace(config.with_new_tokens(), classes=config.classes or stored_classes)
@@ -148,7 +151,7 @@ def for_task_of(model: Model, layout: Layout, classes: int | None, seed: int) ->
 
 
 def without_unused_tokens(model: Model) -> Model:
-    """Drop the tokens that a classifier gained on its way to the IPU, unless training has used them."""
+    """Remove the embedding rows that were added for PAD, SEP and CLS, unless they have been trained."""
     classifier = model.edits.classifier
     if classifier is None:
         return model
@@ -183,7 +186,7 @@ def with_labels(model: Model, labels: str | Sequence[str] | None) -> Model:
 
 
 def with_exported_tokenizer(model: Model, salvage: bool) -> tuple[Model, dict[str, bytes | Path]]:
-    """Return the tokenizer files for an export, and the model with the matching pad token.
+    """Prepare the tokenizer files for an export. Return them, and the model with its pad token set to match.
 
     A classifier's tokenizer gains PAD, SEP and CLS. Any other tokenizer is copied unchanged.
     """
@@ -266,9 +269,9 @@ def _reads_at_cls(model: Model, config: ModelConfig) -> bool:
 
 
 def _has_rows_for(new_ids: Mapping[str, int], documents: Mapping[str, Any], model: Model, salvage: bool) -> bool:
-    """Whether PAD, SEP and CLS can be added to the tokenizer with ids that are inside the model's embedding.
+    """Whether the model's embedding has rows for the ids that PAD, SEP and CLS would get in its tokenizer.
 
-    If they cannot, a classifier whose inputs must end with CLS is refused.
+    If not, and the classifier needs CLS, this raises an error.
     """
     config = model.config
     is_readable = FAST in documents or VOCAB in documents

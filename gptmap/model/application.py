@@ -39,7 +39,7 @@ class PresetFacts(NamedTuple):
 
 
 class YamlSchema(NamedTuple):
-    """The settings that an application's YAML file and its live config have."""
+    """The settings of an application's config, with their paths in its YAML file and their defaults."""
 
     # Shared code knows these names, where they are there: the sizes, the degrees, and the options of `to_ipu`.
     settings: Mapping[str, YamlSetting]
@@ -52,12 +52,12 @@ class YamlSchema(NamedTuple):
     recipes: Mapping[Task, Mapping[str, float]] = {}
 
     def recipe_for(self, task: Task) -> Mapping[str, float]:
-        """Return the default training settings for this task, or those of the first task if there are none for it."""
+        """Return the default training settings for a task. A task without its own gets the application's main ones."""
         return self.recipes.get(task) or next(iter(self.recipes.values()))
 
 
 def model_settings(keys: Mapping[str, str], layers: int, hidden: int, heads: int, vocab: int) -> dict[str, YamlSetting]:
-    """Return the YAML settings for layers, hidden size, heads and vocabulary, with an application's default values."""
+    """Describe the YAML settings for layers, hidden size, heads and vocabulary. The arguments are their defaults."""
     return {
         "layers": YamlSetting("model.layers", layers, keys["layers"]),
         "hidden": YamlSetting("model.hidden_size", hidden, keys["hidden"]),

@@ -41,7 +41,7 @@ SIZE_LIMITS = {"layers": limits.LAYERS, "heads": limits.HEADS}
 
 
 class HeadTie(Enum):
-    """How a family's language-model head relates to its word embedding."""
+    """Whether a family's language-model head is tied to its word embedding."""
 
     IN_GRAPH = auto()  # the graph uses the word embedding as its head
     NEVER = auto()  # the head is a variable, and every export has it
@@ -70,7 +70,7 @@ class HfConventions:
         return config.is_tied
 
     def parameter_orders(self, names: Sequence[str]) -> list[list[str]]:
-        """Return the orders of `model.parameters()` in different releases of transformers, the newest first."""
+        """Return the parameter names in each order that `model.parameters()` has had in transformers, newest first."""
         return [list(names)]
 
     def live_head(self) -> str:
@@ -82,7 +82,7 @@ class HfConventions:
         return None
 
     def omitted(self, saved: Mapping[object, object], config: ModelConfig) -> Collection[str]:
-        """Return the names of tensors that a save lacks and that count as zero, like nanoGPT's disabled biases."""
+        """Return the names of tensors to fill with zeros, such as the biases that nanoGPT can train without."""
         return ()
 
     def flipped(self, tensors: Mapping[str, LazyArray], config: ModelConfig) -> Collection[str]:
@@ -136,7 +136,7 @@ class ModelConfig:
         return self
 
     def mismatches(self, layout: Layout | None = None) -> list[ConfigMismatch]:
-        """List the settings of this config that Graphcore's graph does not compute."""
+        """List the settings of this config that Graphcore's graph does not support."""
         return [
             *refused_if(not self._is_causal, "is_causal", "is_causal is not true; the graph's attention is causal"),
             *(entry for key in UNREAD for entry in refused_if(self.other.get(key), key, f"{key} {UNREAD[key]}")),
@@ -171,11 +171,11 @@ class ModelConfig:
         return {**undeclared, **values, "is_causal": self._is_causal}
 
     def oldest_transformers(self) -> tuple[str, str]:
-        """Return the first release of transformers that supports this model, and a description of the model."""
+        """Return the first release of transformers that supports this model, and its name for an error message."""
         return self.model_type.classes.since, f"a {self.model_type.title}"
 
     def translate(self, given: dict[str, object]) -> None:
-        """Rewrite, in place, the settings in `given` that newer releases of transformers would refuse."""
+        """Rewrite a raw config in place, so that newer releases of transformers accept it."""
         return
 
     @property
@@ -243,7 +243,7 @@ class ModelConfig:
 
     @property
     def labelled_classes(self) -> int | None:
-        """The number of classes for a new score head, according to the config's labels. None if they do not say."""
+        """The number of classes that a new score head should have, or None if the config has no labels to count."""
         labels = self.labels or []
         are_placeholders = labels == [f"LABEL_{number}" for number in range(len(labels))]
         if self.classes or (are_placeholders and not self.default_layout.classifies):
@@ -350,7 +350,7 @@ class ModelType:
 
     @property
     def plain_name(self) -> str:
-        """The model type's name or, if it is only a variant of another type, the name of that one."""
+        """The name of the model type, or of its parent type if it is only a variant."""
         return self.variant_of or self.name
 
     @cached_property

@@ -141,7 +141,7 @@ class Geometry:
         return [(row, column) for row in rows for column in columns]
 
     def shrunk(self, along_rows: bool, factor: int) -> Geometry:
-        """Return the sharding of this weight's 4-bit codes or scales, which have `factor` times fewer values."""
+        """Return how the array of this weight's 4-bit codes or scales is sharded. It is `factor` times smaller."""
         split = self.rows if along_rows else self.columns
         if split.part % factor:  # values then span a shard's fused blocks, which count as one
             split = DimSplit(split.shards, split.per_shard)
@@ -156,7 +156,7 @@ class Geometry:
 
 
 def leading_axis(shards: int) -> tuple[int, ...]:
-    """Return the shape of the axis that stacks a variable's shards. With only one shard, there is no such axis."""
+    """Return the start of a variable's shape: `(shards,)`, or `()` if there is only one shard."""
     return (shards,) if shards > 1 else ()
 
 

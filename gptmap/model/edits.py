@@ -1,4 +1,4 @@
-"""Interfaces for the optional rewrites of a model: the fold, the conversion to a classifier, and rescaling."""
+"""Interfaces for the ways in which gptmap can rewrite a model's weights, such as making it a classifier."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class StockGraph(Protocol[ModelT]):
     """
 
     def with_bias_rows(self, model: ModelT, mesh: Mesh) -> ModelT:
-        """Rewrite the model for the stock graph, so that all heads share one QKV bias, which is stored `tp2` times."""
+        """Convert a model for the stock graph, by folding each layer's QKV bias so that all heads can share it."""
 
     def without_bias_rows(self, model: ModelT, mesh: Mesh) -> ModelT:
         """Merge the stock graph's copies of each QKV bias into one, changing the outputs as little as possible."""
@@ -31,10 +31,7 @@ class StockGraph(Protocol[ModelT]):
         """
 
     def unequal_biases(self, model: ModelT, mesh: Mesh) -> Mapping[str, Matrix]:
-        """Return the QKV biases that training has made impossible to export exactly, under transformers' names.
-
-        The stock graph keeps several copies of each bias, and these are the biases whose copies differ.
-        """
+        """Return the QKV biases whose copies in a stock-graph checkpoint differ, under transformers' names."""
 
 
 class Classifier(Protocol[ModelT]):
@@ -63,7 +60,7 @@ class Classifier(Protocol[ModelT]):
 
 @dataclass(frozen=True)
 class Edits(Generic[ModelT]):
-    """The optional rewrites that an application has, such as the fold or the conversion to a classifier."""
+    """The ways in which gptmap can rewrite one family's models, such as widening them or making them classifiers."""
 
     classifier: Classifier[ModelT] | None = None
     stock_graph: StockGraph[ModelT] | None = None

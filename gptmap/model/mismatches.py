@@ -1,4 +1,4 @@
-"""Finding and reporting the settings of a config that Graphcore's graph does not compute."""
+"""Finding and reporting the settings of a config that Graphcore's graph does not support."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class ConfigMismatch(NamedTuple):
 
 
 def unless_equal(key: str, value: object, graph_value: object, change: str = "") -> list[ConfigMismatch]:
-    """Compare one setting of the config with the graph's fixed value, and return a list of any difference.
+    """Report a setting whose value differs from the graph's fixed one, as a list with zero or one entry.
 
     `change` tells the user how to edit the graph.
     """
@@ -90,7 +90,7 @@ def check_arithmetic(mismatches: list[ConfigMismatch], allow_mismatch: bool) -> 
 
 
 def check_cache(uses_cache: object, dtype: str) -> None:
-    """Refuse a float16 session with a key-value cache, whose graph computes the rotary angles too coarsely."""
+    """Refuse the key-value cache in float16, because the graph then gets the rotary angles wrong."""
     if uses_cache and dtype == "float16":
         raise GptmapError(
             "With the key-value cache, the graph computes its rotary angles in float16 and gets them wrong.\n"

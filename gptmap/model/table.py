@@ -74,9 +74,9 @@ class Separate(Linear):
 
 
 class LinearPart(Linear):
-    """A weight that is only some of the outputs of a fused `nn.Linear`.
+    """A weight that is a slice of a fused `nn.Linear`, such as the keys in Phi-3's `qkv_proj`.
 
-    Its width is the sum of the sizes named in `own`. It starts after the sum of the sizes named in `before`.
+    `own` and `before` name the config's sizes that add up to the slice's width and to its offset.
     """
 
     def __init__(self, name: str, before: tuple[str, ...], own: tuple[str, ...]) -> None:
@@ -111,7 +111,7 @@ def column_blocks(matrix: Matrix, count: int) -> list[Matrix]:
 
 
 def _regrouped(matrix: Matrix, outer: int, inner: int) -> Matrix:
-    """Reorder a fused matrix's columns, as from Q, K and V within each head to all heads within Q, K and V.
+    """Reorder the columns of a fused matrix, for example from (head, QKV) order to (QKV, head) order.
 
     The columns are `outer` groups of `inner` blocks each, and become `inner` groups of `outer` blocks.
     """
@@ -136,7 +136,7 @@ class Role(Enum):
 
 @dataclass(frozen=True)
 class Param:
-    """One row of a family's table: a weight's PopXL name, its dimensions, its Hugging Face form and its role."""
+    """The description of one weight: its PopXL name, its dimensions, how Hugging Face stores it, and its purpose."""
 
     ipu: str
     dims: tuple[Dim, ...]
@@ -202,7 +202,7 @@ class Task(Enum):
 
 @dataclass(frozen=True)
 class Layout:
-    """The set of variables that one of an application's scripts has, with the prefixes of their names."""
+    """The set of variables that a particular script creates, with the prefixes of their names."""
 
     name: str
     task: Task
@@ -268,7 +268,7 @@ class Table:
     session_sizes: Sizes = field(default_factory=dict)  # defaults of the sizes that only a session has
 
     def with_layer_rows(self, forms: Mapping[str, Form], added_rows: tuple[Param, ...]) -> Table:
-        """Return a copy of the table for a related model type, which has extra or differently stored weights."""
+        """Return the list of weights for a related model type, such as Qwen2, by changing or adding layer weights."""
         in_layers = {row.ipu for entry in self.body if isinstance(entry, Stack) for row in entry.rows}
         if unknown := sorted(set(forms) - in_layers):
             raise ValueError(f"Only a layer's rows can have other forms, and no layer has {', '.join(unknown)}.")

@@ -76,7 +76,7 @@ class Model:
 
     @property
     def table(self) -> list[Weight]:
-        """The descriptions of the model's weights in this layout. Variables that the graph never uses are left out."""
+        """The name, dimensions and purpose of each of the model's weights. Unused variables are left out."""
         weights = self.config.model_type.table.weights(self.layout, self.config.sizes["layers"])
         return [weight for weight in weights if weight.role is not Role.UNUSED]
 

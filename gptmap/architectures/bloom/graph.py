@@ -21,7 +21,7 @@ FINAL_NORM = weight_and_bias("ln_f", "ln_f")
 
 
 class EmbeddingHalf(Placement):
-    """Says where one half of BLOOM's embedding comes from. The application stores the left and right halves apart."""
+    """Describes one of the two variables that hold BLOOM's embedding: its left or its right columns."""
 
     def __init__(self, side: int, source: str) -> None:
         super().__init__(f"embedding.weight_{side + 1}", source)

@@ -91,7 +91,7 @@ class GPT2Classifier:
     def without_score_bias(self, model: Model, dtype: str) -> Model:
         """Fold the score head's bias into the final norm's bias.
 
-        ln_f.bias gains the shortest vector whose product with the score weights is the head's bias.
+        This solves `shift @ score.weight = score.bias` for the smallest shift, and adds that to `ln_f.bias`.
         """
         bias = as_float64(model.weights[SCORE_BIAS])[0] if SCORE_BIAS in model.weights else np.zeros(1)
         if not bias.any():

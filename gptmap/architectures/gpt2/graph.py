@@ -33,7 +33,7 @@ class BiasNames(NamedTuple):
 
 
 def _bias_names(number: int, is_2d: bool) -> BiasNames:
-    """Return the names of a layer's biases, which the two applications spell differently."""
+    """Return the names of a layer's biases, which differ between the GPT-2 and the GPT-3 175B applications."""
     attention = f"decoder.{number}.attention"
     mlp = f"decoder.{number}.feed_forward"
     if is_2d:
@@ -64,7 +64,7 @@ def _layer_placements(number: int, is_2d: bool, is_stock: bool) -> list[Placemen
 
 
 def _read_score_head(variables: GraphVariables) -> StageReading:
-    """Fold the checkpoint's score bias into `ln_f.bias`, as an export does, to compare it with the source."""
+    """Prepare a classifier checkpoint for comparison with its source, by folding the score bias into `ln_f.bias`."""
     score = variables.as_rows("score.weight").astype(float)
     bias = variables.whole("score.bias").astype(float)
     if not bias.any() or not np.isfinite(score).all():
@@ -78,7 +78,7 @@ def _read_score_head(variables: GraphVariables) -> StageReading:
 
 
 def _read_stock_layer(variables: GraphVariables, weights: SourceWeights, number: int, heads: int) -> StageReading:
-    """Fold a layer of the source as the conversion did, so that it can be compared with the stock-graph checkpoint."""
+    """Prepare one layer of a source for comparison with a stock-graph checkpoint, by folding its QKV bias."""
     shards = variables.matrix(f"decoder.{number}.attention.output.weight").replicas // variables.feature_blocks
     reading = _read_bias_rows(variables, number, shards)
     groups = weights(f"h.{number}.attn.c_attn.bias").reshape(3, shards, -1)
@@ -305,7 +305,7 @@ class GPT2Graph(Graph[GPT2Config]):
     def _tied_head_stage(self) -> Stage:
         """Return the part of the forward pass that computes logits with the embedding.
 
-        If the source has a head of its own, that must equal the embedding.
+        `verify` also checks here that any separate head in the source equals the embedding.
         """
         has_head = "lm_head.weight" in self.inputs.source_names and (self._is_pretraining or self._generates)
         source = "lm_head.weight" if has_head else "wte.weight"

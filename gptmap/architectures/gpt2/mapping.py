@@ -1,4 +1,4 @@
-"""GPT-2's weights and layouts, and the settings of its two applications. The second is for GPT-3 175B."""
+"""GPT-2's weights and layouts, and the settings of Graphcore's GPT-2 and GPT-3 175B applications."""
 
 from __future__ import annotations
 
@@ -148,9 +148,9 @@ class GPT2Conventions(HfConventions):
         return [name for name in names if name.endswith(".bias")]
 
     def flipped(self, tensors: Mapping[str, LazyArray], config: ModelConfig) -> Collection[str]:
-        """Return the names of the matrices that the file stores transposed, as nanoGPT does. It may be none of them.
+        """Return the names of the matrices that a weights file stores transposed, as nanoGPT does.
 
-        The matrices that are not square show the orientation, and the square ones are assumed to follow them.
+        A square matrix's shape cannot show that, so square matrices are assumed to be stored like the others.
         """
         hidden = config.sizes["hidden"]
         inner = config.sizes["inner"]

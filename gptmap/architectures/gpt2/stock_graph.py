@@ -58,7 +58,7 @@ class _HeadTransform(NamedTuple):
         return ComputedMatrix(name, matrix.shape, compute)
 
     def sensitivity(self, magnitudes: Matrix, bias_change: np.ndarray) -> Matrix:
-        """Return a bound on the error of each folded element, given the rounding errors of the weights and biases."""
+        """Estimate how much rounding the weights can change the transformed matrix, as a bound for each element."""
         normals = np.abs(self.normals)
         scale_change = np.linalg.norm(bias_change, axis=1, keepdims=True)
         # A mirror's normal is the unit bias plus another unit vector, divided by a length of at least √2.
@@ -124,9 +124,9 @@ def _lifted_bias(layer: Mapping[str, Matrix], heads: int) -> tuple[np.ndarray, n
 
 
 def fold_sensitivity(layer: Mapping[str, Matrix], heads: int) -> dict[str, Matrix]:
-    """Bound how far each folded element moves when every weight of the layer has a small relative error u.
+    """Return a bound, for each element of a folded layer, on how much the fold magnifies rounding errors.
 
-    The bounds are in units of u, to first order.
+    If every weight has a relative error u, an element's error is at most u times its bound, to first order.
     """
     weight = _magnitudes(layer[QKV_WEIGHT])
     hidden = weight.shape[0]
@@ -286,10 +286,7 @@ def _from_bias_rows(bias_rows: Matrix, mesh: Mesh) -> Matrix:
 
 
 class _FoldedLayer:
-    """A layer that is folded when it is first read.
-
-    If all its shards already have the same QKV bias, it is unchanged.
-    """
+    """One layer's weights after the fold, which are computed only when they are first read."""
 
     def __init__(self, model: Model, number: int, mesh: Mesh) -> None:
         self._scope = f"decoder.{number}."
@@ -338,10 +335,10 @@ def _has_trained_moments(model: Model) -> bool:
 
 
 def _merged_output_bias(weights: Mapping[str, Matrix], scope: str, mesh: Mesh) -> Matrix:
-    """Return the attention's output bias for an export from the stock graph.
+    """Compute the attention's output bias for an export from the stock graph.
 
-    That graph has several copies of the value bias, and an export keeps only their mean. The output bias makes up for
-    the difference.
+    That graph has several copies of the value bias, and an export keeps only their mean. The output bias is adjusted so
+    that the layer's output stays as it was.
     """
     bias = weights[scope + OUTPUT_BIAS]
     output = weights[scope + OUTPUT_WEIGHT]

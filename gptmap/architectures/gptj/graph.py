@@ -22,7 +22,7 @@ HIGHEST_PADDING_BIAS = -1e3
 
 
 def _qkv_placement(variable: str, scope: str, hidden: int, source_names: Collection[str]) -> Placement:
-    """Say where the QKV variable's elements come from: GPT-J's three tensors, or CodeGen's fused one."""
+    """Describe how GPT-J's three Q, K and V tensors, or CodeGen's fused one, make up the QKV variable."""
     if f"{scope}.qkv_proj.weight" not in source_names:
         return Columns(variable, *(f"{scope}.{part}_proj.weight" for part in "qkv"), transposed=True)
     run = hidden // 4

@@ -1,4 +1,4 @@
-"""GPT-NeoX's config, and the settings in it that Graphcore's graph does not compute."""
+"""GPT-NeoX's config, and the settings in it that Graphcore's graph does not support."""
 
 from __future__ import annotations
 

@@ -69,7 +69,7 @@ class GPTNeoXConventions(HfConventions):
     aliases: ClassVar = {NEWER_HEAD: head}
 
     def live_head(self) -> str:
-        """Return the head's name in the installed transformers. Release 5 renamed it in models, but not in files."""
+        """Return the head's attribute name in the installed transformers, which differs between releases 4 and 5."""
         if find_spec("transformers") is None:
             return self.head
         import transformers

@@ -1,4 +1,4 @@
-"""Llama's config, and the settings in it that Graphcore's graph does not compute."""
+"""Llama's config, and the settings in it that Graphcore's graph does not support."""
 
 from __future__ import annotations
 

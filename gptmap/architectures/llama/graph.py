@@ -45,7 +45,7 @@ def _separate_inputs(scope: str, source: str) -> list[Placement]:
 
 
 def _fused_inputs(scope: str, source: str, config: LlamaConfig) -> list[Placement]:
-    """Say where the variables' elements are in Phi-3's two fused tensors: Q, K and V, and the gate and up weights."""
+    """Describe how Phi-3's fused `qkv_proj` and `gate_up_proj` are divided among a layer's variables."""
     qkv = f"{source}.self_attn.qkv_proj.weight"
     gate_up = f"{source}.mlp.gate_up_proj.weight"
     queries = config.hidden_size
@@ -64,7 +64,7 @@ class LlamaGraph(Graph[LlamaConfig]):
 
     @property
     def positions(self) -> int | None:
-        """The longest input that the graph computes exactly, which is the model's sliding window if it has one."""
+        """The maximum input length, which is the model's sliding window if it has one. The graph has no such window."""
         return self.config.window
 
     @property

@@ -1,4 +1,4 @@
-"""Phi-3: a Mistral that stores Q, K and V in one tensor, and the gate with the up projection in another."""
+"""Phi-3, which is like Mistral but has the fused tensors `qkv_proj` and `gate_up_proj`."""
 
 from __future__ import annotations
 

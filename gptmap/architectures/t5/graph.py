@@ -1,6 +1,6 @@
 """T5's forward pass. The encoder's layers are numbered before the decoder's.
 
-Each decoder layer passes on a single array, in which the decoder's hidden states are followed by the encoder's output.
+The decoder's layers also need the encoder's output, so it is appended to the hidden states that they pass on.
 """
 
 from __future__ import annotations

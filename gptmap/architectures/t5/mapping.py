@@ -101,9 +101,9 @@ class T5Conventions(HfConventions):
         return config.is_tied or (isinstance(config, T5Config) and config.may_omit_head)
 
     def embedding_is_head(self, config: ModelConfig) -> bool:
-        """Say that a missing embedding must never be taken from the head.
+        """Return False, because a T5 file that has no embedding must not use its head as one.
 
-        transformers 5 saves every T5 config as tied, even if the two differ.
+        The config cannot be trusted here, since transformers 5 saves every T5 as tied.
         """
         return False
 

@@ -1,4 +1,4 @@
-"""mT5, a T5 1.1 whose config transformers 4 and 5 read differently."""
+"""mT5, which is T5 1.1 with a config that transformers 4 and 5 interpret differently."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class MT5Config(T5Config):
 
     @classmethod
     def normalise(cls, given: dict[str, object], where: str) -> None:
-        """Keep tie_word_embeddings only if transformers 4 wrote it, because release 5 saves every mT5 as tied."""
+        """Drop `tie_word_embeddings` from a config that transformers 5 saved, since that release always sets it."""
         given.pop(SCALES, None)
         given["tie_word_embeddings"] = _is_from_release_4(given) and bool(given.get("tie_word_embeddings"))
 

@@ -33,7 +33,7 @@ class Placeholder:
     name: str
 
     def take_state(self, state: object) -> None:
-        """Receive the attributes that the pickle has for this object. This base class ignores them."""
+        """Handle the object's pickled attributes, as `__setstate__` would. This base class ignores them."""
 
 
 class PickleBytes(io.BytesIO):
@@ -53,9 +53,9 @@ class PickleBytes(io.BytesIO):
 
 
 class InertUnpickler(pickle._Unpickler):
-    """An unpickler that returns only plain values and placeholders.
+    """An unpickler that never runs code, and returns placeholders in place of objects.
 
-    A subclass can give a meaning to some of the pickle's names by overriding `call`.
+    A subclass can override `call` to support particular classes, such as tensors.
     """
 
     stack: list[object]
@@ -69,7 +69,7 @@ class InertUnpickler(pickle._Unpickler):
         self.dispatch = _Instructions(self)  # type: ignore[misc, assignment]
 
     def call(self, name: str, arguments: tuple[object, ...]) -> object:
-        """Return what to use in place of the result of calling `name`. This base class returns a placeholder."""
+        """Handle a pickle's request to call the function or class `name`. This base class returns a placeholder."""
         return Placeholder(name)
 
     def spend(self, steps: int) -> None:
@@ -224,7 +224,10 @@ class _InstanceUnpickler(InertUnpickler):
 
 
 def read_attributes(path: Path) -> dict[object, object]:
-    """Read the attributes of the object in a torch file. Return none if the file is absent or holds no such object."""
+    """Return the attributes of an object that was saved with `torch.save`, such as `TrainingArguments`.
+
+    The result is empty if the file is absent or holds something else.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
             member = next(name for name in archive.namelist() if name.endswith("/data.pkl"))

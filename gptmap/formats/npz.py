@@ -64,7 +64,7 @@ def _only_member(archive: zipfile.ZipFile, path: Path) -> zipfile.ZipInfo:
 
 
 def _read_header(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> tuple[ArraySpec, bool, bool]:
-    """Return the array, whether it is in Fortran order, and whether it has this machine's byte order."""
+    """Read an .npy header. Return the shape and dtype, and whether the order is Fortran and the bytes are native."""
     with archive.open(member) as stream:
         header = io.BytesIO(stream.read(NPY_HEADER_BYTES))
     shape, is_fortran, dtype = HEADER_READERS[np.lib.format.read_magic(header)](header)
@@ -99,7 +99,7 @@ class _ByteSwappedArray(LazyArray):
 
 
 class _FortranArray(LazyArray):
-    """An array that is stored in Fortran order. Each row of `inner` is one column of this array."""
+    """An array that is stored column by column, which numpy calls Fortran order."""
 
     is_column_major = True
 

@@ -56,7 +56,7 @@ def _numbered_in(folder: Path) -> list[RunCheckpoint]:
 
 
 def step_in(name: str) -> int | None:
-    """Return the step that a checkpoint's name states, if it states one."""
+    """Return the step number in a name such as `checkpoint-500`, or None if there is none."""
     matches = (pattern.search(name) for pattern in STEP_IN_NAME)
     return next((int(match[1]) for match in matches if match), None)
 

@@ -91,7 +91,7 @@ def read_at(file: io.RawIOBase, offset: int, out: memoryview) -> bool:
 
 
 def read_runs(file: io.RawIOBase, offset: int, stride: int, out: np.ndarray) -> bool:
-    """Fill each row of a byte matrix from the file, at offsets `stride` apart.
+    """Read evenly spaced ranges of a file into the rows of an array. The ranges start `stride` bytes apart.
 
     Return False if the file ends too soon.
     """

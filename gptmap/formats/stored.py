@@ -77,7 +77,7 @@ class CheckedRange:
             postponed.add(self)
 
     def awaits(self, end: int) -> bool:
-        """Whether the running CRC has not yet reached the file offset `end`."""
+        """Whether some bytes before the file offset `end` still have to be checksummed."""
         return self._position < end
 
     def feed(self, file: io.RawIOBase, start: int, data: memoryview) -> None:
@@ -133,7 +133,7 @@ class PostponedChecks:
 
 @contextmanager
 def postponed_checks() -> Iterator[None]:
-    """Put off the CRC checks of everything that this thread reads in the block until the block ends."""
+    """Return a context that delays this thread's CRC checks until the context ends."""
     checks = PostponedChecks()
     with checks.collecting():
         yield
@@ -185,18 +185,18 @@ class LazyArray(ArraySpec, ABC):
         return self.block(ALL, ALL).reshape(self.shape)
 
     def reshaped(self, shape: tuple[int, int]) -> LazyArray:
-        """Return a view of the array as a matrix of this shape, in which each row is several of the original rows."""
+        """Return a view of the array with a wider shape, like `numpy.reshape`."""
         return _ReshapedArray(self, shape)
 
     def read_rows_into(self, out: np.ndarray, top: int) -> bool:
-        """Read the rows from `top` on straight into `out` if no cast is needed. Return whether that was possible."""
+        """Read rows directly into `out`, starting at row `top`. Return False, without reading, if a cast is needed."""
         return False
 
     def scan(self, rows: range, columns: range, visit: Visit, least_rows: int = 1) -> None:
-        """Read part of the array a few rows at a time, and call `visit` with those rows.
+        """Read part of the array in blocks of a few rows, and call `visit` with each block.
 
-        The number of rows is a multiple of `least_rows` if memory allows. The values are valid only during the call,
-        and bfloat16 values may have the placeholder dtype `BFLOAT16`.
+        A block's height is a multiple of `least_rows` if memory allows, and its values are valid only during the call.
+        numpy has no bfloat16, so such values may come with the dtype `BFLOAT16`.
         """
         step = least_rows * max(1, BLOCK_ELEMENTS // (least_rows * max(1, self.flat_shape[1])))
         for done in range(0, len(rows), step):
@@ -340,7 +340,10 @@ class TorchArray(LazyArray):
 
 
 def as_stored(name: str, value: object) -> LazyArray | None:
-    """Wrap a torch tensor, a numpy array or a lazy array as a lazy array of this name. Return None for other values."""
+    """Give a torch tensor, a numpy array or a stored array the common interface `LazyArray`.
+
+    Return None if the value is not a tensor.
+    """
     if isinstance(value, LazyArray):
         renamed = copy.copy(value)
         object.__setattr__(renamed, "name", name)  # frozen, and each subclass has a constructor of its own

@@ -1,4 +1,4 @@
-"""The names of the tokenizer and generation files that are copied with a model, and how two sets of them combine."""
+"""Finding a model's tokenizer and generation files, and merging those of two folders."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def preferring(first: Mapping[str, Path], second: Mapping[str, Path]) -> dict[st
 
 
 def _would_overrule(name: str, file: Path, winners: Mapping[str, Path]) -> bool:
-    """Whether adding this file to the files in `winners` would make transformers ignore some of their settings."""
+    """Whether transformers would let this tokenizer file override settings in the preferred files, `winners`."""
     if name in (TEMPLATE, PROCESSOR_TEMPLATE) or name.startswith(f"{TEMPLATES}/"):
         return bool(chat_templates(winners))
     if name != SPECIAL or SETTINGS not in winners:

@@ -46,7 +46,7 @@ def token_settings(documents: Documents) -> dict[str, Any]:
 
 
 def special_ids(tokenizer_files: Mapping[str, Path]) -> dict[str, int]:
-    """Read the ids of special tokens, such as `eos_token_id`, as far as the files show them."""
+    """Return the ids of special tokens, such as `eos_token_id`, that a tokenizer's JSON files record."""
     ids_by_role = {}
     with suppress(GptmapError, *DAMAGE):
         documents = read_documents(tokenizer_files)

@@ -45,9 +45,9 @@ MAX_RANK = 64  # torch's own
 
 @dataclass(frozen=True, eq=False)
 class Storage(Placeholder):
-    """A reference to a torch storage, which is the `count` elements that the file holds under the name `key`.
+    """A reference to the raw data behind torch tensors: `count` elements, stored in the file under the name `key`.
 
-    `start` is an offset into those elements, which only files from before torch 1.6 have.
+    `start` is an offset into that data. Only files from before torch 1.6 have one.
     """
 
     key: str
@@ -196,9 +196,9 @@ def _number(kind: object, data: object = None) -> object:
 
 
 def _bytes(text: object, encoding: object = None) -> object:
-    """Stand in for `codecs.encode`, with which pickle stores the bytes of a numpy scalar.
+    """A safe replacement for `codecs.encode`, which pickles call to rebuild numpy scalars.
 
-    A text that is too long for a scalar becomes a placeholder, so that it cannot fill the memory.
+    It does not encode long strings, which could fill the memory.
     """
     if isinstance(text, str) and len(text) <= NUMBER_BYTES and encoding == "latin1":
         return text.encode("latin1")

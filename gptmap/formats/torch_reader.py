@@ -60,7 +60,7 @@ def open_torch_file(file: SourceFile, window: range | None = None) -> TorchFile:
 
 
 def _unpickle(file: SourceFile, pickles: PickleBytes) -> tuple[object, TorchUnpickler]:
-    """Return the next pickle's value, and the unpickler, which knows the storages that the value refers to."""
+    """Read one pickle from a torch file. Return its value, and the unpickler with its list of storages."""
     unpickler = TorchUnpickler(pickles, str(file.path))
     try:
         return unpickler.load(), unpickler
@@ -244,7 +244,7 @@ class _TransposedView(LazyArray):
         return self._stored.block(columns, rows).T
 
     def scan(self, rows: range, columns: range, visit: Visit, least_rows: int = 1) -> None:
-        """Read the matrix in blocks of many rows. It is stored transposed, so more rows mean fewer and longer reads."""
+        """Read a transposed matrix in blocks of many rows, because small blocks would need many short reads."""
         times = max(1, TRANSPOSED_BLOCK_ELEMENTS // (least_rows * max(1, len(columns))))
         super().scan(rows, columns, visit, least_rows * times)
 
@@ -313,7 +313,7 @@ class _StridedView(LazyArray):
 
 
 def _boxes(axes: list[_StridedAxis], start: int, stop: int) -> Iterator[tuple[int, list[_StridedAxis]]]:
-    """Split some rows of a non-contiguous tensor into parts with regular strides. Yield each with its offset."""
+    """Split some rows of a non-contiguous tensor into rectangular blocks, and yield each with its storage offset."""
     outer, *inner = axes
     rows_inside = math.prod(axis.size for axis in inner)
     while start < stop:

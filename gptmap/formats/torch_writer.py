@@ -22,10 +22,10 @@ PROTOCOL = 2  # the only one that weights_only=True reads
 
 
 class TorchContainer(Container):
-    """An output file in torch's format, which torch.load reads back as `saved`.
+    """Describes an output file in the format of `torch.save`, whose large tensors are written later.
 
-    `saved` is a tree of dicts, lists, tuples, numbers, strings and None. Each ArraySpec in it becomes a tensor whose
-    values are written later, and each numpy array a small tensor that `seal` writes.
+    `saved` is what the file will hold: a tree of dicts, lists, tuples, numbers, strings and None. An ArraySpec in it
+    stands for a large tensor. A numpy array stands for a small one, which `seal` writes.
     """
 
     def __init__(self, name: str, saved: object) -> None:

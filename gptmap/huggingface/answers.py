@@ -24,7 +24,7 @@ class ModelSettings(NamedTuple):
 
 
 def differing_answers(first: ModelSettings, second: ModelSettings) -> Iterator[tuple[str, object, object]]:
-    """Yield each setting that both models state and that differs, with its two values."""
+    """Yield each label or generation setting whose value differs between two models, with both values."""
     if first.config.classes and second.config.classes:
         ours = _of_classifier(first)
         theirs = _of_classifier(second)

@@ -47,7 +47,7 @@ def assemble(weight: Weight, tensors: Mapping[str, LazyArray], sizes: Sizes) -> 
 
 
 def hf_tensors(model: Model, matrices: Mapping[str, Matrix]) -> dict[str, Matrix]:
-    """Return the weights, or one of Adam's moments, under transformers' names without the base model's prefix."""
+    """Rename a model's weights, or one of Adam's moments for them, to transformers' names without the prefix."""
     tensors: dict[str, Matrix] = {}
     sizes = model.config.sizes
     for weight in model.table:
@@ -58,7 +58,7 @@ def hf_tensors(model: Model, matrices: Mapping[str, Matrix]) -> dict[str, Matrix
 
 
 def tensor_steps(model: Model, matrices: Mapping[str, Matrix], dtype: str, suffix: str = "") -> dict[str, Step]:
-    """Describe how to write each of transformers' parameters, in the order of `model.parameters()`."""
+    """Return the instructions for writing each of transformers' tensors, in the order of `model.parameters()`."""
     model_type = model.config.model_type
     tensors = hf_tensors(model, matrices)
     sources = {name: model.names.get(weight.key, weight.key) for weight in model.table for name in weight.hf}
@@ -70,16 +70,16 @@ def tensor_steps(model: Model, matrices: Mapping[str, Matrix], dtype: str, suffi
 
 
 def head_equals_embedding(model: Model) -> bool:
-    """Whether the head has the same values as the embedding. Both are read as far as their first difference."""
+    """Whether the head has the same values as the embedding. Reading stops at the first difference."""
     head = model.matrix_of(Role.HEAD)
     embedding = model.matrix_of(Role.WORD_EMBEDDING)
     return head is not None and embedding is not None and same_values(head.T, embedding)
 
 
 def may_stay_tied(model: Model) -> bool:
-    """Whether an export may tie the head to the embedding, if the two are still equal.
+    """Whether the config ties the head to the embedding although the IPU stores them separately.
 
-    This applies where the config ties them, but the IPU stores them separately.
+    An export then ties them again if they are still equal.
     """
     can_be_tied = model.config.model_type.conventions.tie is HeadTie.WHILE_EQUAL
     return can_be_tied and model.config.is_tied and model.layout.predicts_tokens

@@ -104,7 +104,7 @@ class TextCodec:
         return marked[:start], marked[start + len(plain) :]
 
     def _continuing(self, context: str, text: str) -> list[int]:
-        """Return the ids that a text gets when it follows `context`, and not at the start of an input."""
+        """Tokenize a text as the continuation of `context`, and return only the text's own ids."""
         return self.encode(context + text, special=False)[len(self.encode(context, special=False)) :]
 
     def _last_safe_boundary(self, text: str) -> int | None:
@@ -170,9 +170,9 @@ def _write_copy(folder: Path, files: Mapping[str, Path], documents: Documents) -
 
 
 def _model_fields(folder: Path, config: ModelConfig) -> Mapping[str, Any]:
-    """Return the config that decides the tokenizer's class.
+    """Return the model config from which transformers will choose the tokenizer's class.
 
-    It is the folder's config.json, or else the model's config.
+    A config.json beside the tokenizer is preferred.
     """
     with suppress(GptmapError, OSError):
         return read_json(folder / CONFIG)

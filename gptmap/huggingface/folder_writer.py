@@ -1,4 +1,4 @@
-"""Deciding which weights files and which config.json an exported Hugging Face folder has."""
+"""Listing the weights files and building the config.json of an exported Hugging Face folder."""
 
 from __future__ import annotations
 

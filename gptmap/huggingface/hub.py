@@ -66,7 +66,7 @@ def refusal(error: Exception, name: str, revision: str | None) -> GptmapError:
 
 
 def is_outage(error: Exception) -> bool:
-    """Whether an error means that the Hub is unreachable or failing, and not that it refuses this model."""
+    """Whether an error means that the Hub is down or unreachable. An unknown or private model does not count."""
     status = _status(error)
     is_answer = status is not None and 400 <= status < 500 and status not in BUSY_STATUSES
     return not is_wrong_request(error) and not is_answer
@@ -138,7 +138,7 @@ def retrying(function: Function) -> Function:
 
 @contextmanager
 def waiting_once() -> Iterator[None]:
-    """Within this block, wait for an unreachable Hub only once. Later model ids go straight to the cache."""
+    """Return a context in which, after one timeout of the Hub, all further models are taken from the cache."""
     outer = _outages.get()
     token = _outages.set([] if outer is None else outer)
     try:

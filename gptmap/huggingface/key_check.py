@@ -75,7 +75,7 @@ def _likely_causes(source: HfStateDict, layout: Layout, expected: Collection[str
 
 
 def _missing(source: HfStateDict, expected: Collection[str]) -> list[str]:
-    """List the missing tensors, with the prefix that the source's other tensors have."""
+    """List the names of the tensors that the source lacks, spelled as they would be in its file."""
     model_type = source.config.model_type
     is_prefixed = any(model_type.conventions.prefix in tensor.name for tensor in source.tensors.values())
     return [model_type.saved_name(name, is_prefixed) for name in expected if name not in source.tensors]
@@ -103,7 +103,7 @@ def _advice_on_extras(source: HfStateDict) -> str:
 
 
 def check_no_head_is_lost(source: HfStateDict, layout: Layout) -> None:
-    """Refuse to drop an untied language-model head when the user has not chosen the layout that drops it."""
+    """Refuse a conversion that would drop a trained language-model head, unless the user chose the layout."""
     model_type = source.config.model_type
     tensors = source.tensors
     if layout.predicts_tokens:
@@ -119,7 +119,7 @@ def check_no_head_is_lost(source: HfStateDict, layout: Layout) -> None:
 
 
 def check_ties(source: HfStateDict, layout: Layout) -> None:
-    """Refuse a model whose tied tensors are both stored and differ."""
+    """Refuse a model that is tied according to its config, but whose file has different values for the tied tensors."""
     for name, copies in source.copies.items():
         for copy in copies:
             if not are_equal(copy, source.tensors[name]):

@@ -123,7 +123,7 @@ def has_adapter(folder: Folder) -> bool:
 
 
 def is_adapter(place: Location) -> bool:
-    """Whether a location is one of an adapter's files, or a folder with an adapter and no full weights."""
+    """Whether a path or Hub repository is a LoRA adapter, and not a full model."""
     if place.file:
         return place.file in (SETTINGS, *WEIGHTS, MLX_WEIGHTS)
     return has_adapter(place.folder) and (MLX_WEIGHTS in place.folder.names or not has_weights(place.folder))
@@ -270,10 +270,9 @@ def _put(tensors: dict[str, LazyArray], slot: str, tensor: LazyArray, report: Re
 
 
 def _resolve_copies(changes: AdapterChanges, model_type: ModelType, report: Report) -> None:
-    """Handle an adapter's changes to a tensor that has several names, such as T5's embedding.
+    """Rename an adapter's tensors so that a weight with several names, such as T5's embedding, is changed once.
 
-    The changes are filed under one name. If the adapter changes only some of the names, that is added to `report` as an
-    error.
+    An adapter that changes the weight under only some of its names is reported as an error.
     """
     copies = model_type.conventions.copies
     replaced = set(changes.replacements)
@@ -348,7 +347,7 @@ class _LoraMerger:
             self.tensors[bias] = ScaledSum(self.tensors[bias], parts[BIAS], scale)
 
     def _kind_of(self, name: str) -> tuple[bool, bool]:
-        """Whether the weight is an embedding, and whether it is stored (out, in)."""
+        """Return two facts about a weight that the adapter changes: if it is an embedding, and if it is transposed."""
         for weight in self.model_type.table.sample_weights:
             if in_first_layer(name) in weight.hf:
                 return weight.role in (Role.WORD_EMBEDDING, Role.LOOKUP), weight.param.form.transposed
@@ -368,10 +367,9 @@ class _LoraMerger:
 def _with_tie_resolved(
     merged: HfStateDict, base: HfStateDict, changes: AdapterChanges, adapter: Adapter
 ) -> HfStateDict:
-    """Untie the head from the embedding if the adapter has changed only one of them.
+    """Untie the head from the embedding if the adapter changes one of them but not the other.
 
-    During training the update applied to only that one. PEFT's own merge would apply it to both, and so change the
-    outputs.
+    PEFT's own merge would change both, and so would not give the model that was trained.
     """
     model_type = base.config.model_type
     settings = adapter.settings

@@ -55,7 +55,7 @@ LARGEST_STEP = 2**24  # that float32 counts exactly
 
 @dataclass(frozen=True)
 class SavedAdam:
-    """A torch optimizer's state dict, with the files and the Trainer's state that it came with."""
+    """A saved torch optimizer: its state dict, the files that it was read from, and any `trainer_state.json`."""
 
     groups: Sequence[Mapping[str, Any]]
     state: Mapping[object, Any]  # by each parameter's number or name
@@ -69,7 +69,7 @@ class SavedAdam:
 
 @contextmanager
 def as_adam_state() -> Iterator[None]:
-    """Return a context that turns lookup and type errors into the message that the optimizer's state is not Adam's."""
+    """Return a context that reports lookup and type errors as "this optimizer is not Adam"."""
     try:
         yield
     except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -258,7 +258,7 @@ def _parameter_name(stated: str, parameters: Parameters, model_type: ModelType) 
 
 
 def _by_position(saved: SavedAdam, parameters: Parameters, model_type: ModelType) -> Grouping:
-    """Name the parameters of an optimizer that has only numbers for them.
+    """Work out which parameter each entry of an optimizer's state belongs to, when the entries are only numbered.
 
     The usual ways to form parameter groups are tried, and exactly one must match the saved sizes and shapes.
     """
@@ -361,7 +361,7 @@ def with_optimizer(model: Model, source: HfStateDict, optimizer: TorchLike) -> M
 
 
 def _own_parameters(source: HfStateDict, layout: Layout) -> Parameters:
-    """Return the parameters that the source was trained with, in the shapes in which it stores them."""
+    """Return the source model's trainable tensors, with the shapes that they have in its files."""
     config = source.config
     model_type = source.config.model_type
     head = model_type.conventions.head
@@ -438,9 +438,9 @@ def _shared_step(states: Mapping[str, ParameterState]) -> float:
 
 
 def _hyperparameters(saved: SavedAdam, grouping: Grouping, parameters: Parameters) -> list[dict[str, object]]:
-    """Return the optimizer's settings for the matrices and for the biases, which often differ in weight decay.
+    """Return two sets of optimizer settings: those for the model's weight matrices, and those for its biases.
 
-    Return [] if the matrices, or the biases, do not all have the same settings.
+    Return [] if the settings vary within either kind.
     """
     roles = {parameter.role for parameter in parameters.values()}
     result = []

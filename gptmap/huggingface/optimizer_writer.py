@@ -47,7 +47,7 @@ def _checked(name: str, value: float) -> float:
 
 
 class OptimizerForm(NamedTuple):
-    """The structure of an optimizer's file: its groups, its settings and its names, but not its tensors."""
+    """Everything about a saved optimizer except its tensors, such as its parameter groups and their settings."""
 
     grouping: Grouping
     groups: Sequence[Mapping[str, object]]
@@ -67,7 +67,7 @@ def adam_of(model: Model) -> AdamState:
 
 
 def trained_with(model: Model, settings: Mapping[str, object]) -> Model:
-    """Return the model with its optimizer's betas and weight decay set to those of the preset that trained it."""
+    """Copy the betas and the weight decay of the IPU run's preset into the model's optimizer settings."""
     adam = adam_of(model)
     matrices, vectors = adam.groups or [{}, {"weight_decay": 0.0}]
     common = {"eps": ASSUMED["eps"]}
@@ -106,9 +106,9 @@ def plan_optimizer(model: Model, form: OptimizerForm) -> FolderPlan:
 
 
 def _usual_settings(adam: AdamState, given: Mapping[str, object]) -> Sequence[dict[str, Any]]:
-    """Return the complete settings for the two exported parameter groups: the matrices, and everything else.
+    """Return all of Adam's settings for an export, once for the weight matrices and once for everything else.
 
-    None may be missing, because `load_state_dict` replaces all of the user's settings.
+    They must be complete, because `load_state_dict` replaces all of the user's settings.
     """
     kept: Sequence[Mapping[str, object]] = adam.groups or [{}, {"weight_decay": 0.0}]
     if "lr" not in given and not all("lr" in group for group in kept):

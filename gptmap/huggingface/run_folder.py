@@ -1,4 +1,4 @@
-"""Exporting a run that began on GPUs and went on on IPUs, so that the original Trainer can resume it."""
+"""Exporting a checkpoint that a GPU run's Trainer can resume from, after training has continued on IPUs."""
 
 from __future__ import annotations
 
@@ -108,12 +108,12 @@ def _warm_up(arguments: Mapping[object, object], total: int) -> int:
 
 
 def with_vocabulary_of(model: Model, like: SavedAdam) -> Model:
-    """Drop a classifier's added tokens if they are unused and the GPU run `like` did not have them."""
+    """Remove a classifier's unused PAD, SEP and CLS rows, if the original GPU run had no such rows."""
     return without_unused_tokens(model) if _lacks_new_tokens(like, model.config) else model
 
 
 def _lacks_new_tokens(like: SavedAdam, config: ModelConfig) -> bool:
-    """Whether the earlier run's embedding lacks exactly the PAD, SEP and CLS rows that Graphcore's classifier adds."""
+    """Whether the original GPU run's embedding lacks the rows for PAD, SEP and CLS that the IPU's model has."""
     with as_adam_state():
         shapes = {tuple(state["exp_avg"].shape) for state in like.state.values() if state}
     hidden = config.sizes["hidden"]
@@ -121,7 +121,7 @@ def _lacks_new_tokens(like: SavedAdam, config: ModelConfig) -> bool:
 
 
 def plan_like(model: Model, like: SavedAdam, chosen: Hyperparameters) -> FolderPlan:
-    """Describe the files of the optimizer, the scheduler and the Trainer's state, in an earlier run's format."""
+    """List the optimizer, scheduler and Trainer files to export, in the format of the original GPU run."""
     if like.has_own_model:
         return _plan_with_settings_of(model, like, chosen)
     step = adam_of(model).step
@@ -160,9 +160,9 @@ def plan_like(model: Model, like: SavedAdam, chosen: Hyperparameters) -> FolderP
 
 
 def _plan_with_settings_of(model: Model, like: SavedAdam, chosen: Hyperparameters) -> FolderPlan:
-    """Describe an optimizer.pt for a run that did not use a transformers model, such as nanoGPT's.
+    """Prepare an optimizer.pt with only the settings of the original run, such as its learning rate.
 
-    It gets the default parameter groups, and that run's learning rate and other settings.
+    This is for runs like nanoGPT's, whose parameters are not those of a transformers model.
     """
     with as_adam_state():
         groups = [group_settings(like.groups[0]), group_settings(like.groups[-1])]
@@ -171,7 +171,7 @@ def _plan_with_settings_of(model: Model, like: SavedAdam, chosen: Hyperparameter
 
 
 def _warn_of_what_stays(like: SavedAdam, written: Collection[str]) -> None:
-    """Warn about the run's files that are not copied. They are left out because they may hold old weights."""
+    """Warn about the files of the original GPU run that an export leaves out, since they may hold old weights."""
     names = LocalFolder(like.folder).names if like.folder else ()
     others = [name for name in names if not (name in written or is_tokenizer_file(name) or NOT_NEEDED.fullmatch(name))]
     if others:
@@ -222,7 +222,7 @@ def _writable(value: Any, where: str) -> Any:
 def _with_given(old: Mapping[str, object], chosen: Hyperparameters, has_matrices: bool) -> Group:
     """Apply the user's optimizer settings to one parameter group.
 
-    A learning rate replaces the peak of the schedule, and a weight decay applies only to matrices.
+    With a schedule, the given learning rate is the peak rate. The weight decay applies only to matrices.
     """
     given = chosen.given()
     if not has_matrices:
@@ -271,7 +271,7 @@ def _length_of_epoch(state: Mapping[str, Any], steps_per_epoch: int) -> float:
 
 
 def _scheduler_moved_on(path: Path, like: SavedAdam, groups: list[Group], old_step: int, steps_made: int) -> bytes:
-    """Advance the saved learning-rate scheduler by the IPU's training steps, and return its file.
+    """Return the contents of a new scheduler.pt, advanced by the number of steps that were trained on IPUs.
 
     The optimizer's parameter groups get the new learning rate too.
     """
@@ -294,7 +294,7 @@ def _scheduler_moved_on(path: Path, like: SavedAdam, groups: list[Group], old_st
 
 
 def _known_schedule(scheduler: Mapping[str, Any], like: SavedAdam, old_step: int) -> Schedule:
-    """Return the schedule that the run's arguments name, after checking that the run's learning rates followed it."""
+    """Return the schedule in the run's `TrainingArguments`, after checking it against the saved learning rates."""
     if not (like.folder and like.trainer_state):
         raise _unknown_rates(like, f"only a Trainer's folder, with its {TRAINER_STATE}, records a schedule")
     if not (like.folder / ARGUMENTS).is_file():

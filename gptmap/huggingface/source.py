@@ -132,7 +132,7 @@ def open_source(source: TorchLike, options: SourceOptions = SourceOptions()) -> 
 
 
 def _locate_base_and_adapter(source: PathLike, options: SourceOptions) -> tuple[Location, Adapter | None]:
-    """Return the base model's location and the adapter, if any. A source that is an adapter names its own base."""
+    """Find the base model and the adapter, if there is one. An adapter's config says what its base model is."""
     location = locate(source, options.revision, options.cache_dir)
     if not is_adapter(location):
         adapter = _read_chosen_adapter(options)
@@ -169,7 +169,7 @@ def _check_no_adapter_beside(location: Location, adapter: Adapter | None) -> Non
 
 
 def _is_standard(location: Location) -> bool:
-    """Whether the location is a folder with config.json and weights under transformers' usual names."""
+    """Whether a folder has config.json and weights under transformers' usual file names."""
     return not location.file and location.folder.has(CONFIG) and any(map(location.folder.has, STANDARD_FILES))
 
 

@@ -55,7 +55,7 @@ class TransposedArray(LazyArray):
 
 
 def normalise_tensors(source: HfStateDict, saved: Saved) -> HfStateDict:
-    """Bring a model's tensors into transformers' form, by transposing matrices and adding omitted or tied tensors."""
+    """Undo the quirks of a saved model: transpose matrices that were stored flipped, and restore tied tensors."""
     source = _with_copies_apart(source)
     source = _in_usual_orientation(source)
     source = _with_omitted_zeros(source, saved)
@@ -142,7 +142,7 @@ def _vocabulary(source: HfStateDict) -> int:
 
 
 def own_layout(source: HfStateDict) -> Layout:
-    """Return the layout that matches the source's stored head: a classifier, a language model or the bare body."""
+    """Return the layout that matches the model's weights: a classifier, a language model, or one without a head."""
     model_type = source.config.model_type
     if source.config.classes:
         return model_type.layout_for(Task.CLASSIFICATION)
@@ -151,7 +151,7 @@ def own_layout(source: HfStateDict) -> Layout:
 
 
 def fullest_layout(source: HfStateDict) -> Layout:
-    """Return the layout that drops none of the source's weights. A tied head counts, even if it is not stored."""
+    """Return the layout that keeps all of the model's weights, including a head that is tied to the embedding."""
     layout = own_layout(source)
     default = source.config.default_layout
     model_type = source.config.model_type

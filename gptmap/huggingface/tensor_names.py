@@ -32,7 +32,7 @@ def without_inner_wrappers(name: str) -> str:
 
 
 def without_wrappers(name: str) -> list[str]:
-    """Return a name, and each shorter name that results from removing a leading wrapper such as `module.`."""
+    """Return a tensor's name with zero, one or more leading prefixes such as `module.` removed."""
     names = [without_inner_wrappers(name)]
     while match := LEADING_WRAPPER.match(names[-1]):
         names.append(names[-1][match.end() :])
@@ -85,14 +85,11 @@ class TensorNames:
         return SplitName(name[: match.start()], self._aliases.get(match[1], match[1])) if match else None
 
     def owner(self, prefix: str) -> tuple[str, ...]:
-        """Return the parts of a prefix that tell models in one file apart. Parts such as `module` are left out."""
+        """Return the parts of a tensor's prefix that identify its model, such as `student` in `module.student.`."""
         return tuple(part for part in prefix.split(".") if part and part not in self._meaningless)
 
     def distinguishing_part(self, prefix: str) -> str:
-        """Return the value of `--prefix` that selects the model with this prefix.
-
-        Endings such as `module` are left out.
-        """
+        """Return what the user should pass as `--prefix` to select one of several models in a file."""
         parts = prefix.split(".")
         while parts and not self.owner(parts[-1]):
             parts.pop()
@@ -140,9 +137,9 @@ class PrefixError(GptmapError):
 
 
 def wrapper_scope(contents: FileContents) -> str:
-    """Return the path of wrapper keys, such as `state_dict.`, under which a file keeps its weights.
+    """Return the keys, such as `state_dict.`, under which a saved dict keeps the model's weights.
 
-    Anything outside that path, such as a moving average of the weights, is ignored.
+    Anything under other keys, such as a moving average of the weights, is ignored.
     """
     scope = ""
     wrapped = _wrapped_in(contents.saved)
@@ -246,7 +243,7 @@ def _entries_in(contents: FileContents, scope: str) -> list[SavedEntry]:
 
 
 def _find_model(entries: Sequence[SavedEntry], names: TensorNames, where: str) -> _ModelTensors:
-    """Find the model's tensors, which have known names after one common prefix. Refuse a file with several models."""
+    """Find the tensors in a file that belong to the model, by their names. Refuse a file with several models."""
     known = [(entry, split) for entry in entries if (split := names.split(entry.path))]
     prefixes = {names.owner(split.prefix): split.prefix for _, split in known if LAYER_NUMBER.match(split.name)}
     if len(prefixes) > 1:

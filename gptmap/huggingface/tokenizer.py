@@ -1,4 +1,4 @@
-"""Finding the tokenizer that the user names, and warning about one that will not serve the model."""
+"""Finding the tokenizer that the user names, and warning if it is missing or does not match the model."""
 
 from __future__ import annotations
 

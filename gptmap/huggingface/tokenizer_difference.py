@@ -61,7 +61,7 @@ def _merges(codec: TextCodec) -> object:
 
 
 def _encoding_difference(first: TextCodec, second: TextCodec, config: ModelConfig) -> str | None:
-    """Encode sample texts with both tokenizers, to find differences such as lower-casing that vocabularies hide."""
+    """Compare two tokenizers on sample texts. That finds differences, such as lower-casing, outside the vocabulary."""
     ids = random.Random(0).choices(range(len(first.tokenizer)), k=SAMPLED_TOKENS)
     texts = [SAMPLE, first.decode(ids), f"{SAMPLE}{first.tokenizer.eos_token or ''}{SAMPLE}"]
     special = not config.has_new_tokens  # an exported classifier's tokenizer appends CLS

@@ -84,7 +84,7 @@ def _usual_file(folder: Folder) -> str | None:
 
 
 def _unusual_files(folder: Folder) -> list[str]:
-    """Find weights that lack the usual names. There must be only one file, one index or one set of numbered shards."""
+    """Find weights files with unusual file names. The folder must have just one file, index or numbered series."""
     candidates = _candidates(folder)
     foreign = foreign_folder(str(folder), folder.names)
     is_only_beside = candidates and folder.has(CONFIG) and not folder.has(FOREIGN_CONFIG)  # as an ONNX export may be
@@ -162,7 +162,7 @@ def _leads_outside(name: str) -> bool:
 
 @dataclass(frozen=True)
 class FileContents:
-    """Everything that one save holds, before the model's own tensors are picked out."""
+    """Everything in a model's weights files, which may include an optimizer or other models."""
 
     saved: Saved
     where: str  # names the save in messages

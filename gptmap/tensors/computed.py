@@ -45,7 +45,7 @@ class ComputedMatrix(Matrix):
 def _as_half_if_it_fits(values: np.ndarray) -> np.ndarray:
     """Round float64 values directly to float16, since going through float32 would round twice.
 
-    If a value overflows, all are returned unchanged, so that the code which writes them reports it.
+    If any value would overflow, nothing is rounded, so that the overflow is reported later.
     """
     with np.errstate(over="ignore"):
         halves = values.astype(np.float16)
@@ -97,10 +97,9 @@ def scaled(name: str, matrix: Matrix, factor: float) -> Matrix:
 
 
 def mean_row(matrix: Matrix, dtype: str) -> np.ndarray:
-    """Return the mean of a matrix's rows.
+    """Return the mean of a matrix's rows, after casting them to the checkpoint's dtype.
 
-    The rows are first cast to the checkpoint's dtype, and are summed in float64. A reshard has only the cast rows, and
-    so computes the same mean.
+    Casting first makes a conversion and a reshard compute exactly the same mean.
     """
     total = np.zeros(matrix.shape[1])
     for band in matrix.bands(dtype):

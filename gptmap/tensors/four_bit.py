@@ -60,9 +60,9 @@ def _encode_groups(name: str, groups: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 
 def _choose_sign_of_zero(values: np.ndarray, low: np.ndarray) -> None:
-    """Make the 4-bit biases the same on every processor, where a group's minimum could be either 0 or -0.
+    """Make quantisation give the same bits on every processor when a group's minimum is zero.
 
-    The sign of the group's last zero is used, since numpy's own choice depends on the processor.
+    numpy's minimum of 0 and -0 depends on the processor, so the group's last zero is used instead.
     """
     groups = np.flatnonzero(low == 0)
     backwards = values[groups, ::-1]

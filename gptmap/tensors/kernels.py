@@ -1,6 +1,6 @@
 """The inner loops that cast, check and transpose values, in compiled C if possible and with numpy otherwise.
 
-A block that has a NaN or an infinity is always left to numpy, so both ways write the same bits.
+Blocks with a NaN or an infinity always go to numpy, so that the output never depends on the C library.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _is_tolerant = ContextVar("tolerates values that are not finite", default=False)
 
 @contextmanager
 def tolerating_non_finite() -> Iterator[None]:
-    """Return a context in which this thread's casts let NaN and infinity through. The caller must report them."""
+    """Return a context in which copying NaN or infinity raises no error in this thread."""
     token = _is_tolerant.set(True)
     try:
         yield

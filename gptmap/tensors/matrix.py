@@ -31,7 +31,7 @@ LONG_ROW_BYTES = 2**12
 
 
 class BlockCopy(NamedTuple):
-    """A pending read of the block of `stored` that starts at row `top` and column `left`, into the array `out`."""
+    """A request to read one block of an array into `out`. The block starts at row `top` and column `left`."""
 
     stored: LazyArray
     top: int
@@ -124,11 +124,11 @@ class Matrix(ABC):
             yield band
 
     def built(self) -> Matrix:
-        """Do any setup that was put off until the first read, and return an equal matrix that is cheap to read."""
+        """Return a version of the matrix that is cheap to read many times. Most matrices return themselves."""
         return self
 
     def is_stored_along(self, axis: int) -> bool:
-        """Whether its rows (axis 0) or its columns (axis 1) are known to be contiguous where they are stored."""
+        """Whether the matrix's rows (axis 0) or columns (axis 1) are contiguous in its file or in memory."""
         return False
 
     def part_boundaries(self, axis: int) -> Sequence[int]:
@@ -136,7 +136,7 @@ class Matrix(ABC):
         return ()
 
     def _collect(self, pieces: list[BlockCopy], out: np.ndarray, top: int, left: int) -> None:
-        """Add to the list `pieces` the file reads that will fill `out`, so that they can be merged and done later.
+        """List in `pieces` the blocks that must be read to fill `out`, so that neighbouring reads can be merged.
 
         A matrix that computes its values needs no reads, and fills `out` immediately.
         """
@@ -156,7 +156,7 @@ class _ArrangedMatrix(Matrix):
 
 
 class ArrayMatrix(_ArrangedMatrix):
-    """A stored array, seen as a matrix."""
+    """A matrix whose values come from an array in a file or in memory."""
 
     def __init__(self, stored: LazyArray) -> None:
         self.stored = stored

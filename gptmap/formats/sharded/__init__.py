@@ -10,7 +10,7 @@ from gptmap.formats.sharded.shards import Shards
 
 
 class Reader(Protocol):
-    """The two functions that the module of a sharded format must define."""
+    """The interface that each sharded format's module implements, to find and to read its checkpoints."""
 
     def find(self, folder: Path, for_optimizer: bool) -> Path | None:
         """Look for this format's shards in a folder and its subfolders. Return the folder that has them, or None."""

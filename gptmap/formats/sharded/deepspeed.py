@@ -102,7 +102,7 @@ def _understanding(file: SourceFile) -> Iterator[None]:
 
 
 class _Rank(NamedTuple):
-    """The contents of one rank's optimizer file: its master weights, Adam's moments, and their layout."""
+    """The contents of one rank's DeepSpeed optimizer file: its part of the float32 weights and of Adam's moments."""
 
     file: SourceFile
     is_stage_3: bool
@@ -146,7 +146,7 @@ def _are_alike(first: _Rank, second: _Rank) -> bool:
         return rank.is_stage_3, rank.rank_count, list(rank.moments), dtypes, rank.gaps
 
     def padded_lengths(rank: _Rank) -> list[set[int]]:
-        """Return the lengths that each of a rank's buffers may have: as it is saved, or with its padding added."""
+        """Return two possible lengths for each of a rank's buffers: without its padding, and with it."""
         return [{master.shape[0], master.shape[0] + padding} for master, padding in zip(rank.masters, rank.paddings)]
 
     return form(first) == form(second) and all(a & b for a, b in zip(padded_lengths(first), padded_lengths(second)))
@@ -359,9 +359,9 @@ def _unpadded_shares(shape: Sequence[int], rank_count: int) -> list[int]:
 
 
 def _check_rounds_to_module(layout: _Layout, model: _ModelFile) -> None:
-    """Check samples of the float32 master weights against the model file's 16-bit copy.
+    """Check that the rebuilt float32 weights round to the 16-bit weights in DeepSpeed's model file.
 
-    Both ends of each rank's part of each tensor are compared, which shows a wrong rank or a wrong layout.
+    Only both ends of each piece are compared. That is enough to detect ranks that were joined wrongly.
     """
     for name in layout.shapes:
         rounded = model.content["module"].get(name)
@@ -409,7 +409,7 @@ def _frozen_tensors(models: Sequence[_ModelFile]) -> dict[str, LazyArray]:
 def _with_the_rest(
     masters: Mapping[str, LazyArray], frozen: Mapping[str, LazyArray], model: _ModelFile
 ) -> dict[str, LazyArray]:
-    """Return all weights: the float32 masters, the frozen tensors, the buffers, and the tied tensors' other names."""
+    """Add the frozen tensors, the buffers and the tied tensors to the trained float32 weights, and return all."""
     module = {name: tensor for name, tensor in model.content["module"].items() if isinstance(tensor, LazyArray)}
     weights = {**{name: tensor for name, tensor in module.items() if 0 not in tensor.shape}, **frozen, **masters}
     # Releases before 0.9.2 record no ties, but tied tensors share their place in the file.

@@ -120,7 +120,7 @@ class _MetadataUnpickler(InertUnpickler):
 
 
 class _Place(NamedTuple):
-    """The file, offset and length at which one piece of a tensor, or one other value, is stored."""
+    """The location of one item of a distributed checkpoint: its file, its offset and its length."""
 
     file: SourceFile
     window: range

@@ -36,7 +36,7 @@ class Box(NamedTuple):
     sizes: Shape
 
     def as_chunk(self, whole: ArraySpec, load: Callable[[], LazyArray]) -> Chunk:
-        """Convert this part of a tensor to a rectangle of a matrix, whose columns are the tensor's last axis."""
+        """Return the rows and columns that this part covers, when the tensor is flattened to a matrix."""
         if tuple(self.sizes[1:-1]) != whole.shape[1:-1]:
             raise GptmapError(f"{whole.name} is split along an inner axis, as no weight of a supported model is.")
         top = self.offsets[0] * math.prod(whole.shape[1:-1]) if len(whole.shape) > 1 else 0
@@ -151,7 +151,7 @@ class Run(NamedTuple):
     length: int
 
     def as_array(self, name: str, shape: tuple[int, ...]) -> FileArray:
-        """Return the run's first values as an array of this shape."""
+        """Return the start of this range of the buffer as an array of the given shape."""
         offset = self.buffer.offset + self.start * storage_dtype(self.buffer.dtype).itemsize
         return FileArray(ArraySpec(name, shape, self.buffer.dtype), self.buffer.file, offset, self.buffer.checked)
 

@@ -47,7 +47,7 @@ def read(folder: Path) -> Shards:
 
 
 def _check_ranks(folder: Path, names: Sequence[re.Match[str]]) -> None:
-    """Refuse files of different saves, or a gap in the rank numbers. A missing last rank cannot be seen here."""
+    """Refuse shard files that come from different saves, or whose rank numbers have a gap."""
     ranks = {int(name["rank"]) for name in names}
     for rank in range(1, len(ranks) + 1):
         if rank not in ranks:

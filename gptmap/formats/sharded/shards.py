@@ -71,7 +71,7 @@ class Shards:
         return {"state": self._by_owner(f"{roots[0]}state."), "param_groups": groups}
 
     def _by_owner(self, prefix: str) -> dict[str, dict[str, object]]:
-        """Group the values whose keys look like PREFIX + NAME + "." + FIELD, first by name and then by field."""
+        """Turn flat keys such as "state.0.step" into nested dicts, for the keys that start with this prefix."""
         fields: dict[str, dict[str, object]] = {}
         for key in (*self.tensors, *self.values):
             if key.startswith(prefix):

@@ -64,8 +64,7 @@ def check_free_space(destination: Path, needed: int) -> None:
 def private_mode(destination: Path, origin: Origin) -> int:
     """Return permissions for the output's folder that are no more open than those of its inputs or the old output.
 
-    The permissions of files are ignored. `save_pretrained` always makes its files private, so they show no choice by
-    the user.
+    Only the permissions of folders count, because `save_pretrained` makes every weights file private.
     """
     files = [file.path for file in origin.files]
     folders = {destination, *(file.parent for file in files), *(file.resolve().parent for file in files)}

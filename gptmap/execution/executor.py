@@ -40,8 +40,8 @@ class Executor:
     def run(self, steps: Sequence[Step], work: Callable[[Step], None], probe: ReadingCheck | None = None) -> None:
         """Call `work` for each weight that is to be written, on several threads, and stop at the first failure.
 
-        Without a probe, the largest weights go first. With one, each weight goes just after the probe has read it,
-        while its bytes are still cached.
+        The largest weights usually go first. If a probe is running, the weights go in the order in which it reads them,
+        so that they are read from the disk only once.
         """
         self._stopping.clear()
         waiting = sorted(steps, key=lambda step: -step.nbytes)
@@ -73,7 +73,7 @@ class Executor:
         return [step.source for step in waiting[:1] if TAIL_FACTOR * (self.jobs - 1) * step.nbytes > rest]
 
     def bands(self, step: Step) -> Iterator[Sequence[np.ndarray]]:
-        """Read a weight a few rows at a time, convert those rows, and yield them for each output array.
+        """Read and convert a weight a few rows at a time. Each item is a list with those rows of every output array.
 
         The source's CRCs are checked before the last rows are yielded.
         """
@@ -147,7 +147,10 @@ class Executor:
 
 @contextmanager
 def _steps_fail_first(futures: Sequence[Future[None]]) -> Iterator[None]:
-    """Return a context that reports a bad weight, such as a NaN, in place of the probe's error that it caused."""
+    """Return a context that prefers a weight's error to the probe's error.
+
+    A NaN weight also makes the probe fail, but its own error names the cause.
+    """
     try:
         yield
     except GptmapError:

@@ -57,7 +57,10 @@ class FolderJob:
         check_free_space(self._destination.path, self._writer.parts.bytes_needed())
 
     def run(self, executor: Executor) -> list[Share]:
-        """Write and commit the output, and return what each rank wrote. If this raises, the old output is unchanged."""
+        """Write the output and move it into place. Return how much each MPI rank wrote.
+
+        If this raises, the old output is unchanged.
+        """
         group = self._group
         if len(set(group.gather(self._fingerprint.shared))) > 1:
             raise GptmapError("The ranks see different sources or options. They need one shared file system.")
@@ -117,7 +120,7 @@ class FolderJob:
             raise GptmapError(f"{self._destination.path.parent} is not on a file system that all ranks share.")
 
     def _hand_over(self, checksums: Mapping[str, int]) -> None:
-        """Flush this rank's files and check that they are intact, before the first rank commits them."""
+        """Flush this MPI rank's files and check them, before the first rank moves the finished folder into place."""
         self._writer.flush()
         self._origin.check_unchanged()
         # Network file systems cache whole pages, so hosts that fill one file can overwrite each other's edges.

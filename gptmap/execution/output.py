@@ -22,7 +22,10 @@ from gptmap.results.conversion import Conversion, PlanRow
 
 @dataclass
 class Output:
-    """The folder that a public function writes. Decide on its files inside `planning`, and then call `write`."""
+    """The options and the destination for writing an output folder.
+
+    Use it in two steps: list the files to write inside `with output.planning():`, and then pass that list to `write`.
+    """
 
     out: PathLike
     request: Arguments  # the function's other arguments

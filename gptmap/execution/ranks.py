@@ -32,9 +32,9 @@ POLL_SECONDS = 0.002
 
 
 def exit_follows(does: bool = True) -> None:
-    """Declare whether the process exits after its conversion.
+    """Record whether this process exits right after its conversion, as the command line does.
 
-    If it does, signals are ignored once the output is in place, so that a finished conversion never reports a failure.
+    If so, signals are ignored once the output is complete, so that a finished conversion never reports a failure.
     """
     global _exits_when_done
     _exits_when_done = does
@@ -136,7 +136,7 @@ class ProcessGroup:
         yield
 
     def leader_finishes(self, work: Callable[[], None]) -> None:
-        """Wait for all ranks, and then run `work` on the first one only. If it fails, every rank raises."""
+        """Wait for all MPI ranks, and then run `work` on rank 0 only. If it fails, every rank raises."""
         work()
 
     def share(self, sizes: Sequence[int]) -> list[int]:

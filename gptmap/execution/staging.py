@@ -65,7 +65,10 @@ class Claim:
         return self._path.exists()
 
     def acquire(self) -> Path | None:
-        """Claim the folder. If another run has it, return that run's claim file instead."""
+        """Create this run's marker file.
+
+        If another run is writing the same output, return that run's marker instead.
+        """
         for _ in range(ATTEMPTS - 1):
             with suppress(FileNotFoundError):  # a run that finished took the folder with it
                 if self._try() is None:
@@ -180,7 +183,7 @@ class Leftovers:
 
 
 def sort_leftovers(folder: Path) -> Leftovers:
-    """List what is in a staging folder, as gptmap's own files, its own folders, and anything foreign."""
+    """Sort the contents of a staging folder into gptmap's files, gptmap's folders, and everything else."""
     leftovers = Leftovers()
     try:
         with os.scandir(folder) as scan:
@@ -293,7 +296,7 @@ class Staging:
                     parent.rmdir()
 
     def clear(self) -> None:
-        """Delete the scratch files, of this run or an earlier one."""
+        """Delete the temporary files in the staging folder, including those of an earlier run."""
         for path in self._leftovers().files:
             if path != self._claim.lock_path:
                 path.unlink(missing_ok=True)
@@ -318,7 +321,7 @@ class Staging:
         self.swap()
 
     def flush(self, paths: Iterable[Path]) -> None:
-        """Flush these files, and the files in these folders."""
+        """Flush files to the disk. For a folder, flush the files in it."""
         if self.sync:
             with background_flushes() as flush:
                 for path in paths:
@@ -375,7 +378,7 @@ class Staging:
         return failure
 
     def _displaced_output(self) -> Path | None:
-        """Return an old output that a killed run had moved aside and not yet replaced, if there is one."""
+        """Return the previous output, if a run was killed while replacing it and left it in the staging folder."""
         if not self.destination.exists():
             for folder in self._leftovers().folders:
                 age, _, token = folder.name.partition(".")

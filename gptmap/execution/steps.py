@@ -17,7 +17,7 @@ from gptmap.tensors.matrix import Matrix
 
 @dataclass(frozen=True)
 class Step:
-    """One unit of a conversion: a matrix that is written as one array or, if it is quantised, as several."""
+    """The work of converting one weight: a matrix to read, and the output arrays to write from it."""
 
     source: str
     matrix: Matrix
@@ -36,7 +36,7 @@ class Step:
 
     @property
     def band_dtype(self) -> str:
-        """The dtype in which the matrix is read. For bfloat16, which numpy lacks, that is float32."""
+        """The dtype in which the weight is read. For bfloat16, which numpy lacks, that is float32."""
         return "float32" if self.dtype == "bfloat16" else self.dtype
 
     @property
@@ -45,7 +45,7 @@ class Step:
         return not self.encode and self.band_dtype == self.targets[0].dtype
 
     def finish(self, band: np.ndarray) -> list[np.ndarray]:
-        """Convert some rows of the matrix into the matching rows of each target array."""
+        """Convert some rows of the weight into the matching rows of each output array."""
         arrays = self.encode(band) if self.encode else [band]
         return [self._as_target(array, target.dtype) for array, target in zip(arrays, self.targets)]
 

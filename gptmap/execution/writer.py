@@ -192,7 +192,7 @@ def _reserve(file: BinaryIO, offset: int, size: int) -> None:
 
 
 def _write_checksummed(file: BinaryIO, array: np.ndarray, checksum: int) -> int:
-    """Write the array to the file, and return the running CRC-32 updated with its bytes."""
+    """Write an array to the file. Update the CRC-32 `checksum` with its bytes, and return the result."""
     data = array.data.cast("B")
     room = WRITE_BYTES - file.tell() % WRITE_BYTES  # aligned pieces get large pages of the file cache
     while data:

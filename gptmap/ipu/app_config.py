@@ -28,16 +28,13 @@ USUAL_EPSILONS = 1e-6, 1e-5  # Graphcore's presets and their models have these t
 
 
 def _are_near_epsilons(first: float, second: float) -> bool:
-    """Whether two layer-norm epsilons are nearly equal, or both in the range that published models use.
-
-    A model that was rescaled for float16 can have a far smaller epsilon, for which no usual value will do.
-    """
+    """Whether two layer-norm epsilons are nearly equal, or both in the range that published models use."""
     low, high = USUAL_EPSILONS
     return low <= min(first, second) <= max(first, second) <= high or math.isclose(first, second, rel_tol=0.01)
 
 
 class NearEpsilon(NamedTuple):
-    """A preset's norm epsilon that differs slightly from the model's. The probe measures whether that matters."""
+    """Records that a preset's layer-norm epsilon differs slightly from the model's, for the probe to test."""
 
     statement: str  # says which setting has which value
     own: float
@@ -107,7 +104,10 @@ class AppSettings(NamedTuple):
         return wrong
 
     def misfits_of_form(self, sharding: Sharding) -> dict[str, object]:
-        """Find the preset's settings that contradict the variables. Return a dict from each name to its true value."""
+        """Compare a preset with a checkpoint's degrees and dtype.
+
+        Return the checkpoint's value for each that differs.
+        """
         quantization = sharding.quantization
         layout = sharding.layout
         mesh = sharding.mesh
@@ -135,7 +135,7 @@ class AppSettings(NamedTuple):
         return [f"{settings[name].path} is {self.get(name)}; {other} has {own}" for name, own in wrong.items()]
 
     def _beside(self, config: ModelConfig) -> Iterator[tuple[str, YamlSetting, Any]]:
-        """Yield (name, setting, value in the Hugging Face config) for each model setting that the preset has."""
+        """Pair each model setting in the preset with the corresponding value in the Hugging Face config."""
         for name, setting in self.schema.settings.items():
             if setting.key and name in self.values:
                 # A classifier's vocabulary may be given with its new tokens or without.

@@ -40,7 +40,7 @@ DATALOADER = "dataloader.bin"
 
 
 def mapped_variables(model_type: ModelType, layers: int) -> dict[str, str]:
-    """Map the name of each memory-mapped file that this model type can have to the name of its variable."""
+    """Return a dict from memory-mapped file names to variable names, for a model of this type and depth."""
     layout = mapped_layouts()[model_type]
     assert layout.mapped_file
     moments = ("float32", "float32") if model_type.application.training else None
@@ -98,7 +98,7 @@ def _with_dtypes(sharding: Sharding, lengths: Mapping[str, int]) -> Sharding:
 
 
 def _with_session_sizes(sharding: Sharding, lengths: Mapping[str, int]) -> Sharding:
-    """Infer the session's vocabulary, positions and sequence length from the sizes of its files."""
+    """Work out the vocabulary size, maximum length and sequence length from the sizes of memory-mapped files."""
     rows: list[tuple[str, tuple[Dim, ...]]] = [(name, row.dims) for name, row in sharding.constants.items()]
     rows += [(sharding.weight_specs(weight)[0].name, weight.dims) for weight in sharding.table]
     for size in (*EXTENSIBLE_SIZES, *sharding.model_type.table.session_sizes):
@@ -136,9 +136,9 @@ def _variable_file_names(folder: Path) -> Iterator[str]:
 
 
 def find_checkpoint(path: Path) -> tuple[Path, Path] | None:
-    """Return a checkpoint's folder and the folder with its variables, which may be the same.
+    """Recognise a PopXL checkpoint from the path of its folder or of its `model/` subfolder.
 
-    The path may be either one. Return None if it is not a checkpoint.
+    Return the checkpoint's folder and the folder that has the variables, or None for any other path.
     """
     if any(_variable_file_names(path / MODEL)):
         return path, path / MODEL
@@ -201,7 +201,7 @@ class RawState:
         )
 
     def _has_variables_without_headers(self) -> bool:
-        """Whether some variable exists only as a memory-mapped file, and not also as a newer .npz file."""
+        """Whether any variable must be read from a memory-mapped file, because there is no .npz file for it."""
         if not self.headerless:
             return False
         mapped_file = mapped_layouts()[family_of_files(self.headerless)].mapped_file

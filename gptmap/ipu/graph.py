@@ -43,7 +43,8 @@ class UnwrittenVariable(LazyArray):
     def __init__(self, spec: ArraySpec, matrix: Matrix, memory: threading.local | None = None) -> None:
         """Wrap a matrix as a variable.
 
-        If `memory` is given, large reads reuse it, so their values are valid only until the thread's next read.
+        `memory` is an optional reusable buffer. Values that are read into it are valid only until the thread's next
+        read.
         """
         super().__init__(spec.name, spec.shape, "float32" if spec.dtype in FLOATS else spec.dtype)
         self._matrix = matrix.built()

@@ -21,8 +21,7 @@ from gptmap.tensors.matrix import ArrayMatrix, Matrix, concat
 def join_model(state: State, config: ModelConfig, sharding: Sharding, keep_bias_rows: bool = False) -> Model:
     """Join the shards of a checkpoint or a session into an unsharded model.
 
-    The stock graph stores several copies of each QKV bias. They are merged, unless `keep_bias_rows` is set because the
-    destination has the same graph and degrees.
+    The stock graph stores several copies of each QKV bias. These are merged into one, unless `keep_bias_rows` is set.
     """
     joiner = Joiner(state, config.sizes, sharding)
     model = Model(config, sharding.layout, {}, origin=state.origin)
@@ -70,7 +69,10 @@ class Joiner(NamedTuple):
         return self._joined(concat([ArrayMatrix(part) for part in parts], axis=1), weight)
 
     def padded_moment(self, weight: Weight, spec: ArraySpec) -> Matrix:
-        """Join the shards of one Adam moment. If it has a copy for each data-parallel replica, the first is used."""
+        """Join the shards of Adam's first or second moment for one weight.
+
+        Of data-parallel copies, the first is used.
+        """
         return self._joined(ArrayMatrix(self.state.variables[spec.name]), weight)
 
     def adam(self, table: list[Weight]) -> AdamState | None:
@@ -110,5 +112,5 @@ class Joiner(NamedTuple):
 
 
 def _without_scheduled_rate(group: Mapping[str, object]) -> Mapping[str, object]:
-    """Drop a parameter group's learning rate if a schedule set it, because it was right only for the recorded step."""
+    """Remove the learning rate from a parameter group's settings if a schedule controls it."""
     return {key: value for key, value in group.items() if key != "lr" or "initial_lr" not in group}

@@ -47,7 +47,7 @@ class Manifest(NamedTuple):
         return GptmapError(f"{self.path} {problem}.\nIf it is stale, remove it and pass {option('config')}.")
 
     def check_arithmetic(self, config: ModelConfig) -> None:
-        """Refuse a config that computes differently from the one in gptmap.json, such as with another activation."""
+        """Refuse a config whose settings, such as the activation function, contradict those in gptmap.json."""
         if config.model_type.application is not self.config.model_type.application:
             return  # the variables show that, and their message says more
         recorded = self.config.arithmetic()
@@ -64,10 +64,7 @@ class Manifest(NamedTuple):
                 )
 
     def confirm(self, config: ModelConfig, sharding: Sharding) -> Sharding:
-        """Check the variables and a config against gptmap.json.
-
-        Shapes show only padded sizes, so return the sharding with the exact sizes that the file records.
-        """
+        """Check the variables and a config against gptmap.json, and return the sharding with its unpadded sizes."""
         if (self.layout, self.mesh, self.dtype) != (sharding.layout.name, sharding.mesh, sharding.dtype):
             raise self.stale(
                 f"says {self.layout}, tp {self.mesh.tp}, tp2 {self.mesh.tp2}, {self.dtype}, but the "

@@ -17,7 +17,7 @@ Entry = Dict[str, Any]  # one preset, as nested sections
 
 
 def at_degree(target: Target, config: ModelConfig, tp: int) -> Target:
-    """Set the tensor-parallel degree. If `attention_tp` was not given, use the largest one that suits the model."""
+    """Return the conversion's options with `tp` set. `attention_tp` defaults to the largest valid value."""
     target = replace(target, tp=tp)
     if config.model_type.table.has_axis(Axis.ATTENTION):
         return target.or_else(attention_tp=best_attention_degree(config.model_type, config.sizes, tp))
@@ -63,7 +63,7 @@ def _sequence_length(config: ModelConfig, sharding: Sharding, given: int | None)
 
 
 def usual_length(config: ModelConfig) -> int:
-    """Return 1024, or the length that the model was trained for if that is shorter."""
+    """Return the default sequence length: 1024, or the model's maximum length if that is shorter."""
     trained = config.sizes.get("positions") or config.other.get("max_position_embeddings")
     return min(USUAL_LENGTH, trained) if isinstance(trained, int) else USUAL_LENGTH
 

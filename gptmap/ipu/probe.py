@@ -30,9 +30,9 @@ LARGEST_EPSILON_SHIFT = 0.1  # of a logit
 
 
 class Probe:
-    """A forward pass on a few seeded tokens, which looks for activations that overflow float16.
+    """A forward pass on a few random tokens, which looks for activations that overflow float16.
 
-    It runs one layer at a time, so a conversion can write each layer while its bytes are still cached.
+    It runs one layer at a time, so that a conversion can write each layer without reading it from the disk again.
 
     Attributes:
         peaks: The largest activation of each kind in each layer, once the probe has run.
@@ -55,8 +55,8 @@ class Probe:
     ) -> Probe | None:
         """Return the probe to run before a model is written, or None if there is nothing to check.
 
-        It checks for overflow when a model first becomes float16, unless the user allows overflow. It also checks a
-        preset whose layer-norm epsilon is slightly different from the model's.
+        A conversion to float16 is checked for overflow, unless the input is a float16 checkpoint or the user allows
+        overflow. A preset with a slightly different layer-norm epsilon is checked too.
         """
         checks_float16 = dtype == "float16" and not (allow_overflow or model.was_float16_state)
         epsilon = settings.near_epsilon(model.config) if settings else None
@@ -67,10 +67,7 @@ class Probe:
         Executor().check([], self)
 
     def __call__(self, pool: Pool, threads: int) -> Generator[Collection[str], None, None]:
-        """Run the probe. Before each layer, yield the names of the weights that no later layer reads.
-
-        The caller can then convert those weights while they are cached.
-        """
+        """Run the probe one layer at a time. Before each layer, yield the names of the weights to convert next."""
         from threadpoolctl import threadpool_limits
 
         own = _ProbePass(self._model, self._model.config, pool, threads)
@@ -89,7 +86,7 @@ class Probe:
 
 
 class _ProbePass:
-    """One forward pass of the probe's tokens. It uses a single shard, so that each matrix is read in order."""
+    """One forward pass for the probe. It runs at degree 1, so that each matrix is read from start to end."""
 
     def __init__(self, model: Model, config: ModelConfig, pool: Pool, threads: int) -> None:
         sizes = {**config.sizes, "sequence_length": PROBE_TOKENS}
@@ -109,7 +106,7 @@ class _ProbePass:
         self._waiting = iter(self._stages)
 
     def last_reads(self) -> list[set[str]]:
-        """Return, for each part of the forward pass, the names of the weights that no later part reads."""
+        """Return, for each layer of the forward pass, the names of the weights that are last used there."""
         last_stage = {}
         for number, stage in enumerate(self._stages):
             for place in stage.places:
@@ -159,6 +156,6 @@ def _check_epsilon(epsilon: NearEpsilon, shift: float) -> None:
 
 
 def with_epsilon_check(model: Model, settings: AppSettings | None) -> Model:
-    """Add a check that the model gives nearly the same outputs with the preset's layer-norm epsilon as with its own."""
+    """Return the model with a pending check that the preset's layer-norm epsilon barely changes its outputs."""
     epsilon = settings.near_epsilon(model.config) if settings else None
     return model.with_check(Probe(model, epsilon=epsilon).run) if epsilon else model

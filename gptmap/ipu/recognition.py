@@ -40,7 +40,7 @@ QUANTIZED = re.compile(f"({'|'.join(SUFFIXES)})$")
 
 
 class _VariableShape(NamedTuple):
-    """What one variable's shape shows: its named dimensions, its number of shards, and the shape of one shard."""
+    """A variable's shape, split into its number of shards and the shape of one shard."""
 
     dims: tuple[Dim, ...]
     shards: int
@@ -92,7 +92,7 @@ def _first_layer_names(model_type: ModelType, layout_number: int) -> frozenset[s
 
 
 def as_in_first_layer(name: str) -> str:
-    """Return a variable's name with its layer number set to 0, and without any suffix of quantisation."""
+    """Return a variable's name with its layer number set to 0, and without a 4-bit suffix such as `_compressed`."""
     return QUANTIZED.sub("", in_first_layer(name))
 
 
@@ -169,10 +169,7 @@ def _moments(specs: Mapping[str, ArraySpec]) -> tuple[str, str] | None:
 
 
 def moments_that_show_dp(sharding: Sharding) -> list[ArraySpec]:
-    """Return the Adam moments from whose shapes the data-parallel degree can be read.
-
-    popxl stores a copy of these for each data-parallel replica.
-    """
+    """Return the Adam moments that are stored once for each data-parallel replica, and so reveal `dp`."""
     uneven = [w for w in sharding.table if sharding.is_unevenly_shared(w) and not sharding.may_have_bias_rows(w)]
     return [spec for weight in uneven for spec in sharding.optimizer_specs(weight)[: len(MOMENTS)]]
 
@@ -226,10 +223,7 @@ def check_family(form: Sharding, config: ModelConfig, where: str) -> None:
 
 
 def fit_to_model(form: Sharding, specs: Mapping[str, ArraySpec], config: ModelConfig, where: str) -> Sharding:
-    """Check that the variables are exactly those of this model, and return their sharding.
-
-    Adam's variables are checked only if `form` says that there are some.
-    """
+    """Check that a checkpoint or session has exactly the variables of this model, and return their sharding."""
     check_family(form, config, where)
     wanted = config.sizes
     report = Report()
@@ -264,9 +258,10 @@ def compare_variables(sharding: Sharding, specs: Mapping[str, ArraySpec], report
 
 
 def resolve_graph(form: Sharding, given: str | None, option_name: str, where: str, recorded: str | None) -> Sharding:
-    """Decide whether two-dimensional variables are for the stock graph or the corrected graph.
+    """Decide whether a two-dimensional checkpoint is for the stock graph or the corrected graph.
 
-    Their shapes decide if they can. Otherwise the user's option is used, and then gptmap.json. The default is stock.
+    The variables' shapes often show that. Otherwise the user's option is used, and then gptmap.json. The default is
+    stock.
     """
     if not form.layout.has_two_graphs:
         return form

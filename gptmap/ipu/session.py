@@ -46,7 +46,7 @@ class NamedTree(Protocol):
 
 
 class Session(Protocol):
-    """What gptmap needs of a session. popxl-addons' `TaskSession` and `gptmap.HostSession` both have it."""
+    """The interface that gptmap needs from a session. Graphcore's `TaskSession` and `HostSession` both implement it."""
 
     @property
     def state(self) -> NamedTree:
@@ -91,7 +91,7 @@ def read_session(session: Session) -> RawState:
 
 
 def is_left_unfetched(session: object) -> bool:
-    """Whether the latest weights are out of reach: the session ran after the last fetch, and released the IPUs."""
+    """Whether the session trained and then released the IPUs without copying its weights to the host."""
     is_in_sync = getattr(getattr(session, "_pb_session", None), "areHostWeightsInSync", None)
     return is_in_sync is not None and not getattr(session, "is_attached", True) and not is_in_sync()
 
@@ -107,7 +107,7 @@ def _trains(session: Any, form: Sharding) -> bool:
 
 
 def known_length(session: object) -> int | None:
-    """Return the session's sequence length if it is a HostSession that was given one, and otherwise None."""
+    """Return the session's sequence length, or None if it is unknown. Only a HostSession can know it."""
     return getattr(session, "_sequence_length", None)
 
 
@@ -116,7 +116,7 @@ def adaptation_of(session: object) -> Adaptation | None:
 
 
 def beyond_adaptation(session: object, config: ModelConfig, mismatches: list[ConfigMismatch]) -> list[ConfigMismatch]:
-    """Return the model's settings that the session's graph does not support, even after `gptmap.llama.adapt`."""
+    """Return the model's settings that the session's graph does not support, allowing for any adaptation of it."""
     adaptation = adaptation_of(session)
     return adaptation(config, mismatches) if adaptation else mismatches
 
@@ -124,7 +124,7 @@ def beyond_adaptation(session: object, config: ModelConfig, mismatches: list[Con
 def fetch(session: Session) -> None:
     """Copy the IPUs' weights to the host.
 
-    Writing any variable uploads all of the host's copies, so they must be up to date first.
+    This must precede a write, because popxl then uploads all weights from the host, and not only the written ones.
     """
     session.get_named_tensors_data()
 

@@ -1,4 +1,4 @@
-"""How a model is sharded on IPUs, which variables that gives, and which shardings Graphcore's graphs allow."""
+"""Describing how a model is sharded on IPUs, listing its variables, and checking that Graphcore's graphs allow it."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Quantization(NamedTuple):
         return self.dim == 0 or weight.role is Role.HEAD
 
     def grouped_shape(self, weight: Weight, host_shape: tuple[int, ...]) -> tuple[int, ...]:
-        """Return a variable's shape, with the axis along which weights share a 4-bit scale moved to the end."""
+        """Return the shape in which a weight is quantised, which is transposed if its groups run along its inputs."""
         *leading, rows, columns = host_shape
         return (*leading, columns, rows) if self.groups_inputs(weight) else host_shape
 
@@ -88,14 +88,14 @@ class Sharding:
 
     @cached_property
     def _geometry_of(self) -> Callable[[tuple[Dim, ...]], Geometry]:
-        """A cached function that works out how a weight with given dimensions is split.
-
-        All layers share its results.
-        """
+        """A cached function that returns how a weight's rows and columns are divided among the shards."""
         return lru_cache(maxsize=None)(partial(Geometry, sizes=self.sizes, mesh=self.mesh))
 
     def padded_size(self, size: str) -> int:
-        """Return a model size, such as "vocab", after padding. If variables pad it differently, return the smallest."""
+        """Return a size such as "vocab" after padding.
+
+        The head and the embedding may differ, and the smaller is used.
+        """
         dims = {dim for weight in self.table for dim in weight.dims if dim.size == size}
         return min((DimSplit.of(dim, self.sizes, self.mesh).padded for dim in dims), default=0)
 
@@ -115,7 +115,7 @@ class Sharding:
     def is_unevenly_shared(self, weight: Weight) -> bool:
         """Whether popxl stores a separate copy of this weight for each data-parallel replica.
 
-        popxl can share a value only among IPUs whose numbers are evenly spaced, and copies it otherwise.
+        This happens in two-dimensional layouts, to weights that are split only by `tp`.
         """
         is_split_by_tp_alone = {dim.axis for dim in weight.dims} == {Axis.TP}
         return is_split_by_tp_alone and self.mesh.tp > 1 and self.mesh.tp2 > 1 and not self.has_bias_rows(weight)
@@ -152,7 +152,7 @@ class Sharding:
         return [shard * rows.part for shard in range(rows.shards)]
 
     def optimizer_specs(self, weight: Weight) -> list[ArraySpec]:
-        """Return the variables of a weight's two moments and its step count, or none if there is no optimizer state."""
+        """Return the variables that hold Adam's moments and step count for a weight, if there is optimizer state."""
         if not self.moments:
             return []
         name = OPTIM + weight.variable
@@ -173,7 +173,7 @@ class Sharding:
         return {spec.name: spec for spec in specs}
 
     def shard_counts(self) -> dict[str, int]:
-        """Count the shards of each variable that has a leading axis for them."""
+        """Return the number of shards of each sharded variable."""
         counts = {name: self.geometry(constant).shards for name, constant in self.constants.items()}
         for weight in self.table:
             specs = self.offset_specs(weight)
@@ -213,7 +213,7 @@ class Sharding:
 
 
 def check_feasible(sharding: Sharding) -> None:
-    """Refuse a sharding that the application's graph cannot have, and say which values would fit."""
+    """Refuse degrees that do not suit the model's sizes, or that the application lacks, and suggest valid ones."""
     if sharding.dtype not in get_args(Dtype):
         raise GptmapError(f"The dtype is {sharding.dtype}; sessions hold {' or '.join(get_args(Dtype))}.")
     _check_degree(sharding)
@@ -235,17 +235,14 @@ def check_trains(model_type: ModelType) -> None:
 
 
 def sharded_sizes(model_type: ModelType, *axes: Axis) -> list[str]:
-    """Return the names of the model's sizes that are split along these axes, with the head counts first."""
+    """Return the names of the model's sizes, such as "heads", that must be divisible by these degrees."""
     dims = [dim for weight in model_type.table.sample_weights for dim in weight.dims]
     sharded = sorted((dim for dim in dims if dim.axis in axes and not dim.align), key=lambda dim: not dim.units)
     return list(dict.fromkeys(dim.units or str(dim.size) for dim in sharded))
 
 
 def fitting_degrees(model_type: ModelType, sizes: Sizes, *axes: Axis) -> list[int]:
-    """List the degrees that divide every size which is split along these axes.
-
-    By default, the axes are `tp` and `attention_tp`.
-    """
+    """List the valid values of a degree for this model. By default, it is `tp` with `attention_tp` equal to it."""
     names = sharded_sizes(model_type, *(axes or (Axis.TP, Axis.ATTENTION)))
     return divisors(_gcd(sizes[name] for name in names))
 

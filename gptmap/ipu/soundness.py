@@ -28,7 +28,7 @@ PADDING_OUTLIER = 0.5
 
 
 def stale_fault(state: State) -> str | None:
-    """Report a memory-mapped folder whose biases are out of date, because a data-parallel run has trained it.
+    """Report a memory-mapped folder whose biases are out of date after data-parallel training.
 
     Such a run copies some biases into memory when it starts, and never writes them back.
     """
@@ -72,7 +72,7 @@ def mixture_fault(state: State) -> str | None:
 
 
 def dropped_rows_fault(state: State, config: ModelConfig, sharding: Sharding) -> str | None:
-    """Detect trained rows beyond the config's vocabulary or positions, which would be dropped as padding."""
+    """Report embedding rows that look trained but lie beyond the config's sizes, so an export would drop them."""
     joiner = Joiner(state, config.sizes, sharding)
     for weight in sharding.table:
         dim = next((dim for dim in weight.dims if dim.align and dim.size), None)

@@ -69,9 +69,9 @@ class CodedMatrix(Matrix):
         self._decoded.copy_to(out, top, left)
 
     def fits(self, weight: Weight, new: Sharding) -> bool:
-        """Whether the 4-bit codes can move to the sharding `new` without being quantised again.
+        """Whether a 4-bit weight can be resharded without being quantised again.
 
-        The group size, its direction and the dtype must be unchanged, and every group must stay within one shard.
+        The quantisation settings and the dtype must be unchanged, and every group must stay within one shard.
         """
         quantization = self.sharding.quantization
         if quantization is None or (new.quantization, new.dtype) != (quantization, self.sharding.dtype):
@@ -125,7 +125,7 @@ def check_requantize(model: Model, sharding: Sharding, requantize: bool) -> None
 
 
 def variable_steps(model: Model, sharding: Sharding, pad_rows: str | None) -> list[Step]:
-    """Return a `Step` for writing each of the model's variables, including Adam's moments if the sharding has them."""
+    """Return the instructions for writing each of the model's variables, including any optimizer state."""
     adam = model.adam if sharding.moments else None
     steps = []
     for weight in sharding.table:
@@ -160,9 +160,9 @@ def constant_steps(sharding: Sharding) -> list[Step]:
 
 
 def _with_mean_tokens(model: Model, weight: Weight, sharding: Sharding, pad_rows: str | None) -> Matrix:
-    """Pad the weight that gives the logits with its mean row.
+    """Pad the head, or a tied embedding, with its mean row.
 
-    Rows of zeros would beat a trained model's real logits.
+    Rows of zeros would give higher logits than a trained model's real tokens.
     """
     matrix = model.weights[weight.key]
     layout = sharding.layout

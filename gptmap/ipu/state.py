@@ -19,7 +19,7 @@ from gptmap.model.unsharded import Origin
 
 @dataclass(frozen=True)
 class State:
-    """The lazy variables of a checkpoint or a session, with their sharding and the files that belong to them."""
+    """The variables of a checkpoint or a session, which are read on demand, with their sharding and related files."""
 
     where: str
     variables: Mapping[str, LazyArray]  # by their names without `fwd.`
@@ -38,14 +38,11 @@ class State:
 
     @property
     def has_unasked_moments(self) -> bool:
-        """Whether this folder might hold Adam's moments although gptmap wrote none.
-
-        A training run adds them to a memory-mapped folder by itself.
-        """
+        """Whether this is a memory-mapped folder to which a training run may have added Adam's moments by itself."""
         return self.is_mapped_folder and not (self.manifest and self.manifest.has_optimizer)
 
     def with_graph(self, given: str | None, option_name: str) -> State:
-        """Fill in which two-dimensional graph the variables are for, and their data-parallel degree.
+        """Return a copy of the state in which the graph (stock or corrected) and the data-parallel degree are known.
 
         Where the shapes do not show these, they come from the user's option or from gptmap.json.
         """
@@ -59,7 +56,7 @@ class State:
         return replace(self, form=form, graph_is_assumed=not (shown or given or manifest))
 
     def config_as_stored(self, config: ModelConfig) -> ModelConfig:
-        """Return the config of the model as it is stored. A classifier's also has its classes, and PAD, SEP and CLS."""
+        """Return the config of the stored model. For a classifier, it includes the classes and PAD, SEP and CLS."""
         return with_heads_of(config, self.layout, self.form.sizes.get("classes", 0))
 
     def fit_to_model(self, config: ModelConfig, with_optimizer: bool) -> tuple[ModelConfig, Sharding]:
@@ -70,7 +67,7 @@ class State:
         return config, self.manifest.confirm(config, sharding) if self.manifest else sharding
 
     def check_graphs_agree(self, option_name: str) -> None:
-        """Refuse variables that the stock and the corrected graph would read differently, if their graph is unknown."""
+        """Refuse a checkpoint if gptmap cannot tell whether its graph is stock or corrected, and the choice matters."""
         if not self.graph_is_assumed:
             return
         for weight in filter(self.form.has_bias_rows, self.form.table):

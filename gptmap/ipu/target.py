@@ -89,9 +89,9 @@ class Target:
         return model_type.layout_for(task_of(preset.facts(config))) if task_of else layouts[0]
 
     def hides_weights_behind_optimizer(self, layout: Layout) -> bool:
-        """Whether the preset is for an inference script that cannot load a checkpoint with optimizer state.
+        """Whether the preset is for an inference script that would load no weights if optimizer state were present.
 
-        In such a checkpoint every weight's name starts with `fwd.`, and the script looks for names that do not.
+        With optimizer state, every weight's name starts with `fwd.`, which such a script does not expect.
         """
         preset = self.app_preset
         return bool(preset and not (preset.trains or layout.fwd or layout.two_dimensional))
@@ -202,7 +202,7 @@ class Target:
             warn(obstacle)
 
     def check_mappable(self, sharding: Sharding, has_trained_moments: bool) -> None:
-        """Refuse to write a memory-mapped folder without the `sequence_length` or `dp` that its files' sizes depend on.
+        """Require `sequence_length` or `dp` if the sizes of memory-mapped files depend on them.
 
         A session never checks those sizes, so a wrong guess would go unnoticed.
         """

@@ -1,4 +1,4 @@
-"""The types that describe an application to the launcher, and the changes that its mends can make."""
+"""The types that describe an application to the launcher, and the patches that fix its faults."""
 
 from __future__ import annotations
 
@@ -55,9 +55,9 @@ class ExampleApplication(NamedTuple):
 
 @dataclass
 class Changes:
-    """The patches that the mends will apply in one launch, with the script and the model that they are for.
+    """Collects the patches that the mends want to apply in one launch.
 
-    A mend only records its patches here, so the mends can be chosen without the Poplar SDK.
+    Nothing is patched yet at that point, so the mends can be chosen without the Poplar SDK.
     """
 
     script: Path

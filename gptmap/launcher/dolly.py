@@ -26,7 +26,7 @@ def plain_prompts(changes: Changes) -> bool:
 
 
 def end_token(changes: Changes) -> bool:
-    """Stop generating at the tokenizer's own end token if it has no "### End". The pipeline would otherwise crash."""
+    """Let Dolly's script work with a tokenizer that lacks the token "### End", by using its usual end token."""
     changes.expect(PIPELINE_FILE, r"def __init__\(.*end_key:")
     changes.wrap(MAKE_PIPELINE, _make_pipeline_that_ends)
     return True

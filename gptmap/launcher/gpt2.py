@@ -31,7 +31,7 @@ def hidden_pretraining(changes: Changes) -> bool:
 
 
 def save_before_validation(changes: Changes) -> bool:
-    """Save the training session when it ends. The script saves only after validation, and without Adam's state."""
+    """Save the model as soon as training ends. The published script waits until validation has finished."""
     if not changes.script_has(r"train_session=training\(") or changes.script_has(
         r"\n(train_)?session\.save_checkpoint\("
     ):

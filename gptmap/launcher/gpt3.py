@@ -36,7 +36,10 @@ def _add_variable(add: Callable[..., Any], heads: Any, name: str, *others: Any, 
 
 
 def layer_norm_gradient(changes: Changes) -> bool:
-    """Apply each layer norm's weight outside `layer_norm_distributed`, whose gradient leaves the weight out."""
+    """Fix the gradient of the distributed layer norm, which wrongly assumes that the norm's weight is 1.
+
+    The operation gets a weight of 1, and the real weight is applied after it.
+    """
     addons = find_spec("popxl_addons")  # a dry run may be on a machine without it
     if addons and addons.origin:
         layer = Path(addons.origin).parent / "layers" / "layer_norm_distributed.py"

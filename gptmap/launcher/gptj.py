@@ -28,10 +28,7 @@ def _attach_and_run(run: Callable[..., Any], session: Any, *arguments: Any, **op
 
 
 def gradient_norm(changes: Changes) -> bool:
-    """Fix the gradient's norm, which the application computes from the gradients and from a counter of batches.
-
-    The counter makes the norm too large, and so the clipping too strong.
-    """
+    """Fix gradient clipping, whose norm wrongly includes the variable that counts accumulated batches."""
     definition = r"def global_norm_reduce\(.*\n"
     has_fault = changes.has_fault(
         "finetuning.py",

@@ -1,4 +1,4 @@
-"""Putting the launcher's wrappers into an application's modules, and taking them out again."""
+"""Patching an application's modules for the duration of a launch."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Hooks:
                     raise
 
     def _install(self, script: Script) -> None:
-        """Install all wrappers. Each function is wrapped before any module that imports it by name is loaded."""
+        """Apply all the patches, before the script imports the functions that they replace."""
         application = script.application
         changes = self._preflight.changes
         for method, wrapper in self._sessions.wrappers().items():
@@ -117,7 +117,7 @@ class Hooks:
             self._is_checking = False
 
     def _set_up(self, set_up: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        """Run the application's config set-up without letting it download a model or a tokenizer.
+        """Call the application's function that builds its config, but keep it from downloading anything.
 
         The script gets gptmap's tokenizer and a placeholder for the model instead.
         """
@@ -148,7 +148,7 @@ class Hooks:
 
 
 def _add_options(parser: ArgumentParser, script: Script) -> None:
-    """Add the options that the application's setup would add, such as `--log_level`, to an argument parser."""
+    """Add the options that every published script accepts, such as `--log_level`, to an argument parser."""
     for flag in SETUP_OPTIONS:
         parser.add_argument(flag)
     if not script.is_published:  # its own options are unknown

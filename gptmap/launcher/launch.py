@@ -195,7 +195,7 @@ def _checked_start(script: Script, arguments: Arguments) -> Start:
 
 
 def _facts_for_mends(script: Script, start: Start, prompt_format: str | None) -> Changes:
-    """Create the object in which the mends will record their patches. It also tells them the script and the model."""
+    """Create the `Changes` object for this launch, which gives the mends their inputs and collects their patches."""
     adam = start.adam_settings(script.layout) if script.job.trains else {}
     epsilon = adam.get("eps", APPLICATION_EPSILON)
     return Changes(script.path, script.job, start.config_for(script.layout), prompt_format or "{prompt}", epsilon)
@@ -221,10 +221,7 @@ def _choose_mends(changes: Changes, skipped: Sequence[str]) -> dict[str, str]:
 
 
 def _run(hooks: Hooks, sessions: Sessions, mends: dict[str, str], is_random: bool) -> Path | None:
-    """Run the script and export its model.
-
-    If anything fails, the trained weights are saved before the error is raised.
-    """
+    """Run the script, and then export the trained model. After an error, the weights are saved as a checkpoint."""
     require_sdk()
     for name, summary in mends.items():
         say(f"mend {name}: {summary}")

@@ -17,7 +17,7 @@ from gptmap.model.unsharded import Model
 
 
 class MappedFolder:
-    """A script's `memmap_dir`, whose files a session uses and trains in place, without checking them.
+    """The folder of memory-mapped variables that a launched script uses, and that training updates in place.
 
     gptmap writes the model into a new folder. An existing one is accepted only if the user passed it as the model.
     """

@@ -46,7 +46,7 @@ def ir_of(others: Sequence[Any], options: Mapping[str, Any]) -> Any:
 
 
 def adam_epsilon(changes: Changes) -> bool:
-    """Give Adam the epsilon of the run that is continued, in place of the application's fixed 1e-6."""
+    """Make a continued run keep its own Adam epsilon, in place of the application's fixed 1e-6."""
     if changes.wanted_epsilon == APPLICATION_EPSILON:
         return False
 

@@ -1,4 +1,4 @@
-"""What a launched training run writes: gptmap.json for each save, the export, and a save after a failure."""
+"""Checking and writing the outputs of a launched training run: its checkpoints and its export."""
 
 from __future__ import annotations
 
@@ -112,7 +112,7 @@ class Outputs:
         output.write(plan)
 
     def _optimizer_options(self, adam: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the options of `to_hf` that export the optimizer in the format that the run started with."""
+        """Return the options that make `to_hf` export the optimizer in the same format as the user's `--optimizer`."""
         start = self.launched
         if start.optimizer is None or is_fresh(start.optimizer):
             return {}

@@ -36,7 +36,7 @@ from gptmap.model.unsharded import Model
 
 @dataclass
 class Preflight:
-    """Checks the script's config against the model before anything is compiled, and keeps the results.
+    """Checks the script's config against the model, before the slow compilation for IPUs begins.
 
     Attributes:
         app_config: The application's config as it was last seen, or None before the script has one.
@@ -193,10 +193,7 @@ class Preflight:
 
     @property
     def _last_step(self) -> int:
-        """The index of the last call to `session.run`.
-
-        One call can make several updates, as `device_iterations` says.
-        """
+        """The number of the last training step, as the script counts its steps."""
         runs: float = self.app_config.training.steps / self.app_config.execution.device_iterations
         return math.ceil(runs)
 
@@ -224,10 +221,7 @@ class Preflight:
         return sharding
 
     def _lasting_description(self, model: Model) -> ModelDescription:
-        """Copy the model's tokenizer files to a temporary folder, and return them with its config.
-
-        The script might overwrite the originals when it saves.
-        """
+        """Return the model's config, with copies of its tokenizer files in case the script overwrites them."""
         folder = self.scratch / "tokenizer"
         folder.mkdir(exist_ok=True)
         folder.chmod(private_mode(self.scratch / "new", model.origin))  # an export is as private as its inputs

@@ -22,7 +22,7 @@ HIGHEST_RATE = "training.optimizer.learning_rate.maximum"
 
 
 def build_preset(script: Script, start: Start, target: Target, borrowed_name: str | None) -> Entry:
-    """Build the script's preset from the model's config, the application's defaults and any optimizer to continue."""
+    """Build the script's preset from the model's config, the application's defaults and the optimizer's settings."""
     layout = script.layout
     config = config_on_the_ipu(start.config_for(layout), layout)
     check_possible(config.mismatches(layout))

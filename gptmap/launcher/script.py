@@ -70,10 +70,7 @@ class Script:
             sys.modules.update(hidden_modules)
 
     def run(self, wrappers: Mapping[str, Wrapper]) -> None:
-        """Run the script as `__main__`.
-
-        The mends' wrappers are applied to its functions just before its main block runs.
-        """
+        """Run the script as `__main__`, patching its functions just before its `if __name__` block."""
         statements = ast.parse(self.path.read_bytes(), str(self.path)).body
         main_block = next((index for index, node in enumerate(statements) if _is_main_block(node)), len(statements))
         module = ModuleType("__main__")
@@ -107,7 +104,7 @@ def wrapped(original: Callable[..., Any], wrapper: Wrapper) -> Callable[..., Any
 
 
 def recognise_script(file: PathLike, arguments: Sequence[object]) -> Script:
-    """Find out which application a script belongs to, and which of its jobs the script does."""
+    """Find out which application a script belongs to, and what it does, such as pretraining or generation."""
     path = Path(os.path.abspath(os.path.expanduser(file)))
     if not path.is_file():
         raise GptmapError(f"The script {file} is not a file.")
@@ -141,7 +138,7 @@ def _application_in(folder: Path) -> ExampleApplication:
 
 
 def _job_of(path: Path, application: ExampleApplication) -> Job:
-    """Find out which job a script does, from its name or else from the modules that it imports."""
+    """Tell what a script does, such as pretraining, from its file name or else from the modules that it imports."""
     for job in application.jobs:
         if path.name in (*job.scripts, f"{job.builder}.py"):
             return job

@@ -1,4 +1,4 @@
-"""Wrapping each session of a launched script, to fill it, add gptmap.json to its saves, and keep its weights."""
+"""Intercepting a launched script's sessions, to load the model into them and to save the trained weights."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def record_of(session: Any) -> SessionRecord:
 
 
 class Sessions:
-    """Wraps the methods of `TaskSession`, and keeps track of the sessions that have trained.
+    """Patches Graphcore's session class, so that gptmap can fill each session and save those that have trained.
 
     Attributes:
         trained: The training sessions that have run. The last one is exported.
@@ -154,7 +154,7 @@ class Sessions:
             self._fill(session, start, self._preflight.plan(start, record.variables, record.trains))
 
     def fill_for_script(self, session: Any) -> None:
-        """Fill a session where the script would convert its model, and restore any earlier run's progress."""
+        """Load the model into a session in place of the script's own conversion, and restore any earlier progress."""
         self.fill(session)
         if self._preflight.first_step:
             self._resume(session, self._preflight.start)
@@ -257,9 +257,9 @@ class Sessions:
         return AdamState({}, {}, steps, groups=groups, is_mixed=len(set(steps.values())) != record.step_counts)
 
     def finish(self) -> Path | None:
-        """Export the last trained session after the script has finished, and save any earlier ones.
+        """Export the trained model after the script has finished, and return the result of that export.
 
-        Return the export.
+        If the script trained several sessions, the earlier ones are saved as checkpoints.
         """
         outputs = self._preflight.outputs
         if outputs.export is not None and not self.trained:

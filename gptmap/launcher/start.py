@@ -86,7 +86,7 @@ class Start:
         return cast(PathLike, self.optimizer) if is_stored else None
 
     def planned_steps(self) -> int | None:
-        """Return the `max_steps` of the Trainer's run that is continued, if it has steps left."""
+        """Return `max_steps` from the Trainer's checkpoint that this run continues, if that has not been reached."""
         if not (self.run_folder and isinstance(self.source, HfStateDict)):
             return None
         state = open_optimizer(self.run_folder, self.source).trainer_state or {}
@@ -112,7 +112,7 @@ class Start:
         return None
 
     def session_info(self, layout: Layout) -> dict[str, Any]:
-        """Return what the checkpoint records of its script's progress."""
+        """Return the contents of the starting checkpoint's session_info.json, such as its step count."""
         file = self.run_file(SESSION_INFO, layout)
         return read_json(file) if file else {}
 

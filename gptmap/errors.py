@@ -20,7 +20,7 @@ OUT_OF_RESOURCES = re.compile("can't start new thread|can't allocate|out of memo
 
 
 def printable(text: str) -> str:
-    """Escape control characters, so that a name which a message quotes from a file cannot affect the terminal."""
+    """Escape control characters, so that text from a file is safe to print on a terminal."""
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 
@@ -106,7 +106,10 @@ def os_errors() -> Iterator[None]:
 
 
 class Speller:
-    """Writes options and commands in messages as they appear in Python. The command line has a subclass for flags."""
+    """Formats the names of options and commands for error messages, in their Python form.
+
+    The command line uses a subclass that formats them as flags.
+    """
 
     def option(self, name: str, value: object) -> str:
         if value is None:
@@ -143,7 +146,7 @@ def spelled_by(speller: Speller) -> Iterator[None]:
 
 
 def require(job: str, *modules: str) -> None:
-    """Check that these modules are installed, or raise an error that says which pip extra provides the last of them."""
+    """Raise an error if any of these modules is not installed. The error gives the pip command that installs them."""
     missing = [module for module in modules if find_spec(module) is None]
     if missing:
         extra = EXTRA_OF[modules[-1]]

@@ -1,1 +1,1 @@
-"""The public functions, one to a file: options in, result out."""
+"""The public functions, each in a file of its own."""

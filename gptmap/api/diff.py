@@ -55,8 +55,9 @@ def diff(
 ) -> Difference:
     """Compare two models in any form: their tensors, the settings that affect their outputs, and their tokenizers.
 
-    Each pair of tensors is cast to the narrower of its two dtypes. Sharding, padding and the stock graph's fold are not
-    differences. A model without a config takes `config` or `app_config`, or else the other model's.
+    Each pair of tensors is cast to the narrower of its two dtypes. Sharding, padding and folded biases are not
+    differences. If one model has no config, give it as `config` or `app_config`. Otherwise the other model's config is
+    used for both.
 
     Args:
         a: A Hugging Face model in any form that `to_ipu` takes, a PopXL checkpoint's folder, or a live session.
@@ -132,10 +133,7 @@ def _side(opened: OpenedSide, other: OpenedSide) -> DiffSide:
 
 
 def _unequal_biases(opened: OpenedSide) -> Mapping[str, Matrix]:
-    """Return the QKV biases of a stock-graph checkpoint that no single bias can replace.
-
-    That graph stores several copies of each bias, and training can make them unequal.
-    """
+    """Return the QKV biases that were stored in several copies by the stock graph, and whose copies now differ."""
     mesh = _stock_mesh(opened)
     stock_graph = _config(opened).model_type.application.edits.stock_graph
     if not (isinstance(opened, PopxlSource) and mesh and stock_graph):

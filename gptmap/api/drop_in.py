@@ -202,10 +202,7 @@ def _map(arguments: Arguments, variables: SessionVariables, source: ModelLike) -
 
 
 def _adaptation(config: object, session: object) -> Adaptation | None:
-    """Return the changes that `gptmap.llama.adapt` made to the session's graph, or None if it made none.
-
-    A popxl session carries this record itself. For a stand-in, it is taken from the application's config.
-    """
+    """Return the changes that `gptmap.llama.adapt` made to the session's graph, or None if it made none."""
     asked = getattr(config, ADAPTATION, None)
     if hasattr(session, "ir"):
         built = adaptation_of(session)
@@ -217,7 +214,7 @@ def _adaptation(config: object, session: object) -> Adaptation | None:
 
 
 def open_for_application(source: ModelLike, application: AppConfig, model_type: ModelType) -> HfStateDict | PopxlSource:
-    """Open a model in any form. A checkpoint without a config is taken to be the model in the application's config."""
+    """Open a model in any form. If a checkpoint has no config, its sizes are taken from the application's config."""
     if not is_popxl(source):
         return open_source(cast(TorchLike, source))
     has_own_config = has_manifest(source) or remembered_model(source)
@@ -235,8 +232,7 @@ def load_to_hf(
 ) -> LiveModel:
     """Fill a transformers model from a session, in the model's own dtype.
 
-    The model's head may be tied to its embedding although training has made them differ. They are then untied, if the
-    family allows that.
+    If the session's head differs from its embedding, a tied model is untied, provided that its family allows that.
 
     Args:
         session: The session. Optimizer variables in its state are ignored.

@@ -352,7 +352,7 @@ class HostSession:
         return {tensor: self.get_tensor_data(tensor) for tensor in tensors}
 
     def get_named_tensors_data(self) -> HostTree:
-        """Fetch the state.
+        """Return the values of all the session's variables.
 
         Returns:
             A tree like `state`, of read-only views of the live buffers.

@@ -161,9 +161,9 @@ def _inspect_popxl(source: PopxlSource, values: bool, jobs: int | None) -> Inspe
 
 
 def _checked(source: PopxlSource, with_optimizer: bool) -> tuple[ModelConfig | None, Sharding]:
-    """Check the variables against the config or, without a config, against one another.
+    """Check that a checkpoint's variables match its config, and return the config and the sharding.
 
-    Return the config and sharding.
+    Without a config, only check that the variables match one another.
     """
     if source.config:
         source.check_possible()

@@ -130,7 +130,7 @@ def plan(
 
 
 def _config_of_checkpoint(checkpoint: PopxlLike, arguments: Arguments) -> HfStateDict:
-    """Read the model's config from a checkpoint, and wrap it as a Hugging Face model without weights.
+    """Open a checkpoint only to read its model's config.
 
     `app_config` is consulted only if there is no `config` and no gptmap.json.
     """

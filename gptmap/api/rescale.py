@@ -66,10 +66,10 @@ def rescale(
     mpi: bool = False,
     progress: Progress | bool | None = None,
 ) -> Conversion:
-    """Write a Hugging Face model that computes the same function, and whose activations fit float16.
+    """Rescale a model's weights so that its activations fit float16, and write it as a Hugging Face model.
 
-    On a few random tokens, the result's activations stay below a quarter of float16's limit. If the logits are large,
-    those of each position are all shifted by the same amount, which keeps the probabilities.
+    The result gives the same probabilities as the original. On a few random tokens, its activations stay below a
+    quarter of float16's limit. Large logits are all shifted by the same amount at each position.
 
     Args:
         source: A Hugging Face model in any form, a PopXL checkpoint, or a live session.

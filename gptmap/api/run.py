@@ -151,7 +151,7 @@ def run(
 
 
 class _Subject(NamedTuple):
-    """The model that `run` computes with, prepared for gptmap's own forward pass."""
+    """The model that the `run` command executes, with its variables and its config."""
 
     model: Model
     sharding: Sharding
@@ -167,7 +167,10 @@ def _of_checkpoint(source: PopxlSource, allow_config_mismatch: bool) -> _Subject
 
 
 def _of_source(source: HfStateDict) -> _Subject:
-    """Present a Hugging Face model as the float32 variables of a single shard, without writing them anywhere."""
+    """Prepare a Hugging Face model for `run`, by treating it as a float32 checkpoint of degree 1.
+
+    Nothing is written.
+    """
     model_type = source.config.model_type
     layout = fullest_layout(source)
     if layout.task is Task.BARE and model_type.head_is_tied:
@@ -330,9 +333,9 @@ class _Runner:
         return self._result(sum(map(len, inputs)), scores=tuple(scores))
 
     def _classifier_input(self, line: str, marks: ClassifierMarks | None, where: str) -> np.ndarray:
-        """Encode one line for a classifier: its text, SEP, any second text after a tab, and CLS.
+        """Tokenize one line of a classifier's input, which is one text or two texts with a tab between them.
 
-        A classifier that was trained without SEP and CLS gets only the text.
+        SEP goes between the texts and CLS at the end, unless the classifier was trained without those tokens.
         """
         if not line.strip():
             raise GptmapError(f"{where} is empty, so there is nothing to classify.")
@@ -402,7 +405,7 @@ class _Runner:
 
 
 def _highest(peaks: Sequence[Float16Peak]) -> list[Float16Peak]:
-    """Keep only the largest recorded value for each kind of activation in each layer."""
+    """Reduce a list of large activations to the largest one of each kind in each layer."""
     highest: dict[tuple[str, int | None], Float16Peak] = {}
     for peak in peaks:
         if peak.value >= highest.setdefault((peak.place, peak.layer), peak).value:

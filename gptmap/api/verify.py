@@ -215,9 +215,9 @@ def _epsilon_faults(preset: AppConfig, state: State, config: ModelConfig, shardi
 
 
 def _session_vocab(state: State, config: ModelConfig, sharding: Sharding) -> int:
-    """Return the session's vocabulary size.
+    """Return the session's vocabulary size, before padding.
 
-    Without gptmap.json, assume the smallest size that pads to the embedding's shape.
+    Without gptmap.json it is not known exactly, so the smallest size that fits the embedding's shape is returned.
     """
     if state.manifest:
         return sharding.sizes["vocab"]
@@ -258,7 +258,7 @@ def _session_info_faults(state: State) -> Iterator[str]:
 def _read_moments(
     source: HfStateDict, layout: Layout, optimizer: TorchLike
 ) -> tuple[Mapping[str, LazyArray], Mapping[str, LazyArray], Mapping[str, float]]:
-    """Return the first moments, the second moments and the step counts, by the names of the source's tensors."""
+    """Return Adam's first moments, second moments and step counts, each by the names of the source's tensors."""
     check_trains(source.config.model_type)
     states: Mapping[str, ParameterState] = {}
     if not is_fresh(optimizer):

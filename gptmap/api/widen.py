@@ -60,9 +60,9 @@ def widen(
     mpi: bool = False,
     progress: Progress | bool | None = None,
 ) -> Conversion:
-    """Write a Hugging Face model with more attention heads and the same logits, so that a degree divides its heads.
+    """Add attention heads to a model so that their number is a multiple of `tp`, and write it for Hugging Face.
 
-    The new heads' weights are zero and get no gradient. Later exports keep the added heads.
+    The logits do not change. The new heads' weights are zero and get no gradient. Later exports keep the added heads.
 
     Args:
         source: A Hugging Face model in any form, a PopXL checkpoint, or a live session.

@@ -1,1 +1,1 @@
-"""What the public functions share: the code that knows both the Hugging Face side and the PopXL side."""
+"""Code that the public functions share, and that uses both the `huggingface` and the `ipu` packages."""

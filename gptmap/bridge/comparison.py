@@ -90,7 +90,7 @@ def side_of_model(model: Model, dtype: str, with_score_bias: bool) -> DiffSide:
 
 
 def folded(side: DiffSide, model: Model, mesh: Mesh) -> DiffSide:
-    """Fold a model for the stock graph at these degrees, so that it can be compared with a folded checkpoint.
+    """Apply the stock graph's fold to a model, so that `diff` can compare it with a checkpoint for that graph.
 
     A model that cannot be folded is returned unchanged.
     """
@@ -198,13 +198,13 @@ def _change(name: str, a: TypedMatrix, b: TypedMatrix) -> tuple[TensorChange, Ma
 
 
 def _repeated(vector: TypedMatrix, times: int) -> TypedMatrix:
-    """Repeat each row of a matrix, so that two matrices with different heights can be given a common height."""
+    """Return a matrix in which each row is repeated this many times."""
     rows = [vector.matrix[row : row + 1, :] for row in range(vector.matrix.shape[0]) for _ in range(times)]
     return TypedMatrix(concat(rows), vector.dtype)
 
 
 def _without_overflow(a: Matrix, b: Matrix, comparison: MatrixDistance) -> MatrixDistance:
-    """Correct a comparison that found two matrices equal only because a value overflowed in the narrower dtype."""
+    """Mark two matrices as different if one has an infinity where the other has only a large finite value."""
     with tolerating_non_finite():
         pairs = zip(a.bands("float32"), b.bands("float32"))
         return comparison._replace(

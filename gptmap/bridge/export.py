@@ -50,14 +50,14 @@ class Export:
 
     @property
     def config_of_run(self) -> ModelDescription | None:
-        """The config of the earlier run that the export is modelled on (`--like`), if that run's folder has one."""
+        """The config in the `--like` folder, which is the earlier GPU run's checkpoint, or None."""
         folder = self._run.folder if self._run else None
         return read_config(folder) if folder and (folder / CONFIG).is_file() else None
 
     def plan(self, model: Model, own_dtype: str, of_preset: Mapping[str, Any]) -> FolderPlan:
         """List the files of the exported Hugging Face folder, and how each one is to be written.
 
-        `own_dtype` is the input's dtype. `of_preset` has the Adam settings of the preset that trained it.
+        `own_dtype` is the checkpoint's dtype. `of_preset` has Adam's settings from the IPU run's preset.
         """
         run = self._run
         dtype = self.dtype or _default_dtype(own_dtype, self.has_optimizer, run)
@@ -80,7 +80,7 @@ def _plan_optimizer(
 ) -> FolderPlan:
     """List the optimizer's files for an export.
 
-    The preset's betas are kept, because Adam's bias correction must use the betas that produced the moments.
+    They get the betas of the IPU run, because Adam's moments are valid only with the betas that produced them.
     """
     if run is None:
         return plan_usual_optimizer(trained_with(model, of_preset) if of_preset else model, chosen)

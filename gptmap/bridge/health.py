@@ -33,7 +33,7 @@ class WeightPadding(NamedTuple):
     joiner: Joiner
 
     def drift(self) -> float | None:
-        """Return how far the padding has moved from what a conversion writes there, or None if there is no padding."""
+        """Return the largest difference between the padding and its initial values, or None if there is no padding."""
         sharding = self.joiner.sharding
         if sharding.quantization_of(self.weight):
             return None
@@ -73,13 +73,13 @@ class Health(NamedTuple):
 
 
 def health_of_tensors(tensors: Mapping[str, LazyArray], jobs: int | None) -> Health:
-    """Check the values of a Hugging Face model."""
+    """Look for NaN and infinity in a Hugging Face model, and collect each tensor's statistics."""
     healths = [_health(name, tensors[name], summary) for name, summary in _summaries(tensors, jobs).items()]
     return Health(tuple(healths), tuple(f"{_fault(health)}." for health in healths if health.is_faulty))
 
 
 def health_of_state(joiner: Joiner, jobs: int | None) -> Health:
-    """Check the values of a PopXL checkpoint or session."""
+    """Look for NaN, infinity and invalid optimizer state in a checkpoint or session, and collect statistics."""
     sharding = joiner.sharding
     variables = joiner.state.variables
     summaries = _summaries({name: variables[name] for name in sharding.variables()}, jobs)
@@ -97,7 +97,7 @@ def health_of_state(joiner: Joiner, jobs: int | None) -> Health:
 
 
 def _formula_faults(joiner: Joiner) -> Iterator[str]:
-    """Check the variables that are computed and not trained, such as masks and each shard's first token id."""
+    """Check that the variables which are constants, such as attention masks, have the right values."""
     sharding = joiner.sharding
     offsets = [step for weight in sharding.table for step in offset_steps(weight, sharding)]
     constants = constant_steps(sharding) if joiner.sizes else []

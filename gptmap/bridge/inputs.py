@@ -27,13 +27,13 @@ def open_model(model: object, source_options: SourceOptions, checkpoint_options:
 
 
 def open_with(model: object, arguments: Arguments, headers_only: bool = False) -> Opened:
-    """Open a model in any form. `arguments` are those of a public function, such as `config` and `revision`."""
+    """Open a model in any form, with options such as `config` and `revision` taken from `arguments`."""
     source_options = options_of(SourceOptions, arguments, headers_only=headers_only)
     return open_model(model, source_options, options_of(CheckpointOptions, arguments))
 
 
 def as_hugging_face_model(opened: Opened) -> Model:
-    """Return the unsharded model of any opened source, in a form that transformers' classes can hold."""
+    """Return the whole, unsharded weights of a model or a checkpoint, ready for export to transformers."""
     if isinstance(opened, PopxlSource):
         opened.check_possible()
         return without_score_bias(opened.read()[0], "float32")

@@ -1,7 +1,4 @@
-"""Deciding whether an output may replace an existing folder.
-
-It may only if that holds one checkpoint and nothing else.
-"""
+"""Deciding whether `--overwrite` may replace a folder. The folder must hold one checkpoint and nothing else."""
 
 from __future__ import annotations
 
@@ -39,7 +36,7 @@ def output_of(arguments: Arguments) -> Output:
 
 
 def why_no_checkpoint(folder: Path) -> str:
-    """Return why a folder holds something besides a single checkpoint or Hugging Face model, or "" if it does not."""
+    """Check that a folder holds exactly one checkpoint or Hugging Face model. Return what is wrong, or ""."""
     names = [name for name in _file_names(folder) if not name.endswith(".DS_Store")]
     arrays = [name for name in names if name.endswith((".npz", ".npy"))]
     variables = _variables(arrays)
@@ -62,7 +59,7 @@ def _file_names(folder: Path) -> Iterator[str]:
 
 
 def _variables(arrays: Collection[str]) -> set[str]:
-    """Pick out the array files whose names are the variable names of one layout."""
+    """Return the files in a list that look like the variables of a PopXL checkpoint."""
     inner = [name for name in arrays if name.startswith(f"{MODEL}/")]
     files = {name.rpartition("/")[2]: name for name in inner or arrays if inner or "/" not in name}
     is_saved = _saved_variable_test(files)

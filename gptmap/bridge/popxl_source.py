@@ -112,17 +112,16 @@ class PopxlSource(State):
             self.manifest.check_arithmetic(self.known_config())
 
     def new_mismatches(self) -> list[ConfigMismatch]:
-        """List the config's settings that the graph does not support.
+        """List the unsupported settings of a config that the user has given for this checkpoint.
 
-        The list is empty for the config in gptmap.json, which was checked when the checkpoint was written.
+        The config in gptmap.json is not checked again.
         """
         return [] if self.config_is_recorded else self.mismatches(self.layout)
 
     def mismatches(self, layout: Layout) -> list[ConfigMismatch]:
-        """List the settings of the config that the stock graph does not compute.
+        """List the settings of the config that the stock graph does not support.
 
-        A setting that an earlier release accepted and recorded in gptmap.json is left out, so that its checkpoints
-        still open.
+        A setting that an older gptmap accepted is left out, so that checkpoints which it wrote still open.
         """
         manifest = self.manifest
         recorded = manifest.config.mismatches(self.layout) if manifest else []
@@ -132,7 +131,7 @@ class PopxlSource(State):
     def read(self, with_optimizer: bool = False, stock_mesh: Mesh | None = None) -> tuple[Model, Sharding]:
         """Check the checkpoint, and return its unsharded model and its sharding.
 
-        If the model will be written again for the stock two-dimensional graph, pass the new degrees as `stock_mesh`.
+        Pass `stock_mesh` when resharding for the stock two-dimensional graph. It has the new degrees.
         """
         config, sharding = self.fit_to_model(self.known_config(), with_optimizer)
         self.check_graph_is_known()
@@ -158,7 +157,7 @@ class PopxlSource(State):
 
 
 def remembered_model(session: object) -> ModelDescription | None:
-    """Return the config of the model that a session was last filled with or made for, if it remembers one."""
+    """Return the config that gptmap attached to a session when it filled or created it, or None."""
     description = getattr(session, "_model_description", None)
     return description if isinstance(description, ModelDescription) else None
 
@@ -179,9 +178,10 @@ def open_popxl(source: PopxlLike, options: CheckpointOptions) -> PopxlSource:
 
 
 def identify_model(raw: RawState, options: CheckpointOptions, remembered: ModelDescription | None) -> PopxlSource:
-    """Find the config of a checkpoint or a session: the one that was given, or that in gptmap.json, or a preset's.
+    """Find the model config of a checkpoint or a session.
 
-    `remembered` is the config that a live session was last filled with, if it knows that.
+    The user's config is preferred, then the one in gptmap.json, and then a preset's. `remembered` is any config that
+    gptmap has attached to a live session.
     """
     graph_option = options.option_prefix + "graph"
     check_choice(graph_option, options.graph, get_args(GraphName))

@@ -1,4 +1,4 @@
-"""Making the model that goes to the IPU, with its optimizer state: from a source, a checkpoint or a seed."""
+"""Preparing a model and its optimizer state for the IPU, from Hugging Face, a checkpoint or random weights."""
 
 from __future__ import annotations
 
@@ -73,9 +73,9 @@ def initial_model(description: ModelDescription, layout: Layout, seed: int) -> M
 
 
 def carry_training(model: Model, layout: Layout, is_quantized: bool) -> Model:
-    """Keep a model's optimizer state and training progress only if training can continue in the new layout.
+    """Drop a model's optimizer state and training progress if training cannot continue in the new layout.
 
-    It cannot if the task changes, as from pretraining to classification, or if the weights are to be quantised.
+    That is so if the task changes, or if the weights are quantised.
     """
     if layout.task is model.layout.task and not is_quantized:
         return model

@@ -48,13 +48,13 @@ def for_each_checkpoint(
 
 
 def checkpoints_of_run(model: object) -> list[RunCheckpoint]:
-    """Return the checkpoints of a run's folder. For anything that is a model itself, the list is empty."""
+    """Return the checkpoints in a training run's folder, or an empty list if the input is not such a folder."""
     folder = _local_folder(model)
     return list_checkpoints(folder) if folder and not _is_model(folder) else []
 
 
 def at_step(step: StepChoice | None, *inputs: object) -> tuple[Any, ...]:
-    """Replace each input that is a folder of checkpoints with its checkpoint of this step, and return the inputs."""
+    """Choose the checkpoint of this training step from any input that is a run's folder. Return all the inputs."""
     runs = [checkpoints_of_run(entry) for entry in inputs]
     if step is not None and not any(runs):  # a Trainer saves its final model beside its checkpoints
         runs = [list_checkpoints(folder) if folder else [] for folder in map(_local_folder, inputs)]

@@ -28,7 +28,7 @@ from gptmap.tensors.computed import DEFAULT_SEED
 
 
 class SessionPlan(NamedTuple):
-    """Everything that is needed to fill a session: how to compute each variable, and the model that they come from."""
+    """A model that has been checked against a session, with the instructions for computing each of its variables."""
 
     steps: list[Step]
     model: Model
@@ -117,7 +117,7 @@ class SessionLoader:
         return DEFAULT_SEED if seed is None else seed
 
     def _fitted(self, model: Model) -> tuple[Model, Sharding, bool]:
-        """Convert the model to the session's layout, and check that their sizes agree.
+        """Convert the model to the session's layout, and check that it has the session's sizes.
 
         Return the model, its sharding, and whether the session keeps its own score head.
         """
@@ -143,9 +143,9 @@ class SessionLoader:
 
 
 def checked_against(settings: AppSettings, sharding: Sharding, config: ModelConfig) -> Sharding:
-    """Check that a sharding agrees with the application's config.
+    """Check that a session's degrees, dtype and sizes agree with the application's config.
 
-    Shapes show only padded sizes, so the result takes its exact vocabulary size and positions from that config.
+    Return the sharding with the config's vocabulary size and maximum length, which the padded shapes do not show.
     """
     settings.refuse(settings.misfits_of_form(sharding), "the session")
     sharding = sharding.resized(**{name: settings.get(name) for name in EXTENSIBLE_SIZES if name in settings.values})

@@ -399,7 +399,7 @@ def init(**options: Any) -> None:
     ],
 )
 def widen(**options: Any) -> None:
-    """Give a model more heads, so that a degree divides them.
+    """Add heads until their number is a multiple of --tp.
 
     The result is an ordinary Hugging Face model that computes the same logits.
     """

@@ -28,7 +28,10 @@ INTERRUPTED = 130
 
 
 def write_line(stream: TextIO, text: str) -> OSError | None:
-    """Write a line to a stream, and return any error instead of raising it. A failed stream is then silenced."""
+    """Write a line to a stream, and return any error instead of raising it.
+
+    After an error, later output to that stream is discarded.
+    """
     encoding = stream.encoding or "utf-8"
     try:
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
@@ -155,7 +158,7 @@ def run_script(options: Arguments) -> None:
 
 
 def _call(function: str, options: Arguments) -> Any:
-    """Call the public function of this name with a command's options."""
+    """Look up a public function by its name, and call it with a command's options."""
     arguments = {name: value for name, value in options.items() if name != "json" and value not in (None, ())}
     if "no_sync" in arguments:
         arguments["sync"] = not arguments.pop("no_sync")
@@ -198,7 +201,7 @@ def messages(style: ErrorStyle = ErrorStyle()) -> Iterator[None]:
 
 @contextmanager
 def _as_exit_status(style: ErrorStyle) -> Iterator[None]:
-    """Turn a refusal or Ctrl-C into a message and an exit status."""
+    """Turn a GptmapError or Ctrl-C into a message and an exit status."""
     try:
         yield
     except GptmapError as error:

@@ -1,4 +1,4 @@
-"""Compiling the C kernel. Installing does this, and `python -m gptmap.compiled.build` does it again.
+"""Compiling the optional C library. pip does this, and so does `python -m gptmap.compiled.build`.
 
 The wheel's build runs this file by its path, so it imports only the standard library.
 """

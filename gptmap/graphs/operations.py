@@ -57,7 +57,10 @@ class Peaks:
 
 
 def as_graph_has_it(name: str) -> str:
-    """Return the activation that Graphcore's graph uses for this name. Every GELU becomes the tanh form."""
+    """Return the activation function that Graphcore's graph uses for a config's activation name.
+
+    Every GELU becomes the tanh form.
+    """
     return TANH_GELU if name in GELUS else name
 
 
@@ -204,7 +207,7 @@ class Replicas:
         return output if bias is None else output + self._variables.whole(bias)
 
     def row_block(self, name: str, inputs: Sequence[np.ndarray], j: int) -> np.ndarray:
-        """Compute part of a row-parallel linear layer: the output features of the IPUs with index j along `tp2`."""
+        """Compute one slice of a row-parallel linear layer's output. The output has `tp2` slices, numbered by j."""
         matrix = self._variables.matrix(f"{name}.weight")
         return self._sum(name, [self._product(name, x, matrix, i * self._blocks + j) for i, x in enumerate(inputs)])
 
@@ -246,10 +249,7 @@ class Replicas:
         band_elements = CACHED_ELEMENTS if len(x) <= FEW_TOKENS else None
 
         def multiply(share: slice) -> np.ndarray | None:
-            """Multiply by one thread's rows of the matrix.
-
-            Return any partial sum that must be added to the other threads'.
-            """
+            """Do one thread's share of the matrix product, and return any partial sum that remains to be added."""
             partial_sum = None
             with np.errstate(all="ignore"):
                 for rows, columns, values in matrix.bands(replica, band_elements, share):

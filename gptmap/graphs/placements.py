@@ -18,7 +18,7 @@ Array = TypeVar("Array", bound=Any)  # numpy's or torch's
 
 
 class SourceRectangle(NamedTuple):
-    """A rectangle of a source tensor that belongs to one IPU. An IPU's rectangles are concatenated by columns."""
+    """A block of rows and columns in a Hugging Face tensor that one IPU holds."""
 
     source: str
     top: int
@@ -27,7 +27,7 @@ class SourceRectangle(NamedTuple):
 
 
 class Placement(ABC):
-    """The rule by which one variable holds the elements of its source tensors.
+    """Describes which elements of which Hugging Face tensors each shard of a variable should hold.
 
     `transposed` says that those tensors are stored as (out, in).
     """
@@ -45,21 +45,22 @@ class Placement(ABC):
 
     @abstractmethod
     def pieces(self, i: int, j: int, variable: ShardedVariable, source_width: int) -> list[SourceRectangle]:
-        """Return the rectangles of the source that belong to the IPU with index i along `tp` and j along `tp2`.
+        """Return the blocks of the Hugging Face tensors that one IPU holds.
 
-        For a vector, i is simply the number of its shard, and j is 0.
+        i is the number of its shard. j is its position along `tp2`, which is 0 for a vector or a one-dimensional
+        layout.
         """
 
 
 class Rows(Placement):
-    """Describes a variable whose matrix is split by rows along `tp`, and by columns along `tp2`."""
+    """Describes a row-parallel matrix, whose shards each hold some of the rows."""
 
     def pieces(self, i: int, j: int, variable: ShardedVariable, source_width: int) -> list[SourceRectangle]:
         return [SourceRectangle(self.sources[0], i * variable.height, j * variable.width, variable.width)]
 
 
 class Columns(Placement):
-    """Describes a variable whose sources are each split by columns into shards, and by rows along `tp2`."""
+    """Describes a column-parallel matrix, whose shards each hold some columns of every source tensor."""
 
     def pieces(self, i: int, j: int, variable: ShardedVariable, source_width: int) -> list[SourceRectangle]:
         width = variable.width // len(self.sources)
@@ -79,10 +80,7 @@ class PooledThirds(Thirds):
     """Says how the stock two-dimensional graph stores the QKV bias, which is the same for all shards."""
 
     def pool(self, tensor: np.ndarray, width: int) -> np.ndarray:
-        """Average the shards of a fused QKV bias, because in the stock graph all shards use the same bias.
-
-        Each shard has `width` values.
-        """
+        """Return the mean of the shards of a fused QKV bias. Each shard has `width` values."""
         return np.ravel(tensor.reshape(3, -1, width // 3).mean(axis=1, dtype=np.float64))
 
 
@@ -128,7 +126,7 @@ class Gathered(Placement):
 
 
 def whole(variable: str, source: str) -> Placement:
-    """Describe a vector variable whose shards, concatenated in order, equal the source."""
+    """Describe a vector that is cut into consecutive shards."""
     return Columns(variable, source)
 
 

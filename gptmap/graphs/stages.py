@@ -23,7 +23,7 @@ MOST_TOKENS = 256
 
 
 class StackNames(NamedTuple):
-    """The attribute names of the layers, norms and positions in a transformers encoder or decoder."""
+    """The attribute names under which a transformers model keeps its layers, norms and position embedding."""
 
     layers: str
     norms: tuple[str, ...]
@@ -48,12 +48,12 @@ class TransformersModel(Protocol):
 
 
 def is_coarse(peak: Float16Peak) -> bool:
-    """Whether an activation is a top logit so large that float16 can no longer rank the tokens reliably."""
+    """Whether a recorded maximum shows logits so large that float16 cannot rank the tokens reliably."""
     return peak.place == WINNING_LOGIT and peak.value >= COARSE_LOGIT
 
 
 def describe_overflow(peaks: Sequence[Float16Peak], margin: float = 1) -> str | None:
-    """Return a message about the first value that overflows float16 when multiplied by `margin`, or None."""
+    """Return a message about the first activation that is within a factor `margin` of float16's limit, or None."""
     first = next((peak for peak in peaks if peak.value * margin > LARGEST_FLOAT16), None)
     if first:
         where = "outside the layers" if first.layer is None else f"first in layer {first.layer}"
@@ -75,7 +75,7 @@ def describe_overflow(peaks: Sequence[Float16Peak], margin: float = 1) -> str | 
 
 @dataclass
 class StageReading:
-    """Extra information for `verify` about a layer whose weights the conversion rewrote, such as by a fold."""
+    """Tells `verify` which weights of a layer a fold has changed, and what values to expect for them."""
 
     rewritten: dict[str, np.ndarray] = field(default_factory=dict)  # source tensors, as the graph needs them
     derived: dict[str, np.ndarray] = field(default_factory=dict)  # vectors as an export sees them, by shard
@@ -100,7 +100,7 @@ class Stage:
 
 
 class TokenChoice(Enum):
-    """The tokens that a session can generate: none, the real vocabulary, or the vocabulary and its padding."""
+    """Says whether a session generates tokens and, if so, whether it could pick a padding row."""
 
     NONE = auto()
     SESSION = auto()  # the logits are truncated at the session's vocabulary
@@ -170,14 +170,11 @@ class Graph(ABC, Generic[ConfigT]):
         return min(self.positions or MOST_TOKENS, MOST_TOKENS)
 
     def as_input(self, ids: np.ndarray) -> np.ndarray:
-        """Make token ids look like a real input of this model.
-
-        T5 makes the last one its end token, and others keep them.
-        """
+        """Adjust token ids for use as this model's input. Only T5 changes them, to end with its end token."""
         return ids
 
     def stages_to_continue(self, prompt: np.ndarray, continuation: np.ndarray) -> Iterator[Stage]:
-        """Yield the parts of the forward pass that compute the next token's logits. `first_input` gives their input."""
+        """Yield the parts of the forward pass that predict the token after these ids."""
         return self.stages(self.first_input(prompt, continuation))
 
     def first_input(self, prompt: np.ndarray, continuation: np.ndarray) -> np.ndarray:

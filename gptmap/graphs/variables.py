@@ -60,10 +60,7 @@ class ShardedVariable:
         return self._stored.block(slice(first + rows.start, first + rows.stop), ALL)
 
     def bands(self, replica: int, elements: int | None = None, share: slice = ALL) -> Iterator[Band]:
-        """Yield one shard of the matrix in pieces that are contiguous in storage.
-
-        `share` selects one thread's pieces.
-        """
+        """Read one shard of the matrix in pieces. With several threads, `share` selects the pieces for this one."""
         if self._stored.is_column_major and not self.is_vector:
             own_rows = slice(replica * self.height, (replica + 1) * self.height)
             for columns in list(band_spans(self.width, self.height, elements))[share]:
@@ -87,7 +84,7 @@ class GraphVariables:
         return name in self.stored
 
     def parts(self, name: str) -> tuple[str, ...]:
-        """Return the names of the arrays that hold this variable."""
+        """Return the names of the arrays that store this variable. A 4-bit weight has three, and any other has one."""
         return (name,)
 
     def matrix(self, name: str) -> ShardedVariable:
@@ -145,10 +142,7 @@ class CodedVariable(ShardedVariable):
 
 
 class CodedVariables(GraphVariables):
-    """The variables of a session whose weights are quantised to 4 bits.
-
-    `groups_inputs` tells whether a weight's quantisation groups run along its inputs or its outputs.
-    """
+    """The variables of a session whose weights are quantised to 4 bits, which are decoded as they are read."""
 
     def __init__(self, stored: Mapping[str, LazyArray], groups_inputs: Callable[[str], bool]) -> None:
         super().__init__(stored, feature_blocks=1)

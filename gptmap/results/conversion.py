@@ -21,7 +21,7 @@ class Share:
 
 @dataclass(frozen=True)
 class PlanRow:
-    """One array that a conversion writes, with the tensor that it comes from and how that is split."""
+    """One array that a conversion writes, with the name of its source tensor and how that tensor is sharded."""
 
     source: str
     target: str

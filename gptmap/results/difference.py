@@ -140,7 +140,7 @@ def _is_measured(change: TensorChange) -> bool:
 
 
 def _map(changes: Sequence[TensorChange]) -> list[list[str]]:
-    """Draw the heat map, as a paragraph for each stack of layers, one for the other tensors, and the legend."""
+    """Draw the heat map of `diff` as text: a grid for the layers, a list of the other tensors, and a legend."""
     scale = _ShadeScale(changes)
     stacks: dict[str, dict[int, dict[str, str]]] = {}
     outside_layers = []

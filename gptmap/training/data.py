@@ -86,7 +86,7 @@ def labelled_sequences(
     positions: int,
     max_length: int | None,
 ) -> list[Example]:
-    """Encode each record as its text, then SEP and its second text if it has one, and then CLS.
+    """Tokenize a classifier's training records. A pair of texts is joined with SEP, and each record ends with CLS.
 
     Long records are truncated only if `max_length` is set.
     """

@@ -150,7 +150,7 @@ def _fill_schema(path: Path, content: bytes, overrides: Sequence[str]) -> Recipe
 
 
 def _expansion(value: object) -> int:
-    """Bound how many times larger a recipe can become when `${...}` references are expanded, to protect the memory."""
+    """Estimate the most that a recipe can grow when its `${...}` references are expanded, as a factor."""
     if isinstance(value, (dict, list)):
         return math.prod(map(_expansion, value.values() if isinstance(value, dict) else value))
     return max(1, str(value).count("${"))

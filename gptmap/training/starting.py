@@ -51,8 +51,8 @@ def read_start(recipe: Recipe, task: Task) -> Model:
 def class_numbers(labels: Sequence[str | int | None], config: ModelConfig) -> dict[str, int]:
     """Map each label in the data to its class number.
 
-    If the model is already a classifier, its own numbers are kept. If not, a label that is a number is its own class,
-    and text labels are numbered in sorted order.
+    A model that is already a classifier keeps its numbering. Otherwise integer labels are used as they are, and text
+    labels are numbered in sorted order.
     """
     numbers = [label for label in labels if isinstance(label, int)]
     if len(numbers) == len(labels):

@@ -48,8 +48,7 @@ def same_bits(actual: Tensor, expected: Tensor) -> np.ndarray:
 def near(actual: Tensor, expected: Tensor, is_merged: bool, is_computed: Tensor) -> np.ndarray:
     """Return a mask of the elements of `actual` that are close enough to `expected`.
 
-    Merging an adapter allows a small relative and absolute error. Any other computation, such as a fold, allows an
-    error in the last bit.
+    Weights that were merged with an adapter get a small tolerance. Other computed weights may differ in their last bit.
     """
     slack = MERGE_SLACK * (1 + expected.abs()) if is_merged else CANCELLATION_SLACK * is_computed
     low, high = ((expected + sign * slack).to(actual.dtype).numpy() for sign in (-1, 1))
@@ -73,7 +72,7 @@ def within_step(decoded: Tensor, expected: Tensor, group: int) -> bool:
 
 
 class Tile(NamedTuple):
-    """A rectangle of a variable, together with the matching rectangle of its source tensor."""
+    """A block of a variable's rows and columns, together with the matching block of its source tensor."""
 
     source: str
     in_band: tuple[slice, slice]
@@ -91,7 +90,7 @@ class Slack:
 
 @dataclass(frozen=True)
 class ElementCheck:
-    """The comparison of one variable with the source tensors that it must hold.
+    """Compares one variable with the Hugging Face tensors that it was converted from.
 
     Where the two agree up to rounding, the source's values in memory are replaced with the rounded ones. transformers
     then runs on exactly the checkpoint's weights, so the outputs can be compared strictly.
@@ -123,7 +122,7 @@ class ElementCheck:
         return self.place.oriented(self.weights(source))
 
     def _tiles(self, replica: int, band: Band) -> Iterator[Tile]:
-        """For a few rows of one shard, yield each block that comes from a source tensor. Everything else is padding."""
+        """Yield the blocks of `band`, which is part of a shard, that come from source tensors and are not padding."""
         variable = self.variable
         i, j = divmod(replica % (variable.replicas // self.copies), 1 if variable.is_vector else self.feature_blocks)
         piece_start = 0

@@ -1,4 +1,4 @@
-"""Checking a checkpoint's optimizer variables, for valid values and against the torch optimizer that they came from."""
+"""Checking that a checkpoint's Adam state is valid, and that it equals the original torch optimizer's."""
 
 from __future__ import annotations
 

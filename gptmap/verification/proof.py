@@ -83,7 +83,7 @@ def _check_choice(choosable: np.ndarray, vocab: int, findings: Findings) -> None
 
 @dataclass(frozen=True)
 class CheckpointUnderTest:
-    """The checkpoint or session that `verify` checks, with its forward pass and its optimizer state."""
+    """Everything that `verify` needs about the checkpoint or session that it checks."""
 
     graph: Graph[Any]
     optimizer: OptimizerState

@@ -1,7 +1,7 @@
 """Running a checkpoint and its source side by side, one layer at a time.
 
-Comparing only the logits would miss small faults, because rounding to float16 moves the logits more. So each layer of
-the graph and of transformers gets the same input and the same rounded weights, and must give the same output.
+A small fault can change the logits less than rounding to float16 does, so comparing logits is not enough. Instead, each
+layer of the graph and of transformers gets the same input and the same rounded weights, and must give the same output.
 """
 
 from __future__ import annotations

@@ -166,7 +166,10 @@ class HeldWeights:
         return isinstance(self._tensors[name], (ScaledSum, LowRankSum))
 
     def rewrite(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
-        """Replace cached tensors with those in `arrays`. Return a mask of the changed elements for each."""
+        """Overwrite some of the source's tensors in memory.
+
+        Return a dict with a mask of each one's changed elements.
+        """
         tensors = {name: as_tensor(array) for name, array in arrays.items()}
         changed = {name: tensor != self(name) for name, tensor in tensors.items()}
         self._held.update(tensors)

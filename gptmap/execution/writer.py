@@ -154,7 +154,7 @@ class StagedFiles:
         return file
 
     def holds(self, step: Step, checksums: Mapping[str, int]) -> bool:
-        """Whether an interrupted run has already written this weight, judged by reading it back and checking its CRC.
+        """Whether a weight is completely on the disk, judged by reading it back and checking its CRC.
 
         The run's progress log is not enough, because a power cut can lose data that it lists as written.
         """

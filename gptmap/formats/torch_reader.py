@@ -198,7 +198,7 @@ class _StridedAxis(NamedTuple):
 
 
 def lazy_tensor(name: str, view: TensorView, saved: TorchFile) -> LazyArray:
-    """Return the lazy array for a tensor's description, after checking that it stays inside its storage."""
+    """Return a lazy array for a pickled tensor, after checking that the file has all of the tensor's data."""
     spec = ArraySpec(name, view.shape, view.dtype)
     storage = saved.storages[view.storage.key]
     item_bytes, stored_item_bytes = (storage_dtype(dtype).itemsize for dtype in (view.dtype, view.storage.dtype))

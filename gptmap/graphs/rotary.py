@@ -80,7 +80,7 @@ def _dynamic(features: int, base: float, scaling: Mapping[str, Any], tokens: int
 
 
 def _by_wavelength(plain: np.ndarray, scaling: Mapping[str, Any]) -> np.ndarray:
-    """Return the rotary frequencies with Llama 3's scaling, which lowers only the low frequencies."""
+    """Return the rotary frequencies with Llama 3's scaling, which lowers all but the high frequencies."""
     turns = _original_length(scaling) * plain / (2 * math.pi)
     kept = np.interp(turns, [scaling["low_freq_factor"], scaling["high_freq_factor"]], [0, 1])
     return np.asarray(plain * (kept + (1 - kept) / scaling["factor"]))

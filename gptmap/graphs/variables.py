@@ -60,7 +60,7 @@ class ShardedVariable:
         return self._stored.block(slice(first + rows.start, first + rows.stop), ALL)
 
     def bands(self, replica: int, elements: int | None = None, share: slice = ALL) -> Iterator[Band]:
-        """Read one shard of the matrix in pieces. With several threads, `share` selects the pieces for this one."""
+        """Read one shard of the matrix in pieces. Threads can divide the pieces by each passing a different `share`."""
         if self._stored.is_column_major and not self.is_vector:
             own_rows = slice(replica * self.height, (replica + 1) * self.height)
             for columns in list(band_spans(self.width, self.height, elements))[share]:

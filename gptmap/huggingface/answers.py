@@ -24,7 +24,10 @@ class ModelSettings(NamedTuple):
 
 
 def differing_answers(first: ModelSettings, second: ModelSettings) -> Iterator[tuple[str, object, object]]:
-    """Yield each label or generation setting whose value differs between two models, with both values."""
+    """Yield each label or generation setting for which two models give different values, with both values.
+
+    A setting that only one of them has is skipped.
+    """
     if first.config.classes and second.config.classes:
         ours = _of_classifier(first)
         theirs = _of_classifier(second)

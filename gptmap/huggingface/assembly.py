@@ -77,9 +77,9 @@ def head_equals_embedding(model: Model) -> bool:
 
 
 def may_stay_tied(model: Model) -> bool:
-    """Whether the config ties the head to the embedding although the IPU stores them separately.
+    """Whether an export should tie the head to the embedding if the two are still equal.
 
-    An export then ties them again if they are still equal.
+    That is so if the config ties them, in a family such as Llama whose graph stores them separately.
     """
     can_be_tied = model.config.model_type.conventions.tie is HeadTie.WHILE_EQUAL
     return can_be_tied and model.config.is_tied and model.layout.predicts_tokens

@@ -119,7 +119,7 @@ def check_no_head_is_lost(source: HfStateDict, layout: Layout) -> None:
 
 
 def check_ties(source: HfStateDict, layout: Layout) -> None:
-    """Refuse a model that is tied according to its config, but whose file has different values for the tied tensors."""
+    """Refuse a model whose file has different values for two tensors that must be tied."""
     for name, copies in source.copies.items():
         for copy in copies:
             if not are_equal(copy, source.tensors[name]):

@@ -104,10 +104,7 @@ class AppSettings(NamedTuple):
         return wrong
 
     def misfits_of_form(self, sharding: Sharding) -> dict[str, object]:
-        """Compare a preset with a checkpoint's degrees and dtype.
-
-        Return the checkpoint's value for each that differs.
-        """
+        """Compare a preset with a checkpoint's degrees, dtype and sizes. Return the checkpoint's differing values."""
         quantization = sharding.quantization
         layout = sharding.layout
         mesh = sharding.mesh

@@ -1,4 +1,4 @@
-"""Reading PopXL checkpoint folders, and listing the files of new ones. Memory-mapped folders are included."""
+"""Reading PopXL checkpoint folders, and deciding which files a new one gets. Both .npz and memory-mapped files work."""
 
 from __future__ import annotations
 

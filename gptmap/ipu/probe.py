@@ -106,7 +106,7 @@ class _ProbePass:
         self._waiting = iter(self._stages)
 
     def last_reads(self) -> list[set[str]]:
-        """Return, for each layer of the forward pass, the names of the weights that are last used there."""
+        """Return, for the embedding, each layer and the head, the names of the weights that are last used there."""
         last_stage = {}
         for number, stage in enumerate(self._stages):
             for place in stage.places:

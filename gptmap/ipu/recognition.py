@@ -223,7 +223,10 @@ def check_family(form: Sharding, config: ModelConfig, where: str) -> None:
 
 
 def fit_to_model(form: Sharding, specs: Mapping[str, ArraySpec], config: ModelConfig, where: str) -> Sharding:
-    """Check that a checkpoint or session has exactly the variables of this model, and return their sharding."""
+    """Check that a checkpoint or session has exactly the variables of this model, and return their sharding.
+
+    Adam's variables are ignored if `form.moments` is None.
+    """
     check_family(form, config, where)
     wanted = config.sizes
     report = Report()

@@ -91,7 +91,7 @@ def read_session(session: Session) -> RawState:
 
 
 def is_left_unfetched(session: object) -> bool:
-    """Whether the session trained and then released the IPUs without copying its weights to the host."""
+    """Whether the session ran and then released the IPUs without copying its weights to the host."""
     is_in_sync = getattr(getattr(session, "_pb_session", None), "areHostWeightsInSync", None)
     return is_in_sync is not None and not getattr(session, "is_attached", True) and not is_in_sync()
 

@@ -193,7 +193,7 @@ class Preflight:
 
     @property
     def _last_step(self) -> int:
-        """The number of the last training step, as the script counts its steps."""
+        """The index of the script's last call to `session.run`. One call can make several training steps."""
         runs: float = self.app_config.training.steps / self.app_config.execution.device_iterations
         return math.ceil(runs)
 

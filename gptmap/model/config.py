@@ -243,7 +243,7 @@ class ModelConfig:
 
     @property
     def labelled_classes(self) -> int | None:
-        """The number of classes that a new score head should have, or None if the config has no labels to count."""
+        """The number of classes that the config implies for a new score head, or None if it implies none."""
         labels = self.labels or []
         are_placeholders = labels == [f"LABEL_{number}" for number in range(len(labels))]
         if self.classes or (are_placeholders and not self.default_layout.classifies):

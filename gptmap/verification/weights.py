@@ -95,7 +95,7 @@ class LibraryTensor(LazyArray):
         return tensor
 
     def _read_from(self, start: int) -> Tensor:
-        """Read the tensor's bytes from this offset directly, which is four times as fast as the library's own read."""
+        """Read the tensor's bytes from the file at this offset. That is four times as fast as asking safetensors."""
         data = np.empty(self.nbytes, np.uint8)
         with self._source.open() as file:
             if not read_at(file, start, data.data):

@@ -166,7 +166,7 @@ def test_a_presets_epsilon_is_refused_where_it_moves_the_logits(convert, scale, 
 
 
 @pytest.mark.hub
-@pytest.mark.filterwarnings("ignore:The stock BLOOM graph cannot be built", "ignore:The stock graph would compute")
+@pytest.mark.filterwarnings("ignore:The model uses the exact GELU", "ignore:The stock graph would compute")
 @pytest.mark.parametrize(
     ("name", "text"), [("google/flan-t5-small", "Haus"), ("EleutherAI/pythia-70m", "house")], ids=["t5", "pythia"]
 )

@@ -160,6 +160,7 @@ def test_a_mask_that_large_scores_overcome_is_modelled():
 
 
 @pytest.mark.hub
+@pytest.mark.filterwarnings("ignore:The model uses the exact GELU")
 def test_the_gate_passes_a_right_pythia_and_catches_two_swapped_shards():
     model = "EleutherAI/pythia-70m"
     session = gptmap.HostSession(model, tp=8, dtype="float32")

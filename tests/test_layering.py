@@ -78,6 +78,17 @@ def may_name_families(file):
     return room in (*FAMILIES, "launcher", "presets", "training")
 
 
+def without_docstrings(file):
+    """A docstring may name a family as an example, since it cannot make the code depend on one."""
+    text = file.read_text("utf-8")
+    nodes = [
+        node for node in ast.walk(ast.parse(text)) if isinstance(node, (ast.Module, ast.ClassDef, ast.FunctionDef))
+    ]
+    docstrings = [node.body[0] for node in nodes if ast.get_docstring(node)]
+    skipped = {number for node in docstrings for number in range(node.lineno, node.end_lineno + 1)}
+    return "\n".join(line for number, line in enumerate(text.splitlines(), 1) if number not in skipped)
+
+
 def family_words(text):
     layouts = [layout.name for entry in MODEL_TYPES for layout in entry.table.layouts]
     return FAMILY_WORDS.findall(text) + OWN_KEYS.findall(text) + [name for name in layouts if name in text]
@@ -93,7 +104,7 @@ def test_a_room_imports_only_from_those_below():
 
 
 def test_no_shared_code_names_a_family():
-    found = {file: family_words(file.read_text("utf-8")) for file in FILES if not may_name_families(file)}
+    found = {file: family_words(without_docstrings(file)) for file in FILES if not may_name_families(file)}
     assert found
     assert {file: words for file, words in found.items() if words} == {}
 

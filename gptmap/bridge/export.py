@@ -50,7 +50,7 @@ class Export:
 
     @property
     def config_of_run(self) -> ModelDescription | None:
-        """The config in the `--like` folder, which is the earlier GPU run's checkpoint, or None."""
+        """The config in the `like` folder, which is the earlier GPU run's checkpoint, or None."""
         folder = self._run.folder if self._run else None
         return read_config(folder) if folder and (folder / CONFIG).is_file() else None
 

@@ -1,4 +1,4 @@
-"""Deciding whether `--overwrite` may replace a folder. The folder must hold one checkpoint and nothing else."""
+"""Deciding whether `overwrite` may replace a folder. The folder must hold one checkpoint and nothing else."""
 
 from __future__ import annotations
 

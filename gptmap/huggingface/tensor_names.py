@@ -89,7 +89,7 @@ class TensorNames:
         return tuple(part for part in prefix.split(".") if part and part not in self._meaningless)
 
     def distinguishing_part(self, prefix: str) -> str:
-        """Return what the user should pass as `--prefix` to select one of several models in a file."""
+        """Return what the user should pass as `prefix` to select one of several models in a file."""
         parts = prefix.split(".")
         while parts and not self.owner(parts[-1]):
             parts.pop()

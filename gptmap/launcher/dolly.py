@@ -7,28 +7,22 @@ from typing import Any, Callable
 from gptmap.architectures.gptneox.mapping import MODEL_TYPE
 from gptmap.errors import GptmapError
 from gptmap.launcher.application import Changes, ExampleApplication, Job
-from gptmap.launcher.mends import as_template, end_of_input
+from gptmap.launcher.mends import PIPELINE_FILE, end_of_input, set_prompt_format
 
-MAKE_PIPELINE = "api.pipeline:DollyPipeline.__init__"
-PIPELINE_FILE = "api/pipeline.py"
+PIPELINE = "api.pipeline:DollyPipeline"
 DOLLYS_END = "### End"
 
 
 def plain_prompts(changes: Changes) -> bool:
     """Stop the script from wrapping each prompt in Dolly's instructions. Use the user's prompt format instead."""
-    changes.expect(PIPELINE_FILE, r"def __init__\(.*prompt_format:")
-
-    def make_pipeline(make: Callable[..., None], *arguments: Any, **options: Any) -> None:
-        make(*arguments, **{"prompt_format": as_template(changes.prompt_format, "instruction"), **options})
-
-    changes.wrap(MAKE_PIPELINE, make_pipeline)
+    set_prompt_format(changes, PIPELINE, "instruction")
     return True
 
 
 def end_token(changes: Changes) -> bool:
     """Let Dolly's script work with a tokenizer that lacks the token "### End", by using its usual end token."""
     changes.expect(PIPELINE_FILE, r"def __init__\(.*end_key:")
-    changes.wrap(MAKE_PIPELINE, _make_pipeline_that_ends)
+    changes.wrap(f"{PIPELINE}.__init__", _make_pipeline_that_ends)
     return True
 
 

@@ -10,11 +10,10 @@ from gptmap.errors import GptmapError
 from gptmap.ipu.session import ADAPTATION
 from gptmap.launcher.application import Changes, ExampleApplication, Job
 from gptmap.launcher.llama_graph import LlamaAdaptation, patch_attention
-from gptmap.launcher.mends import as_template, end_of_input
+from gptmap.launcher.mends import PIPELINE_FILE, end_of_input, set_prompt_format
 from gptmap.model.config import ModelConfig
 
 PIPELINE = "api.pipeline:LlamaPipeline"
-PIPELINE_FILE = "api/pipeline.py"
 
 
 def adapt_graph(changes: Changes) -> bool:
@@ -34,12 +33,7 @@ def adapt_graph(changes: Changes) -> bool:
 
 def plain_prompts(changes: Changes) -> bool:
     """Stop the script from wrapping each prompt in Llama 2's chat text. Use the user's prompt format instead."""
-    changes.expect(PIPELINE_FILE, r"def __init__\(.*prompt_format:")
-
-    def make_pipeline(make: Callable[..., None], *arguments: Any, **options: Any) -> None:
-        make(*arguments, **{"prompt_format": as_template(changes.prompt_format, "prompt"), **options})
-
-    changes.wrap(f"{PIPELINE}.__init__", make_pipeline)
+    set_prompt_format(changes, PIPELINE, "prompt")
     return True
 
 

@@ -9,6 +9,7 @@ from gptmap.ipu.sharding import MOMENTS, OPTIM, STEP
 from gptmap.launcher.application import APPLICATION_EPSILON, Changes
 
 SESSION = "popxl_addons:TaskSession"
+PIPELINE_FILE = "api/pipeline.py"
 # Stands in checkpoint.load for "the launched model". It must exist, since a script may glob it.
 NOTHING_TO_LOAD = os.devnull
 
@@ -95,7 +96,17 @@ def end_of_input(changes: Changes) -> bool:
     return True
 
 
-def as_template(prompt_format: str, field: str) -> str:
+def set_prompt_format(changes: Changes, pipeline: str, field: str) -> None:
+    """Make the user's prompt format the default of a pipeline class, whose template calls the prompt `field`."""
+    changes.expect(PIPELINE_FILE, r"def __init__\(.*prompt_format:")
+
+    def make_pipeline(make: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        make(*arguments, **{"prompt_format": _as_template(changes.prompt_format, field), **options})
+
+    changes.wrap(f"{pipeline}.__init__", make_pipeline)
+
+
+def _as_template(prompt_format: str, field: str) -> str:
     """Turn a prompt format into a template for `str.format`, with `{prompt}` renamed to `field`."""
     escaped = prompt_format.replace("{", "{{").replace("}", "}}")
     return escaped.replace("{{prompt}}", f"{{{field}}}")

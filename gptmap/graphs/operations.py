@@ -175,10 +175,13 @@ class Replicas:
         total = np.zeros((len(ids), self._blocks * width), np.float32)
         for shard, first in enumerate(firsts):
             replicas = range(shard * self._blocks, (shard + 1) * self._blocks)
-            for token, row in enumerate((ids - first).tolist()):
-                if 0 <= row < height:
-                    parts = [matrix.rows(replica, slice(row, row + 1)) for replica in replicas for matrix in matrices]
-                    total[token] += np.hstack(parts)[0]
+            rows = ids - first
+            for run in _consecutive_runs(rows[(rows >= 0) & (rows < height)]):
+                tokens = (rows >= run.start) & (rows < run.stop)
+                wanted = rows[tokens] - run.start
+                total[tokens] += np.hstack(
+                    [matrix.rows(replica, run)[wanted] for replica in replicas for matrix in matrices]
+                )
         return total
 
     def layer_norm(self, name: str, x: np.ndarray, epsilon: float) -> np.ndarray:
@@ -276,3 +279,10 @@ class Replicas:
 
 def _side_by_side(shards: Sequence[np.ndarray]) -> np.ndarray:
     return shards[0] if len(shards) == 1 else np.concatenate(shards, axis=-1)
+
+
+def _consecutive_runs(rows: np.ndarray) -> list[slice]:
+    """Group row numbers into slices without gaps, so that neighbouring rows, such as positions, take one read."""
+    distinct = np.unique(rows)
+    runs = np.split(distinct, np.flatnonzero(np.diff(distinct) > 1) + 1)
+    return [slice(int(run[0]), int(run[-1]) + 1) for run in runs if len(run)]

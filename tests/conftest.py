@@ -1,4 +1,4 @@
-import os
+import gc
 from pathlib import Path
 
 import pytest
@@ -14,10 +14,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_configure(config):
-    # There is a worker for each core, so more threads in torch and numpy would only wait for one another.
-    if config.getoption("numprocesses", None):
-        os.environ.setdefault("OMP_NUM_THREADS", "1")
+def pytest_collection_finish():
+    # torch and transformers are imported by now, and each full garbage collection would visit their million objects.
+    gc.freeze()
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Small models of each family. Names and shapes are spelled out here, apart from gptmap's tables."""
 
 import zlib
+from functools import lru_cache
 
 import numpy as np
 
@@ -33,6 +34,11 @@ LAYOUTS = {  # all but the two-dimensional one of GPT-2
 
 def seeded(name, shape):
     """Biases and norms are random too: zeros and ones would hide a swap."""
+    return _draw(name, shape).copy()
+
+
+@lru_cache(maxsize=2000)  # seeding a generator takes longer than converting the tensor
+def _draw(name, shape):
     values = np.float32(np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape) * 0.1)
     is_gain = ("ln_" in name or "norm" in name) and name.endswith("weight")
     return values + np.float32(1) if is_gain else values

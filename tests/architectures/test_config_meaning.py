@@ -50,6 +50,8 @@ ANY_FAMILY = {
     "pretraining_tp": [2],
     "attn_implementation": ["eager"],
 }
+LAYER_COUNTS = ("n_layer", "num_layers", "num_hidden_layers")
+MAY_DIFFER_BY_LAYER = {"scale_attn_by_inverse_layer_idx", "sliding_window", "attention_chunk_size"}
 GPT = {"activation_function": ACTIVATIONS, "layer_norm_epsilon": [0.1], "n_head": [2], "n_ctx": [8], "n_inner": [None]}
 ROTARY = {"hidden_act": ACTIVATIONS, "max_position_embeddings": [12, DROP], "original_max_position_embeddings": [8]}
 OWN = {
@@ -87,6 +89,13 @@ def variations(family):
         yield {key: chance.choice(choices[key]) for key in keys}
 
 
+def just_deep_enough(config, changes):
+    """One layer shows what most keys mean, and converts in half the time."""
+    if MAY_DIFFER_BY_LAYER.intersection(changes):
+        return config
+    return {key: 1 if key in LAYER_COUNTS else value for key, value in config.items()}
+
+
 def transformers_logits(folder, class_name):
     try:
         return logits(getattr(transformers, class_name).from_pretrained(folder))
@@ -97,13 +106,12 @@ def transformers_logits(folder, class_name):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gptmap_agrees_with_transformers_or_names_the_key(family, monkeypatch):
     monkeypatch.setattr("gptmap.graphs.stages.MOST_TOKENS", 20)
-    base = FAMILIES[family]
     agreed = 0
-    tensors = weights(base)
-    class_name = LM_CLASSES[base["model_type"]]
+    class_name = LM_CLASSES[FAMILIES[family]["model_type"]]
     for number, changes in enumerate(variations(family)):
+        base = just_deep_enough(FAMILIES[family], changes)
         config = {key: value for key, value in {**base, **changes}.items() if value is not DROP}
-        source = write_model(Path(f"model-{number}"), config, tensors)
+        source = write_model(Path(f"model-{number}"), config, weights(base))
         expected = transformers_logits(source, class_name)
         if expected is None:
             continue

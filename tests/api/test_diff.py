@@ -14,7 +14,7 @@ import gptmap
 from families import BLOOM, CLASSIFIER, FAMILIES, GPT2, GPTJ, LLAMA, T5, weights
 from support import PATCHED, WTE, cli, live_model, put_variable, succeeds, variables, write_model
 
-pytestmark = pytest.mark.filterwarnings("ignore:The stock")
+pytestmark = [pytest.mark.any_stack, pytest.mark.filterwarnings("ignore:The stock")]
 FC = "transformer.h.1.mlp.c_fc.weight"
 
 
@@ -30,7 +30,6 @@ def changed(difference):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.any_stack
 def test_every_pair_of_kinds(family, convert):
     config = FAMILIES[family]
     live = live_model(config)

@@ -12,7 +12,7 @@ from gptmap.formats.stored import FileArray
 from families import BLOOM, FAMILIES, GPT2, GPTJ, GPTNEOX, LAYOUTS, LLAMA, T5
 from support import PATCHED, cli, succeeds, variables, write_model
 
-pytestmark = pytest.mark.filterwarnings("ignore:The stock")
+pytestmark = [pytest.mark.any_stack, pytest.mark.filterwarnings("ignore:The stock")]
 TRAINED = ("gpt2", "gptj", "t5")
 
 
@@ -60,7 +60,6 @@ ENTRIES = [
 
 
 @pytest.mark.parametrize(("config", "layout", "flags"), ENTRIES)
-@pytest.mark.any_stack
 def test_the_yaml_entry_gives_what_the_flags_give(config, layout, flags):
     write_model(Path("model"), config)
     Path("app.yml").write_text(succeeds("plan", "model", "--layout", layout, *flags, "--yaml", "--name", "mine").out)

@@ -11,6 +11,8 @@ from gptmap import GptmapWarning, HostSession
 
 from support import GPT2, GPTJ, assert_refused, assert_same, files, session_arrays, succeeds, variables, weights
 
+pytestmark = pytest.mark.any_stack
+
 
 @pytest.fixture
 def run():

@@ -30,6 +30,7 @@ from support import (
     write_tokenizer,
 )
 
+pytestmark = pytest.mark.any_stack
 WORD = "transformer.embeddings.word.weight"
 
 
@@ -107,6 +108,7 @@ def test_a_stock_session_loads_the_checkpoint_and_its_own_save_exports(convert, 
     assert files(convert("saved", gptmap.to_hf, config=config)) == files(convert(checkpoint, gptmap.to_hf))
 
 
+@pytest.mark.every_stack
 @pytest.mark.parametrize("config", [GPT2, GPTJ], ids=["gpt2", "gptj"])
 @pytest.mark.parametrize("file_format", ["safetensors", "bin"])
 @pytest.mark.parametrize("is_sharded", [False, True])

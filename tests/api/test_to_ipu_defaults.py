@@ -29,7 +29,7 @@ from support import (
     write_tokenizer,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:The QKV bias")
+pytestmark = [pytest.mark.any_stack, pytest.mark.filterwarnings("ignore:The QKV bias")]
 BYTES = {**GPT2, "vocab_size": 257, "n_positions": 64}
 SIZES = "layers: 2, hidden_size: 64, attention: {heads: 4}, embedding: {vocab_size: 131, max_positional_length: 40}"
 
@@ -145,6 +145,7 @@ def test_a_second_degree_alone_drops_no_score_head(convert):
     succeeds("reshard", classifier, "out", "--tp2", 2, "--layout", "gpt2-pretraining-2d")
 
 
+@pytest.mark.every_stack
 def test_an_epsilon_may_differ_from_the_presets_only_among_the_usual_values():
     source = write_model(Path("llama"), {**LLAMA, "rms_norm_eps": 1e-5})
     sizes = "layers: 2, hidden_size: 64, intermediate_size: 88, attention: {heads: 8, kv_heads: 4}, eps: "

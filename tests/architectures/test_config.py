@@ -10,6 +10,8 @@ import gptmap
 from families import BLOOM, GPTNEOX, LLAMA, T5
 from support import assert_refused, assert_same, files, succeeds, variables, weights, write_model
 
+pytestmark = pytest.mark.any_stack
+
 
 def model(base, **changes):
     config = {key: value for key, value in {**base, **changes}.items() if value != "absent"}
@@ -21,6 +23,7 @@ def exported_config(convert, source, **options):
     return json.loads((convert(checkpoint, gptmap.to_hf) / "config.json").read_text())
 
 
+@pytest.mark.every_stack
 @pytest.mark.parametrize(
     ("base", "changes", "words"),
     [

@@ -14,6 +14,7 @@ from families import BLOOM, FAMILIES, GPTNEOX, LLAMA, T5
 from spoiling import Converted
 from support import GPT2, GPTJ, cli, live_model, weights, write_model
 
+pytestmark = pytest.mark.any_stack
 LINEAR = {"rope_scaling": {"type": "linear", "factor": 4.0}}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ADAPTED = [
@@ -89,6 +90,7 @@ def test_the_exact_gelu_is_the_tanh_form_on_both_sides(config, key):
     assert key in exact.notes[0]
 
 
+@pytest.mark.every_stack
 @pytest.mark.parametrize(
     ("config", "words"),
     [

@@ -8,6 +8,7 @@ import gptmap
 from spoiling import Converted, setting, stepping
 from support import CLASSIFIER, GPT2, RUNS, put_variable, weights
 
+pytestmark = pytest.mark.any_stack
 ATTENTION = "decoder.1.attention."
 QKV = f"{ATTENTION}heads.qkv.weight"
 ENTRIES = f"{ATTENTION}heads.qkv_bias"
@@ -49,6 +50,7 @@ def test_each_step_of_the_fold(edit):
     assert stock(tensors, tp=4, dtype="float32").verify().failures == ()
 
 
+@pytest.mark.every_stack
 def test_a_source_that_cannot_be_folded_fails():
     converted = stock()
     converted.tensors[BIAS][:16] = 0

@@ -29,6 +29,7 @@ from support import (
     write_model,
 )
 
+pytestmark = pytest.mark.any_stack
 NEWER = ["llama", "gptneox", "t5", "bloom"]
 HEAD = "fwd.lm_head.head.weight"
 
@@ -54,6 +55,7 @@ def test_transformers_computes_the_same_from_the_export(convert, family):
     assert np.array_equal(logits(convert(checkpoint, gptmap.to_hf)), logits(model))
 
 
+@pytest.mark.every_stack
 @pytest.mark.parametrize("family", NEWER)
 @pytest.mark.parametrize("tp", [1, 4])
 def test_sessions_and_drop_in_functions(convert, family, tp):
@@ -157,6 +159,7 @@ def test_t5_and_bloom_can_choose_any_padding_and_need_the_padded_vocabulary(conv
     )
 
 
+@pytest.mark.every_stack
 @pytest.mark.parametrize(("base", "head"), [(LLAMA, "lm_head.weight"), (GPTNEOX, "embed_out.weight")])
 def test_a_tied_model_stays_tied_until_its_head_differs(convert, base, head):
     config = {**base, "tie_word_embeddings": True}

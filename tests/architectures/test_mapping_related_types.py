@@ -26,7 +26,7 @@ from support import (
     write_model,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:The stock graph would compute")
+pytestmark = [pytest.mark.any_stack, pytest.mark.filterwarnings("ignore:The stock graph would compute")]
 TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
 MIXED = {"sliding_window": 32, "layer_types": ["full_attention", "sliding_attention"]}
 KIN = {
@@ -58,6 +58,7 @@ def saved(name, **changes):
     return model, Path(name)
 
 
+@pytest.mark.every_stack
 @pytest.mark.parametrize("tp", [2, 4])
 @pytest.mark.parametrize("name", KIN)
 def test_it_passes_verify_and_comes_back_bit_for_bit(name, tp, convert):
@@ -172,6 +173,7 @@ def test_optimum_graphcores_class_names_choose_the_layout(convert):
     assert manifest(convert(weights(CLASSIFIER), config=config, tp=2))["layout"] == "gpt2-classification"
 
 
+@pytest.mark.every_stack
 @pytest.mark.parametrize(("kind", "model_type", "release"), [("yarn", "llama", "4.57"), ("linear", "mistral", "4.48")])
 def test_verify_refuses_a_release_that_computes_a_scaling_otherwise(convert, monkeypatch, kind, model_type, release):
     source = mistral("model", model_type=model_type, sliding_window=None, rope_scaling={"type": kind, "factor": 2.0})

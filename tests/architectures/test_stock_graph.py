@@ -31,7 +31,7 @@ from support import (
     write_model,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:The QKV bias")
+pytestmark = [pytest.mark.any_stack, pytest.mark.filterwarnings("ignore:The QKV bias")]
 BIAS = "decoder.0.attention.heads.qkv_bias"
 HF_BIAS = "transformer.h.0.attn.c_attn.bias"
 HF_WEIGHT = "transformer.h.0.attn.c_attn.weight"
@@ -66,6 +66,7 @@ def test_the_folded_weights_do_not_depend_on_the_degrees_and_are_not_folded_agai
     assert files(Path("again")) == files(convert(convert(gpt2, **STOCK), gptmap.reshard, tp=4, dtype="float16"))
 
 
+@pytest.mark.every_stack
 def test_each_head_is_reflected_and_scaled_as_specified(convert):
     tensors = weights(GPT2)
     _, found = folded(convert, tensors)

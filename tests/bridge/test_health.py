@@ -11,7 +11,7 @@ import gptmap
 from families import BLOOM, FAMILIES, GPT2, GPTJ, LAYOUTS, LLAMA, weights
 from support import PATCHED, cli, put_variable, succeeds, variables, write_model
 
-pytestmark = pytest.mark.filterwarnings("ignore:The stock")
+pytestmark = [pytest.mark.any_stack, pytest.mark.filterwarnings("ignore:The stock")]
 QKV = "transformer.decoder.1.attention.heads.qkv.weight"
 EMBEDDING = "transformer.embeddings.word.weight"
 
@@ -43,7 +43,6 @@ def run(gpt2, convert):
     ],
 )
 @pytest.mark.filterwarnings("ignore:The QKV bias of")
-@pytest.mark.any_stack
 def test_a_fresh_checkpoint_is_healthy_and_has_no_drift(config, options, dtype, convert):
     checkpoint = convert(write_model(Path("model"), config), tp=4, dtype=dtype, **options)
     report = json.loads(succeeds("inspect", checkpoint, "--values", "--json").out)
@@ -130,6 +129,7 @@ def test_a_deep_models_layers_share_their_rows(config, options, convert):
     assert row.split()[-1] == "8x"
 
 
+@pytest.mark.every_stack
 def test_a_negative_step_count_is_not_healthy(run):
     for name in variables(run):
         if name.endswith(".step"):

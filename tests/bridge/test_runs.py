@@ -16,6 +16,7 @@ from gptmap.formats.run_listing import list_checkpoints
 from families import GPT2, weights
 from support import ROOT, assert_refused, cli, succeeds, write_model, write_tokenizer
 
+pytestmark = pytest.mark.any_stack
 CONFIG = {**GPT2, "vocab_size": 257}
 SCALES = {20: 3, 100: 0.1, 1000: 2}  # of the final norm, whose smallest gives the lowest loss
 

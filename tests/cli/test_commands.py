@@ -19,6 +19,8 @@ from gptmap.cli import app
 
 from support import GPT2, GPTMAP, assert_refused, cli, succeeds, weights, write_model
 
+pytestmark = pytest.mark.any_stack
+
 
 def test_inspect_a_hugging_face_model(gpt2):
     found = json.loads(succeeds("inspect", gpt2, "--json").out)

@@ -21,6 +21,8 @@ from gptmap.execution.writer import Fingerprint
 from support import GPT2, GPTMAP, WTE, assert_refused, cli, files, succeeds, weights, write_model, write_tokenizer
 from troubled_runs import failing, killed_run, listing, paused_run, troubled_run
 
+pytestmark = pytest.mark.any_stack
+
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
 def test_a_stopped_run_leaves_the_old_output_whole(gpt2, stop):
@@ -99,6 +101,7 @@ def test_a_file_that_is_only_copied_must_not_change_either(gpt2):
     assert listing() == ["gpt2"]
 
 
+@pytest.mark.every_stack
 def test_resume_redoes_only_what_is_unfinished_or_damaged(gpt2, convert):
     killed_run("to-ipu", gpt2, "out", "--tp", 4)
     finished = len(Path(".out.gptmap-partial/journal.0").read_text().splitlines())

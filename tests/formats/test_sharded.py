@@ -36,6 +36,7 @@ from support import (
     write_model,
 )
 
+pytestmark = pytest.mark.any_stack
 SAMPLES = sorted(archive.name.partition(".")[0] for archive in (DATA / "sharded").glob("*.tar.gz"))
 MOMENTS = ("exp_avg", "exp_avg_sq")
 FLOAT32 = {"tp": 2, "dtype": "float32", "patched_script": True, "sync": False}
@@ -137,7 +138,6 @@ def test_tiling_is_judged_as_counting_would_judge_it(rectangles):
 
 @pytest.mark.parametrize("kind", ["distributed", "stage2", "stage3"])
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.any_stack
 def test_every_family_converts_from_shards(kind, family):
     config = FAMILIES[family]
     plain = gptmap.to_ipu(write_model(Path("plain"), config), "wanted", tp=2, sync=False).path
@@ -155,7 +155,6 @@ def test_the_commands_that_take_a_model_take_shards(kind, gptj):
     assert gptmap.verify(session, run, optimizer=run).passed
 
 
-@pytest.mark.any_stack
 def test_mpi_ranks_share_a_sharded_source():
     run = write("stage2")
     mpiexec = shutil.which("mpiexec", path=f"{Path(GPTMAP[0]).parent}:{os.environ['PATH']}")
@@ -180,7 +179,6 @@ def test_a_run_resumes_unless_a_shard_has_changed():
 
 
 @pytest.mark.parametrize("kind", ["distributed", "stage3"])
-@pytest.mark.any_stack
 def test_more_ranks_than_open_files_convert_without_torch(kind):
     run = write(kind, {**GPTJ, "n_layer": 1}, ranks=40)
     script = (
@@ -365,7 +363,6 @@ DEEPSPEED_DAMAGE = {
 
 @pytest.mark.parametrize("kind", ["stage2", "stage3"])
 @pytest.mark.parametrize("damage", DEEPSPEED_DAMAGE)
-@pytest.mark.any_stack
 def test_a_damaged_deepspeed_checkpoint_is_refused(damage, kind):
     run = write(kind)
     spoil, saying = DEEPSPEED_DAMAGE[damage]
@@ -407,6 +404,7 @@ def test_sharded_safetensors_must_not_overlap():
     assert_refused("to-ipu", checkpoint, "--tp", 2, saying="overlap")
 
 
+@pytest.mark.every_stack
 def test_torch_itself_reads_a_distributed_checkpoint_for_verify(monkeypatch):
     run = write("distributed")
     result = gptmap.verify(gptmap.to_ipu(run, "right", tp=2, optimizer=run).path, run, optimizer=run)
@@ -433,6 +431,7 @@ class Trap:
         return os.mkdir, ("sprung",)
 
 
+@pytest.mark.every_stack
 def test_metadata_that_names_other_code_is_never_given_to_torch():
     run = write("distributed")
     edit_metadata(run, lambda own: own.planner_data.update(extra=Trap()))
@@ -442,6 +441,7 @@ def test_metadata_that_names_other_code_is_never_given_to_torch():
     assert not Path("sprung").exists()
 
 
+@pytest.mark.every_stack
 def test_a_chunk_that_names_other_code_is_never_given_to_torch(gptj, monkeypatch):
     save = torch.save
     with monkeypatch.context() as patch:

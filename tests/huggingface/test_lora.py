@@ -39,6 +39,7 @@ from support import (
     write_model,
 )
 
+pytestmark = pytest.mark.any_stack
 KEYS = ATTENTIONS["llama"]
 PAIR = lora_pair("llama", KEYS)
 UNTIED = ["gptj", "llama", "gptneox", "t5"]
@@ -71,6 +72,7 @@ def refuses(saying, tensors=PAIR, *options, config=LLAMA, **settings):
     assert_refused("to-ipu", model, "--tp", 2, "--adapter", adapter, *options, saying=saying)
 
 
+@pytest.mark.every_stack
 @each_family
 @pytest.mark.parametrize("has_prefix", [True, False])
 def test_every_matrix_takes_its_pair(family, has_prefix):

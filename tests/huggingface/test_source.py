@@ -30,6 +30,7 @@ from support import (
     write_model,
 )
 
+pytestmark = pytest.mark.any_stack
 MATRICES = ("c_attn.weight", "c_proj.weight", "c_fc.weight")
 
 
@@ -107,6 +108,7 @@ def test_tied_gptj(is_clean):
     assert_refused("to-ipu", untied, "--tp", 2, saying="lm_head.weight")
 
 
+@pytest.mark.every_stack
 def test_views_and_shared_storage(is_clean):
     state = torch_weights(GPT2)
     pieces = torch.cat([x.t().flatten() for x in state.values()]).repeat_interleave(2)[::2]
@@ -127,12 +129,14 @@ def test_dtypes_convert_as_their_float32_values(is_clean, dtypes):
     assert is_clean("saved", config=GPTJ, tensors=expected)
 
 
+@pytest.mark.every_stack
 def test_float64_rounds_through_float32(convert):
     tensors = {name: x.astype(np.float64) for name, x in weights(GPT2).items()}
     tensors["transformer.ln_f.bias"][0] = 1 + 2**-11 + 2**-40  # a tie only once it is float32
     assert variables(convert(tensors, config=GPT2, tp=2))["head.lm_head.ln_f.bias"][0] == 1
 
 
+@pytest.mark.every_stack
 def test_a_live_bfloat16_model_in_a_wrapper(convert):
     model = live_model(GPT2).bfloat16()
     session = HostSession(GPT2, tp=4)

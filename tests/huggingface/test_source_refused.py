@@ -30,6 +30,7 @@ from support import (
     write_model,
 )
 
+pytestmark = pytest.mark.any_stack
 FC = "transformer.h.1.mlp.c_fc.weight"
 
 
@@ -260,6 +261,7 @@ def test_the_wrong_command_for_the_input(checkpoint, gpt2):
     assert_refused("to-ipu", "./nowhere", "--tp", 2, saying="does not exist")
 
 
+@pytest.mark.every_stack
 @pytest.mark.parametrize(
     "options",
     [

@@ -13,6 +13,7 @@ from families import FAMILIES, GPT2, LLAMA, weights
 from sources import PREFIXES, assert_clean, each_family, logical, save_torch, under
 from support import assert_refused, assert_same, cli, session_arrays, succeeds, variables, write_config, write_model
 
+pytestmark = pytest.mark.any_stack
 VALUE_HEAD = {"v_head.summary.weight": np.ones((1, 64), np.float32), "v_head.norm.weight": np.ones(64, np.float32)}
 
 
@@ -90,6 +91,7 @@ def test_what_remains_is_checked_strictly():
         assert_clean("llama", weights(LLAMA), config=LLAMA, ignore="v_haed.*")
 
 
+@pytest.mark.every_stack
 @pytest.mark.parametrize("choice", [{"prefix": ["a"]}, {"ignore": 5}, {"ignore": [None]}, {"adapter": 5}])
 def test_options_of_the_wrong_kind(choice):
     with pytest.raises(GptmapError, match=r"as text|path or a Hub id"):

@@ -31,6 +31,7 @@ from sources import (
 )
 from support import assert_refused, assert_same, succeeds, torch_weights, variables, write_config, write_model
 
+pytestmark = pytest.mark.any_stack
 INDEX = "model.safetensors.index.json"
 NUMBERED = [f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)]
 SHARDINGS = {

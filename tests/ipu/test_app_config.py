@@ -8,6 +8,7 @@ import gptmap
 
 from support import assert_refused, variables
 
+pytestmark = pytest.mark.any_stack
 PRESETS = """
 tiny: &tiny
   model: &model

@@ -16,6 +16,8 @@ from families import FAMILIES, GPT2, GPTJ, GPTNEOX, LLAMA, T5, weights
 from spoiling import skip_unless_computable
 from support import assert_refused, assert_same, cli, logits, session_arrays, succeeds, write_model
 
+pytestmark = pytest.mark.any_stack
+
 
 def overflowing(config):
     tensors = weights(config)
@@ -81,6 +83,7 @@ def test_a_plan_says_that_overflow_is_still_to_be_checked():
     assert gptmap.plan("gpt2_micro").may_overflow
 
 
+@pytest.mark.every_stack
 def test_what_rescale_refuses():
     assert_refused("rescale", write_model(Path("small"), T5), saying="needs no rescaling")
     assert_refused("rescale", overflowing(LLAMA), saying=["cannot help", "--dtype float32"])

@@ -24,7 +24,10 @@ from support import (
     variables,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:The QKV bias", "ignore:The result is approximate")
+pytestmark = [
+    pytest.mark.any_stack,
+    pytest.mark.filterwarnings("ignore:The QKV bias", "ignore:The result is approximate"),
+]
 FORMS = {
     "corrected-2x2-dp2": {"tp": 2, "tp2": 2, "dp": 2, "graph": "corrected"},
     "stock-2x2-dp2": {"tp": 2, "tp2": 2, "dp": 2, "graph": "stock"},

@@ -26,6 +26,7 @@ from support import (
     write_model,
 )
 
+pytestmark = pytest.mark.any_stack
 FC = "transformer.h.0.mlp.fc_in.weight"
 
 
@@ -54,6 +55,7 @@ def test_codes_at_any_range(spread, centre, group, seed):
     assert np.array_equal(DecodedArray(*parts).block(slice(2, 7), slice(3, 21)), decoded[2:7, 3:21])
 
 
+@pytest.mark.every_stack
 @pytest.mark.parametrize(("tp", "dim"), [(1, -1), (4, -1), (1, 0), (4, 0)])
 def test_export_decodes_and_verify_reports_the_cost(gptj, convert, tp, dim):
     checkpoint = convert(gptj, tp=tp, quantize_group=16, quantize_dim=dim)
@@ -73,6 +75,7 @@ def test_export_decodes_and_verify_reports_the_cost(gptj, convert, tp, dim):
     assert found.tp == tp
 
 
+@pytest.mark.every_stack
 def test_drop_in_and_load_into(gptj, convert):
     options = {"tp": 4, "quantize_group": 16, "quantize_dim": 0}
     checkpoint = convert(gptj, **options)

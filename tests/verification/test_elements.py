@@ -11,6 +11,7 @@ from families import BLOOM, GPTNEOX, LLAMA, T5
 from spoiling import Converted, setting, stepping
 from support import CLASSIFIER, GPT2, GPTJ, LAYOUTS, WTE, weights
 
+pytestmark = pytest.mark.any_stack
 LAYER = "transformer.decoder.1."
 QKV = f"{LAYER}attention.heads.qkv.weight"
 WORDS = "transformer.embeddings.word.weight"
@@ -53,7 +54,6 @@ def damaging(name, index, is_bound, may_round, random):
 
 
 @pytest.mark.parametrize("state", STATES)
-@pytest.mark.any_stack
 def test_no_random_damage_passes(state):
     (config, options) = STATES[state]
     random = np.random.RandomState(zlib.crc32(state.encode()))
@@ -129,6 +129,7 @@ def test_the_fault_names_the_sources_element(config, name, index, where):
     assert [where in failure for failure in result.failures] == [True]
 
 
+@pytest.mark.every_stack
 @pytest.mark.parametrize(
     ("config", "options", "name", "index"),
     [

@@ -13,6 +13,8 @@ from families import BLOOM, FAMILIES, GPTNEOX, LLAMA, T5
 from spoiling import Converted, setting
 from support import GPT2, GPTJ, WTE, cli, weights, write_model
 
+pytestmark = pytest.mark.any_stack
+
 
 @pytest.mark.parametrize(("error", "passes"), [(1.9e-3, True), (2.1e-3, False)])
 def test_the_layer_gate(error, passes, monkeypatch):
@@ -32,6 +34,7 @@ def test_the_head_is_gated_too(monkeypatch):
     assert "The head has an error of 1.0e-02" in converted.faults(None)
 
 
+@pytest.mark.every_stack
 def test_t5_numbers_the_decoders_layers_after_the_encoders():
     result = Converted(T5).verify(setting("transformer.decoder.0.cross_attention.heads.q.weight", 0, 0))
     assert result.first_divergent_layer == 2

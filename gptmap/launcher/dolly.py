@@ -7,7 +7,7 @@ from typing import Any, Callable
 from gptmap.architectures.gptneox.mapping import MODEL_TYPE
 from gptmap.errors import GptmapError
 from gptmap.launcher.application import Changes, ExampleApplication, Job
-from gptmap.launcher.mends import PIPELINE_FILE, end_of_input, set_prompt_format
+from gptmap.launcher.mends import PIPELINE_FILE, end_of_input, overriding, set_prompt_format
 
 PIPELINE = "api.pipeline:DollyPipeline"
 DOLLYS_END = "### End"
@@ -41,10 +41,7 @@ def sequence_length(changes: Changes) -> bool:
     if not changes.script_has(r"\nrun_inference_popxl\(.*sequence_length=512"):
         return False
 
-    def infer(run: Callable[..., None], *arguments: Any, **options: Any) -> None:
-        run(*arguments, **{**options, "sequence_length": None})
-
-    changes.script_wrappers["run_inference_popxl"] = infer
+    changes.script_wrappers["run_inference_popxl"] = overriding(sequence_length=None)
     return True
 
 

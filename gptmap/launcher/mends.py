@@ -6,12 +6,21 @@ import os
 from typing import Any, Callable, Mapping, Sequence
 
 from gptmap.ipu.sharding import MOMENTS, OPTIM, STEP
-from gptmap.launcher.application import APPLICATION_EPSILON, Changes
+from gptmap.launcher.application import APPLICATION_EPSILON, Changes, Wrapper
 
 SESSION = "popxl_addons:TaskSession"
 PIPELINE_FILE = "api/pipeline.py"
 # Stands in checkpoint.load for "the launched model". It must exist, since a script may glob it.
 NOTHING_TO_LOAD = os.devnull
+
+
+def overriding(**overrides: object) -> Wrapper:
+    """Return a wrapper that calls a function with these keyword arguments, whatever its caller has passed for them."""
+
+    def call(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        return function(*arguments, **{**options, **overrides})
+
+    return call
 
 
 def optimizer_state(changes: Changes) -> bool:
@@ -51,11 +60,8 @@ def adam_epsilon(changes: Changes) -> bool:
     if changes.wanted_epsilon == APPLICATION_EPSILON:
         return False
 
-    def create_graph(create: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        return create(*arguments, **{**options, "eps": changes.epsilon})
-
     changes.epsilon = changes.wanted_epsilon
-    changes.wrap("popxl_addons.optimizers.adam:AdamOptimizerStep.create_graph", create_graph)
+    changes.wrap("popxl_addons.optimizers.adam:AdamOptimizerStep.create_graph", overriding(eps=changes.epsilon))
     return True
 
 

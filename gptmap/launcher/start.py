@@ -132,6 +132,7 @@ def open_start(model: object, options: SourceOptions, checkpoint_options: Checkp
         options.refuse_for_popxl()
         return open_popxl(cast(PopxlLike, model), checkpoint_options)
     if not _is_untrained(model):
+        # Unlike `open_model`, this accepts checkpoint options. They describe any checkpoint that the script loads.
         return open_source(cast(TorchLike, model), options)
     if options.config is not None:
         raise GptmapError(f"The model is only a config, so leave out {option('config')}.")

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any
 
 from gptmap.architectures.t5.mapping import MODEL_TYPE
 from gptmap.launcher.application import Changes, ExampleApplication, Job
-from gptmap.launcher.mends import SESSION, adam_epsilon, optional_load
+from gptmap.launcher.mends import SESSION, adam_epsilon, optional_load, overriding
 
 
 def fetch_on_exit(changes: Changes) -> bool:
@@ -20,12 +20,8 @@ def fetch_on_exit(changes: Changes) -> bool:
         mended=r"TaskSession\((?!.*weights_to_host_on_exit=(?!True))",
     )
     if has_fault:
-        changes.wrap(f"{SESSION}.__init__", _make_fetching_session)
+        changes.wrap(f"{SESSION}.__init__", overriding(weights_to_host_on_exit=True))
     return has_fault
-
-
-def _make_fetching_session(make: Callable[..., None], *arguments: Any, **options: Any) -> None:
-    make(*arguments, **{**options, "weights_to_host_on_exit": True})
 
 
 def padded_length(changes: Changes) -> bool:

@@ -179,9 +179,8 @@ class Replicas:
             for run in _consecutive_runs(rows[(rows >= 0) & (rows < height)]):
                 tokens = (rows >= run.start) & (rows < run.stop)
                 wanted = rows[tokens] - run.start
-                total[tokens] += np.hstack(
-                    [matrix.rows(replica, run)[wanted] for replica in replicas for matrix in matrices]
-                )
+                parts = [matrix.rows(replica, run)[wanted] for replica in replicas for matrix in matrices]
+                total[tokens] += np.hstack(parts)
         return total
 
     def layer_norm(self, name: str, x: np.ndarray, epsilon: float) -> np.ndarray:

@@ -41,9 +41,13 @@ def test_float32_comes_back_bit_for_bit():
     assert Path("hf/merges.txt").exists()
 
 
-def test_pretraining_fails_with_zero_rows_or_a_swapped_bias():
-    """That the default passes is shown in the README, whose output is a test too."""
-    checkpoint = gptmap.to_ipu(REAL, "zero", tp=4, pad_rows="zero").path
+def test_pretraining_passes_by_default_and_fails_with_zero_rows_or_a_swapped_bias():
+    checkpoint = gptmap.to_ipu(REAL, "mean", tp=4, layout="gpt2-pretraining").path
+    result = gptmap.verify(checkpoint, REAL)
+    assert result.passed
+    assert result.padded_loss == pytest.approx(result.source_loss, abs=0.01)
+
+    checkpoint = gptmap.reshard(checkpoint, "zero", tp=4, pad_rows="zero").path
     name = "transformer.decoder.11.feed_forward.intermediate.bias"
     put_variable(checkpoint, name, variables(checkpoint)[name][[1, 0, 2, 3]])
     result = gptmap.verify(checkpoint, REAL)

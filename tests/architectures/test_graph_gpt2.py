@@ -9,6 +9,12 @@ from spoiling import Converted, setting, stepping
 from support import CLASSIFIER, GPT2, RUNS, put_variable, weights
 
 pytestmark = pytest.mark.any_stack
+expects_export_warnings = pytest.mark.filterwarnings(
+    "ignore:The QKV bias of",
+    "ignore:The result is approximate",
+    "ignore:The checkpoint records no hyperparameters",
+    "ignore:Hugging Face's classifier has no score bias",
+)
 ATTENTION = "decoder.1.attention."
 QKV = f"{ATTENTION}heads.qkv.weight"
 ENTRIES = f"{ATTENTION}heads.qkv_bias"
@@ -86,12 +92,7 @@ def test_one_changed_entry_fails():
     assert ENTRIES in stock().faults(setting(ENTRIES, (1, 40), 0.001))
 
 
-@pytest.mark.filterwarnings(
-    "ignore:The QKV bias of",
-    "ignore:The result is approximate",
-    "ignore:The checkpoint records no hyperparameters",
-    "ignore:Hugging Face's classifier has no score bias",
-)
+@expects_export_warnings
 @pytest.mark.parametrize("name", ["corrected-2x2-dp2", "stock-2x2-dp2", "stock-4x2-dp2"])
 def test_a_trained_run_passes_against_its_export(name, convert):
     export = convert(RUNS / name, gptmap.to_hf, config=RUNS / "config.json", optimizer=True, lr=1)
@@ -100,12 +101,7 @@ def test_a_trained_run_passes_against_its_export(name, convert):
     assert f"This checks the {name.partition('-')[0]} 2D graph." in result.notes
 
 
-@pytest.mark.filterwarnings(
-    "ignore:The QKV bias of",
-    "ignore:The result is approximate",
-    "ignore:The checkpoint records no hyperparameters",
-    "ignore:Hugging Face's classifier has no score bias",
-)
+@expects_export_warnings
 def test_a_score_bias_must_be_the_one_that_is_folded_in(convert):
     checkpoint = convert(weights(CLASSIFIER), config=CLASSIFIER, tp=2)
     name = "head.head.score.bias"

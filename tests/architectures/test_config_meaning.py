@@ -90,7 +90,7 @@ def variations(family):
 
 
 def just_deep_enough(config, changes):
-    """One layer shows what most keys mean, and converts in half the time."""
+    """One layer shows what most keys mean, and is quicker to convert."""
     if MAY_DIFFER_BY_LAYER.intersection(changes):
         return config
     return {key: 1 if key in LAYER_COUNTS else value for key, value in config.items()}
